@@ -36,7 +36,7 @@ soak: packages-test .venv/installed
 	$(BIN)/python -m netns.soak
 
 bench: packages-bench .venv/installed
-	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m netns.bench.$$name; done
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 
 docs: install
 	$(BIN)/python -m tests.reference_pages

@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 from inline.errors import BadInputError
+from inline.units import MEBIBYTE
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 MARKS = (
@@ -12,7 +13,6 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-MEBIBYTE = 1 << 20
 
 
 def read_text(path: Path, *, limit_mib: int) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 import tomlkit
 from netfilterqueue import NetfilterQueue
 
-from inline.kernel.firewall import Firewall
+from inline.kernel.firewall.install import Firewall
 from inline.lab import plan
 from inline.rules import Rules
 

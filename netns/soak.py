@@ -5,12 +5,12 @@ import sys
 import time
 from pathlib import Path
 
-from inline.daemon.client import ask
+from inline.daemon.control_client import ask
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.link import Flood
 from inline.lab.network import Lab
-from netns import forged, mishaps
+from netns import faults, forged
 from netns.servers import dig, start_bind, start_nginx
 
 # The tables are small enough to be full, and evicting, well inside the warm-up.
@@ -59,7 +59,7 @@ def is_served(lab):
 
 def footprint(inline):
     """MiB resident and descriptors open, for each process."""
-    pids = {"supervisor": inline.process.pid, **mishaps.worker_pids(inline)}
+    pids = {"supervisor": inline.process.pid, **faults.worker_pids(inline)}
     return {
         name: (
             inline.metric("inline_resident_memory_bytes", process=name) / 2**20,
@@ -98,7 +98,7 @@ def main(minutes="10"):
                 f"{name} {mib:.1f} MiB, {fds} fds" for name, (mib, fds) in footprints[-1].items()
             )
             print(f"{(number + 1) * ROUND_SECONDS:4} s  {sizes}", flush=True)
-        status, log_lines = mishaps.status(inline), inline.process.log.count("\n")
+        status, log_lines = faults.status(inline), inline.process.log.count("\n")
     settled, last = footprints[int(rounds * WARM_UP) - 1], footprints[-1]
     growth = {name: round(last[name][0] - settled[name][0], 1) for name in last}
     restarts = sum(worker["restarts"] for worker in status["workers"])

@@ -10,7 +10,7 @@ from pydantic_core import PydanticUndefined
 
 import inline
 from inline.engine.outcome import REASONS
-from inline.engine.report import METRICS
+from inline.metrics import METRICS
 from inline.rules import Rules
 from inline.rules.dns import Zone
 from inline.rules.section import Section

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from inline.daemon.client import ask
+from inline.daemon.control_client import ask
 from inline.daemon.locate import find_state_dir
 from inline.errors import BadInputError
 from inline.rules.values import seconds

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from inline.daemon.wording import duration
+from inline.cli._render import duration
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.safeguards import Refusal

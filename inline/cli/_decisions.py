@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from inline.cli._common import warn
-from inline.daemon.client import NotRunningError, ask, find_beacon
+from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.daemon.locate import find_state_dir
-from inline.decisions import packet_sets
-from inline.decisions.desk import Desk, Outcome, Selection
+from inline.decisions import ipset_sync
+from inline.decisions.editor import Desk, Outcome, Selection
 from inline.decisions.host import own_addresses, ssh_client
 from inline.decisions.model import Decision, DecisionType, host_name, session_id
 from inline.decisions.prefix import Prefix
@@ -22,7 +22,8 @@ from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
 from inline.rules import Rules, find_rules, load_rules
 from inline.rules.values import parse_duration
-from inline.text import MEBIBYTE, decode, printable
+from inline.text import decode, printable
+from inline.units import MEBIBYTE
 
 MAX_LIST_MIB = 256
 MOST_WARNINGS = 10
@@ -144,7 +145,7 @@ def announce(desk: Desk, outcome: Outcome) -> None:
 
 def _update_kernel(changed: list[Decision], outcome: Outcome) -> bool:
     with suppress(InlineError):
-        if os.geteuid() == 0 and packet_sets.update_if_present(changed, outcome.index, time.time()):
+        if os.geteuid() == 0 and ipset_sync.update_if_present(changed, outcome.index, time.time()):
             warn("the daemon is not answering, so the kernel's sets were changed directly")
             return True
     return False

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from inline.replay.captures import Captures
+from inline.capture.merge import Captures
 
 TERMINAL_PAUSE = 0.5
 LOG_PAUSE = 2.0  # and it doubles, so that a long run cannot fill a log

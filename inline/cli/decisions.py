@@ -28,11 +28,11 @@ from inline.cli._decisions import (
     template_of,
     warn_of_some,
 )
-from inline.decisions.address_lists import read_list
-from inline.decisions.bulk import few_collections
-from inline.decisions.desk import Desk, Selection
+from inline.decisions.editor import Desk, Selection
 from inline.decisions.index import DecisionIndex
+from inline.decisions.list_files import read_list
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
+from inline.decisions.paused_gc import few_collections
 from inline.errors import BadInputError, InlineError
 
 app = typer.Typer(no_args_is_help=True)

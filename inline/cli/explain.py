@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from inline.capture.merge import Captures
 from inline.cli._common import JsonOption, Parser, ParserOption, RulesOption, print_json
 from inline.cli._progress import show_progress
 from inline.cli.replay import rules_for_replay
-from inline.replay.captures import Captures
 from inline.replay.explain import explain
 
 

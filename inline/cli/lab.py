@@ -72,10 +72,10 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Send a capture through a real queue, in real time, with the lab's addresses. Needs root."""
+    from inline.capture.writer import OutputFile
     from inline.lab import summary
     from inline.lab.player import play, stage
     from inline.lab.script import Script
-    from inline.replay.writer import OutputFile
 
     if verdicts and verdicts.resolve() in [path.resolve() for path in (*captures, rules_path(rules))]:
         raise BadInputError(f"{verdicts}: is an input, and --verdicts would overwrite it")

@@ -5,7 +5,7 @@ import sys
 
 from inline.cli._common import warn
 from inline.errors import BadInputError
-from inline.web.passwords import MAX_PASSWORD_BYTES, hash_password
+from inline.web.gate.passwords import MAX_PASSWORD_BYTES, hash_password
 
 SHORTEST_GOOD = 10
 

@@ -2,7 +2,7 @@
 
 from inline.cli._common import JsonOption, RulesOption, print_json, warn
 from inline.cli._control import ConfirmOption, ask_daemon, trial_seconds
-from inline.daemon.wording import duration
+from inline.cli._render import duration
 
 
 def command(rules: RulesOption = None, confirm: ConfirmOption = None, as_json: JsonOption = False) -> None:

@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from inline.capture.merge import Captures, expand
+from inline.capture.source import Source
+from inline.capture.writer import STANDARD_OUTPUT, OutputFile, check_outputs
 from inline.cli._common import (
     JsonOption,
     Parser,
@@ -18,15 +21,12 @@ from inline.cli._common import (
 )
 from inline.cli._progress import show_progress, stopping_on_interrupt
 from inline.errors import BadInputError
-from inline.replay.captures import Captures, expand
 from inline.replay.compare import Comparison
 from inline.replay.judge import Observer
 from inline.replay.logs import join_logs
 from inline.replay.outputs import Outputs
 from inline.replay.render import render, render_comparison
 from inline.replay.run import replay
-from inline.replay.source import Source
-from inline.replay.writer import STANDARD_OUTPUT, OutputFile, check_outputs
 from inline.rules import Rules, find_rules
 from inline.text import printable
 
@@ -117,7 +117,7 @@ def command(
 
 
 def _replay_logs(logs: list[Path | Source], rules: Rules, as_json: bool) -> None:
-    from inline.web.log_replay import replay_log
+    from inline.web.logs.replay import replay_log
 
     warnings: list[str] = []
     result = replay_log(join_logs(logs, warnings), rules)

@@ -4,7 +4,7 @@ import time
 
 from inline.cli._common import JsonOption, RulesOption, print_json
 from inline.cli._control import ask_daemon
-from inline.daemon.wording import status_lines
+from inline.cli._render import status_lines
 
 
 def command(rules: RulesOption = None, as_json: JsonOption = False) -> None:

@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
+from inline.capture.merge import Captures
+from inline.capture.writer import STANDARD_OUTPUT, check_outputs
 from inline.cli._common import JsonOption, print_json, warn
 from inline.cli._progress import show_progress
 from inline.errors import BadInputError
-from inline.replay.captures import Captures
-from inline.replay.tune.document import write_rules
-from inline.replay.tune.tuner import Options, tune
-from inline.replay.tune.wording import cautions, findings, to_json
-from inline.replay.writer import STANDARD_OUTPUT, check_outputs
 from inline.rules import parse_rules
 from inline.rules.load import MAX_MIB
 from inline.rules.values import IPNetwork, parse_network
 from inline.text import printable, read_text
+from inline.tune.document import write_rules
+from inline.tune.render import cautions, findings, to_json
+from inline.tune.tuner import Options, tune
 
 
 def command(

@@ -7,7 +7,7 @@ import typer
 
 from inline.cli._common import JsonOption, RulesOption, print_json
 from inline.cli._control import ask_daemon
-from inline.daemon.wording import why_lines
+from inline.cli._render import why_lines
 from inline.errors import BadInputError
 from inline.rules.values import parse_network
 from inline.text import printable

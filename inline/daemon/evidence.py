@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from inline.engine.report import Event
+from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.rules import Rules
-from inline.text import MEBIBYTE
+from inline.units import MEBIBYTE
 
 # For each packet: the wall time in nanoseconds, the IP datagram as far as it was copied, and its size.
 Sample = Sequence[tuple[int, bytes, int]]

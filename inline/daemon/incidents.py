@@ -1,6 +1,6 @@
 """Attacks and defences across workers: each starts with the first that sees it, and ends with the last."""
 
-from inline.engine.report import Event
+from inline.engine.events import Event
 
 OPENED_BY = {"attack_ended": "attack_started", "defence_off": "defence_on"}
 CLOSED_BY = {"attack_started": "attack_ended", "defence_on": "defence_off"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tomli
 
-from inline.daemon.client import find_beacon
+from inline.daemon.control_client import find_beacon
 from inline.rules import find_rules
 from inline.rules.gateway import GatewayRules
 from inline.rules.load import MAX_MIB

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from inline.engine.report import counter
+from inline.metrics import counter
 
 BURST_LINES = 200
 LINES_PER_SECOND = 1

@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from inline import __version__
-from inline.daemon.control import ControlServer, NamespaceClaim
+from inline.daemon.control_server import ControlServer, NamespaceClaim
+from inline.daemon.dataplane import PacketPath
 from inline.daemon.edition import Edition, Overrides
 from inline.daemon.log import BoundedLog, logging_to
-from inline.daemon.metrics import serving_metrics
-from inline.daemon.overview import Overview
-from inline.daemon.packet_path import PacketPath
-from inline.daemon.rulebook import Rulebook
+from inline.daemon.metrics_server import serving_metrics
+from inline.daemon.reload import Rulebook
+from inline.daemon.status import Overview
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError

@@ -1,7 +1,7 @@
 """How long one turn of a worker's loop can keep the next packet waiting."""
 
-from inline.engine.guard import SECOND
-from inline.engine.report import Reading, gauge
+from inline.metrics import Reading, gauge
+from inline.units import SECOND
 
 WINDOW_NS = 30 * SECOND
 

@@ -16,22 +16,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from inline.daemon.link import Command, Message, Uplink, wait_for_command
-from inline.daemon.sampling import Sampler
+from inline.daemon.packet_sampler import Sampler
 from inline.daemon.turns import Turns
+from inline.daemon.worker_socket import Command, Message, Uplink, wait_for_command
 from inline.engine.engine import Engine
-from inline.engine.guard import SECOND
-from inline.engine.report import Episode, News
+from inline.engine.events import Episode, News
 from inline.errors import InlineError
 from inline.kernel import privileges
-from inline.kernel.counters import queue_counters
+from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
-from inline.kernel.queue import Queue
 from inline.rules import Rules
+from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
 
 TICK_NS = SECOND // 10
-MILLISECOND = SECOND // 1000
 LAST_DRAIN_NS = SECOND // 2
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from inline.decisions.prefix import BITS, Prefix
-from inline.kernel.framing import ATTRIBUTE, MESSAGE, message, parts
+from inline.kernel.netlink import ATTRIBUTE, MESSAGE, message, parts
 
 RTM_NEWADDR, RTM_GETADDR = 20, 22
 DUMP_REQUEST = 0x301

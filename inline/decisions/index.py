@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from inline.decisions.lists import StaticLists, for_host
 from inline.decisions.model import BASKERVILLE, Decision, DecisionType
 from inline.decisions.prefix import Prefix
+from inline.decisions.static_lists import StaticLists, for_host
 from inline.rules import Rules
 
 Source = Literal["site", "global", "runtime"]

@@ -1,6 +1,6 @@
 """The metrics of decisions and of Kafka."""
 
-from inline.engine.report import counter, gauge
+from inline.metrics import counter, gauge
 
 IN_FORCE = gauge("inline_decisions", "Run-time decisions in force.", "type")
 REFUSED = counter(

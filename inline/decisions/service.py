@@ -7,19 +7,19 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from inline.decisions import metrics
-from inline.decisions.bulk import SLICE, few_collections, slices
-from inline.decisions.chores import repeat
 from inline.decisions.host import own_addresses
-from inline.decisions.keepers import KernelKeeper, StoreKeeper
-from inline.decisions.ledger import Changes, Ledger
 from inline.decisions.model import Decision, DecisionType
+from inline.decisions.paused_gc import SLICE, few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.safeguards import Refusal
-from inline.engine.report import Reading, table_readings
+from inline.decisions.store_sync import KernelKeeper, StoreKeeper
+from inline.decisions.table import Changes, Ledger
 from inline.errors import InlineError
+from inline.metrics import Reading, table_readings
 from inline.rules import Rules
 from inline.rules.kafka import KafkaRules
+from inline.tasks import repeat
 
 if TYPE_CHECKING:
     from inline.decisions.kafka.feed import Feed

@@ -4,13 +4,14 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.addresses import AddressSet
+from inline.engine.address_set import AddressSet
 from inline.engine.dns.guard import DnsGuard
+from inline.engine.events import PROVEN_CLIENT, Event, News
 from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
-from inline.engine.report import PROVEN_CLIENT, Event, News, Reading, counter
 from inline.engine.table import column
 from inline.engine.tcp.guard import TcpGuard
+from inline.metrics import Reading, counter
 from inline.rules import Rules
 from inline.wire.address import ALL, full_length
 from inline.wire.fast import FastReader

@@ -4,15 +4,14 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
-from inline.engine.addresses import AddressSet
+from inline.engine.address_set import AddressSet
+from inline.engine.events import News
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.report import News, Reading
+from inline.metrics import Reading
 from inline.rules import Rules
 from inline.wire.address import Address
 from inline.wire.packet import Packet, Reader
-
-SECOND: Final = 1_000_000_000
 
 # Which way a packet is going, for a protected service.
 UNRELATED: Final = 0

@@ -4,8 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.events import Episode
 from inline.engine.outcome import ACCEPT, OUTCOMES, REASONS, Outcome
-from inline.engine.report import Episode
 from inline.engine.table import ABSENT, Table, column, wide_column
 from inline.wire.address import Address, is_ipv4, prefix_of, prefix_text, same
 from inline.wire.names import name_text

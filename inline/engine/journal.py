@@ -4,9 +4,9 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
+from inline.engine.events import Event, News, Order
 from inline.engine.history import History
 from inline.engine.outcome import Reason
-from inline.engine.report import Event, News, Order
 from inline.wire.address import Address
 
 MAX_ATTACKS: Final = 256

@@ -8,14 +8,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from socket import IPPROTO_TCP, IPPROTO_UDP
 
-from inline.engine.guard import SECOND
 from inline.engine.outcome import ACCEPT, DROP, SLIP
 from inline.errors import InlineError
-from inline.kernel.counters import QUEUES_FILE
+from inline.kernel.nfqueue.counters import QUEUES_FILE
 from inline.lab.gateway import Inline
 from inline.lab.link import Link, parts
 from inline.lab.network import Lab
 from inline.lab.script import MTU, Cue, Script
+from inline.units import SECOND
 
 # No capture is mapped here, so real clients can use these while one plays.
 BYSTANDERS = "203.0.113.0/24"

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import tomli
 import tomlkit
 
-from inline.engine.addresses import AddressSet
-from inline.engine.guard import SECOND
+from inline.capture.frame import DATAGRAM, Frame
+from inline.capture.merge import Captures
+from inline.capture.pipeline import Traffic
+from inline.engine.address_set import AddressSet
 from inline.errors import BadInputError
 from inline.lab import plan
 from inline.lab.link import addresses
 from inline.lab.mapping import AddressMap
 from inline.lab.stamp import datagram
-from inline.replay.captures import Captures
-from inline.replay.frame import DATAGRAM, Frame
-from inline.replay.traffic import Traffic
 from inline.rules import parse_rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
+from inline.units import SECOND
 from inline.wire.address import address_of
 from inline.wire.fast import FastReader
 from inline.wire.packet import ACK, SYN, TCP, UDP, Packet

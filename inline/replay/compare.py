@@ -4,11 +4,11 @@ from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import i64
 
+from inline.capture.frame import Frame
 from inline.engine.engine import BLOCKED, Engine
 from inline.engine.guard import port_map
 from inline.engine.outcome import ACCEPT, OUTCOMES, VERDICTS, Outcome
 from inline.engine.table import ABSENT, Table, column, wide_column
-from inline.replay.frame import Frame
 from inline.replay.judge import Observer
 from inline.rules import Rules
 from inline.wire.address import Address, address_text

@@ -3,7 +3,7 @@
 import importlib
 import logging
 
-from inline.replay import links
+from inline.capture import decap
 from inline.text import printable
 
 LAYERS = ("l2", "inet", "inet6", "dns", "ppp", "vxlan")
@@ -19,7 +19,7 @@ def dissect(raw: bytes, link: int) -> list[str]:
     conf.route_autoload = conf.route6_autoload = False
     for module in [f"layers.{name}" for name in LAYERS] + [f"contrib.{name}" for name in CONTRIBUTED]:
         importlib.import_module(f"scapy.{module}")
-    layer = conf.l2types.num2layer.get(links.RAW if link in links.RAW_LINKS else link, conf.raw_layer)
+    layer = conf.l2types.num2layer.get(decap.RAW if link in decap.RAW_LINKS else link, conf.raw_layer)
     try:
         text = layer(raw[:MAX_BYTES]).show(dump=True)
     except Exception as error:  # Scapy raises whatever its fields happen to

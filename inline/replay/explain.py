@@ -5,20 +5,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from inline.engine.guard import SECOND
+from inline.capture import frame as kinds
+from inline.capture.decap import MAX_DEPTH, NFLOG, RAW
+from inline.capture.frame import Frame
+from inline.capture.merge import Captures
+from inline.capture.pipeline import Traffic
 from inline.engine.outcome import ACCEPT, ACCEPTED, REASONS, VERDICTS, Outcome
 from inline.errors import BadInputError
-from inline.replay import frame as kinds
-from inline.replay.captures import Captures
-from inline.replay.cautions import counted
 from inline.replay.dissect import dissect
-from inline.replay.frame import Frame
 from inline.replay.judge import Judge
-from inline.replay.links import MAX_DEPTH, NFLOG, RAW
 from inline.replay.render import moment
-from inline.replay.traffic import Traffic
+from inline.replay.warnings import counted
 from inline.rules import Rules
 from inline.text import printable
+from inline.units import SECOND
 
 UNJUDGED = {
     kinds.NOT_IP: "this frame holds no IP packet",

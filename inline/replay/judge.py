@@ -4,15 +4,15 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
+from inline.capture.frame import DATAGRAM, DUPLICATE, KINDS, Frame
 from inline.engine.engine import Engine
-from inline.engine.guard import SECOND
+from inline.engine.events import Event
 from inline.engine.outcome import ACCEPTED, DROP, OUTCOMES, SLIP, Outcome
-from inline.engine.report import Event
 from inline.engine.table import column
-from inline.replay.census import Census
-from inline.replay.frame import DATAGRAM, DUPLICATE, KINDS, Frame
+from inline.replay.counts import Census
 from inline.replay.handshakes import Handshakes, drops_syn
 from inline.rules import Rules
+from inline.units import SECOND
 from inline.wire.packet import TCP, Packet
 
 TICK_NS: Final = SECOND // 10

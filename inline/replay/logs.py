@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from inline.capture.source import Chunks, Source
 from inline.errors import BadInputError
-from inline.replay.source import Chunks, Source
 
 ROTATION = re.compile(r"\.(\d{1,3})(\.gz|\.xz|\.bz2)?$")
 

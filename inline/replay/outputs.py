@@ -8,11 +8,11 @@ from typing import NamedTuple, final
 
 from mypy_extensions import i64
 
+from inline.capture.decap import with_datagram
+from inline.capture.frame import DUPLICATE, Frame
+from inline.capture.merge import Captures
+from inline.capture.writer import CaptureWriter, OutputFile
 from inline.engine.outcome import ACCEPT, OUTCOMES, VERDICTS, Outcome
-from inline.replay.captures import Captures
-from inline.replay.frame import DUPLICATE, Frame
-from inline.replay.links import with_datagram
-from inline.replay.writer import CaptureWriter, OutputFile
 
 
 class Outputs(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from inline.engine.guard import SECOND
 from inline.engine.outcome import REASONS, VERDICTS
-from inline.replay.cautions import counted
 from inline.replay.compare import Comparison
 from inline.replay.summary import Summary
+from inline.replay.warnings import counted
 from inline.text import printable
+from inline.units import SECOND
 
 LISTED_EVENTS = 10
 LISTED_CLIENTS = 50

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from inline.replay.captures import Captures
+from inline.capture.merge import Captures
+from inline.capture.pipeline import Traffic
 from inline.replay.judge import Judge, Observer
 from inline.replay.outputs import Outbox, Outputs
 from inline.replay.summary import Summary, summarise
-from inline.replay.traffic import Traffic
 from inline.rules import Rules
 
 

@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from inline.capture.frame import DATAGRAM, DUPLICATE, FRAGMENT, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK
+from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
-from inline.engine.guard import SECOND
+from inline.engine.events import Episode, Event
 from inline.engine.outcome import OUTCOMES, VERDICTS
-from inline.engine.report import Episode, Event
-from inline.replay.cautions import cautions
-from inline.replay.frame import DATAGRAM, DUPLICATE, FRAGMENT, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK
 from inline.replay.judge import Judge
-from inline.replay.traffic import Traffic
+from inline.replay.warnings import cautions
 from inline.rules import Rules
+from inline.units import SECOND
 from inline.wire.packet import CATEGORIES
 
 

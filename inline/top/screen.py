@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from inline.daemon.wording import duration
+from inline.cli._render import duration
 from inline.text import printable
-from inline.top.watch import FATES, Json, Watch, totals
+from inline.top.figures import FATES, Json, Watch, totals
 
 STYLES = {"accept": "green", "slip": "yellow", "drop": "red", "unjudged": "magenta"}
 BARS = " ▁▂▃▄▅▆▇█"

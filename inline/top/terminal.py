@@ -15,10 +15,10 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
-from inline.daemon.client import ask
+from inline.daemon.control_client import ask
 from inline.errors import InlineError
+from inline.top.figures import Watch
 from inline.top.screen import frame
-from inline.top.watch import Watch
 
 QUIT_KEYS = frozenset(b"qQ\x04")
 LINES_WITHOUT_A_SCREEN = 40

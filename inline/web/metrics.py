@@ -1,6 +1,6 @@
 """The web layer's metrics."""
 
-from inline.engine.report import counter, gauge
+from inline.metrics import counter, gauge
 
 UP = gauge("inline_web_up", "Whether the web process is serving.")
 RESTARTS = counter("inline_web_restarts_total", "Times that the web process died or hung.")

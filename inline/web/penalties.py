@@ -13,12 +13,12 @@ from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.text import printable
 from inline.web import outbox
-from inline.web.admin import liftable
-from inline.web.ban_log import BanLog
 from inline.web.clients import Client, client_at
-from inline.web.link import Accusation, Message
+from inline.web.gate.admin import liftable
+from inline.web.logs.ban_log import BanLog
 from inline.web.outbox import Penalty
 from inline.web.settings import Setup
+from inline.web.web_socket import Accusation, Message
 
 log = logging.getLogger(__name__)
 

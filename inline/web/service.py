@@ -8,17 +8,17 @@ from typing import Any
 
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
-from inline.engine.report import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Reading
 from inline.errors import InlineError
+from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Reading
 from inline.rules import Rules
 from inline.web import metrics
-from inline.web.answers import Reason
-from inline.web.child import Child
-from inline.web.link import Message
-from inline.web.log_follow import LogFollower
+from inline.web.gate.answers import Reason
+from inline.web.gate.state import TABLES
+from inline.web.logs.follow import LogFollower
 from inline.web.penalties import Penalties
 from inline.web.settings import Setup, prepare
-from inline.web.tallies import TABLES
+from inline.web.web_process import Child
+from inline.web.web_socket import Message
 
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000

@@ -7,12 +7,12 @@ import stat
 
 import pytest
 
-from inline.daemon.client import NotRunningError, ask
-from inline.daemon.control import ControlServer
+from inline.daemon.control_client import NotRunningError, ask
+from inline.daemon.control_server import ControlServer
 from inline.daemon.locate import find_state_dir
-from inline.daemon.metrics import MAX_CLIENTS, serving_metrics
-from inline.engine.report import TABLE_EVICTIONS
+from inline.daemon.metrics_server import MAX_CLIENTS, serving_metrics
 from inline.errors import BadInputError, InlineError
+from inline.metrics import TABLE_EVICTIONS
 from inline.rules.values import Endpoint
 
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from inline.capture.merge import read_frames
 from inline.daemon.evidence import Evidence
-from inline.engine.report import Event
+from inline.engine.events import Event
 from inline.errors import InlineError
-from inline.replay.captures import read_frames
 from inline.rules import parse_rules
-from inline.text import MEBIBYTE
+from inline.units import MEBIBYTE
 from tests.packets import response, segment
 from tests.script import sec
 

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from inline.cli import _decisions
-from inline.decisions import desk
+from inline.decisions import editor
 from inline.decisions.host import ssh_client
 from inline.decisions.prefix import Prefix
 from tests.decisions.builders import live, rules_in, run_command
@@ -168,7 +168,7 @@ def test_replace_touches_one_list_and_a_failed_download_touches_none(decisions, 
 
 
 def test_too_long_a_list_is_refused_whole(decisions, listed, list_file, monkeypatch):
-    monkeypatch.setattr(desk, "MAX_BY_OPERATORS", 150)
+    monkeypatch.setattr(editor, "MAX_BY_OPERATORS", 150)
     ran = decisions("import", list_file("\n".join(f"198.18.0.{host}" for host in range(200))))
     assert (ran.code, listed()) == (2, [])
     assert "over 150 decisions" in ran.err
@@ -187,6 +187,6 @@ def test_export_and_import_lose_nothing(decisions, list_file):
 
 
 def test_a_stored_decision_that_todays_rules_would_refuse_can_be_deleted(decisions, listed, tmp_path):
-    desk.Desk(rules_in(tmp_path / "state"), pytest.fail).add([live("block", "198.51.100.9")])
+    editor.Desk(rules_in(tmp_path / "state"), pytest.fail).add([live("block", "198.51.100.9")])
     assert listed() == ["block 198.51.100.9"]
     assert (decisions("delete", "198.51.100.9").code, listed()) == (0, [])

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from inline.decisions.desk import Desk, Selection
+from inline.decisions.editor import Desk, Selection
 from inline.decisions.store import Store, Transaction
 from inline.errors import InlineError
 from tests.decisions.builders import live, reading, rules_in, serving, summary, until

@@ -4,9 +4,9 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inline.engine.addresses import AddressSet
-from inline.engine.memory import Memory
+from inline.engine.address_set import AddressSet
 from inline.engine.table import ABSENT, Table
+from inline.engine.ttl_set import Memory
 from inline.wire.address import address_of
 
 

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from inline.kernel.chains import FAMILIES
-from inline.kernel.steering import queue_numbers, queue_rules, steering_length
+from inline.kernel.firewall.chains import FAMILIES
+from inline.kernel.firewall.steering import queue_numbers, queue_rules, steering_length
 from inline.lab.stamp import address_in, udp
 from inline.rules import Rules
 

@@ -2,8 +2,8 @@ from ipaddress import ip_network
 
 import pytest
 
-from inline.kernel.ruleset import parse
-from inline.kernel.synproxy import Services, obstacles
+from inline.kernel.firewall.save_restore import parse
+from inline.kernel.firewall.synproxy import Services, obstacles
 
 SERVICES = Services([ip_network("198.51.100.0/24")], (80, 443))
 REPLIES = "-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"

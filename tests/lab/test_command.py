@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from inline.capture.merge import read_frames
 from inline.lab.traffic.generate import generate
-from inline.replay.captures import read_frames
 from pcaps import CASES
 from tests.replay.files import inline
 

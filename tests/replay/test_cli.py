@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
+from inline.capture.merge import Captures
+from inline.capture.writer import OutputFile, check_outputs
 from inline.cli._progress import Progress
 from inline.errors import BadInputError, InlineError
-from inline.replay.captures import Captures
 from inline.replay.logs import join_logs
-from inline.replay.writer import OutputFile, check_outputs
 from tests.replay.files import ANSWER, LIMIT, SMALL, TOP, command, inline, pcap, save, spaced
 
 SIX = pcap(spaced([ANSWER] * 6))

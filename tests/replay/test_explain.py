@@ -1,8 +1,8 @@
 import pytest
 from scapy.layers.inet import IP, fragment
 
+from inline.capture.merge import Captures
 from inline.errors import BadInputError
-from inline.replay.captures import Captures
 from inline.replay.explain import explain
 from tests.packets import response, segment
 from tests.replay.files import ANSWER, BURST, LIMIT, TRACK, pcap, save, spaced

@@ -7,7 +7,7 @@ from scapy.layers.dns import DNS
 from scapy.layers.inet import UDP
 from scapy.layers.l2 import Ether
 
-from inline.replay.captures import read_frames
+from inline.capture.merge import read_frames
 from inline.rules import parse_rules
 from tests.replay.files import LIMIT, SMALL, TRACK, Replayed
 from tests.shared import SHARED, shared_path

@@ -6,10 +6,10 @@ import pytest
 from scapy.layers.dns import DNS
 from scapy.utils import rdpcap
 
-from inline.replay.captures import read_frames
+from inline.capture.merge import read_frames
+from inline.capture.writer import CaptureWriter
 from inline.replay.compare import Comparison
 from inline.replay.render import render
-from inline.replay.writer import CaptureWriter
 from tests.packets import CLIENT, CLIENT6, SERVER, query, response, segment
 from tests.replay.files import (
     ANSWER,

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
+from inline.capture.frame import Frame
+from inline.capture.merge import MAX_OVERLAPPING, Captures
+from inline.capture.order import TimeOrder
 from inline.errors import BadInputError
-from inline.replay.captures import MAX_OVERLAPPING, Captures
-from inline.replay.frame import Frame
-from inline.replay.order import TimeOrder
 from tests.replay.files import ANSWER, BURST, EPOCH, ETHERNET, Replayed, ethernet, pcap, save, spaced
 from tests.script import ms, sec
 

@@ -6,8 +6,8 @@ import io
 import pytest
 from rich.console import Console
 
+from inline.top.figures import Watch
 from inline.top.screen import frame
-from inline.top.watch import Watch
 from tests.packets import nxdomain, response, segment
 
 ATTACK = {"kind": "dns_flood", "target": "[red]x[/red]", "detail": "\x1b[2J", "since": 940}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from inline.web.answers import Reason
+from inline.web.gate.answers import Reason
 from tests.web.visits import AWAY, HASH, HOME, MARKUP, Door, attempts, header, solution_to, zero_bits
 
 PAGE, PASSED = Reason.CHALLENGE_PAGE, Reason.CHALLENGE_PASSED

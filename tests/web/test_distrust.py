@@ -12,11 +12,11 @@ import pytest
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
-from inline.web import ban_log
-from inline.web.child import Child
-from inline.web.link import Message
+from inline.web.logs import ban_log
 from inline.web.penalties import Penalties
 from inline.web.settings import Setup
+from inline.web.web_process import Child
+from inline.web.web_socket import Message
 from tests.web.visits import HOME, MARKUP
 
 HONEST = {"trigger": "scraper", "from_log": True, "decision": "deny", "seconds": 300, "address": HOME}

@@ -1,7 +1,7 @@
 import pytest
 
-from inline.web.answers import Reason
-from inline.web.server import Request
+from inline.web.gate.answers import Reason
+from inline.web.gate.http_server import Request
 from tests.web.visits import AWAY, HASH, HOME, MARKUP, NOW, Door, header
 
 SITE = '[[http.site]]\nnames = ["example.test"]\n'

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from inline.web.log_follow import MAX_LINE_BYTES, LogFollower
+from inline.web.logs.follow import MAX_LINE_BYTES, LogFollower
 
 
 class Log:

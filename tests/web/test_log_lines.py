@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inline.web.log_lines import LogLine, read_line
+from inline.web.logs.formats import LogLine, read_line
 
 TIME = 971211336
 TEXT = "GET example.test GET /a HTTP/1.1 Mozilla/5.0 (X11) | 200"

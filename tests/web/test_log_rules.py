@@ -8,8 +8,8 @@ import pytest
 from inline.decisions.index import DecisionIndex
 from inline.errors import BadInputError
 from inline.rules.load import parse_rules
-from inline.web.log_replay import replay_log
-from inline.web.log_rules import LogRules
+from inline.web.logs.replay import replay_log
+from inline.web.logs.rules import LogRules
 from inline.web.windows import Windows
 from tests.replay.files import inline
 from tests.web.visits import AWAY, HOME

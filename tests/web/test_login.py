@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import pytest
 
-from inline.web.answers import Answer, Reason
-from inline.web.passwords import hash_password, password_matches
+from inline.web.gate.answers import Answer, Reason
+from inline.web.gate.passwords import hash_password, password_matches
 from tests.replay.files import inline
 from tests.web.visits import AWAY, HASH, HOME, MARKUP, PASSWORD, Door, header
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import pytest
 
 from inline.lab.host import wait_for
-from inline.web.urls import normal_path
+from inline.web.gate.urls import normal_path
 from tests.web.stack import Stack, exchange, fetch
 from tests.web.visits import HASH, PASSWORD, solution_to
 

@@ -14,7 +14,7 @@ from inline.decisions.model import Decision
 from inline.errors import InlineError
 from inline.lab.host import wait_for
 from inline.rules import Rules
-from inline.web.passwords import hash_password
+from inline.web.gate.passwords import hash_password
 from tests.web.stack import Stack, exchange, fetch
 from tests.web.visits import AWAY, HOME, MARKUP, solution_to
 

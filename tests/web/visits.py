@@ -9,11 +9,11 @@ from urllib.parse import quote
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
-from inline.web.answers import Answer
-from inline.web.gate import Gate
-from inline.web.server import Request
+from inline.web.gate.answers import Answer
+from inline.web.gate.http_server import Request
+from inline.web.gate.state import Tallies
+from inline.web.gate.verdict import Gate
 from inline.web.settings import Setup
-from inline.web.tallies import Tallies
 
 NOW = 2_000_000_000
 PASSWORD = "corréct horse"

@@ -17,13 +17,13 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException
 
-from inline.decisions.chores import Complaints, repeat
 from inline.decisions.kafka import messages
 from inline.decisions.kafka.client import BATCH, connect
-from inline.decisions.ledger import Changes, Ledger
 from inline.decisions.model import BASKERVILLE, Decision, Key
 from inline.decisions.record import Record
+from inline.decisions.table import Changes, Ledger
 from inline.rules.kafka import KafkaRules
+from inline.tasks import Complaints, repeat
 
 STATUS_SECONDS = 19  # as Banjax sends it
 RESEND_SECONDS = 86400  # so that a decision outlives the topic's retention

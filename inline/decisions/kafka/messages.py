@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from inline.decisions.lists import for_host
 from inline.decisions.model import BASKERVILLE, Decision, DecisionType, host_or_nothing
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import MICROSECONDS, Record
+from inline.decisions.static_lists import for_host
 from inline.rules.decisions import MAX_SECONDS
 from inline.rules.kafka import KafkaRules
 

@@ -5,8 +5,8 @@ from typing import final
 from mypy_extensions import i64, u64
 
 from inline.engine.dns.policy import Allowance
-from inline.engine.report import Reading, table_readings
 from inline.engine.table import ABSENT, Table, column
+from inline.metrics import Reading, table_readings
 
 
 @final

@@ -5,9 +5,10 @@ from typing import Final, final
 from librt.strings import read_u32_be, read_u64_le
 from mypy_extensions import i64, u64
 
-from inline.engine.guard import SECOND, Context
-from inline.engine.memory import Memory
-from inline.engine.report import Reading
+from inline.engine.guard import Context
+from inline.engine.ttl_set import Memory
+from inline.metrics import Reading
+from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import Packet

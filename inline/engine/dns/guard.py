@@ -4,19 +4,20 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.alarm import Alarm
 from inline.engine.dns.cookies import Cookies
-from inline.engine.dns.ledger import Ledger
+from inline.engine.dns.flood_detector import Alarm
 from inline.engine.dns.offload import Offload
 from inline.engine.dns.policy import Allowance, Policies
+from inline.engine.dns.rate_limiter import Ledger
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
+from inline.engine.events import PROVEN_CLIENT, News
 from inline.engine.guard import Context, Guard, port_map
 from inline.engine.outcome import ACCEPTED, SLIP, Outcome
-from inline.engine.report import PROVEN_CLIENT, News, Reading, counter, gauge
 from inline.engine.table import column
+from inline.metrics import Reading, counter, gauge
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.wire.address import Address

@@ -4,11 +4,11 @@ from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64
 
-from inline.engine.dns.ledger import Ledger
 from inline.engine.dns.policy import Allowance
-from inline.engine.guard import SECOND
+from inline.engine.dns.rate_limiter import Ledger
+from inline.engine.events import Order
 from inline.engine.journal import Journal
-from inline.engine.report import Order
+from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_text
 
 MAX_PREFIXES: Final = 64

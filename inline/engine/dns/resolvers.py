@@ -4,9 +4,9 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.guard import SECOND
-from inline.engine.memory import Memory
-from inline.engine.report import Reading
+from inline.engine.ttl_set import Memory
+from inline.metrics import Reading
+from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix_address
 

@@ -4,7 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.ledger import Ledger
+from inline.engine.dns.rate_limiter import Ledger
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.wire.dns import BADCOOKIE, BADVERS, NOERROR, QUERY

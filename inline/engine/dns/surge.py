@@ -12,10 +12,12 @@ from inline.engine.dns.policy import Policy
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
 from inline.engine.dns.resolvers import DAY, Resolvers
 from inline.engine.dns.suffixes import Suffixes
-from inline.engine.guard import SECOND, Context
-from inline.engine.memory import Memory
+from inline.engine.events import Event, News
+from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.report import Event, News, Reading
+from inline.engine.ttl_set import Memory
+from inline.metrics import Reading
+from inline.units import SECOND
 from inline.wire.address import Address, full_length
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.names import name_text, parent

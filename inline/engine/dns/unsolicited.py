@@ -5,10 +5,11 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.dns.reasons import UNSOLICITED
-from inline.engine.guard import SECOND, Context
-from inline.engine.memory import Memory
+from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.report import Reading
+from inline.engine.ttl_set import Memory
+from inline.metrics import Reading
+from inline.units import SECOND
 from inline.wire.address import Address, full_length
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import Packet

@@ -4,16 +4,17 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.guard import SECOND, Context
+from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome, Reason
 from inline.engine.tcp import reasons
-from inline.engine.tcp.known import KnownSources
-from inline.engine.tcp.prefixes import Prefixes
-from inline.engine.tcp.pressure import Pressure
+from inline.engine.tcp.connection_rate import Prefixes
+from inline.engine.tcp.ipvs_defences import Pressure
+from inline.engine.tcp.known_good import KnownSources
+from inline.engine.tcp.policy import ALWAYS, Settings
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.service import DIRECT, NO_ROOM, RETRIED
-from inline.engine.tcp.settings import ALWAYS, Settings
-from inline.engine.tcp.sightings import Sightings
+from inline.engine.tcp.syn_cache import Sightings
+from inline.units import SECOND
 from inline.wire.address import full_length
 
 SOONEST_REPEAT: Final = 3 * SECOND // 4

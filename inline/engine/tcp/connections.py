@@ -4,19 +4,31 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.guard import SECOND
 from inline.engine.table import ABSENT, Table, column
-from inline.engine.tcp import states
+from inline.engine.tcp import ipvs_states
+from inline.engine.tcp.policy import Settings
 from inline.engine.tcp.sequence import UNKNOWN
 from inline.engine.tcp.service import SETTLED
-from inline.engine.tcp.settings import Settings
+from inline.units import SECOND
 from inline.wire.hashing import mix
 
 # Half-open entries go last, because their number is what tells a flood from a busy day.
 EVICTION_ORDER: Final = bytes(
     (
-        *(states.CLOSE, states.TIME_WAIT, states.LAST_ACK, states.CLOSE_WAIT, states.FIN_WAIT),
-        *(states.LISTEN, states.SYN_SENT, states.ESTABLISHED, states.SYN_RECV, states.SYNACK),
+        *(
+            ipvs_states.CLOSE,
+            ipvs_states.TIME_WAIT,
+            ipvs_states.LAST_ACK,
+            ipvs_states.CLOSE_WAIT,
+            ipvs_states.FIN_WAIT,
+        ),
+        *(
+            ipvs_states.LISTEN,
+            ipvs_states.SYN_SENT,
+            ipvs_states.ESTABLISHED,
+            ipvs_states.SYN_RECV,
+            ipvs_states.SYNACK,
+        ),
     )
 )
 IDLE: Final = 60 * SECOND
@@ -28,7 +40,7 @@ class Connections:
     def __init__(self, settings: Settings, seed: u64) -> None:
         size = settings.max_table_size
         self.settings = settings
-        self.table = Table(size, states.STATE_COUNT)
+        self.table = Table(size, ipvs_states.STATE_COUNT)
         self.waiting = column(size)
         self.opened = column(size)
         self.first = column(size)  # the client's initial sequence number
@@ -43,7 +55,7 @@ class Connections:
         self._countdowns = column(FEW_PACKETS + 1)
 
     def half_open(self) -> i64:
-        return self.table.count(states.SYN_RECV) + self.table.count(states.SYNACK)
+        return self.table.count(ipvs_states.SYN_RECV) + self.table.count(ipvs_states.SYNACK)
 
     def state(self, slot: i64) -> i64:
         return self.table.lane_of(slot)
@@ -61,9 +73,9 @@ class Connections:
         if slot == ABSENT:
             if self.table.is_full():
                 self._evict()
-            slot = self.table.insert(key, states.NONE)
+            slot = self.table.insert(key, ipvs_states.NONE)
         else:
-            self.table.touch(slot, states.NONE)
+            self.table.touch(slot, ipvs_states.NONE)
         self.waiting[slot] = SETTLED
         self.opened[slot] = self._touched[slot] = now
         self.first[slot] = self.client_next[slot] = UNKNOWN
@@ -77,7 +89,7 @@ class Connections:
 
     def expire(self, now: i64, budget: i64) -> None:
         """Remove up to `budget` entries whose time is up, the half-open first."""
-        for state in range(i64(states.STATE_COUNT)):
+        for state in range(i64(ipvs_states.STATE_COUNT)):
             slot = self.table.oldest(state)
             while budget > 0 and slot != ABSENT and self._has_expired(slot, now):
                 self.remove(slot)
@@ -97,8 +109,8 @@ class Connections:
 
     def _is_doubtful(self, slot: i64, now: i64) -> bool:
         state, packets = self.state(slot), self.packets[slot]
-        if state != states.ESTABLISHED:
-            return state in (states.SYN_RECV, states.SYNACK)
+        if state != ipvs_states.ESTABLISHED:
+            return state in (ipvs_states.SYN_RECV, ipvs_states.SYNACK)
         if now - self._touched[slot] < IDLE or packets > FEW_PACKETS:
             return False
         # An idle entry that saw n packets goes at one visit in n.

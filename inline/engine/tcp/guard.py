@@ -4,17 +4,19 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.guard import SECOND, TO_SERVER, UNRELATED, Context, Guard
+from inline.engine.events import News
+from inline.engine.guard import TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.report import News, Reading
-from inline.engine.tcp.conntrack import Conntrack
+from inline.engine.tcp.detector import SERVICE_NEWS
+from inline.engine.tcp.kernel_model import Conntrack
 from inline.engine.tcp.metrics import read_metrics
+from inline.engine.tcp.policy import Settings
 from inline.engine.tcp.reasons import STRAY
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.settings import Settings
 from inline.engine.tcp.tracker import Tracker
-from inline.engine.tcp.watch import SERVICE_NEWS
+from inline.metrics import Reading
 from inline.rules import Rules
+from inline.units import SECOND
 from inline.wire.address import Address, address_text
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import Packet

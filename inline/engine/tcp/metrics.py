@@ -1,15 +1,10 @@
 """What the TCP guard tells Prometheus."""
 
-from inline.engine.report import (
-    Reading,
-    counter,
-    gauge,
-    table_readings,
-)
 from inline.engine.table import Table
-from inline.engine.tcp.settings import AUTO, TRIGGERED
-from inline.engine.tcp.states import STATE_COUNT, state_name
+from inline.engine.tcp.ipvs_states import STATE_COUNT, state_name
+from inline.engine.tcp.policy import AUTO, TRIGGERED
 from inline.engine.tcp.tracker import Tracker
+from inline.metrics import Reading, counter, gauge, table_readings
 
 ENTRIES = gauge("inline_tcp_entries", "Tracked connections.", "state")
 MODE = gauge(

@@ -4,9 +4,9 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.guard import SECOND
-from inline.engine.tcp.settings import Settings
-from inline.engine.tcp.tally import BEAT_BITS, BEATS, Tally
+from inline.engine.tcp.policy import Settings
+from inline.engine.tcp.sliding_counter import BEAT_BITS, BEATS, Tally
+from inline.units import SECOND
 from inline.wire.address import Address, address_text, is_ipv4
 
 LONG_AGO: Final = -(1 << 61)

@@ -11,16 +11,16 @@ from mypy_extensions import i64
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
-from inline.engine.tcp import reasons, states
+from inline.engine.tcp import ipvs_states, reasons
 from inline.engine.tcp.admission import Admission
 from inline.engine.tcp.connections import Connections
-from inline.engine.tcp.pressure import Pressure
+from inline.engine.tcp.detector import Watch
+from inline.engine.tcp.ipvs_defences import Pressure
+from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
+from inline.engine.tcp.policy import Settings
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.service import DIRECT, RETRIED, SETTLED, UNSEEN, Service
-from inline.engine.tcp.settings import Settings
-from inline.engine.tcp.states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
-from inline.engine.tcp.watch import Watch
 from inline.wire.packet import ACK, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
@@ -100,13 +100,14 @@ class Tracker:
         table = self.connections
         return (
             table.first[slot] == packet.sequence
-            and table.state(slot) <= states.ESTABLISHED
+            and table.state(slot) <= ipvs_states.ESTABLISHED
             and now - table.opened[slot] < self.settings.memory
         )
 
     def _is_proven_and_open(self, slot: i64) -> bool:
         return (
-            self.connections.state(slot) == states.ESTABLISHED and self.connections.waiting[slot] == SETTLED
+            self.connections.state(slot) == ipvs_states.ESTABLISHED
+            and self.connections.waiting[slot] == SETTLED
         )
 
     def _open(self, packet: Packet, segment: Segment, now: i64) -> None:
@@ -124,7 +125,7 @@ class Tracker:
             meter.measure(reasons.HALF_OPEN, segment.service_key, service.address, b"", level, limit, now)
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
-        table, service, event = self.connections, segment.service, states.event_of(packet.flags)
+        table, service, event = self.connections, segment.service, ipvs_states.event_of(packet.flags)
         if table.waiting[slot] != SETTLED and packet.flags & (SYN | ACK) == ACK:
             if self._is_proof(packet, slot):
                 self._prove(segment, slot, now)
@@ -132,7 +133,7 @@ class Tracker:
                 self._take_on_trust(service, slot, now)
         if event >= ON_FIN and not _fits(packet, table.client_next[slot], table.server_next[slot]):
             self._journal.say("its numbers do not fit the connection, so the entry stays as it is")
-        elif event != ON_SYN or table.state(slot) == states.SYN_SENT:
+        elif event != ON_SYN or table.state(slot) == ipvs_states.SYN_SENT:
             table.packets[slot] += 1
             self._step(slot, self._side(service, slot, now) + event, now)
 
@@ -240,7 +241,7 @@ class Tracker:
         )
 
     def _server_with_entry(self, packet: Packet, service: Service, slot: i64, now: i64) -> None:
-        table, event = self.connections, states.event_of(packet.flags)
+        table, event = self.connections, ipvs_states.event_of(packet.flags)
         if table.waiting[slot] == UNSEEN:
             self._recount(service, slot, DIRECT, now)
         if event == ON_ACK:
@@ -275,10 +276,15 @@ class Tracker:
 
     def _step(self, slot: i64, column: i64, now: i64) -> None:
         is_secure, before = self.pressure.secure_tcp.is_on(), self.connections.state(slot)
-        state = states.next_state(states.SECURE if is_secure else states.NORMAL, before, column)
+        state = ipvs_states.next_state(
+            ipvs_states.SECURE if is_secure else ipvs_states.NORMAL, before, column
+        )
         self.connections.move(slot, state, now)
         if self._journal.explaining:
-            table, old, new = "secure" if is_secure else "normal", *map(states.state_name, (before, state))
+            table, old, new = (
+                "secure" if is_secure else "normal",
+                *map(ipvs_states.state_name, (before, state)),
+            )
             change = f"stays in {new}" if old == new else f"goes from {old} to {new}"
             self._journal.say(f"by the {table} table, the entry {change}")
 

@@ -8,14 +8,14 @@ from contextlib import closing
 from pathlib import Path
 
 from inline.errors import InlineError
-from inline.kernel import iptables
-from inline.kernel.counters import queue_counters
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.firewall import Firewall, queue_numbers
-from inline.kernel.listing import in_kernel
+from inline.kernel.firewall import iptables
+from inline.kernel.firewall.install import Firewall, queue_numbers
+from inline.kernel.firewall.show import in_kernel
+from inline.kernel.firewall.steering import FIRST_QUEUE, is_inline_queue
+from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability, holds
-from inline.kernel.queue import Queue
-from inline.kernel.steering import FIRST_QUEUE, is_inline_queue
 from inline.kernel.tools import find_tool, run
 from inline.rules import Rules
 

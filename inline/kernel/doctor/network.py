@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from inline.kernel import iptables, nftables
-from inline.kernel.chains import CHAIN_PREFIX, JUDGING, Family
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.layout import lay_out
-from inline.kernel.ruleset import Ruleset, Table, closed_hooks, queue_of
-from inline.kernel.steering import is_inline_queue
-from inline.kernel.synproxy import proxy_obstacle
+from inline.kernel.firewall import iptables, nftables
+from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
+from inline.kernel.firewall.conntrack import other_user, starts_tracking
+from inline.kernel.firewall.plan import lay_out
+from inline.kernel.firewall.save_restore import Ruleset, Table, closed_hooks, queue_of
+from inline.kernel.firewall.steering import is_inline_queue
+from inline.kernel.firewall.synproxy import proxy_obstacle
 from inline.kernel.tools import run
-from inline.kernel.tracking import other_user, starts_tracking
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules

@@ -8,13 +8,13 @@ from random import Random
 from scapy.data import ETH_P_IP, ETH_P_IPV6
 from scapy.layers.l2 import Ether
 
+from inline.capture.writer import CaptureWriter
 from inline.errors import BadInputError
 from inline.lab import plan
 from inline.lab.traffic import floods
 from inline.lab.traffic.exchanges import SECOND, Timed
 from inline.lab.traffic.kinds import DEFAULTS, MAX_PREFIXES, Kind
 from inline.lab.traffic.ordinary import Site
-from inline.replay.writer import CaptureWriter
 
 EPOCH = 1_767_225_600 * SECOND  # The first moment of 2026.
 MAX_SECONDS = 7 * 86_400

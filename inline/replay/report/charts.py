@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from inline.engine.guard import SECOND
-from inline.engine.report import Event
+from inline.engine.events import Event
 from inline.replay.report.figures import compact
 from inline.replay.report.markup import Content, Markup, tag
 from inline.replay.report.recorder import Rate
 from inline.replay.report.series import Series
+from inline.units import SECOND
 
 # Seconds between the labels of a time axis.
 STEPS = (

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 
 from inline import __version__
-from inline.engine.guard import SECOND
 from inline.engine.outcome import REASONS
-from inline.replay.cautions import counted
 from inline.replay.report import charts
 from inline.replay.report.charts import FATE_NAMES, STACK, Span, clock
 from inline.replay.report.figures import duration, percent, size
 from inline.replay.report.markup import Content, Markup, join, tag
 from inline.replay.report.recorder import NO_SUCH_NAME, ONE_ANSWER, Ranking, Rate, Recorder, Row
 from inline.replay.summary import Summary
+from inline.replay.warnings import counted
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
 from inline.text import printable
+from inline.units import SECOND
 from inline.wire.address import address_text, is_ipv4, prefix_text
 from inline.wire.names import name_text
 

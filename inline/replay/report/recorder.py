@@ -4,18 +4,19 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.capture.frame import Frame
 from inline.engine.dns.reasons import SAME_ANSWER_RATE
 from inline.engine.engine import Engine
-from inline.engine.guard import FROM_SERVER, SECOND, port_map
+from inline.engine.guard import FROM_SERVER, port_map
 from inline.engine.journal import Meter
 from inline.engine.outcome import ACCEPT, DROP, SLIP, Outcome, Reason
 from inline.engine.table import column
-from inline.replay.frame import Frame
 from inline.replay.judge import Observer
 from inline.replay.report.series import MILLISECOND, Series
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
+from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import NXDOMAIN, TCP, UDP, Packet

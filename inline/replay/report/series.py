@@ -4,8 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.guard import SECOND
 from inline.engine.table import column
+from inline.units import SECOND
 
 BUCKETS: Final = 360
 MILLISECOND: Final = SECOND // 1000

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from inline.decisions.desk import Desk
+from inline.decisions.editor import Desk
 from inline.errors import BadInputError, InlineError
 from inline.rules.load import parse_rules
 from tests.decisions.builders import live, reading, rules_in, serving, summary, until

@@ -1,6 +1,6 @@
 import pytest
 
-from inline.engine.report import Order
+from inline.engine.events import Order
 from tests.packets import CLIENT6, query, response
 from tests.script import ACCEPT, Script, drop, rules_of, sec
 

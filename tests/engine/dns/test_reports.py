@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from inline.engine.report import PROVEN_CLIENT, News
+from inline.engine.events import PROVEN_CLIENT, News
 from inline.lab.stamp import udp
 from inline.wire.address import address_of
 from tests.packets import SERVER, reply, response, rrsig

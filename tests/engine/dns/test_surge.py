@@ -1,6 +1,6 @@
 import pytest
 
-from inline.engine.report import PROVEN_CLIENT, News
+from inline.engine.events import PROVEN_CLIENT, News
 from inline.wire.address import address_of
 from tests.packets import CLIENT, SERVER, datagram, message, nxdomain, query, reply, response, segment
 from tests.script import ACCEPT, Script, drop, ms, play, reported, sec, slip

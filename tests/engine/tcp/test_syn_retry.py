@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.engine.report import PROVEN_CLIENT
+from inline.engine.events import PROVEN_CLIENT
 from inline.wire.address import address_of
 from tests.engine.tcp.talk import RETRY, Call, Gateway
 from tests.packets import CLIENT, CLIENT6

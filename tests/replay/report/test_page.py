@@ -7,8 +7,8 @@ from inline.replay.run import replay
 from inline.rules import parse_rules
 from tests.browser import DESKTOP, PHONE, chromium
 from tests.packets import nxdomain, response
-from tests.replay.tune.traffic import SMALL_DNS, SMALL_TCP, capture, generated, steady
 from tests.script import sec
+from tests.tune.traffic import SMALL_DNS, SMALL_TCP, capture, generated, steady
 
 RULES = f"{SMALL_DNS}responses_per_second = 10\n{SMALL_TCP}max_half_open = 64\n"
 MARKUP = "</script><img src=x onerror=document.title=1><script>document.title=1</script>\"'"

@@ -1,0 +1,69 @@
+"""How long 100,000 blocks take to reach the kernel, and one block to cross a fleet.
+
+Run as root: python -m benchmarks.decisions
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from inline.lab.gateway import Inline
+from inline.lab.network import Lab
+from netns.blocks import timeouts, write_list
+from netns.fleet import fleet_around, seconds_until_dropped
+
+COUNT = 100_000
+LOAD_TARGET_SECONDS = 5
+FLEET_TARGET_SECONDS = 2
+SCRAPERS = 20
+
+
+def timed(action):
+    started = time.monotonic()
+    action()
+    return time.monotonic() - started
+
+
+def resident_mib(inline):
+    status = Path(f"/proc/{inline.process.pid}/status").read_text()
+    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def measure_loading():
+    with Lab() as lab:
+        inline, listed = Inline(lab.gateway, ""), write_list(lab, COUNT)
+        empty_start = timed(inline.start)
+        empty_mib = resident_mib(inline)
+        loads = {"import, until in the kernel": timed(lambda: inline.cli("decisions", "import", listed))}
+        assert len(timeouts(lab, "block")) == COUNT
+        saved = lab.gateway.run("ipset save").stdout
+        inline.process.kill()
+        inline.process.wait()
+        lab.gateway.run("ipset flush")
+        floor = timed(lambda: lab.gateway.run("ipset -exist restore", input=saved))
+        lab.gateway.run("ipset flush")
+        loads["restart, until ready"] = timed(inline.start)
+        assert len(timeouts(lab, "block")) == COUNT
+        grown = resident_mib(inline) - empty_mib
+        one_more = timed(lambda: inline.cli("decisions", "add", "203.0.113.7"))
+    print(f"{COUNT:,} blocks; `ipset restore` takes {floor:.2f} s, an empty start {empty_start:.2f} s")
+    for name, seconds in loads.items():
+        ratio = seconds / floor
+        print(f"  {name:<28} {seconds:5.2f} s, {ratio:4.1f} times ipset (target {LOAD_TARGET_SECONDS} s)")
+    print(f"  {'one more `decisions add`':<28} {one_more:5.2f} s")
+    print(f"  {'supervisor memory':<28} {grown:5.0f} MiB more")
+    return max(loads.values()) < LOAD_TARGET_SECONDS
+
+
+def measure_fleet():
+    with Lab() as lab, fleet_around(lab, block_seconds=600) as fleet:
+        delays = [seconds_until_dropped(fleet, f"198.18.0.{host + 1}") for host in range(SCRAPERS)]
+    print(f"From a request to the drop, for {SCRAPERS} scrapers (target {FLEET_TARGET_SECONDS} s)")
+    for name, seconds in zip(("its own gateway", "a second gateway"), zip(*delays, strict=True), strict=True):
+        print(f"  {name:<28} median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s")
+    return max(map(max, delays)) < FLEET_TARGET_SECONDS
+
+
+if __name__ == "__main__":
+    sys.exit(0 if all([measure_loading(), measure_fleet()]) else "a target was missed")

@@ -1,0 +1,173 @@
+"""The whole daemon under load: the rate it keeps up with, the delay it adds, and what it saves BIND."""
+
+import ctypes
+import os
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from random import Random
+from statistics import quantiles
+
+from benchmarks.listeners import native
+from benchmarks.loads import DROPS, SLIPS, SMALL, random_victim, response
+from benchmarks.offload import cpu_seconds
+from inline.lab import plan
+from inline.lab.gateway import Inline
+from inline.lab.link import ETH_P_IP
+from inline.lab.network import Lab
+from inline.rules import parse_rules
+from netns import forged
+from netns.servers import start_bind
+
+ETHERNET = bytes.fromhex((plan.GATEWAY_MAC + plan.HOST_MAC).replace(":", "")) + ETH_P_IP.to_bytes(2)
+VICTIM = "198.19.0.7"
+RATES = range(50_000, 1_000_001, 25_000)
+UDP_SEGMENT = 103
+SEGMENTS = 32
+FLOOD = 100_000
+QUERY_FLOOD = 20_000
+PROBES = 1500
+
+
+def offer(host, packets, rate, seconds):
+    """Send IPv4 packets of one size from C. Returns how many were sent."""
+    frames = [ETHERNET + packet for packet in packets]
+    with host.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as link:
+        link.bind(("eth0", 0))
+        timing = ctypes.c_double(rate), ctypes.c_double(seconds)
+        return native().offer(link.fileno(), b"".join(frames), len(frames[0]), len(frames), *timing)
+
+
+@contextmanager
+def running(lab, rules):
+    inline = Inline(lab.gateway, rules).start()
+    try:
+        time.sleep(2)  # its spare worker is still importing
+        yield inline
+    finally:
+        inline.stop()
+
+
+def offer_segmented(host, rate, seconds):
+    """One victim's responses, many to a send: the kernel then does little for each, until it queues them."""
+    sent, start = 0, time.monotonic()
+    with host.listen(plan.SERVER.v4, 53, udp=True) as server:
+        server.setsockopt(socket.SOL_UDP, UDP_SEGMENT, len(SMALL))
+        while (elapsed := time.monotonic() - start) < seconds:
+            if sent > rate * elapsed:
+                time.sleep(20e-6)
+            else:
+                server.sendto(SMALL * SEGMENTS, (VICTIM, 4000))
+                sent += SEGMENTS
+    return sent
+
+
+def highest_rate(inline, worker, send, seconds=2):
+    """Raise the rate until a packet goes unjudged or the sender falls behind, and return a table's cells."""
+    cells = "0 |"
+    for rate in RATES:
+        judged, spent = inline.metric("inline_verdicts_total"), cpu_seconds(worker)
+        sent = send(rate, seconds)
+        time.sleep(0.3)
+        if inline.metric("inline_verdicts_total") - judged < sent:
+            return f"{cells} | packets passed unjudged at {round(sent / seconds, -3):,.0f}"
+        cells = f"{round(sent / seconds, -3):,.0f} | {(cpu_seconds(worker) - spent) / seconds:.0%}"
+        if sent < 0.95 * rate * seconds:
+            break
+    return f"{cells} | the sender's core was full"
+
+
+def print_highest_rates(lab):
+    random, cores = Random(1), sorted(os.sched_getaffinity(0))
+    senders = {
+        "one victim": partial(offer, lab.server, [response(VICTIM)]),
+        f"one victim, {SEGMENTS} datagrams to a send": partial(offer_segmented, lab.server),
+        "random victims and names": partial(
+            offer, lab.server, [random_victim(random) for _ in range(1 << 18)]
+        ),
+    }
+    lab.client.iptables("-t raw -I PREROUTING -j DROP")
+    print("\n| Load | Highest rate with nothing unjudged | The worker's core | Stopped because |")
+    print("|---|--:|--:|---|")
+    with running(lab, DROPS) as inline:
+        [worker] = (each["pid"] for each in inline.json("status")["workers"])
+        os.sched_setaffinity(worker, cores[-1:])
+        os.sched_setaffinity(0, cores[:1])
+        for name, send in senders.items():
+            print(f"| {name} | {highest_rate(inline, worker, send)} |", flush=True)
+
+
+def delays(lab, flood):
+    """The median and 99th percentile, in microseconds, from the server's socket to a bystander's."""
+    sender = threading.Thread(target=offer, args=(lab.server, [response(VICTIM)], flood, 3 * bool(flood)))
+    taken = []
+    with (
+        lab.server.listen(plan.SERVER.v4, 53, udp=True) as server,
+        lab.client.listen("0.0.0.0", 4000, udp=True) as client,
+    ):
+        client.settimeout(2)
+        sender.start()
+        for count in range(PROBES):
+            time.sleep(0.001)
+            start = time.perf_counter()
+            server.sendto(SMALL, (f"240.{count >> 8}.{count & 255}.1", 4000))
+            client.recv(512)
+            taken.append(1e6 * (time.perf_counter() - start))
+    sender.join()
+    percentiles = quantiles(taken, n=100)
+    return percentiles[49], percentiles[98]
+
+
+def bytes_received(host):
+    [line] = [line for line in host.read("/proc/net/dev").splitlines() if "eth0" in line]
+    return int(line.split(":")[1].split()[0])
+
+
+def cost_of_a_flood(lab, name, bind, others=(), seconds=4):
+    queries = forged.queries(256, "large.example.test", "TXT", plan.SERVER.v4, sources="198.19.0.0/24")
+    before = cpu_seconds(bind.pid), sum(map(cpu_seconds, others)), bytes_received(lab.client)
+    sent = offer(lab.client, queries, QUERY_FLOOD, seconds)
+    time.sleep(0.3)
+    after = cpu_seconds(bind.pid), sum(map(cpu_seconds, others)), bytes_received(lab.client)
+    server, gateway, reflected = ((new - old) / sent for old, new in zip(before, after, strict=True))
+    print(f"| {name} | {1e6 * server:.1f} | {1e6 * gateway:.1f} | {reflected:.0f} |", flush=True)
+    bind.stop()
+
+
+def compare_with_bind(lab):
+    print(f"\n{QUERY_FLOOD:,} forged queries a second for one large answer; each figure is for one query.\n")
+    print("| Limited by | BIND's CPU, µs | Inline's CPU, µs | Bytes to the victim |\n|---|--:|--:|--:|")
+    cost_of_a_flood(lab, "nothing", start_bind(lab.server))
+    cost_of_a_flood(lab, "BIND", start_bind(lab.server, limit=parse_rules(SLIPS).dns))
+    for name, more in (
+        ("Inline", ""),
+        ("Inline, with `requests_per_second = 1000`", "requests_per_second = 1000"),
+    ):
+        with running(lab, SLIPS + more) as inline:
+            processes = [inline.process.pid, *(worker["pid"] for worker in inline.json("status")["workers"])]
+            cost_of_a_flood(lab, name, start_bind(lab.server), processes)
+
+
+def print_delays(lab):
+    floods = {"idle": 0, f"under {FLOOD:,} a second": FLOOD}
+    bare = {name: delays(lab, flood) for name, flood in floods.items()}
+    print("| Delay added, µs | p50 | p99 |\n|---|--:|--:|")
+    with running(lab, DROPS):
+        for name, flood in floods.items():
+            median, tail = (
+                judged - plain for judged, plain in zip(delays(lab, flood), bare[name], strict=True)
+            )
+            print(f"| {name} | {median:.0f} | {tail:.0f} |")
+
+
+def main():
+    with Lab() as lab:
+        print_delays(lab)
+        compare_with_bind(lab)
+        print_highest_rates(lab)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The chains and the workers together: the order in which they change, and what passes between them."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from inline.daemon.events import Witness
+from inline.daemon.pool import Crew
+from inline.daemon.set_updates import Orders
+from inline.daemon.worker_slot import Post
+from inline.daemon.worker_socket import Message
+from inline.engine.events import Event, Order
+from inline.errors import InlineError
+from inline.kernel.firewall.install import Firewall, remove_firewall
+from inline.metrics import Reading, counter, gauge
+from inline.rules import Rules
+
+# However many ask for figures, the chains' counters are read no more often than this.
+FRESH_SECONDS = 0.2
+
+REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
+INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
+
+log = logging.getLogger(__name__)
+
+
+class PacketPath:
+    def __init__(self, rules: Rules, parser: str) -> None:
+        self.orders = Orders()
+        self.witness = Witness(rules)
+        self.crew = Crew(rules, parser, self._hear, self.witness.forget)
+        self.repairs = 0
+        self.is_intact = True
+        self._rules = rules
+        self._firewall: Firewall | None = None
+        self._counting = asyncio.Lock()
+        self._counted_at = 0.0
+        self._kernel_readings: list[Reading] = []
+
+    async def apply(self, rules: Rules) -> None:
+        """Queues are bound before a rule points at them, so one in use is found before anything changes."""
+        await self.crew.hire(rules)
+        firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
+        noted = self._firewall.notes if self._firewall else []
+        async with self._counting:
+            # New chains count from zero, so the books are closed before and opened again after.
+            await self._count_unjudged()
+            await asyncio.to_thread(firewall.install)
+            self._firewall, self._rules = firewall, rules
+            self.crew.set_tracking(firewall.dns_is_tracked)
+            await self.crew.apply(rules)
+            await self._count_unjudged()
+        self.witness.apply(rules)
+        for note in firewall.notes:
+            if note not in noted:
+                log.info("%s", note)
+
+    async def stop(self) -> None:
+        """The chains go first, so that the workers can answer the last packets that were sent to them."""
+        try:
+            if self._firewall:
+                await asyncio.to_thread(remove_firewall)
+        finally:
+            await self.crew.stop()
+
+    async def repair(self) -> bool:
+        """Put the chains back if another tool has changed them, and say whether that was needed."""
+        if self._firewall is None or await asyncio.to_thread(self._firewall.intact):
+            self.is_intact = True
+            return False
+        self.is_intact = False
+        try:
+            await self.apply(self._rules)
+        except InlineError as error:
+            raise InlineError(f"the chains were changed, and cannot be put back: {error}") from None
+        self.is_intact = True
+        self.repairs += 1
+        log.warning("another program changed the firewall, so Inline's chains have been put back")
+        return True
+
+    async def count(self) -> None:
+        """Bring the figures up to the moment of this call."""
+        asked_at = time.monotonic()
+        async with self._counting:
+            if self._counted_at < asked_at:
+                await asyncio.sleep(self._counted_at + FRESH_SECONDS - time.monotonic())
+                self._counted_at = time.monotonic()
+                await self._count_unjudged()
+                with contextlib.suppress(InlineError):
+                    if self._firewall:
+                        self._kernel_readings = await asyncio.to_thread(self._firewall.readings)
+
+    def readings(self) -> list[Reading]:
+        own = [REPAIRS.reading(self.repairs), INTACT.reading(self.is_intact)]
+        return self.crew.readings() + self._kernel_readings + own
+
+    async def _count_unjudged(self) -> None:
+        if not (self._firewall and self.crew.posts):
+            return
+        before = await self.crew.roll_call(readings=True)
+        with contextlib.suppress(InlineError):  # `repair` reports a firewall that cannot be read
+            sent = await asyncio.to_thread(self._firewall.queued)
+            fate = "passed" if self._rules.gateway.fail_open else "dropped"
+            for post, after in (await self.crew.roll_call(readings=False)).items():
+                if post in before and post.queue in sent:
+                    post.unjudged[fate] += post.shortfall.growth(before[post], sent[post.queue], after)
+
+    def _hear(self, post: Post, beat: Message) -> None:
+        self.orders.take(post, (Order(*order) for order in beat["orders"]))
+        for event in beat["events"]:
+            self.witness.hear(post, Event(*event))

@@ -1,0 +1,67 @@
+"""What becomes of the workers' events: a line in the log, and a capture when an attack starts."""
+
+import asyncio
+import base64
+import contextlib
+import logging
+import time
+
+from inline.daemon.evidence import Evidence
+from inline.daemon.incidents import Incidents
+from inline.daemon.worker_process import WorkerGoneError
+from inline.daemon.worker_slot import Post
+from inline.engine.events import Event
+from inline.errors import InlineError
+from inline.rules import Rules
+from inline.text import printable
+from inline.units import SECOND
+
+SAMPLE_SECONDS = 5
+DELIVERY_SECONDS = 30
+MAX_CAPTURES_AT_ONCE = 4
+
+log = logging.getLogger(__name__)
+
+
+class Witness:
+    def __init__(self, rules: Rules) -> None:
+        self.incidents = Incidents()
+        self._rules = rules
+        self._captures: set[asyncio.Task[None]] = set()
+
+    def apply(self, rules: Rules) -> None:
+        self._rules = rules
+
+    def hear(self, post: Post, event: Event) -> None:
+        if not self.incidents.hear(post.name, event):
+            return
+        _log(event)
+        has_room = len(self._captures) < MAX_CAPTURES_AT_ONCE
+        if event.what == "attack_started" and self._rules.evidence.packets and has_room:
+            capture = asyncio.create_task(self._capture(post, event))
+            self._captures.add(capture)
+            capture.add_done_callback(self._captures.discard)
+
+    def forget(self, post: Post) -> None:
+        for event in self.incidents.forget(post.name, time.monotonic_ns()):
+            _log(event)
+
+    async def _capture(self, post: Post, event: Event) -> None:
+        if post.process is None:
+            return
+        count, deadline = self._rules.evidence.packets, time.monotonic_ns() + SAMPLE_SECONDS * SECOND
+        try:
+            with contextlib.suppress(WorkerGoneError):
+                rows = await post.process.ask("sample", DELIVERY_SECONDS, count=count, deadline=deadline)
+                sample = [(at, base64.b64decode(datagram), size) for at, datagram, size in rows]
+                if path := await asyncio.to_thread(Evidence(self._rules).save, event, sample):
+                    log.info("saved a sample of the %s on %s in %s", event.kind, event.target, path)
+        except InlineError as error:
+            log.error("%s", error)
+
+
+def _log(event: Event) -> None:
+    level = logging.WARNING if event.what in ("attack_started", "defence_on") else logging.INFO
+    subject = " ".join(filter(None, (event.kind, event.target)))
+    line = ": ".join(filter(None, (event.what.replace("_", " "), subject, event.detail)))
+    log.log(level, "%s", printable(line, 500))

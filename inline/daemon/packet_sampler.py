@@ -1,0 +1,68 @@
+"""Copies of packets, for evidence and for `top`. Several requests can share the queue's one sample."""
+
+import base64
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from inline.daemon.worker_socket import Message
+
+# A large sample goes up in pieces, so that encoding it never pauses the loop for long.
+PIECE_PACKETS = 200
+PIECE_BYTES = 1 << 17
+MAX_SAMPLE_BYTES = 16 << 20
+
+Sampled = tuple[int, bytes, int]  # wall time in ns, the IP datagram, its size on the wire
+
+
+class Source(Protocol):
+    def start_sample(self, count: int) -> None: ...
+    def take_sample(self) -> list[Sampled]: ...
+
+
+@dataclass
+class _Request:
+    ticket: int
+    missing: int
+    deadline: int
+    size: int = 0
+    packets: deque[Sampled] = field(default_factory=deque)
+
+
+class Sampler:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._open: list[_Request] = []
+        self.finished: deque[_Request] = deque()
+
+    def request(self, ticket: int, count: int, deadline: int, now: int) -> None:
+        self.collect(now)
+        self._open.append(_Request(ticket, count, deadline))
+        self.collect(now)
+
+    def collect(self, now: int) -> None:
+        if not self._open:
+            return
+        packets = self._source.take_sample()
+        for request in list(self._open):
+            taken = packets[: request.missing]
+            request.packets += taken
+            request.missing -= len(taken)
+            request.size += sum(len(packet[1]) for packet in taken)
+            if request.missing == 0 or request.size >= MAX_SAMPLE_BYTES or now >= request.deadline:
+                self._open.remove(request)
+                self.finished.append(request)
+        self._source.start_sample(max((request.missing for request in self._open), default=0))
+
+    def next_piece(self) -> Message:
+        """Part of the answer to the oldest finished request."""
+        request = self.finished[0]
+        piece: list[tuple[int, str, int]] = []
+        size = 0
+        while request.packets and len(piece) < PIECE_PACKETS and size < PIECE_BYTES:
+            at, datagram, wire_size = request.packets.popleft()
+            piece.append((at, base64.b64encode(datagram).decode(), wire_size))
+            size += len(datagram)
+        if not request.packets:
+            self.finished.popleft()
+        return {"ticket": request.ticket, "answer": piece, "more": bool(request.packets)}

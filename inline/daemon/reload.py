@@ -1,0 +1,153 @@
+"""Which rules are in force: reloading, and undoing what nobody confirmed."""
+
+import asyncio
+import logging
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from inline.daemon.edition import Edition, Overrides, read_edition
+from inline.daemon.systemd import Notifier
+from inline.errors import InlineError
+from inline.metrics import Reading, counter, gauge
+from inline.rules import Rules
+
+RELOADS = counter("inline_reloads_total", "Reloads that were applied, failed, or were undone.", "result")
+RELOAD_GOOD = gauge("inline_last_reload_successful", "0 from a failed or undone reload until a good one.")
+RULES_INFO = gauge("inline_rules_info", "Always 1; the label is the version of the rules.", "version")
+RULES_TIME = gauge("inline_rules_loaded_timestamp_seconds", "When the rules in force were read.")
+UNCONFIRMED = gauge("inline_rules_unconfirmed", "1 while the rules wait for `inline confirm`.")
+
+log = logging.getLogger(__name__)
+
+
+class Apply(Protocol):
+    async def __call__(self, rules: Rules, *, going_back: bool) -> None: ...
+
+
+class Trial(NamedTuple):
+    fallback: Edition | None  # None if the daemon itself is on trial
+    deadline: float
+
+
+class Rulebook:
+    def __init__(
+        self,
+        edition: Edition,
+        overrides: Overrides,
+        apply: Apply,
+        notifier: Notifier,
+    ) -> None:
+        self.edition = edition
+        self.changing = asyncio.Lock()  # held by whoever changes the rules or the chains
+        self._file = edition.file
+        self._overrides = overrides
+        self._apply = apply
+        self._notifier = notifier
+        self._trial: Trial | None = None
+        self._error: str | None = None
+        self._results = {"applied": 0, "failed": 0, "undone": 0}
+
+    def start_trial(self, seconds: float, fallback: Edition | None) -> None:
+        """A second trial keeps the first one's fallback: the last rules known to be good."""
+        self._trial = Trial(self._trial.fallback if self._trial else fallback, time.monotonic() + seconds)
+        log.warning("this will be undone in %g s, unless `inline confirm` follows", seconds)
+
+    async def reload(self, file: str | None = None, confirm: float | None = None) -> dict[str, Any]:
+        async with self.changing:
+            before = self.edition
+            self._notifier.reloading()
+            try:
+                await self._switch_to(await self._read(Path(file) if file else before.file))
+            except InlineError as error:
+                self._count("failed", str(error))
+                for line in str(error).splitlines():
+                    log.error("reload failed, so rules %s stay: %s", before.version, line)
+                raise
+            finally:
+                self.announce()
+            self._count("applied", None)
+            log.info("reloaded %s: rules %s", self.edition.file, self.edition.version)
+            if confirm:
+                self.start_trial(confirm, before)
+            return {**self.status(), "previous_version": before.version, "warnings": self._warn()}
+
+    async def confirm(self) -> dict[str, Any]:
+        async with self.changing:
+            if not self._trial:
+                why = f": {self._error}" if self._error else ""
+                raise InlineError(f"nothing is waiting to be confirmed{why}")
+            self._trial = None
+            log.info("rules %s are confirmed", self.edition.version)
+            return self.status()
+
+    async def end_overdue_trial(self) -> bool:
+        """Undo a trial whose time is up. True means that the daemon itself was on trial, and must stop."""
+        if not self._is_overdue():
+            return False
+        async with self.changing:
+            if not (self._trial and self._is_overdue()):
+                return False
+            tried, fallback = self.edition, self._trial.fallback
+            if fallback is None:
+                return True
+            await self._apply(fallback.rules, going_back=True)
+            self.edition, self._trial = fallback, None
+            undone = f"rules {tried.version} were not confirmed in time, so {fallback.version} are back"
+            self._count("undone", undone)
+            log.warning("%s; %s is as you left it, so mend it before the next start", undone, tried.file)
+            self.announce()
+            return False
+
+    def announce(self) -> None:
+        self._notifier.ready(f"rules {self.edition.version}")
+
+    def status(self) -> dict[str, Any]:
+        left = max(0.0, round(self._trial.deadline - time.monotonic(), 1)) if self._trial else None
+        return {
+            "file": str(self.edition.file),
+            "version": self.edition.version,
+            "loaded": self.edition.read_at,
+            "last_reload_error": self._error,
+            "confirm_within_seconds": left,
+        }
+
+    def readings(self) -> list[Reading]:
+        return [
+            *(RELOADS.reading(count, result) for result, count in self._results.items()),
+            RELOAD_GOOD.reading(self._error is None),
+            RULES_INFO.reading(1, self.edition.version),
+            RULES_TIME.reading(self.edition.read_at),
+            UNCONFIRMED.reading(self._trial is not None),
+        ]
+
+    async def _read(self, file: Path) -> Edition:
+        edition = await asyncio.to_thread(read_edition, file, self._overrides)
+        if keys := self.edition.rules.keys_needing_restart(edition.rules):
+            raise InlineError(
+                "\n".join(f"{file}: {key}: changing it needs a restart; nothing was applied" for key in keys)
+            )
+        return edition
+
+    async def _switch_to(self, edition: Edition) -> None:
+        try:
+            await self._apply(edition.rules, going_back=False)
+        except Exception:
+            await self._apply(self.edition.rules, going_back=True)
+            raise
+        self.edition = edition
+
+    def _is_overdue(self) -> bool:
+        return self._trial is not None and time.monotonic() >= self._trial.deadline
+
+    def _count(self, result: str, error: str | None) -> None:
+        self._results[result] += 1
+        self._error = error
+
+    def _warn(self) -> list[str]:
+        warnings = self.edition.warnings()
+        if self.edition.file != self._file:
+            warnings.append(f"Inline was started with {self._file}, which a restart would read again")
+        for warning in warnings:
+            log.warning("%s", warning)
+        return warnings

@@ -1,0 +1,194 @@
+"""The daemon's account of itself: the answers to `status`, `why` and `sample`, and the metrics."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from inline import __version__
+from inline.daemon.dataplane import PacketPath
+from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
+from inline.daemon.pool import ANSWER_SECONDS
+from inline.daemon.rates import Rates
+from inline.daemon.reload import Rulebook
+from inline.daemon.stats import totals
+from inline.daemon.worker_slot import UNJUDGED
+from inline.decisions.service import DecisionService
+from inline.engine.engine import VERDICT_COUNTS
+from inline.engine.events import Episode, Event
+from inline.engine.outcome import REASONS, VERDICTS
+from inline.errors import BadInputError
+from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Reading, gauge
+from inline.rules.values import parse_network
+from inline.text import printable
+from inline.units import SECOND
+from inline.web.service import WebService
+
+# A slow iptables makes the figures older, not the answer later.
+COUNTING_SECONDS = 3
+HEAVIEST_WITHIN_NS = 10 * SECOND
+MAX_HEAVIEST = 10
+MAX_EPISODES = 50
+SAMPLE_PACKETS = 400
+SAMPLE_NS = SECOND // 3
+
+BUILD_INFO = gauge("inline_build_info", "Always 1; the label is Inline's version.", "version")
+START_TIME = gauge("inline_start_time_seconds", "When the daemon started.")
+REPORT_ONLY = gauge("inline_report_only", "1 if this table of the rules counts without dropping.", "section")
+ATTACKS = gauge("inline_attacks", "Attacks under way.")
+MEMORY = gauge("inline_resident_memory_bytes", "Memory of each of Inline's processes.", "process")
+
+
+class Overview:
+    def __init__(
+        self,
+        rulebook: Rulebook,
+        path: PacketPath,
+        decisions: DecisionService,
+        web: WebService,
+        log: BoundedLog,
+    ) -> None:
+        self._rulebook = rulebook
+        self._path = path
+        self._decisions = decisions
+        self._web = web
+        self._log = log
+        self._started = time.time()
+        self._rates = Rates()
+
+    def mode(self) -> str:
+        modes = set(self._modes().values())
+        return modes.pop() if len(modes) == 1 else "mixed"
+
+    async def take_readings(self) -> None:
+        """Often, because what a worker has counted since the last time dies with it."""
+        await self._path.crew.roll_call(readings=True)
+        self._mark(self._path.readings())
+
+    async def scrape(self) -> list[Reading]:
+        return [
+            *await self._fresh_readings(),
+            *self._rulebook.readings(),
+            *self._decisions.readings(),
+            *self._web.readings(),
+            *(REPORT_ONLY.reading(mode == "report_only", name) for name, mode in self._modes().items()),
+            *self._memory(),
+            ATTACKS.reading(len(self._path.witness.incidents.attacks())),
+            LINES_LEFT_OUT.reading(self._log.left_out),
+            BUILD_INFO.reading(1, __version__),
+            START_TIME.reading(self._started),
+        ]
+
+    async def status(self) -> dict[str, Any]:
+        readings = await self._fresh_readings()
+        heaviest, _ = await self._episodes("heaviest", since=time.monotonic_ns() - HEAVIEST_WITHIN_NS)
+        reasons = totals(readings, VERDICT_COUNTS.name, "reason")
+        incidents = self._path.witness.incidents
+        return {
+            "version": __version__,
+            "pid": os.getpid(),
+            "uptime_seconds": round(time.time() - self._started, 1),
+            "mode": self.mode(),
+            "modes": self._modes(),
+            "fail_open": self._rulebook.edition.rules.gateway.fail_open,
+            "rules": self._rulebook.status(),
+            "rates": self._rates.per_second(),
+            "verdicts": _verdicts(readings),
+            "reasons": {reason: count for reason, count in reasons.items() if reason and count},
+            "unjudged": {"passed": 0, "dropped": 0} | totals(readings, UNJUDGED.name, "fate"),
+            "attacks": [_event_json(event) for event in incidents.attacks()],
+            "defences": [_event_json(event) for event in incidents.defences()],
+            "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
+            "tables": _tables(readings),
+            "workers": [post.status() for post in self._path.crew.posts],
+            "firewall": {"intact": self._path.is_intact, "repairs": self._path.repairs},
+            "decisions": self._decisions.status(),
+            "web": self._web.status(),
+        }
+
+    async def why(self, address: str) -> dict[str, Any]:
+        try:
+            network = parse_network(address)
+        except ValueError:
+            raise BadInputError(f"{printable(str(address))} is not an IP address") from None
+        episodes, silent = await self._episodes("why", address=network.network_address)
+        decisions = [decision.to_json() for decision in self._decisions.about(str(network))]
+        servers = self._rulebook.edition.rules.gateway.servers
+        return {
+            "address": address,
+            "protected": any(network.network_address in each for each in servers),
+            "decisions": self._decisions.static_about(str(network)) + decisions,
+            "limited": sorted(episodes, key=lambda episode: -episode["last"])[:MAX_EPISODES],
+            "silent_workers": silent,
+        }
+
+    async def sample(self) -> dict[str, Any]:
+        """A few hundred of the next packets, each as its wall time in ns, its base64 and its size."""
+        answers = await self._path.crew.ask_all(
+            "sample", 2 * ANSWER_SECONDS, count=SAMPLE_PACKETS, deadline=time.monotonic_ns() + SAMPLE_NS
+        )
+        return {"packets": sorted(row for rows in answers.values() for row in rows)}
+
+    async def _fresh_readings(self) -> list[Reading]:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(self._path.count()), COUNTING_SECONDS)
+        readings = self._path.readings()
+        self._mark(readings)
+        return readings
+
+    def _mark(self, readings: list[Reading]) -> None:
+        unjudged = sum(totals(readings, UNJUDGED.name, "fate").values())
+        self._rates.mark(time.monotonic(), {**_verdicts(readings), "unjudged": unjudged})
+
+    async def _episodes(self, question: str, **arguments: Any) -> tuple[list[dict[str, Any]], list[str]]:
+        """What the workers remember, and the names of those that did not say."""
+        answers = await self._path.crew.ask_all(question, 2 * ANSWER_SECONDS, **arguments)
+        silent = [post.name for post in self._path.crew.posts if post not in answers]
+        return [_episode_json(Episode(*row)) for rows in answers.values() for row in rows], silent
+
+    def _modes(self) -> dict[str, str]:
+        rules = self._rulebook.edition.rules
+        sections = {"dns": rules.dns, "tcp": rules.tcp, "http": rules.http, "decisions": rules.decisions}
+        return {
+            name: "report_only" if rules.only_reports(section) else "enforcing"
+            for name, section in sections.items()
+            if section is not None
+        }
+
+    def _memory(self) -> Iterable[Reading]:
+        pids = {post.name: post.process.pid for post in self._path.crew.posts if post.process}
+        if web := self._web.status().get("pid"):
+            pids["web"] = web
+        for name, pid in {"supervisor": os.getpid(), **pids}.items():
+            with contextlib.suppress(OSError):
+                pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+                yield MEMORY.reading(pages * resource.getpagesize(), name)
+
+
+def _verdicts(readings: list[Reading]) -> dict[str, int]:
+    return dict.fromkeys(VERDICTS, 0) | totals(readings, VERDICT_COUNTS.name, "verdict")
+
+
+def _tables(readings: list[Reading]) -> dict[str, dict[str, int]]:
+    columns = {"entries": TABLE_ENTRIES, "capacity": TABLE_CAPACITY, "evictions": TABLE_EVICTIONS}
+    values = {column: totals(readings, metric.name, "table") for column, metric in columns.items()}
+    return {
+        table: {column: values[column].get(table, 0) for column in columns} for table in values["entries"]
+    }
+
+
+def _wall_time(monotonic_ns: int) -> float:
+    return round(time.time() - (time.monotonic_ns() - monotonic_ns) / SECOND, 3)
+
+
+def _event_json(event: Event) -> dict[str, Any]:
+    return {"kind": event.kind, "target": event.target, "detail": event.detail, "since": _wall_time(event.at)}
+
+
+def _episode_json(episode: Episode) -> dict[str, Any]:
+    times = {"first": _wall_time(episode.first), "last": _wall_time(episode.last)}
+    return {**episode._asdict(), **times, "meaning": REASONS[episode.reason].meaning}

@@ -1,0 +1,114 @@
+"""The kernel's part, for replay: which packets `kernel.tcp_chains` would queue, and which are strays.
+
+Flows follow the recording, whatever the verdicts, because recorded hosts cannot react to a drop.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.engine.table import ABSENT, Table, column
+from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
+from inline.engine.tcp.set_updates import ADOPTIONS_PER_SECOND
+from inline.units import SECOND
+from inline.wire.packet import ACK, FIN, RST, SYN, Packet
+
+PSH: Final = 0x08
+MIN_FLOWS: Final = 65_536
+
+# A flow's phase.
+CALLED: Final = 0
+ANSWERED: Final = 1
+ADOPTED: Final = 2  # first seen in mid-stream
+OPEN: Final = 3
+
+# Lanes. As in the kernel, a flood pushes out other unfinished flows and not the working ones.
+UNSURE: Final = 0
+ASSURED: Final = 1
+
+
+@final
+class Conntrack:
+    def __init__(self, size: i64) -> None:
+        size = max(size, MIN_FLOWS)
+        self._table = Table(size, 2)
+        self._phase = column(size)
+        self._client_next = column(size)
+        self._server_next = column(size)
+        self._sent_invalid = column(size)
+        self._adoptions_clear_at: i64 = 0
+
+    def is_stray(self, packet: Packet, key: u64, now: i64) -> bool:
+        """For a client's packet, while strays are being dropped."""
+        if packet.flags & (SYN | ACK | RST) == SYN:
+            return False
+        slot = self._table.find(key)
+        if slot == ABSENT:
+            return not (packet.flags & (SYN | FIN | RST | PSH | ACK) == PSH | ACK and self._may_adopt(now))
+        return not self._is_valid(packet, slot)
+
+    def queues_from_client(self, packet: Packet, key: u64) -> bool:
+        flags, slot = packet.flags, self._table.find(key)
+        is_flagged = flags & (SYN | FIN | RST) != 0
+        if flags & (SYN | ACK | RST) == SYN:
+            if slot == ABSENT or self._table.lane_of(slot) == UNSURE:
+                self._begin(key, CALLED, end_of(packet), UNKNOWN)
+        elif slot == ABSENT:
+            if not is_flagged and flags & ACK:
+                self._begin(key, ADOPTED, end_of(packet), packet.acknowledgement)
+        elif not self._is_valid(packet, slot):
+            is_first, self._sent_invalid[slot] = not self._sent_invalid[slot], 1
+            return is_flagged or (is_first and flags & ACK != 0)
+        else:
+            self._client_next[slot] = end_of(packet)
+            finishes = self._phase[slot] == ANSWERED and not flags & RST
+            self._follow(slot, OPEN if finishes else self._phase[slot], flags)
+            return is_flagged or finishes
+        return is_flagged
+
+    def queues_from_server(self, packet: Packet, key: u64) -> bool:
+        flags, slot = packet.flags, self._table.find(key)
+        client_next = packet.acknowledgement if flags & ACK else UNKNOWN
+        if flags & RST:
+            if slot != ABSENT and self._phase[slot] == ADOPTED:
+                self._table.remove(slot)
+            elif slot != ABSENT:
+                self._table.touch(slot, UNSURE)
+        elif flags & SYN:
+            self._begin(key, ANSWERED if flags & ACK else OPEN, client_next, end_of(packet))
+        elif slot == ABSENT:
+            self._begin(key, OPEN, client_next, end_of(packet))
+        elif self._phase[slot] != ANSWERED:
+            self._server_next[slot] = end_of(packet)
+            self._follow(slot, OPEN, flags)
+        return flags & (SYN | FIN | RST) != 0
+
+    def _is_valid(self, packet: Packet, slot: i64) -> bool:
+        if packet.flags & RST:
+            return is_near(packet.sequence, self._client_next[slot])
+        if self._phase[slot] >= ADOPTED:
+            return True
+        is_ack = packet.flags & (SYN | ACK) == ACK
+        return is_ack and is_near(packet.acknowledgement, self._server_next[slot])
+
+    def _begin(self, key: u64, phase: i64, client_next: i64, server_next: i64) -> None:
+        table = self._table
+        slot = table.find(key)
+        if slot == ABSENT:
+            if table.is_full():
+                table.remove(table.expendable(UNSURE, ASSURED))
+            slot = table.insert(key, UNSURE)
+        self._client_next[slot], self._server_next[slot] = client_next, server_next
+        self._sent_invalid[slot] = 0
+        self._follow(slot, phase, 0)
+
+    def _follow(self, slot: i64, phase: i64, flags: i64) -> None:
+        self._phase[slot] = phase
+        self._table.touch(slot, ASSURED if phase == OPEN and not flags & (FIN | RST) else UNSURE)
+
+    def _may_adopt(self, now: i64) -> bool:
+        clear_at = max(self._adoptions_clear_at, now) + SECOND // ADOPTIONS_PER_SECOND
+        if clear_at - now > SECOND:
+            return False
+        self._adoptions_clear_at = clear_at
+        return True

@@ -1,0 +1,64 @@
+"""The `[tcp]` table as the packet path reads it: native numbers, and one worker's share of each cap."""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from inline.engine.guard import port_map
+from inline.engine.outcome import Outcome, Reason
+from inline.engine.tcp.ipvs_states import STATES
+from inline.rules import Rules
+from inline.rules.tcp import TcpRules
+from inline.units import SECOND
+
+OFF: Final = 0
+AUTO: Final = 1
+TRIGGERED: Final = 2
+ALWAYS: Final = 3
+
+
+@final
+class Settings:
+    def __init__(self, rules: Rules, share: int) -> None:
+        tcp = rules.tcp or TcpRules(ports=())
+
+        def part(cap: int) -> i64:
+            return max(1, cap // share) if cap else 0
+
+        self.ports = port_map(tcp.ports)
+        self.only_reports = rules.only_reports(tcp)
+
+        self.stated_max_half_open: i64 = tcp.max_half_open
+        self.max_half_open = part(tcp.max_half_open)
+        self.calm_half_open = part(tcp.calm_half_open or (tcp.max_half_open + 1) // 2)
+        self.hold: i64 = tcp.hold * SECOND
+        # An unfinished handshake counts for as long as its entry would last, within reason.
+        self.memory: i64 = min(max(tcp.timeouts.synrecv, tcp.timeouts.synack, 6), 15) * SECOND
+        self.syn_retry: i64 = tcp.syn_retry.value
+        self.syn_retry_table_size = part(tcp.syn_retry_table_size)
+        self.syn_proxy: i64 = tcp.syn_proxy.value
+        self.defends = self.syn_retry != OFF or self.syn_proxy != OFF
+
+        self.known_good_size = part(tcp.known_good_size)
+        self.known_good_timeout: i64 = tcp.known_good_timeout * SECOND
+        self.known_good_budget: i64 = tcp.known_good_budget
+
+        self.symmetric = tcp.symmetric
+        self.drop_strays = tcp.drop_strays
+        self.strays_per_second = part(tcp.strays_per_second)
+        self.connections_per_second: i64 = tcp.connections_per_second
+        self.connection_burst: i64 = max(tcp.connection_burst, tcp.connections_per_second)
+        self.ipv4_prefix_length: i64 = tcp.ipv4_prefix_length
+        self.ipv6_prefix_length: i64 = tcp.ipv6_prefix_length
+
+        self.max_table_size = part(tcp.max_table_size)
+        self.amemthresh = part(tcp.max_table_size // 4 if tcp.amemthresh is None else tcp.amemthresh)
+        self.am_droprate: i64 = tcp.am_droprate
+        self.drop_entry: i64 = tcp.drop_entry.value
+        self.drop_packet: i64 = tcp.drop_packet.value
+        self.secure_tcp: i64 = tcp.secure_tcp.value
+        self.timeouts = vec[i64]([getattr(tcp.timeouts, names[2], 0) * SECOND for names in STATES])
+
+    def outcome(self, reason: Reason) -> Outcome:
+        return reason.reported if self.only_reports else reason.dropped

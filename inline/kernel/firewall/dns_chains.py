@@ -1,0 +1,85 @@
+"""Which UDP packets go to the DNS workers, and which the kernel settles alone."""
+
+from typing import NamedTuple
+
+from inline.engine.dns.policy import traffic_needed
+from inline.kernel.firewall.chains import (
+    CHAIN_PREFIX,
+    JUDGING,
+    SIDES,
+    Plan,
+    Ports,
+    Side,
+    port_matches,
+    queue_chain,
+)
+from inline.kernel.firewall.set_updates import MAX_OFFLOADED, OFFLOAD_STEMS
+from inline.rules.dns import DnsRules
+
+DNS = "INLINE-DNS"
+REASSEMBLE = "INLINE-REASSEMBLE"
+
+# The code and length of an EDNS option that holds a client cookie and an RFC 9018 server cookie.
+COOKIE = '-m string --hex-string "|000a0018|" --algo bm'
+
+
+class Route(NamedTuple):
+    """One way that a DNS packet can be going."""
+
+    chain: str
+    server: Side
+    client: Side
+    dns_port: Ports
+
+
+RESPONSE = Route("INLINE-DNS-RESPONSE", "src", "dst", "sports")
+QUERY = Route("INLINE-DNS-QUERY", "dst", "src", "dports")
+# A protected host's own lookups, where the remote server stands in the client's place.
+UPSTREAM_QUERY = Route("INLINE-DNS-UPSTREAM-TO", "src", "dst", "dports")
+UPSTREAM_ANSWER = Route("INLINE-DNS-UPSTREAM-FROM", "dst", "src", "sports")
+
+
+def plan_dns(plan: Plan, dns: DnsRules) -> None:
+    needed = traffic_needed(dns)
+    # Loading the socket match makes the kernel reassemble, without conntrack. No packet need meet it.
+    plan.add("raw", REASSEMBLE, "-m socket")
+    plan.judge(f"-p udp -j {DNS}")
+    upstream = (UPSTREAM_QUERY, UPSTREAM_ANSWER) if needed.inbound_responses else ()
+    for route in (RESPONSE, QUERY, *upstream):
+        # By goto, so that a packet between two DNS ports takes one route, and an allow is final.
+        for ports in port_matches(route.dns_port, dns.ports):
+            plan.add(JUDGING, DNS, f"-p udp {ports} {plan.family.server(route.server)} -g {route.chain}")
+        plan.add(JUDGING, route.chain, f"{plan.family.allowed(route.client)} -j RETURN")
+        if dns.offload and route not in upstream:
+            _plan_offload(plan, dns, route)
+        queue = f"-j {queue_chain('dns', route.client)}"
+        if route is not QUERY or needed.all_queries:
+            plan.add(JUDGING, route.chain, queue)
+        elif needed.cookie_queries:
+            plan.add(JUDGING, route.chain, f"{COOKIE} {queue}")
+        if route is QUERY and upstream and not needed.all_queries:
+            # It may be the answer to a lookup that a protected host made from its own DNS port.
+            plan.add(
+                JUDGING, route.chain, *(f"-p udp {m} {queue}" for m in port_matches("sports", dns.ports))
+            )
+
+
+def plan_untracking(plan: Plan, dns: DnsRules | None) -> None:
+    """Keep the servers' DNS out of conntrack, which a flood from random ports would fill."""
+    for hook in ("PREROUTING", "OUTPUT"):
+        for ports in port_matches("ports", (dns or DnsRules()).ports):
+            plan.add("raw", hook, *(f"-p udp {ports} {plan.family.server(s)} -j CT --notrack" for s in SIDES))
+
+
+def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
+    """Drop for the prefixes that the engines have handed over. Their sets count only what is dropped."""
+    stem = OFFLOAD_STEMS[route.client]
+    chain = CHAIN_PREFIX + stem.upper()
+    member = plan.family.member(stem, route.client)
+    plan.add_set(stem, "hash:net", f"maxelem {MAX_OFFLOADED} timeout 0 counters")
+    plan.add(JUDGING, route.chain, f"{member} ! --update-counters -j {chain}")
+    # Only the engine can tell a query from a response between two DNS ports, or a good cookie from a bad.
+    far_port: Ports = "dports" if route.dns_port == "sports" else "sports"
+    unsure = [f"-p udp {ports}" for ports in port_matches(far_port, dns.ports)]
+    unsure += [COOKIE] if dns.exempt_cookies else []
+    plan.add(JUDGING, chain, *(f"{match} -j RETURN" for match in unsure), f"{member} -j DROP")

@@ -1,0 +1,205 @@
+"""Putting Inline's chains and sets into the kernel, watching over them, and taking them out again."""
+
+from collections import Counter
+from contextlib import suppress
+
+from inline.errors import InlineError
+from inline.kernel.firewall import address_sets, ipset, iptables, nftables
+from inline.kernel.firewall.chains import JUDGING, Family, IpSet, Plan
+from inline.kernel.firewall.conntrack import other_user, starts_tracking
+from inline.kernel.firewall.plan import BLOCKED, lay_out
+from inline.kernel.firewall.save_restore import (
+    MADE_TABLE,
+    Chains,
+    Ruleset,
+    Table,
+    closed_hooks,
+    jumps_are_right,
+    planned,
+    queue_of,
+)
+from inline.kernel.firewall.steering import queue_numbers
+from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
+from inline.metrics import Reading, counter
+from inline.rules import Rules
+from inline.rules.tcp import Mode
+
+__all__ = ["Firewall", "plan_for_host", "queue_numbers", "remove_firewall"]
+
+BLOCKED_PACKETS = counter(
+    "inline_blocked_packets_total",
+    "Packets from blocked addresses that the kernel dropped, or only counted under report-only.",
+    "action",
+)
+
+
+class Firewall:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.notes: list[str] = []
+        self.dns_is_tracked = True  # whether a rule of the operator's needs conntrack to follow DNS
+        self._plans: list[Plan] = []
+        self._installed: dict[Family, dict[str, Chains]] = {}  # in iptables-save's own words
+        self._servers: set[ipset.Member] = set()
+        self._checked_generation: int | None = None
+
+    def install(self) -> None:
+        """Replace whatever chains Inline has in the kernel. If that fails, the old ones stay."""
+        found = {family: iptables.read(family) for family in iptables.families()}
+        if not self._plans:
+            require_proxy_can_work(self.rules)
+        plans = [plan_for_host(self.rules, family) for family in found]
+        wanted = {plan.family: self._wanted(plan, found[plan.family]) for plan in plans}
+        sets_before = ipset.existing()
+        try:
+            ipset.create(ipset for plan in plans for ipset in sets_of(plan))
+            for family in found:
+                iptables.write(family, found[family], wanted[family])
+            self._fill_sets(plans)
+        except InlineError:
+            with suppress(InlineError):
+                _revert(found, sets_before)
+            raise
+        self._plans = plans
+        self._installed = {family: _ours(iptables.read(family)) for family in found}
+        self._servers = self._read_servers()
+        self._checked_generation = None
+        self.dns_is_tracked = any(other_user(family) for family in found)
+        self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
+
+    def intact(self) -> bool:
+        """Whether the kernel holds what `install` would put there now."""
+        if not self._plans:
+            return False
+        try:
+            return self._chains_are_intact() and self._read_servers() == self._servers
+        except InlineError:
+            return False
+
+    def queued(self) -> dict[int, int]:
+        """Packets that the rules sent to each queue, judged or not. A flush restarts the count."""
+        counts = Counter({queue: 0 for queues in queue_numbers(self.rules).values() for queue in queues})
+        for family, tables in self._installed.items():
+            table = iptables.read(family, JUDGING).get(JUDGING, Table()) if JUDGING in tables else Table()
+            for rule in (rule for chain in table.ours() for rule in table.chains[chain]):
+                if (queue := queue_of(rule.spec)) is not None:
+                    counts[queue] += rule.packets
+        return dict(counts)
+
+    def readings(self) -> list[Reading]:
+        tables = (iptables.read(family, "raw").get("raw", Table()) for family in self._installed)
+        packets = sum(rule.packets for table in tables for rule in table.chains.get(BLOCKED, ()))
+        action = "report" if self.rules.only_reports(self.rules.decisions) else "drop"
+        return [BLOCKED_PACKETS.reading(packets, action)]
+
+    def _wanted(self, plan: Plan, found: Ruleset) -> dict[str, Chains]:
+        wanted = planned(plan)
+        for name in wanted:
+            if not found.get(name, Table()).readable:
+                raise InlineError(
+                    f"{plan.family.tool} cannot read the `{name}` table, which holds native nftables rules;"
+                    " move them to a table with another name"
+                )
+        known = (_ours(found), self._installed.get(plan.family, {}))
+        marked = {name for tables in known for name, chains in tables.items() if MADE_TABLE in chains}
+        for name in marked | (wanted.keys() - found.keys()):
+            wanted.setdefault(name, {})[MADE_TABLE] = []
+        return wanted
+
+    def _fill_sets(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            servers = (each for each in self.rules.gateway.servers if each.version == plan.family.version)
+            ipset.refill(
+                _server_set(plan.family), (member for each in servers for member in ipset.written(each))
+            )
+
+    def _read_servers(self) -> set[ipset.Member]:
+        return set(ipset.read(plan.family.set("servers") for plan in self._plans))
+
+    def _chains_are_intact(self) -> bool:
+        # Reading a large ruleset is slow. nf_tables can say that nothing has changed; legacy cannot.
+        generation = nftables.generation()
+        has_legacy = any(iptables.legacy_tables(plan.family) for plan in self._plans)
+        if generation is not None and generation == self._checked_generation and not has_legacy:
+            return True
+        for plan in self._plans:
+            found, installed = iptables.read(plan.family), self._installed[plan.family]
+            if _ours(found) != installed or not jumps_are_right(found, planned(plan)):
+                return False
+            if plan_for_host(self.rules, plan.family) != plan:
+                return False
+        self._checked_generation = generation
+        return True
+
+
+def plan_for_host(rules: Rules, family: Family) -> Plan:
+    """The plan, fitted round the operator's own rules as they are now."""
+    if rules.tcp and proxy_obstacle(rules, family):
+        rules = rules.but(tcp=rules.tcp.but(syn_proxy=Mode.OFF))
+    plan = lay_out(rules, family, may_untrack=False)
+    if starts_tracking(plan) and other_user(family) is None:
+        return lay_out(rules, family, may_untrack=True)
+    return plan
+
+
+def sets_of(plan: Plan) -> list[IpSet]:
+    return [
+        _server_set(plan.family),
+        *(address_sets.list_set(kind, plan.family) for kind in address_sets.KINDS),
+        *plan.sets,
+    ]
+
+
+def remove_firewall() -> bool:
+    """Take out every chain, set and table that Inline added. False if there was none."""
+    found = {family: iptables.read(family) for family in iptables.families()}
+    for family, ruleset in found.items():
+        iptables.write(family, ruleset, {})
+        _delete_tables(family, {name for name, table in ruleset.items() if MADE_TABLE in table.chains})
+    names = ipset.existing()
+    ipset.destroy(names)
+    return bool(names) or any(map(_ours, found.values()))
+
+
+def _revert(found: dict[Family, Ruleset], sets_before: set[str]) -> None:
+    for family, before in found.items():
+        now = iptables.read(family)
+        iptables.write(family, now, _ours(before))
+        _delete_tables(family, _ours(now).keys() - before.keys())
+    ipset.destroy(ipset.existing() - sets_before)
+
+
+def _delete_tables(family: Family, names: set[str]) -> None:
+    """The legacy back end cannot unload a table, so there an empty one stays."""
+    if names and iptables.uses_nf_tables():
+        for name, table in iptables.read(family).items():
+            if name in names and table.is_bare():
+                nftables.delete_if_empty(family.version, name)
+
+
+def _ours(ruleset: Ruleset) -> dict[str, Chains]:
+    return {name: chains for name, table in ruleset.items() if (chains := table.ours())}
+
+
+def _server_set(family: Family) -> IpSet:
+    return IpSet(
+        family.set("servers"), f"hash:net family {family.ipset_name} maxelem {address_sets.MAX_ENTRIES}"
+    )
+
+
+def _notes(rules: Rules, plan: Plan, found: Ruleset) -> list[str]:
+    tool = plan.family.tool
+    notes = [
+        f"{tool}: nothing is judged in {JUDGING} {hook}, where a verdict would overrule the DROP policy"
+        for hook in closed_hooks(found)
+    ]
+    if obstacle := proxy_obstacle(rules, plan.family):
+        notes.append(f"tcp.syn_proxy is off for now: {obstacle}")
+    if starts_tracking(plan):
+        user = other_user(plan.family)
+        notes.append(
+            f"{tool}: DNS stays in conntrack, because this host has {user}; `inline doctor` checks the room"
+            if user
+            else f"{tool}: DNS is kept out of conntrack, because this host has no NAT and no stateful rule"
+        )
+    return notes

@@ -1,0 +1,139 @@
+"""Reading what iptables-save prints, and writing the iptables-restore script that changes only our part."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inline.kernel.firewall.chains import CHAIN_PREFIX, HOOKS, JUDGING, Plan
+
+# An empty chain that tells a later `remove`, even after a crash, that the table was not there before.
+MADE_TABLE = f"{CHAIN_PREFIX}MADE-THIS-TABLE"
+
+SAVED_RULE = re.compile(r"(?:\[(\d+):(\d+)\] )?-A (\S+) ?(.*)")
+UNREADABLE = re.compile(r"# Table `(\w+)' (?:is incompatible|contains incompatible)")
+OUR_JUMP = re.compile(rf"(?:^| )-[jg] {CHAIN_PREFIX}\S+$")
+QUEUE_NUMBER = re.compile(r"-j NFQUEUE --queue-num (\d+)")
+
+Chains = dict[str, list[str]]
+
+
+class SavedRule(NamedTuple):
+    spec: str
+    packets: int = 0
+    size: int = 0
+
+
+@dataclass
+class Table:
+    chains: dict[str, list[SavedRule]] = field(default_factory=dict)
+    policies: dict[str, str] = field(default_factory=dict)
+    readable: bool = True
+
+    def specs(self, chain: str) -> list[str]:
+        return [rule.spec for rule in self.chains.get(chain, ())]
+
+    def ours(self) -> Chains:
+        return {chain: self.specs(chain) for chain in self.chains if chain.startswith(CHAIN_PREFIX)}
+
+    def theirs(self) -> Iterator[tuple[str, str]]:
+        """The chain and text of each rule that is not Inline's."""
+        for chain in self.chains:
+            if not chain.startswith(CHAIN_PREFIX):
+                yield from ((chain, spec) for spec in self.specs(chain) if not OUR_JUMP.search(spec))
+
+    def jumps(self) -> list[tuple[str, str]]:
+        """The chain and text of each rule that leads into Inline's chains from outside."""
+        outside = (chain for chain in self.chains if not chain.startswith(CHAIN_PREFIX))
+        return [(chain, spec) for chain in outside for spec in self.specs(chain) if OUR_JUMP.search(spec)]
+
+    def is_bare(self) -> bool:
+        return not any(self.chains.values()) and set(self.policies.values()) <= {"ACCEPT"}
+
+
+Ruleset = dict[str, Table]
+
+
+def parse(saved: str) -> Ruleset:
+    tables: Ruleset = {}
+    table = Table()
+    for line in saved.split("\n"):
+        if line.startswith("*"):
+            table = tables.setdefault(line[1:], Table())
+        elif line.startswith(":") and " " in line:
+            chain, policy, *_ = line[1:].split(" ")
+            table.chains[chain] = []
+            table.policies[chain] = policy
+        elif found := SAVED_RULE.fullmatch(line):
+            rule = SavedRule(found[4], int(found[1] or 0), int(found[2] or 0))
+            table.chains.setdefault(found[3], []).append(rule)
+        elif found := UNREADABLE.match(line):
+            tables.setdefault(found[1], Table()).readable = False
+    return tables
+
+
+def planned(plan: Plan) -> dict[str, Chains]:
+    """The plan's rules by table and chain."""
+    tables: dict[str, Chains] = {}
+    for table, chain, spec in plan.rules:
+        tables.setdefault(table, {}).setdefault(chain, []).append(spec)
+    return tables
+
+
+def closed_hooks(ruleset: Ruleset) -> list[str]:
+    """Hooks of the JUDGING table that drop by policy. An accept from the queue would overrule that."""
+    policies = ruleset.get(JUDGING, Table()).policies
+    return [hook for hook in HOOKS if policies.get(hook, "ACCEPT") != "ACCEPT"]
+
+
+def script(found: Ruleset, wanted: dict[str, Chains]) -> str:
+    """Input for `iptables-restore --noflush --counters` that makes `wanted` Inline's only chains."""
+    lines = []
+    for name in sorted(found.keys() | wanted.keys()):
+        table, chains = found.get(name, Table()), wanted.get(name, {})
+        stale = [chain for chain in table.ours() if chain not in chains]
+        # A chain that is already right is left alone, and so keeps its counters exactly.
+        changed = [
+            chain for chain in chains if chain not in table.chains or table.specs(chain) != chains[chain]
+        ]
+        changes = [
+            *(f":{chain} - [0:0]" for chain in changed + stale),
+            *(line for chain in changed for line in _refill(table, chain, chains[chain])),
+            *_jump_changes(found, name, chains),
+            *(f"-X {chain}" for chain in stale),
+        ]
+        if changes:
+            lines += [f"*{name}", *changes, "COMMIT"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def jumps_are_right(found: Ruleset, wanted: dict[str, Chains]) -> bool:
+    return not any(_jump_changes(found, name, chains) for name, chains in wanted.items())
+
+
+def queue_of(spec: str) -> int | None:
+    found = QUEUE_NUMBER.search(spec)
+    return int(found[1]) if found else None
+
+
+def _refill(table: Table, chain: str, specs: list[str]) -> Iterator[str]:
+    """A queue's count carries over, because packets that passed unjudged are reckoned from it."""
+    before = {queue_of(rule.spec): rule for rule in table.chains.get(chain, ())}
+    for spec in specs:
+        queue = queue_of(spec)
+        old = before.get(queue) if queue is not None else None
+        yield f"[{old.packets}:{old.size}] -A {chain} {spec}" if old else f"-A {chain} {spec}"
+
+
+def _jump_changes(found: Ruleset, name: str, chains: Chains) -> list[str]:
+    table = found.get(name, Table())
+    closed = closed_hooks(found) if name == JUDGING else []
+    hooks = [hook for hook in HOOKS if CHAIN_PREFIX + hook in chains and hook not in closed]
+    surplus, additions = table.jumps(), []
+    for hook in hooks:
+        jump, specs = f"-j {CHAIN_PREFIX}{hook}", table.specs(hook)
+        if specs.count(jump) == 1 and (name != JUDGING or specs[-1] == jump):
+            surplus.remove((hook, jump))
+        else:
+            additions.append(f"-A {hook} {jump}" if name == JUDGING else f"-I {hook} 1 {jump}")
+    return [f"-D {chain} {spec}" for chain, spec in surplus] + additions

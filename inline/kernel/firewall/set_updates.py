@@ -1,0 +1,79 @@
+"""Carrying out the engines' orders, and counting what the kernel dropped on their behalf."""
+
+import ipaddress
+import threading
+from collections import Counter
+from collections.abc import Iterable
+
+from inline.engine.events import Order
+from inline.kernel.firewall import ipset
+from inline.kernel.firewall.chains import FAMILIES
+
+OFFLOAD_STEMS = {"src": "dns-from", "dst": "dns-to"}  # by the side that the client is on
+MAX_OFFLOADED = 4096
+COUNTED = frozenset(family.set(stem) for family in FAMILIES for stem in OFFLOAD_STEMS.values())
+
+Key = tuple[str, str]  # a set and a member
+
+
+class OrderBook:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last: dict[
+            Key, tuple[int, int]
+        ] = {}  # the packets and bytes of each live entry, when last read
+        self._owed: dict[Key, tuple[int, int]] = {}  # read, and not yet taken
+
+    def obey(self, orders: Iterable[Order]) -> None:
+        """An order for a set that is absent or full is let go: the engine still judges those packets."""
+        present = ipset.existing()
+        latest = {(order.ipset, _member(order)): order.seconds for order in orders if order.ipset in present}
+        with self._lock:
+            # An entry that is taken out takes its counters with it, so they are read first.
+            live = self._read({name for name, _ in latest} & COUNTED, present)
+            ipset.restore(list(self._commands(latest, live)))
+
+    def take_counts(self) -> list[tuple[str, str, int, int]]:
+        """The set, the member, and the packets and bytes dropped for it since the last call."""
+        with self._lock:
+            if self._last:
+                self._read({name for name, _ in self._last}, ipset.existing())
+            owed, self._owed = self._owed, {}
+        return [(*key, *counts) for key, counts in owed.items()]
+
+    def _commands(self, latest: dict[Key, int], live: Counter[str]) -> Iterable[str]:
+        for (name, member), seconds in latest.items():
+            if seconds <= 0:
+                yield f"del {name} {member}"
+                self._last.pop((name, member), None)
+            elif name not in COUNTED or (name, member) in self._last:
+                yield f"add {name} {member} timeout {seconds}"
+            elif live[name] < MAX_OFFLOADED:
+                # Without the zeros, a new entry may inherit the counters of an expired one.
+                yield f"add {name} {member} timeout {seconds} packets 0 bytes 0"
+                self._last[name, member] = (0, 0)
+                live[name] += 1
+
+    def _read(self, names: set[str], present: set[str]) -> Counter[str]:
+        """Move what these sets have counted into `_owed`, and return how many entries each has."""
+        members = ipset.read(names & present)
+        before = self._last
+        self._last = {key: counts for key, counts in before.items() if key[0] not in names}
+        for name, member, packets, size in members:
+            key = (name, _canonical(member))
+            # What an entry counted before this process knew it belongs to no account here.
+            old_packets, old_size = before.get(key, (packets, size))
+            self._last[key] = (packets, size)
+            if packets > old_packets:
+                owed_packets, owed_size = self._owed.get(key, (0, 0))
+                self._owed[key] = (owed_packets + packets - old_packets, owed_size + size - old_size)
+        return Counter(member.ipset for member in members)
+
+
+def _member(order: Order) -> str:
+    return _canonical(order.member) if order.ipset in COUNTED else order.member
+
+
+def _canonical(prefix: str) -> str:
+    """ipset prints a single address without its length."""
+    return str(ipaddress.ip_network(prefix, strict=False))

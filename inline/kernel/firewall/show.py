@@ -1,0 +1,85 @@
+"""Inline's part of the firewall, as `inline firewall show` prints it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from inline.errors import InlineError
+from inline.kernel.firewall import ipset, iptables
+from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, HOOKS, Family, Plan
+from inline.kernel.firewall.install import plan_for_host, sets_of
+from inline.kernel.firewall.plan import lay_out
+from inline.kernel.firewall.save_restore import planned
+from inline.rules import Rules
+from inline.text import printable
+
+LONGEST_RULE = 1000
+
+
+class Line(NamedTuple):
+    tool: str
+    table: str
+    chain: str
+    rule: str
+    packets: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    installed: bool
+    lines: list[Line]
+    sets: dict[str, int]  # and how many entries each has
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "installed": self.installed,
+            "rules": [line._asdict() for line in self.lines],
+            "sets": self.sets,
+        }
+
+    def render(self) -> str:
+        text = ["# In the kernel now, with counts." if self.installed else "# What `inline run` would add."]
+        heading = ""
+        for line in self.lines:
+            if heading != (heading := f"\n# {line.tool} -t {line.table}"):
+                text.append(heading)
+            text.append(self._counted(line.packets, f"-A {line.chain} {printable(line.rule, LONGEST_RULE)}"))
+        text += ["\n# ipset", *(self._counted(entries, name) for name, entries in self.sets.items())]
+        return "\n".join(text)
+
+    def _counted(self, count: int, text: str) -> str:
+        return f"{count:>13,}  {text}" if self.installed else text
+
+
+def in_kernel() -> Listing | None:
+    lines = [line for family in iptables.families() for line in _saved_lines(family)]
+    return Listing(True, lines, ipset.sizes()) if lines else None
+
+
+def planned_for(rules: Rules) -> Listing:
+    plans = [_plan(rules, family) for family in FAMILIES]
+    lines = [line for plan in plans for line in _planned_lines(plan)]
+    return Listing(False, lines, {ipset.name: 0 for plan in plans for ipset in sets_of(plan)})
+
+
+def _plan(rules: Rules, family: Family) -> Plan:
+    try:
+        return plan_for_host(rules, family)
+    except InlineError:
+        # Without root the host's own rules cannot be read, and untracking is never assumed to be safe.
+        return lay_out(rules, family, may_untrack=False)
+
+
+def _planned_lines(plan: Plan) -> Iterator[Line]:
+    for name, chains in sorted(planned(plan).items()):
+        jumps = [(hook, f"-j {CHAIN_PREFIX}{hook}") for hook in HOOKS if CHAIN_PREFIX + hook in chains]
+        for chain, spec in jumps + [(chain, spec) for chain, specs in chains.items() for spec in specs]:
+            yield Line(plan.family.tool, name, chain, spec, 0)
+
+
+def _saved_lines(family: Family) -> Iterator[Line]:
+    for name, table in sorted(iptables.read(family).items()):
+        ours, jumps = table.ours(), table.jumps()
+        for chain, rules in table.chains.items():
+            shown = (rule for rule in rules if chain in ours or (chain, rule.spec) in jumps)
+            yield from (Line(family.tool, name, chain, rule.spec, rule.packets) for rule in shown)

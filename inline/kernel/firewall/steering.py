@@ -1,0 +1,56 @@
+"""Which worker gets which client. A prefix never spans two, or its limits would be multiplied."""
+
+from collections.abc import Iterator
+
+from inline.kernel.firewall.chains import Family, Service, Side
+from inline.rules import Rules
+from inline.rules.dns import DnsRules
+from inline.rules.tcp import TcpRules
+
+FIRST_QUEUE: dict[Service, int] = {"dns": 5300, "tcp": 5400}
+QUEUES_PER_SERVICE = 100
+ADDRESS_OFFSET = {(4, "src"): 12, (4, "dst"): 16, (6, "src"): 8, (6, "dst"): 24}
+# The u32 match compares against ten values at most.
+BUCKETS_PER_WORKER = 8
+
+
+def queue_numbers(rules: Rules) -> dict[str, list[int]]:
+    """One queue for each worker; none for a table that is off."""
+    return {
+        service: list(range(first, first + rules.gateway.workers)) if getattr(rules, service) else []
+        for service, first in FIRST_QUEUE.items()
+    }
+
+
+def is_inline_queue(number: int) -> bool:
+    return any(first <= number < first + QUEUES_PER_SERVICE for first in FIRST_QUEUE.values())
+
+
+def steering_length(rules: Rules, family: Family, service: Service) -> int:
+    """The shortest prefix that shares an account. Every longer one lies inside it."""
+    dns = rules.dns or DnsRules()
+    # Whatever its own limit uses, the TCP engine also remembers good clients by the default prefix.
+    tables = (
+        (dns, *map(dns.limits_of, dns.zone)) if service == "dns" else (TcpRules(), rules.tcp or TcpRules())
+    )
+    return min(each.ipv4_prefix_length if family.version == 4 else each.ipv6_prefix_length for each in tables)
+
+
+def queue_rules(rules: Rules, family: Family, service: Service, client: Side) -> Iterator[str]:
+    """One rule for each worker, in the words that iptables-save will use for it."""
+    queues = queue_numbers(rules)[service]
+    bypass = " --queue-bypass" if rules.gateway.fail_open else ""
+    matches = _shares(family, client, steering_length(rules, family, service), len(queues))
+    for match, queue in zip(matches, queues, strict=False):
+        yield f"{match}-j NFQUEUE --queue-num {queue}{bypass}"
+
+
+def _shares(family: Family, client: Side, length: int, workers: int) -> list[str]:
+    """Deal out the values of the prefix's last few bits, so that neighbouring prefixes part."""
+    bits = min((workers * BUCKETS_PER_WORKER).bit_length() - 1, length)
+    hands = [range(worker, 1 << bits, workers) for worker in range(min(workers, 1 << bits))]
+    # u32 loads four bytes. These end with the prefix's last byte, and may start before the address.
+    offset = ADDRESS_OFFSET[family.version, client] + (length + 7) // 8 - 4
+    value = f"{offset:#x}>>{-length % 8:#x}&{(1 << bits) - 1:#x}"
+    # The last worker takes whatever is left, so that one worker needs no match at all.
+    return [*(f'-m u32 --u32 "{value}={",".join(map(hex, hand))}" ' for hand in hands[:-1]), ""]

@@ -1,0 +1,1 @@
+"""The kernel's packet queue: reading packets in batches, and answering them."""

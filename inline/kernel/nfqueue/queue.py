@@ -1,0 +1,139 @@
+"""The verdict loop: read a batch from the kernel's queue, judge it, and answer it in one send."""
+
+import time
+from typing import Final, final
+
+from librt.strings import BytesWriter, read_u32_be
+from mypy_extensions import i64
+
+from inline.engine.engine import Engine
+from inline.engine.outcome import DROP, SLIP
+from inline.kernel.nfqueue import messages
+from inline.kernel.nfqueue.binding import BATCH, Binding
+from inline.kernel.nfqueue.messages import (
+    ABSENT,
+    NF_ACCEPT,
+    NF_DROP,
+    find_attribute,
+    host16,
+    host32,
+    write_verdict,
+)
+from inline.kernel.nfqueue.replies import Replies
+from inline.wire.slip import husk
+
+WHOLE_DATAGRAM: Final = 65536
+HEADERS: Final = 2048  # more than a link's MTU, so extension headers cannot push TCP's out of the copy
+TURN_NS: Final = 2_000_000
+MAX_SAMPLE_BYTES: Final = 16 << 20
+NO_RUN: Final = -1
+# Sending a reply costs several verdicts, so after this many full batches in a row most are left unsent.
+BACKED_UP: Final = 8
+REPLIES_WHEN_BACKED_UP: Final = 8
+
+
+@final
+class Queue:
+    def __init__(
+        self, number: int, length: int, fail_open: bool = True, whole_datagrams: bool = True
+    ) -> None:
+        self.number: i64 = number
+        self.received: i64 = 0
+        self._replies = Replies()
+        self._binding = Binding(number, length, WHOLE_DATAGRAM if whole_datagrams else HEADERS)
+        # With GSO, several UDP datagrams can arrive as one.
+        self._flags = 0 if whole_datagrams else messages.GSO
+        self.dns_is_tracked = True  # by conntrack, whose NAT and rules our own replies must then satisfy
+        self._sample: list[tuple[int, bytes, int]] = []
+        self._sample_packets: i64 = 0  # still wanted
+        self._sample_bytes: i64 = 0
+        self._full_batches: i64 = 0
+        self.set_fail_open(fail_open)
+
+    def fileno(self) -> int:
+        return self._binding.socket.fileno()
+
+    def set_fail_open(self, fail_open: bool) -> None:
+        self._binding.configure(self._flags | messages.FAIL_OPEN if fail_open else self._flags)
+
+    def drain(self, engine: Engine) -> i64:
+        """Judge what is waiting, for one short turn, and return how many packets that was. Never blocks."""
+        before = self.received
+        now: i64 = time.monotonic_ns()
+        deadline = now + TURN_NS
+        engine.context.epoch = time.time_ns() - now
+        while now < deadline:
+            count: i64 = self._binding.receive()
+            self._full_batches = self._full_batches + 1 if count == BATCH else 0
+            if count == 0:
+                break
+            verdicts = self._judge_batch(engine, count, now)
+            if len(verdicts):
+                self._binding.socket.send(verdicts)
+            if self._replies.waiting:
+                self._replies.send()
+            now = time.monotonic_ns()
+        return self.received - before
+
+    def start_sample(self, count: int) -> None:
+        """Keep a copy of the next packets."""
+        self._sample, self._sample_packets, self._sample_bytes = [], count, MAX_SAMPLE_BYTES
+
+    def take_sample(self) -> list[tuple[int, bytes, int]]:
+        """Each packet's Unix time in nanoseconds, its bytes, and its size on the wire."""
+        sample, self._sample, self._sample_packets = self._sample, [], 0
+        return sample
+
+    def close(self) -> None:
+        self._binding.close()
+        self._replies.close()
+
+    def _judge_batch(self, engine: Engine, count: i64, now: i64) -> bytes:
+        """A run of packets with one verdict takes one message, and a rewritten packet takes its own."""
+        data = self._binding.slots
+        slot_size: i64 = self._binding.slot_size
+        out = BytesWriter()
+        run: i64 = NO_RUN
+        last_id: i64 = 0
+        for slot in range(count):
+            at = slot * slot_size
+            # Anything else is an error about a packet that the kernel has already discarded.
+            if host16(data, at + 4) != messages.PACKET:
+                continue
+            end = at + min(host32(data, at), slot_size)
+            at += messages.HEADER_SIZE
+            packet_id = i64(read_u32_be(data, find_attribute(data, at, end, messages.PACKET_HEADER) + 4))
+            verdict = self._judge(engine, data, at, end, now)
+            replacement = self._slip(engine) if verdict == SLIP else b""
+            answer: i64 = NF_DROP if verdict == DROP or (verdict == SLIP and not replacement) else NF_ACCEPT
+            if run != NO_RUN and (answer != run or replacement):
+                write_verdict(out, self.number, run, last_id, b"")
+            if replacement:
+                write_verdict(out, self.number, NF_ACCEPT, packet_id, replacement)
+            run, last_id = NO_RUN if replacement else answer, packet_id
+        if run != NO_RUN:
+            write_verdict(out, self.number, run, last_id, b"")
+        return out.getvalue()
+
+    def _judge(self, engine: Engine, data: bytes, at: i64, end: i64, now: i64) -> i64:
+        self.received += 1
+        payload = find_attribute(data, at, end, messages.PAYLOAD)
+        start = end if payload == ABSENT else payload + 4
+        if payload != ABSENT:
+            end = min(end, payload + host16(data, payload))
+        verdict = engine.judge(data, start, end, now).verdict
+        if self._sample_packets > 0 and self._sample_bytes > 0:
+            self._sample_packets -= 1
+            self._sample_bytes -= end - start
+            self._sample.append((now + engine.context.epoch, data[start:end], engine.packet.size))
+        return verdict
+
+    def _slip(self, engine: Engine) -> bytes:
+        """What goes on in place of the packet; empty if nothing does."""
+        if engine.packet.dns.is_response:
+            return engine.slip()
+        if self._full_batches > BACKED_UP and len(self._replies.waiting) >= REPLIES_WHEN_BACKED_UP:
+            return b""
+        self._replies.waiting.append(engine.slip())
+        # Conntrack forgets a dropped query, and could then neither know its reply nor undo DNAT on it.
+        return husk(engine.packet) if self.dns_is_tracked else b""

@@ -1,0 +1,162 @@
+"""Parts the packets of suspected attacks from the rest, and counts what rules do to each part."""
+
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.capture.frame import DATAGRAM, Frame
+from inline.engine.engine import BLOCKED, Engine
+from inline.engine.guard import TO_SERVER, port_map
+from inline.engine.outcome import ACCEPT, Outcome
+from inline.engine.ttl_set import Memory
+from inline.replay.judge import Observer
+from inline.rules import Rules
+from inline.tune.limits import ERRORS, LARGE_ANSWERS
+from inline.tune.survey import LARGE_BYTES, Prefixes
+from inline.tune.suspects import Suspect
+from inline.units import SECOND
+from inline.wire.address import Address
+from inline.wire.fast import FastReader
+from inline.wire.hashing import mix, mix_address
+from inline.wire.packet import ERROR, NXDOMAIN, SYN, TCP, UDP, Packet
+
+STOPPED_QUERIES: Final = 1 << 16
+ANSWER_NS: Final = 5 * SECOND
+
+
+@final
+class Sieve:
+    def __init__(self, suspects: list[Suspect], rules: Rules) -> None:
+        self.is_empty = not suspects
+        self._dns_prefixes = Prefixes(rules, "dns")
+        self._tcp_prefixes = Prefixes(rules, "tcp")
+        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._reader = FastReader()
+        self._packet = Packet()
+        self._waiting = sorted(suspects, key=lambda suspect: -suspect.first)
+        self._second: i64 = -1
+        self._current: list[Suspect] = []
+        self._dns_clients: set[Address] = set()
+        self._tcp_clients: set[Address] = set()
+        self._spread: list[Suspect] = []
+
+    def ordinary(self, frames: list[Frame]) -> list[Frame]:
+        return frames if self.is_empty else [frame for frame in frames if not self._catches(frame)]
+
+    def holds(self, packet: Packet, now: i64) -> bool:
+        """Whether the packet is part of an attack. `now` never goes back."""
+        if now // SECOND != self._second:
+            self._advance(now // SECOND)
+        if not self._current:
+            return False
+        if packet.protocol == UDP:
+            if not (self._dns_ports[packet.source_port] or self._dns_ports[packet.destination_port]):
+                return False
+            self._reader.read_dns(packet)
+            client = packet.destination if packet.dns.is_response else packet.source
+            if self._dns_prefixes.of(client) in self._dns_clients:
+                return True
+        elif packet.protocol == TCP:
+            for end in (packet.source, packet.destination):
+                if self._tcp_prefixes.of(end) in self._tcp_clients:
+                    return True
+        return any(_shows_symptom(packet, suspect) for suspect in self._spread)
+
+    def _catches(self, frame: Frame) -> bool:
+        if frame.kind != DATAGRAM:
+            return False
+        self._reader.read(self._packet, frame.ip_data, frame.ip_start, frame.ip_end)
+        return self.holds(self._packet, frame.now)
+
+    def _advance(self, second: i64) -> None:
+        self._second = second
+        while self._waiting and self._waiting[-1].first <= second:
+            self._current.append(self._waiting.pop())
+        self._current = [suspect for suspect in self._current if suspect.last >= second]
+        named = [suspect for suspect in self._current if not suspect.is_spread]
+        self._dns_clients = {suspect.who for suspect in named if suspect.limit.table == "dns"}
+        self._tcp_clients = {suspect.who for suspect in named if suspect.limit.table == "tcp"}
+        self._spread = [suspect for suspect in self._current if suspect.is_spread]
+
+
+def _shows_symptom(packet: Packet, suspect: Suspect) -> bool:
+    """A flood from everywhere has no address to tell it by, so honest packets that look like it go too."""
+    if suspect.limit.table == "tcp":
+        port = int.from_bytes(suspect.subject, "big")
+        return packet.protocol == TCP and (packet.source_port == port or packet.destination_port == port)
+    message = packet.dns
+    if packet.protocol != UDP:
+        return False
+    if not message.is_response:
+        return message.name.endswith(suspect.subject)
+    if suspect.limit is LARGE_ANSWERS:
+        return packet.size >= LARGE_BYTES
+    if suspect.limit is ERRORS:
+        return message.category == ERROR
+    return message.category == NXDOMAIN and message.owner == suspect.subject and len(suspect.subject) > 0
+
+
+@final
+class Score:
+    def __init__(self) -> None:
+        self.seen = 0
+        self.stopped = 0
+
+    def count(self, is_stopped: bool) -> None:
+        self.seen += 1
+        if is_stopped:
+            self.stopped += 1
+
+
+@final
+class Trial(Observer):
+    """How much of an attack some rules stop. With an empty sieve, everything counts as the attack."""
+
+    def __init__(self, sieve: Sieve, rules: Rules) -> None:
+        self.responses = Score()
+        self.queries = Score()
+        self.syns = Score()
+        self.others = Score()  # packets that are no part of it
+        self._sieve = sieve
+        self._engine: Engine | None = None
+        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._stopped_queries = Memory("stopped_queries", STOPPED_QUERIES, ANSWER_NS)
+
+    def start(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def judged(self, frame: Frame, packet: Packet, outcome: Outcome) -> None:
+        engine = self._engine
+        assert engine is not None
+        direction = engine.context.direction(
+            packet, self._tcp_ports if packet.protocol == TCP else self._dns_ports
+        )
+        if not direction:
+            return
+        is_stopped = outcome.verdict != ACCEPT
+        if not self._sieve.is_empty and not self._sieve.holds(packet, frame.now):
+            self.others.count(is_stopped and outcome is not BLOCKED.dropped)
+        elif packet.protocol == TCP:
+            if direction == TO_SERVER and packet.flags & SYN:
+                self.syns.count(is_stopped)
+        elif packet.dns.is_response:
+            # The recording has the answer to a query that the server would never have seen.
+            asked = _query_key(packet.destination, packet.destination_port, packet.dns.id)
+            self.responses.count(is_stopped or self._stopped_queries.holds(asked, frame.now))
+        else:
+            self.queries.count(is_stopped)
+            if is_stopped:
+                self._stopped_queries.add(
+                    _query_key(packet.source, packet.source_port, packet.dns.id), frame.now
+                )
+
+    def delayed(self, packet: Packet, syns: i64) -> None:
+        """The client was real, so its SYNs were no part of the attack."""
+        real = min(int(syns), self.syns.stopped)
+        self.syns.seen -= real
+        self.syns.stopped -= real
+
+
+def _query_key(client: Address, port: i64, identifier: i64) -> u64:
+    return mix(mix_address(0, client), u64(port << 16 | identifier))

@@ -1,0 +1,75 @@
+"""Tuning reads its captures several times, and keeps little of any reading."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from inline.capture.merge import Captures
+from inline.capture.pipeline import Traffic
+from inline.capture.source import STANDARD_INPUT
+from inline.errors import BadInputError
+from inline.replay.judge import Judge, Observer
+from inline.replay.summary import Summary, summarise
+from inline.rules import Rules
+from inline.text import printable
+from inline.tune.attack_filter import Sieve
+from inline.tune.survey import Survey
+from inline.tune.suspects import Suspect, arm, suspects_in, threshold
+
+Progress = Callable[[str, Captures], None]  # given which pass it is
+# A large attack hides a small one, so the search is repeated on what is left.
+MAX_ROUNDS = 4
+
+
+class Passes:
+    def __init__(self, paths: Sequence[Path], progress: Progress | None, name: str = "pass") -> None:
+        for path in paths:
+            if path == STANDARD_INPUT or path.is_fifo() or path.is_char_device():
+                raise BadInputError(
+                    f"{printable(str(path))}: tuning reads a capture several times, so it needs a file,"
+                    " not a pipe"
+                )
+        Captures(paths).close()  # a bad file is refused before any work is done
+        self._paths = paths
+        self._progress = progress
+        self._name = name
+        self._count = 0
+
+    def replay(self, rules: Rules, observers: list[Observer], without: Sequence[Suspect] = ()) -> Summary:
+        self._count += 1
+        sieve = Sieve(list(without), rules)
+        with closing(Captures(self._paths)) as captures:
+            traffic, judge = Traffic(captures), Judge(rules, "fast", 0, observers)
+            for _, ready in traffic.rounds():
+                judge.judge_all(sieve.ordinary(ready))
+                if self._progress:
+                    self._progress(f"{self._name} {self._count}, ", captures)
+            return summarise(traffic, judge, rules)
+
+    def survey(self, survey: Survey, without: Sequence[Suspect] = ()) -> Summary:
+        summary = self.replay(survey.rules, [survey], without)
+        survey.end_second()
+        return summary
+
+    def separate(self, rules: Rules, whole: Survey) -> tuple[Survey, list[Suspect]]:
+        """Given a survey of everything: a survey of the ordinary traffic, and what was left out of it."""
+        survey = whole
+        suspects: list[Suspect] = []
+        for _ in range(MAX_ROUNDS):
+            found = self._search(rules, survey, suspects)
+            if not found:
+                break
+            suspects += found
+            survey = Survey(rules)
+            self.survey(survey, suspects)
+        return survey, suspects
+
+    def _search(self, rules: Rules, survey: Survey, known: list[Suspect]) -> list[Suspect]:
+        levels = [threshold(gauge, survey) for gauge in survey.gauges]
+        if not any(levels):
+            return []
+        armed = Survey(rules)
+        for gauge, level in zip(armed.gauges, levels, strict=True):
+            arm(gauge, level)
+        self.survey(armed, known)
+        return suspects_in(armed)

@@ -1,0 +1,150 @@
+"""Measures a capture with the engine's own accounts, so that a peak means what a limit means."""
+
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.capture.frame import Frame
+from inline.engine.engine import Engine
+from inline.engine.guard import TO_SERVER, port_map
+from inline.engine.journal import Meter
+from inline.engine.outcome import Outcome, Reason
+from inline.engine.ttl_set import Memory
+from inline.replay.judge import Observer
+from inline.rules import Rules
+from inline.tune.limits import (
+    ERRORS,
+    LARGE_ANSWERS,
+    UNANSWERED,
+    UNFINISHED,
+    Place,
+    places,
+    with_values,
+)
+from inline.tune.peaks import Gauge
+from inline.units import SECOND
+from inline.wire.address import Address, is_ipv4, prefix_of
+from inline.wire.hashing import mix, mix_address
+from inline.wire.packet import ACK, ERROR, RST, SYN, TCP, UDP, Packet
+
+# Each limit is set beyond reach, and to a value of its own, which tells its charges from the others'.
+BEYOND_REACH: Final = 2_000_000_000
+LARGE_BYTES: Final = 1000
+HANDSHAKES: Final = 1 << 16
+HANDSHAKE_NS: Final = 10 * SECOND
+
+
+@final
+class Prefixes:
+    """Groups clients as a table does."""
+
+    def __init__(self, rules: Rules, table: str) -> None:
+        self._ipv4: i64 = getattr(getattr(rules, table), "ipv4_prefix_length", 24)
+        self._ipv6: i64 = getattr(getattr(rules, table), "ipv6_prefix_length", 56)
+
+    def length(self, client: Address) -> i64:
+        return self._ipv4 if is_ipv4(client) else self._ipv6
+
+    def of(self, client: Address) -> Address:
+        return prefix_of(client, self.length(client))
+
+
+@final
+class _Meter(Meter):
+    def __init__(self, gauges: list[Gauge], rules: Rules) -> None:
+        self._gauges = gauges
+        self._is_service = [gauge.place.limit.scope == "service" for gauge in gauges]
+        self._prefixes = [Prefixes(rules, gauge.place.limit.table) for gauge in gauges]
+
+    def measure(
+        self, reason: Reason, account: u64, client: Address, subject: bytes, rate: i64, limit: i64, now: i64
+    ) -> None:
+        index = limit - BEYOND_REACH
+        if 0 <= index < len(self._gauges):
+            who = client if self._is_service[index] else self._prefixes[index].of(client)
+            self._gauges[index].note(who, subject, rate, now)
+
+
+@final
+class Survey(Observer):
+    """Replay with `rules`, which limit nothing, and then read the gauges."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.fitted = [Gauge(place) for place in places(rules)]
+        self.rules = with_values(
+            rules, {gauge.place: BEYOND_REACH + index for index, gauge in enumerate(self.fitted)}
+        )
+        self._large = Gauge(Place(LARGE_ANSWERS))
+        self._errors = Gauge(Place(ERRORS))
+        self._unanswered = Gauge(Place(UNANSWERED))
+        self._unfinished = Gauge(Place(UNFINISHED))
+        self.gauges = [*self.fitted, self._large, self._errors, self._unanswered, self._unfinished]
+        self.engine: Engine | None = None
+        self.queries = 0
+        self.responses = 0
+        self.connections = 0  # attempts, finished or not
+        self.finished = 0
+        self.seconds = 0  # in which a protected service had any traffic
+        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._handshakes = Memory("handshakes", HANDSHAKES, HANDSHAKE_NS)
+        self._second: i64 = -1
+        self._large_now: i64 = 0
+        self._errors_now: i64 = 0
+        self._unanswered_now: i64 = 0
+        self._unfinished_now: dict[int, int] = {}  # by port
+
+    def start(self, engine: Engine) -> None:
+        self.engine = engine
+        engine.journal.meter = _Meter(self.fitted, self.rules)
+
+    def judged(self, frame: Frame, packet: Packet, outcome: Outcome) -> None:
+        engine = self.engine
+        assert engine is not None
+        ports = self._tcp_ports if packet.protocol == TCP else self._dns_ports
+        direction = engine.context.direction(packet, ports)
+        if not direction:
+            return
+        if frame.now // SECOND != self._second:
+            self.end_second()
+            self._second = frame.now // SECOND
+            self.seconds += 1
+        if packet.protocol == TCP and direction == TO_SERVER:
+            self._count_segment(packet, frame.now)
+        elif packet.protocol == UDP:
+            self._count_message(packet, frame.now)
+
+    def end_second(self) -> None:
+        for port, count in self._unfinished_now.items():
+            if count > 0:
+                self._unfinished.note((0, 0), port.to_bytes(2, "big"), count, self._second * SECOND)
+        if self._unanswered_now > 0:
+            self._unanswered.note((0, 0), b"", self._unanswered_now, self._second * SECOND)
+        self._large_now = self._errors_now = self._unanswered_now = 0
+        self._unfinished_now = {}
+
+    def _count_message(self, packet: Packet, now: i64) -> None:
+        if not packet.dns.is_response:
+            self.queries += 1
+            self._unanswered_now += 1
+            return
+        self._unanswered_now -= 1
+        self.responses += 1
+        if packet.dns.category == ERROR:
+            self._errors_now += 1
+            self._errors.note((0, 0), b"", self._errors_now, now)
+        elif packet.size >= LARGE_BYTES:
+            self._large_now += 1
+            self._large.note((0, 0), b"", self._large_now, now)
+
+    def _count_segment(self, packet: Packet, now: i64) -> None:
+        port = int(packet.destination_port)
+        key = mix(mix_address(0, packet.source), u64(packet.source_port << 16 | packet.destination_port))
+        if packet.flags & SYN:
+            self._handshakes.add(key, now)
+            self.connections += 1
+            self._unfinished_now[port] = self._unfinished_now.get(port, 0) + 1
+        elif packet.flags & (ACK | RST) == ACK and self._handshakes.holds(key, now):
+            self._handshakes.forget(key)
+            self.finished += 1
+            self._unfinished_now[port] = self._unfinished_now.get(port, 0) - 1

@@ -1,0 +1,141 @@
+"""Telling an attack from a busy hour.
+
+Ordinary clients form a smooth tail: the heaviest is not far above the next, and one second is much like
+another. An attack stands apart, in time or among its peers, and is large in absolute terms too.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from inline.tune.limits import UNANSWERED, UNFINISHED, Limit
+from inline.tune.peaks import LEADERS, Gauge
+from inline.tune.survey import Survey
+from inline.wire.address import Address
+
+ABOVE_USUAL = 8  # times the rate of a usual second
+ABOVE_PEERS = 10  # times the peak of the next prefix
+BLATANT = 5  # times the least suspicious rate: what it takes when there is no calm to compare with
+LASTING = 5  # seconds at the threshold, or fewer that add up to as much
+CROWD = 10  # prefixes: with fewer, one of them carrying nearly everything is no surprise
+OVERWHELMING = 0.85  # of all responses or connections; even a root server's NXDOMAINs stay below this
+# Over a longer capture the quiet hours would make the busy ones look odd, so "usual" is set higher.
+SHORT_SECONDS = 3600
+USUAL_SHARE = {"short": 0.5, "long": 0.9}
+MARGIN_SECONDS = 2  # for the edges of an attack, which are below the threshold
+
+
+class Suspect(NamedTuple):
+    """One prefix's part in an attack, or a flood from everywhere."""
+
+    limit: Limit  # the rate that gave it away
+    who: Address
+    subject: bytes  # a domain name, or a TCP port in two bytes
+    first: int  # whole seconds
+    last: int
+    peak: int
+
+    @property
+    def is_spread(self) -> bool:
+        return self.limit.scope == "everyone"
+
+
+class Attack(NamedTuple):
+    """Suspects of one kind at one time, the heaviest first."""
+
+    suspects: list[Suspect]
+    first: int
+    last: int
+
+
+def threshold(gauge: Gauge, survey: Survey) -> int:
+    """The rate from which this gauge's traffic looks like an attack, or 0 if none of it does."""
+    limit, peak = gauge.place.limit, gauge.peak()
+    if not 0 < limit.suspicious <= peak:
+        return 0
+    usual = gauge.usual(survey.seconds, USUAL_SHARE["short" if survey.seconds < SHORT_SECONDS else "long"])
+    if peak >= ABOVE_USUAL * usual:
+        return max(limit.suspicious, ABOVE_USUAL * usual)
+    if limit.scope == "everyone":
+        return limit.suspicious if _share(gauge, survey) >= OVERWHELMING else 0
+    return _gap(gauge)
+
+
+def _share(gauge: Gauge, survey: Survey) -> float:
+    if gauge.place.limit is UNFINISHED:
+        return 1 - survey.finished / survey.connections
+    if gauge.place.limit is UNANSWERED:
+        # With no response at all, only one direction was captured.
+        return 1 - survey.responses / survey.queries if survey.responses else 0
+    return gauge.readings / max(1, survey.responses)
+
+
+def _gap(gauge: Gauge) -> int:
+    """For an attack that lasts for most of the capture: a cliff between some prefixes and the rest."""
+    limit, rates = gauge.place.limit, [int(peak.rate) for peak in gauge.leaders()]
+    if len(rates) < LEADERS:
+        rates.append(0)
+    for rank, (above, below) in enumerate(pairwise(rates), start=1):
+        if above < BLATANT * limit.suspicious or (limit.scope == "prefix" and len(rates) - rank <= CROWD):
+            break
+        if above >= ABOVE_PEERS * below:
+            return above // BLATANT
+    return 0
+
+
+def arm(gauge: Gauge, level: int) -> None:
+    gauge.threshold = level
+    gauge.least_volume = LASTING * max(level, 2 * gauge.place.limit.suspicious)
+
+
+def suspects_in(survey: Survey) -> list[Suspect]:
+    """From a survey whose gauges were armed."""
+    found = [
+        Suspect(
+            gauge.place.limit,
+            run.peak.who,
+            run.peak.subject,
+            run.first - MARGIN_SECONDS,
+            run.last + MARGIN_SECONDS,
+            run.peak.rate,
+        )
+        for gauge in survey.gauges
+        for run in gauge.runs()
+    ]
+    return _distinct(found)
+
+
+def _distinct(found: list[Suspect]) -> list[Suspect]:
+    """One flood moves several gauges. The first tells most; the rest are read again without its traffic."""
+    kept: list[Suspect] = []
+    by_client: dict[Address, list[Suspect]] = {}
+    for suspect in found:
+        rivals = kept if suspect.is_spread else by_client.setdefault(suspect.who, [])
+        if not any(_explains(rival, suspect) for rival in rivals):
+            kept.append(suspect)
+            by_client.setdefault(suspect.who, []).append(suspect)
+    return kept
+
+
+def _explains(one: Suspect, other: Suspect) -> bool:
+    overlap = one.first <= other.last and other.first <= one.last
+    return overlap and one.limit.table == other.limit.table and one.limit is not other.limit
+
+
+def attacks_of(suspects: list[Suspect]) -> list[Attack]:
+    groups: list[list[Suspect]] = []
+    end = 0
+    for suspect in sorted(suspects, key=lambda each: (each.limit.key, each.first)):
+        if not groups or groups[-1][0].limit is not suspect.limit or suspect.first > end:
+            groups.append([])
+            end = 0
+        groups[-1].append(suspect)
+        end = max(end, suspect.last)
+    attacks = [
+        Attack(
+            sorted(group, key=lambda each: -each.peak),
+            group[0].first + MARGIN_SECONDS,
+            max(each.last for each in group) - MARGIN_SECONDS,
+        )
+        for group in groups
+    ]
+    return sorted(attacks, key=lambda attack: attack.first)

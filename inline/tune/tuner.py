@@ -1,0 +1,199 @@
+"""Find the servers, measure, leave attacks out, fit, and check the result by replay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from inline.engine.engine import BLOCKED
+from inline.metrics import TABLE_ENTRIES
+from inline.replay.summary import Summary
+from inline.rules import Rules
+from inline.rules.dns import MAX_ACCOUNTS, MAX_BYTE_RATE, MAX_RATE, DnsRules, SlipBy
+from inline.rules.tcp import TcpRules
+from inline.rules.values import IPNetwork
+from inline.tune.attack_filter import Sieve, Trial
+from inline.tune.limits import LIMITS, Limit, Place, enforcing, fitted, with_values
+from inline.tune.passes import Passes, Progress
+from inline.tune.peaks import Gauge, Peak
+from inline.tune.services import Discovery, Found, choose
+from inline.tune.survey import Survey
+from inline.tune.suspects import Attack, attacks_of
+
+NEAREST = 3
+ENOUGH_RESPONSES = 1000
+ENOUGH_CONNECTIONS = 100
+
+
+@dataclass(frozen=True)
+class Options:
+    # A burst that the capture's seconds cut in two can fall within one of the gateway's. That takes 2.
+    headroom: float = 3
+    strict: bool = False
+    fit_all: bool = False
+    servers: tuple[IPNetwork, ...] = ()
+    attacks: Sequence[Path] = ()
+
+
+class Fit(NamedTuple):
+    place: Place
+    peak: int
+    value: int
+    is_on: bool  # or only suggested
+    nearest: list[Peak]
+
+
+class Defence(NamedTuple):
+    """What the rules do to one capture of an attack."""
+
+    path: Path
+    attacks: list[Attack]  # empty if none stood out, and then the whole file was taken for one
+    trial: Trial
+    strict: Trial | None  # with the suggested limits on too
+
+
+@dataclass(frozen=True)
+class Tuning:
+    rules: Rules
+    found: Found
+    settings: dict[tuple[str, str], Any]  # keys besides the limits that were set, by table and key
+    fits: list[Fit]
+    spared: list[Place]  # new limits that are kept away from a zone which had none
+    capture: Summary
+    ordinary: Survey
+    attacks: list[Attack]
+    check: Summary  # of the ordinary traffic under `rules`
+    defences: list[Defence]
+
+    @property
+    def thin(self) -> list[str]:
+        """The tables that had too little traffic to judge by."""
+        enough = {
+            "dns": self.ordinary.responses >= ENOUGH_RESPONSES,
+            "tcp": self.ordinary.finished >= ENOUGH_CONNECTIONS,
+        }
+        return [table for table in enough if getattr(self.rules, table) and not enough[table]]
+
+    @property
+    def limited(self) -> dict[str, int]:
+        """Ordinary frames that the rules limit, by reason. The block list is meant to."""
+        return {reason: count for reason, count in self.check.reasons.items() if reason != BLOCKED.name}
+
+    @property
+    def lost(self) -> int:
+        return sum(self.limited.values()) - self.check.delayed
+
+
+def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progress | None = None) -> Tuning:
+    passes = Passes(paths, progress)
+    attacks = {path: Passes([path], progress, "attack pass") for path in options.attacks}
+    if options.servers:
+        base = base.but(gateway=base.gateway.but(servers=options.servers))
+    discovery = Discovery(base.dns.ports if base.dns else DnsRules().ports)
+    passes.replay(Rules(), [discovery])
+    found = choose(discovery, base)
+    settings = _settings(base, found, options)
+    spared = _spared(base)
+    rules = with_values(_with_settings(base, settings), dict.fromkeys(spared, 0))
+
+    survey = Survey(rules)
+    capture = passes.survey(survey)
+    survey, suspects = (survey, []) if options.fit_all else passes.separate(rules, survey)
+    fits = [_fit(gauge, survey, rules, options) for gauge in survey.fitted]
+    settings |= _table_size(survey, rules, options)
+    rules = with_values(_with_settings(rules, settings), {fit.place: fit.value for fit in fits if fit.is_on})
+    return Tuning(
+        rules=rules,
+        found=found,
+        settings=settings,
+        fits=fits,
+        spared=spared,
+        capture=capture,
+        ordinary=survey,
+        attacks=attacks_of(suspects),
+        check=passes.replay(enforcing(rules), [], suspects),
+        defences=[_defend(path, attack, rules, fits) for path, attack in attacks.items()],
+    )
+
+
+def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, str], Any]:
+    """What was found, wherever the user has not chosen. With nothing found, DNS gets its floors."""
+    settings: dict[tuple[str, str], Any] = {}
+    if options.servers or (found.servers and not base.gateway.servers):
+        settings["gateway", "servers"] = options.servers or tuple(found.servers)
+    for name, ports in (("dns", found.dns_ports), ("tcp", found.tcp_ports)):
+        table = getattr(base, name)
+        if ports and (table is None or "ports" not in table.model_fields_set):
+            settings[name, "ports"] = tuple(sorted({*ports, *(table.ports if table else ())}))
+    if not (base.dns or base.tcp or found.dns_ports or found.tcp_ports):
+        settings["dns", "ports"] = DnsRules().ports
+    if not base.dns and ("dns", "ports") in settings:
+        settings["dns", "slip_by"] = SlipBy.CLIENT  # no real client in a flooded prefix is starved of slips
+    return settings
+
+
+def _with_settings(rules: Rules, settings: dict[tuple[str, str], Any]) -> Rules:
+    for (name, key), value in settings.items():
+        table = getattr(rules, name) or {"dns": DnsRules, "tcp": TcpRules}[name]()
+        rules = rules.but(**{name: table.but(**{key: value})})
+    return rules
+
+
+def _spared(base: Rules) -> list[Place]:
+    """`responses_per_second = 0` in a zone lifts the limits that default to it, but not ones spelt out."""
+    new = [each for each in LIMITS if each.table == "dns" and not each.catch]
+    return [
+        Place(limit, zone)
+        for zone in range(len(base.dns.zone) if base.dns else 0)
+        if Place(LIMITS[0], zone).written(base) == 0
+        for limit in new
+        if Place(limit).written(base) is None and Place(limit, zone).written(base) is None
+    ]
+
+
+def _fit(gauge: Gauge, survey: Survey, rules: Rules, options: Options) -> Fit:
+    place, limit = gauge.place, gauge.place.limit
+    if limit.key == "requests_per_second":
+        # A capture can lack queries, but each response shows that there was one.
+        gauge = max(
+            [gauge, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
+            key=Gauge.peak,
+        )
+    highest = MAX_BYTE_RATE if limit.unit == "bytes" else MAX_RATE
+    written = place.written(rules)
+    # The server's backlog decides how many may be half-open, and the user knows that better than we do.
+    floor = (written or limit.floor) if limit.scope == "service" else limit.floor
+    value = min(fitted(gauge.peak(), options.headroom, floor), highest)
+    return Fit(place, gauge.peak(), value, _is_on(limit, written, options), gauge.leaders()[:NEAREST])
+
+
+def _is_on(limit: Limit, written: int | None, options: Options) -> bool:
+    if limit.catch:
+        return bool(written) or options.strict
+    return written != 0 or limit is LIMITS[0]  # a 0 was a choice, unless it leaves nothing to tune
+
+
+def _table_size(survey: Survey, rules: Rules, options: Options) -> dict[tuple[str, str], Any]:
+    """Idle accounts are reused before the table grows, so its size is the most that were ever in use."""
+    if not rules.dns or survey.engine is None:
+        return {}
+    entries = {
+        each.labels: each.value for each in survey.engine.readings() if each.metric == TABLE_ENTRIES.name
+    }
+    size = fitted(int(entries["dns_accounts",]), options.headroom, rules.dns.max_table_size)
+    return {("dns", "max_table_size"): min(size, MAX_ACCOUNTS)} if size > rules.dns.max_table_size else {}
+
+
+def _defend(path: Path, passes: Passes, rules: Rules, fits: list[Fit]) -> Defence:
+    survey = Survey(rules)
+    passes.survey(survey)
+    suspects = passes.separate(rules, survey)[1]
+
+    def trial(tried: Rules) -> Trial:
+        observer = Trial(Sieve(suspects, tried), tried)
+        passes.replay(enforcing(tried), [observer])
+        return observer
+
+    suggested = {fit.place: fit.value for fit in fits if not fit.is_on and fit.place.limit.catch}
+    strict = trial(with_values(rules, suggested)) if suggested else None
+    return Defence(path, attacks_of(suspects), trial(rules), strict)

@@ -1,0 +1,1 @@
+"""The gate that nginx asks about each request: challenges, logins and denials."""

@@ -1,0 +1,178 @@
+"""Banjax's admin routes. They have a port of their own, and exist only if `admin_listen` is set."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable, Iterable
+from itertools import islice
+from urllib.parse import parse_qsl
+
+from inline.decisions.model import BASKERVILLE, Decision, DecisionType, time_text
+from inline.decisions.static_lists import StaticLists
+from inline.rules.http_values import bare_host
+from inline.text import printable
+from inline.web.clients import Client, client_at
+from inline.web.gate.answers import NO_CACHE, Answer, text
+from inline.web.gate.http_server import Reply, Request
+from inline.web.gate.state import Tallies
+from inline.web.settings import Setup
+from inline.web.windows import Windows
+
+BANJAX_NAMES = dict(zip(DecisionType, ("Allow", "Challenge", "NginxBlock", "IptablesBlock"), strict=True))
+MAX_LISTED = 10_000  # the gate waits while a list is written
+UNBAN_SECONDS = 5
+MULTIPART_FIELD = re.compile(r'name="(\w+)"\r\n\r\n([^\r]*)\r\n')
+# Set by a proxy or a web page, neither of which has any business here.
+FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
+Fields = dict[str, str]
+
+
+class _BadRequestError(Exception):
+    pass
+
+
+def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
+    """What `/unban` removes: not an allow, nor a decision on a wider network than the client's own."""
+    return [
+        each
+        for each in decisions
+        if each.type is not DecisionType.ALLOW and each.address and client.network.covers(each.address)
+    ]
+
+
+class Admin:
+    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+        self._http = setup.http
+        self._tallies = tallies
+        self._index = tallies.index
+        self._routes: dict[tuple[str, str], Callable[[Fields, float], Reply]] = {
+            ("GET", "/info"): self._info,
+            ("GET", "/decision_lists"): self._decision_lists,
+            ("GET", "/rate_limit_states"): self._rate_limit_states,
+            ("GET", "/is_banned"): self._is_banned,
+            ("GET", "/banned"): self._banned,
+            ("GET", "/ipset/list"): self._ipset_list,
+            ("POST", "/unban"): self._unban,
+        }
+
+    def answer(self, request: Request, now: float) -> Reply:
+        if any(name in request.headers for name in FOREIGN_HEADERS):
+            return _json(403, error="the admin routes do not answer through a proxy or to a web page")
+        path, _, query = request.target.partition("?")
+        if not (route := self._routes.get((request.method, path))):
+            return _json(404, error="no such route", routes=[" ".join(each) for each in self._routes])
+        body = request.body.decode("latin-1")
+        try:
+            return route(dict(parse_qsl(query) + (MULTIPART_FIELD.findall(body) or parse_qsl(body))), now)
+        except _BadRequestError as error:
+            return _json(400, error=str(error))
+
+    def _info(self, fields: Fields, now: float) -> Answer:
+        return _json(200, config_version=self._http.config_version)
+
+    def _decision_lists(self, fields: Fields, now: float) -> Answer:
+        sites = self._index.site_lists.items()
+        expiring = (
+            f"{each.subject}: {BANJAX_NAMES[each.type]} until {time_text(each.expires)}"
+            for each in self._in_force(now)
+        )
+        return _dump(
+            ("per_site", (f"{host} {line}" for host, lists in sites for line in _listed(lists))),
+            ("global", _listed(self._index.global_lists)),
+            ("expiring", expiring),
+        )
+
+    def _rate_limit_states(self, fields: Fields, now: float) -> Answer:
+        tallies = self._tallies
+        return _dump(
+            ("regexes", _states(tallies.rule_hits)), ("failed challenges", _states(tallies.failures))
+        )
+
+    def _is_banned(self, fields: Fields, now: float) -> Answer:
+        client = self._client(fields)
+        harshest = _harshest(self._index.about(client.address, now))
+        expiring = harshest and {
+            "Decision": harshest.type.severity,
+            "Expires": time_text(harshest.expires),
+            "IpAddress": harshest.subject,
+        }
+        return _json(200, ip=str(client.address), banned=self._blocks(now), expiringDecision=expiring)
+
+    def _banned(self, fields: Fields, now: float) -> Answer:
+        domain = bare_host(_required(fields, "domain"))
+        entries = (
+            {
+                "ip": each.session or each.subject,
+                "decision": BANJAX_NAMES[each.type],
+                "expires": time_text(each.expires),
+                "from_baskerville": each.origin == BASKERVILLE,
+            }
+            for each in self._in_force(now)
+            if domain in (each.site, each.seen_on) and each.type is not DecisionType.ALLOW
+        )
+        return _json(200, domain=domain, entries=list(islice(entries, MAX_LISTED)) or None)
+
+    def _ipset_list(self, fields: Fields, now: float) -> Answer:
+        return _json(200, entries=self._blocks(now))
+
+    def _unban(self, fields: Fields, now: float) -> Reply:
+        client = self._client(fields)
+        harshest = _harshest(liftable(self._index.about(client.address, now), client))
+        if not harshest:
+            return _json(400, ip=str(client.address), found_in_decision_list=False, decision="", unban=False)
+        self._tallies.outbox.unban(client)
+        return self._unbanned(client, BANJAX_NAMES[harshest.type], now)
+
+    async def _unbanned(self, client: Client, decision: str, now: float) -> Answer:
+        for _ in range(UNBAN_SECONDS * 50):
+            await asyncio.sleep(0.02)
+            if is_gone := not liftable(self._index.about(client.address, now), client):
+                break
+        status = 200 if is_gone else 503
+        return _json(
+            status, ip=str(client.address), found_in_decision_list=True, decision=decision, unban=is_gone
+        )
+
+    def _client(self, fields: Fields) -> Client:
+        try:
+            return client_at(_required(fields, "ip").strip(), self._http.ipv6_prefix_length)
+        except ValueError as error:
+            raise _BadRequestError(error) from None
+
+    def _in_force(self, now: float) -> Iterable[Decision]:
+        return (each for each in self._index if each.expires > now)
+
+    def _blocks(self, now: float) -> list[str]:
+        blocks = (each for each in self._in_force(now) if each.for_packets and each.type.refuses)
+        return [f"{each.subject} timeout {int(each.expires - now)}" for each in islice(blocks, MAX_LISTED)]
+
+
+def _required(fields: Fields, name: str) -> str:
+    if not fields.get(name):
+        raise _BadRequestError(f"{name} is required")
+    return fields[name]
+
+
+def _harshest(decisions: list[Decision]) -> Decision | None:
+    return max(decisions, key=lambda each: each.type.severity, default=None)
+
+
+def _listed(lists: StaticLists) -> Iterable[str]:
+    return (f"{each}: {BANJAX_NAMES[kind]}" for kind, listed in lists.listed.items() for each in listed)
+
+
+def _states(windows: Windows) -> Iterable[str]:
+    for key, count, start in windows.newest(MAX_LISTED):
+        yield f"{' '.join(key) if isinstance(key, tuple) else key}: {count} since {time_text(start)}"
+
+
+def _dump(*sections: tuple[str, Iterable[str]]) -> Answer:
+    lines = []
+    for title, entries in sections:
+        lines += [f"{title}:", *(f"\t{printable(entry, 600)}" for entry in islice(entries, MAX_LISTED))]
+    return text(200, "\n".join(lines))
+
+
+def _json(status: int, **fields: object) -> Answer:
+    headers = f"Content-Type: application/json\r\nX-Content-Type-Options: nosniff\r\n{NO_CACHE}"
+    return Answer(status, headers, json.dumps(fields).replace("<", "\\u003c").encode())

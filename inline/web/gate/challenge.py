@@ -1,0 +1,85 @@
+"""The proof of work.
+
+The puzzle is a token in the page. Only the page's script writes the cookie, so a late answer to another
+request cannot undo a solution. A solution is the puzzle and a 4-byte counter, such that the SHA-256 of
+those 32 bytes starts with enough zero bits.
+"""
+
+import hashlib
+
+from inline.web.gate.answers import Answer, Reason, deny, grant
+from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
+from inline.web.gate.pages import Page
+from inline.web.gate.request import Visit
+from inline.web.gate.state import Tallies
+from inline.web.gate.tokens import TOKEN_LENGTH, Signer, issued_at
+from inline.web.outbox import FAILED_CHALLENGE, PASSED
+from inline.web.settings import Setup
+
+CHALLENGE_COOKIE = "deflect_challenge3"
+SOLUTION_LENGTH = TOKEN_LENGTH + 8
+MAX_PROVEN = 4096
+GRANTED = grant(Reason.CHALLENGE_PASSED)
+
+
+def shows_work(solution: str, difficulty: int) -> bool:
+    try:
+        digest = hashlib.sha256(bytes.fromhex(solution)).digest()
+    except ValueError:
+        return False
+    return len(solution) == SOLUTION_LENGTH and int.from_bytes(digest[:4]) >> 32 - difficulty == 0
+
+
+class Challenges:
+    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+        self._http, self._rules = setup.http, setup.http.challenge
+        self._tallies = tallies
+        self._signer = Signer(setup.secret, "challenge")
+        # A page's many requests carry one solution, so it is hashed once and its expiry kept.
+        self._proven: dict[tuple[str, str], int] = {}
+        scripts = ["integrity.js", "challenge.js"] if self._rules.bot_score else ["challenge.js"]
+        self._page = Page("Checking your browser", "challenge.html", scripts, setup.challenge_page)
+
+    def answer(self, visit: Visit, *, may_block: bool = True) -> Answer:
+        rules = self._rules
+        holder = f"agent {visit.agent}" if visit.site.rules.bind_to_user_agent else visit.client.name
+        facts = f"{rules.difficulty}\n{visit.host}\n{holder}"
+        for solution in visit.tokens(CHALLENGE_COOKIE):
+            if self._spend(solution, facts, visit.now):
+                # Many people may share an address, and one who passes speaks for them all.
+                self._tallies.failures.forget(visit.client.name)
+                self._tallies.outbox.report(PASSED, visit.client, visit.host)
+                return self._scored(GRANTED, visit)
+        counts = may_block and not visit.is_sub_request()
+        if self._tallies.fail(visit, self._http, FAILED_CHALLENGE, counts=counts):
+            return self._scored(deny(Reason.TOO_MANY_FAILED_CHALLENGES), visit)
+        return self._page.answer(
+            429,
+            Reason.CHALLENGE_PAGE,
+            host=visit.host,
+            puzzle=self._signer.issue(facts, visit.now),
+            difficulty=rules.difficulty,
+            lifetime=rules.lifetime,
+        )
+
+    def _spend(self, solution: str, facts: str, now: float) -> bool:
+        """Uses are counted by puzzle, so a second solution to the same one buys nothing."""
+        if now >= self._proven.get((solution, facts), 0) and not self._prove(solution, facts, now):
+            return False
+        limit = self._rules.max_requests_per_minute
+        return not limit or self._tallies.solution_uses.hit(solution[:TOKEN_LENGTH], now, 60) <= limit
+
+    def _prove(self, solution: str, facts: str, now: float) -> bool:
+        rules = self._rules
+        is_ours = self._signer.is_valid(solution[:TOKEN_LENGTH], facts, now, rules.lifetime)
+        if not (is_ours and shows_work(solution, rules.difficulty)):
+            return False
+        if len(self._proven) >= MAX_PROVEN:
+            self._proven.clear()
+        self._proven[solution, facts] = issued_at(solution) + rules.lifetime
+        return True
+
+    def _scored(self, answer: Answer, visit: Visit) -> Answer:
+        if not self._rules.bot_score:
+            return answer
+        return answer.with_headers(bot_headers(visit.cookies.get(INTEGRITY_COOKIE, "")))

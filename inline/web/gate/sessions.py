@@ -1,0 +1,37 @@
+"""The session cookie, by which a decision can name one visitor among many at an address."""
+
+import re
+
+from inline.decisions.model import session_id
+from inline.web.gate.request import Visit
+from inline.web.gate.tokens import Signer
+from inline.web.settings import Setup
+
+SESSION_COOKIE = "deflect_session"
+SAFE_TO_ECHO = re.compile(r"[A-Za-z0-9+/=._-]{1,128}")
+
+
+class Sessions:
+    def __init__(self, setup: Setup) -> None:
+        self._rules = setup.http.session
+        self._signer = Signer(setup.secret, "session")
+
+    def identify(self, visit: Visit) -> tuple[str, str]:
+        """The session that the visitor presented, and headers that name or start a valid one.
+
+        One that does not verify is still looked up, so a denied session stays denied at another address.
+        """
+        rules = self._rules
+        if not rules.enabled:
+            return "", ""
+        presented = session_id(visit.cookies.get(SESSION_COOKIE, ""))
+        facts = f"{visit.client.name}\n{visit.host}"
+        if (
+            self._signer.is_valid(presented, facts, visit.now, rules.lifetime)
+            if rules.verify
+            else SAFE_TO_ECHO.fullmatch(presented)
+        ):
+            return presented, f"X-Deflect-Session: {presented}\r\nX-Deflect-Session-New: false\r\n"
+        new = self._signer.issue(facts, visit.now)
+        cookie = visit.set_cookie(SESSION_COOKIE, new, rules.lifetime)
+        return presented, f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"

@@ -1,0 +1,39 @@
+"""What the gate remembers about clients. It outlives a reload."""
+
+from inline.decisions.index import DecisionIndex
+from inline.rules.http import HttpRules
+from inline.web.gate.request import Visit
+from inline.web.gate.urls import normal_path
+from inline.web.outbox import FAILED, Offence, Outbox, Penalty
+from inline.web.windows import Windows
+
+TABLES = ("web_failures", "web_guesses", "web_solutions", "web_rule_hits")
+
+
+class Tallies:
+    def __init__(self, index: DecisionIndex, capacity: int) -> None:
+        self.index = index
+        self.outbox = Outbox(capacity)
+        self.failures = Windows(capacity)
+        self.guesses = Windows(capacity)
+        self.solution_uses = Windows(capacity)
+        self.rule_hits = Windows(capacity)
+        self.passwords_waiting = 0
+
+    def tables(self) -> dict[str, Windows]:
+        tables = self.failures, self.guesses, self.solution_uses, self.rule_hits
+        return dict(zip(TABLES, tables, strict=True))
+
+    def fail(self, visit: Visit, http: HttpRules, trigger: str, *, counts: bool = True) -> bool:
+        """Note a request that had no valid cookie. True if that was one too many."""
+        client, limits = visit.client, http.challenge
+        self.outbox.report(FAILED, client, visit.host)
+        if not counts or not limits.max_failures or self.outbox.report_only:
+            return False
+        if self.index.is_allowed(client.address, visit.host, visit.now):
+            return False
+        if self.failures.hit(client.name, visit.now, limits.failure_interval) <= limits.max_failures:
+            return False
+        penalty, path = Penalty.of_failure(http, trigger), normal_path(visit.target)
+        self.outbox.accuse(Offence(penalty, client, visit.host, visit.method, path, visit.agent), visit.now)
+        return True

@@ -1,0 +1,153 @@
+"""The gate's verdict on one request. No I/O and no clock."""
+
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from inline.decisions.index import Ruling
+from inline.decisions.model import DecisionType
+from inline.rules.http import SiteChallenge
+from inline.rules.http_values import bare_host
+from inline.web.clients import client_at
+from inline.web.gate.answers import Answer, Reason, deny, failure, grant, text
+from inline.web.gate.challenge import Challenges
+from inline.web.gate.http_server import Reply, Request
+from inline.web.gate.login import Logins
+from inline.web.gate.request import Visit, read_cookies
+from inline.web.gate.sessions import Sessions
+from inline.web.gate.sites import AgentLists, Sites
+from inline.web.gate.state import Tallies
+from inline.web.settings import Setup
+
+ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path
+MAX_HOST_LENGTH = 255
+# What each source of a verdict answers when it allows, and when it refuses.
+ANSWERS = {
+    "site": (grant(Reason.SITE_ALLOW), deny(Reason.SITE_DENY)),
+    "site agent": (grant(Reason.SITE_AGENT_ALLOW), deny(Reason.SITE_AGENT_DENY)),
+    "global": (grant(Reason.GLOBAL_ALLOW), deny(Reason.GLOBAL_DENY)),
+    "global agent": (grant(Reason.GLOBAL_AGENT_ALLOW), deny(Reason.GLOBAL_AGENT_DENY)),
+    "runtime": (grant(Reason.RUNTIME_ALLOW), deny(Reason.RUNTIME_DENY)),
+}
+NO_MENTION = grant(Reason.NO_MENTION)
+MISSING = {
+    "x-client-ip": "no valid address in X-Client-IP; add proxy_set_header X-Client-IP $remote_addr",
+    "x-requested-host": "no X-Requested-Host; add proxy_set_header X-Requested-Host $host",
+    "x-requested-path": "no X-Requested-Path; add proxy_set_header X-Requested-Path $request_uri",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+        self._ipv6_prefix_length = setup.http.ipv6_prefix_length
+        self._enforcing = not setup.report_only
+        self._index = tallies.index
+        self._counts = tallies.outbox.counts
+        self._sites = Sites(setup.http)
+        self._agents = AgentLists(setup.http.user_agents)
+        self._sessions = Sessions(setup)
+        self._challenges = Challenges(setup, tallies)
+        self._logins = Logins(setup, tallies, self._sites)
+        self._told: set[str] = set()
+
+    def answer(self, request: Request, now: float) -> Reply:
+        if not request.target.startswith(ROUTE):
+            return text(404, f"the gate answers only {ROUTE}")
+        try:
+            reply = self._answer(request, now)
+        except Exception as error:
+            reply = self._failure(request, "a bug in Inline; see its log", error)
+        return self._counted(reply) if isinstance(reply, Answer) else self._counted_later(reply)
+
+    def _answer(self, request: Request, now: float) -> Reply:
+        headers = request.headers
+        try:
+            client = client_at(headers.get("x-client-ip", ""), self._ipv6_prefix_length)
+        except ValueError:
+            return self._failure(request, MISSING["x-client-ip"])
+        host, target = _host(request), headers.get("x-requested-path", "")
+        if not (host and target):
+            problem = MISSING["x-requested-path" if host else "x-requested-host"]
+            if self._sites.may_protect(host, target):
+                return self._failure(request, problem)
+            # A visitor can make either empty, so failing open would be a way round every denial.
+            self._complain(problem)
+        method = headers.get("x-requested-method", request.method)
+        agent = headers.get("x-client-user-agent", "")
+        cookies = read_cookies(headers.get("cookie", ""))
+        visit = Visit(client, host, self._sites.get(host), method, target, agent, headers, cookies, now)
+        session, session_headers = self._sessions.identify(visit)
+        reply = self._judge(visit, session)
+        return reply.with_headers(session_headers) if isinstance(reply, Answer) else reply
+
+    def _judge(self, visit: Visit, session: str) -> Reply:
+        """Denials of the address or session, then passwords, and then everything else."""
+        heeds_baskerville = not visit.site.rules.ignore_baskerville
+        ruling = self._index.ruling(
+            visit.client.address, visit.host, session, visit.now, baskerville=heeds_baskerville
+        )
+        denial = ANSWERS[ruling.source][1] if ruling and ruling.type.refuses else None
+        if denial and self._enforcing:
+            return denial
+        if visit.site.has_password and (reply := self._logins.answer(visit)):
+            return reply
+        answer = denial or self._by_lists(visit, ruling) or self._site_wide(visit)
+        return answer if self._enforcing or answer.status == 200 else grant(Reason.REPORT_ONLY)
+
+    def _by_lists(self, visit: Visit, ruling: Ruling | None) -> Answer | None:
+        if ruling and ruling.source == "site":
+            return self._enact(visit, ruling.type, "site")
+        if kind := visit.site.agents.type_of(visit.agent):
+            return self._enact(visit, kind, "site agent")
+        if ruling and ruling.source == "global":
+            return self._enact(visit, ruling.type, "global")
+        if kind := self._agents.type_of(visit.agent):
+            return self._enact(visit, kind, "global agent")
+        if (
+            ruling
+            and ruling.type is DecisionType.CHALLENGE
+            and visit.site.is_challenge_exception(visit.target)
+        ):
+            return grant(Reason.CHALLENGE_EXCEPTION)
+        return ruling and self._enact(visit, ruling.type, "runtime")
+
+    def _site_wide(self, visit: Visit) -> Answer:
+        site = visit.site
+        if site.rules.challenge is SiteChallenge.OFF:
+            return NO_MENTION
+        if site.is_password_exception(visit.target) or site.is_challenge_exception(visit.target):
+            return grant(Reason.SITE_WIDE_EXCEPTION)
+        return self._challenge(visit, may_block=site.rules.challenge is SiteChallenge.BLOCK)
+
+    def _enact(self, visit: Visit, kind: DecisionType, source: str) -> Answer:
+        return self._challenge(visit) if kind is DecisionType.CHALLENGE else ANSWERS[source][kind.refuses]
+
+    def _challenge(self, visit: Visit, *, may_block: bool = True) -> Answer:
+        if not self._enforcing:
+            return grant(Reason.REPORT_ONLY)
+        return self._challenges.answer(visit, may_block=may_block)
+
+    def _failure(self, request: Request, problem: str, error: Exception | None = None) -> Answer:
+        self._complain(problem, error)
+        target = request.headers.get("x-requested-path", "")
+        return failure(problem, closed=self._sites.may_protect(_host(request), target))
+
+    def _complain(self, problem: str, error: Exception | None = None) -> None:
+        if problem not in self._told:
+            self._told.add(problem)
+            log.error("the gate could not fully judge a request: %s", problem, exc_info=error)
+
+    def _counted(self, answer: Answer) -> Answer:
+        if answer.reason:
+            self._counts[answer.reason] += 1
+        return answer
+
+    async def _counted_later(self, reply: Coroutine[Any, Any, Answer]) -> Answer:
+        return self._counted(await reply)
+
+
+def _host(request: Request) -> str:
+    """An overlong name keeps its end, which is what a wildcard matches."""
+    return bare_host(request.headers.get("x-requested-host", ""))[-MAX_HOST_LENGTH:]

@@ -1,0 +1,166 @@
+"""Reading one line of an access log, in whichever known format it is.
+
+Rules see what follows the address in Banjax's line. Other formats are rewritten into that shape, so that
+one set of rules serves them all.
+"""
+
+import codecs
+import json
+import re
+import string
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from inline.rules.http_values import bare_host
+from inline.web.gate.urls import normal_path
+
+# Possessive, so that the time taken is linear. The time is found by the quote after it, which a visitor's
+# user name cannot hold. What follows the request is optional, because a long line is cut short.
+QUOTED = r'"((?:[^"\\]++|\\.)*+)"?+'
+COMBINED = re.compile(
+    r"(?:(?P<host>[\w.-]{1,253}+):\d{1,5}+ )?(?P<address>\S{2,45}+) .*?"
+    rf"\[(?P<time>[^\[\]]{{20,40}}+)\] {QUOTED}(?: (\S++))?+(?: \S++)?+(?: {QUOTED})?+(?: {QUOTED})?+"
+)
+METHOD_LETTERS = string.ascii_uppercase + "_-"  # all that nginx allows
+UNIX_TIME = re.compile(r"\d{1,11}(?:\.\d*)?")
+UNPRINTABLE = re.compile(r"[^ -~]")
+ESCAPE = re.compile(r"\\x([0-9A-Fa-f]{2})")
+ABSOLUTE = re.compile(r"https?://[^/?#]*+", re.IGNORECASE)
+MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
+LATEST_TIME = 1e11
+# The names that nginx's variables, Caddy, Traefik and Deflect's edges give each field.
+JSON_NAMES = {
+    "time": (
+        *("msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts"),
+        *("datestamp", "StartUTC"),
+    ),
+    "address": ("remote_addr", "client_ip", "remote_ip", "ip", "ClientHost"),
+    "host": ("host", "http_host", "server_name", "client_request_host", "RequestHost"),
+    "method": ("request_method", "method", "client_request_method", "RequestMethod"),
+    "target": ("request_uri", "uri", "path", "url", "client_url", "RequestPath"),
+    "protocol": ("server_protocol", "protocol", "proto", "http_request_version", "RequestProtocol"),
+    "agent": ("http_user_agent", "user_agent", "client_ua", "User-Agent", "request_User-Agent"),
+    "status": ("status", "http_response_code", "DownstreamStatus"),
+}
+NO_HOST = "-"
+
+
+class LogLine(NamedTuple):
+    time: float
+    address: str  # not yet known to be one
+    host: str
+    text: str  # what rules see
+
+    def request(self) -> tuple[str, str, str]:
+        """Method, path and User-Agent, as far as the text shows them."""
+        words = self.text.split(" ", 3)
+        method = next((word for word in words if word.isupper()), "")
+        start = self.text.find(" /")
+        path, protocol, rest = self.text[start + 1 :].partition(" HTTP/") if start >= 0 else ("", "", "")
+        agent = rest.partition(" ")[2]
+        return method, path if protocol else path.partition(" ")[0], agent.rpartition(" | ")[0] or agent
+
+
+def read_line(raw: bytes, usual_host: str = NO_HOST) -> LogLine | None:
+    """None for junk."""
+    raw = raw.removeprefix(codecs.BOM_UTF8).strip()
+    try:
+        if raw.startswith(b"{"):
+            return _json(raw, usual_host)
+        line = _escaped(raw.decode("latin-1"))
+        return _banjax(line, usual_host) or _combined(line, usual_host)
+    except (ValueError, OverflowError, RecursionError):
+        return None
+
+
+def _escaped(text: str) -> str:
+    """As nginx logs bytes that are not printable ASCII."""
+    if text.isascii() and text.isprintable():
+        return text
+    return UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]):02X}", text)
+
+
+def _banjax(line: str, usual_host: str) -> LogLine | None:
+    fields = line.split(" ", 4)
+    if len(fields) < 5 or not UNIX_TIME.fullmatch(fields[0]):
+        return None
+    time, address, third, fourth, _ = fields
+    if third.strip(METHOD_LETTERS):
+        host = third  # 2021: the host, and then the request
+    elif fourth.startswith("/"):
+        host = usual_host  # earlier still: the request alone
+    else:
+        host = fourth
+    return LogLine(float(time), address, bare_host(host), line[len(time) + len(address) + 2 :])
+
+
+def _combined(line: str, usual_host: str) -> LogLine | None:
+    found = COMBINED.match(line)
+    if not found:
+        return None
+    host, address, time, request, status, _, agent = found.groups()
+    if "\\x" in request:
+        request = ESCAPE.sub(lambda found: chr(int(found[1], 16)), request)
+    return _rewritten(_time(time), address, host or usual_host, request, agent or "-", status or "-")
+
+
+def _json(raw: bytes, usual_host: str) -> LogLine | None:
+    # nginx's escape=json leaves bytes that are not UTF-8 as they came.
+    record = json.loads(raw.decode(errors="surrogateescape"), strict=False)
+    if isinstance(inner := record.get("request"), dict):
+        headers = inner.get("headers")
+        record |= {**(headers if isinstance(headers, dict) else {}), **inner, "request": None}
+    time, address, host, method, target, protocol, agent, status = (
+        _field(record, names) for names in JSON_NAMES.values()
+    )
+    request = _field(record, ("request",)) or f"{method or '-'} {target or '-'} {protocol or 'HTTP/1.1'}"
+    return _rewritten(_time(time), address, host or usual_host, request, agent or "-", status or "-")
+
+
+def _field(record: dict[str, Any], names: tuple[str, ...]) -> str:
+    for name in names:
+        value = record.get(name)
+        if isinstance(value, list) and value:
+            value = value[0]
+        if value and isinstance(value, str | int | float):
+            text = str(value)
+            return text if text.isascii() else _as_bytes(text)
+    return ""
+
+
+def _as_bytes(text: str) -> str:
+    try:
+        return text.encode(errors="surrogateescape").decode("latin-1")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace").decode("latin-1")
+
+
+def _rewritten(time: float, address: str, host: str, request: str, agent: str, status: str) -> LogLine:
+    method, _, rest = request.partition(" ")
+    target, _, protocol = rest.rpartition(" ") if " " in rest else (rest, "", "-")
+    target = target.strip()
+    if absolute := ABSOLUTE.match(target):
+        target = "/" + target[absolute.end() :]
+    if target.startswith("/"):
+        _, mark, query = target.partition("?")
+        target = normal_path(target) + mark + query
+    host = _escaped(bare_host(host))
+    text = f"{method or '-'} {host} {method or '-'} {target or '-'} {protocol} {agent} | {status}"
+    return LogLine(time, address, host, _escaped(text))
+
+
+@lru_cache(maxsize=256)
+def _time(text: str) -> float:
+    """Unix time from seconds, milliseconds, ISO 8601 or `10/Oct/2000:13:55:36 -0700`."""
+    if text[2:3] == "/":
+        text = f"{text[7:11]}-{MONTHS.index(text[3:6]) + 1:02}-{text[:2]}T{text[12:].replace(' ', '')}"
+    if text[4:5] == "-":
+        moment = datetime.fromisoformat(text)
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    else:
+        seconds = float(text)
+        seconds /= 1000 if seconds >= LATEST_TIME else 1
+    if not 0 <= seconds < LATEST_TIME:
+        raise ValueError
+    return seconds

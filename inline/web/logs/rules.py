@@ -1,0 +1,88 @@
+"""Running the rate rules on lines of an access log. No I/O, and windows run on the log's own clock."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from inline.decisions.index import DecisionIndex
+from inline.decisions.static_lists import for_host
+from inline.rules.http import HttpRules, LogRule, Site
+from inline.web.clients import Client, client_at
+from inline.web.logs.formats import NO_HOST, LogLine, read_line
+from inline.web.outbox import Offence, Penalty
+from inline.web.windows import Windows
+
+
+class Rule(NamedTuple):
+    number: int
+    identity: str  # keeps its counters across a reload, and apart from those of a namesake
+    site: Site | None
+    rule: LogRule
+    skipped: dict[str, bool]
+    penalty: Penalty
+
+
+class Hit(NamedTuple):
+    rule: Rule
+    line: LogLine
+    client: Client
+    fired: bool
+
+    def offence(self) -> Offence:
+        return Offence(self.rule.penalty, self.client, self.line.host, *self.line.request())
+
+
+class LogRules:
+    def __init__(self, http: HttpRules, index: DecisionIndex, hits: Windows, counts: Counter[str]) -> None:
+        self.rules = list(_rules(http))
+        self.first_time: float | None = None
+        self.last_time: float | None = None
+        self._http = http
+        self._index = index
+        self._hits = hits
+        self._counts = counts
+        self._patterns = http.patterns()
+        self._sites = {name: site for site in http.site for name in site.names}
+        self._by_regex: dict[str, list[Rule]] = {}
+        for rule in self.rules:
+            self._by_regex.setdefault(rule.rule.regex, []).append(rule)
+
+    def run(self, lines: bytes, now: float | None = None) -> Iterator[Hit]:
+        """`now` says which run-time allows are in force; a replay goes by each line's time."""
+        usual_host, prefix_length = self._http.log_host or NO_HOST, self._http.ipv6_prefix_length
+        for raw in lines.split(b"\n"):
+            line = read_line(raw, usual_host)
+            try:
+                client = line and client_at(line.address, prefix_length)
+            except ValueError:
+                client = None
+            if not (line and client):
+                self._counts["junk_lines"] += bool(raw.strip())
+                continue
+            self._counts["read_lines"] += 1
+            if self.first_time is None:
+                self.first_time = line.time
+            self.last_time = line.time
+            found = self._patterns.found_in(line.text)
+            if found and not self._index.is_allowed(client.address, line.host, now or line.time):
+                yield from self._count(found, line, client)
+
+    def _count(self, found: list[str], line: LogLine, client: Client) -> Iterator[Hit]:
+        site = for_host(self._sites, line.host)
+        for rule in sorted(rule for regex in found for rule in self._by_regex[regex]):
+            if (rule.site is None or rule.site is site) and not for_host(rule.skipped, line.host):
+                key = client.name, rule.identity
+                fired = self._hits.hit(key, line.time, rule.rule.interval) > rule.rule.hits_per_interval
+                if fired:
+                    self._hits.zero(key)
+                yield Hit(rule, line, client, fired)
+
+
+def _rules(http: HttpRules) -> Iterator[Rule]:
+    seen: Counter[str] = Counter()
+    for number, (site, rule) in enumerate(http.every_rule()):
+        name = f"{site.names[0]}: {rule.label}" if site else rule.label
+        seen[name] += 1
+        identity = name if seen[name] == 1 else f"{name} #{seen[name]}"
+        skipped = dict.fromkeys(rule.hosts_to_skip, True)
+        yield Rule(number, identity, site, rule, skipped, Penalty.of_rule(http, rule))

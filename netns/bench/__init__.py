@@ -1,1 +1,0 @@
-"""Benchmarks. Each prints ratios from one run: `python -m netns.bench.NAME`."""

@@ -1,0 +1,132 @@
+"""Inline's TCP rules switch conntrack on. DNS is kept out of it wherever that breaks nothing."""
+
+from contextlib import closing
+
+import dns.message
+import pytest
+
+from inline.engine.engine import Engine
+from inline.errors import InlineError
+from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.queue import Queue
+from inline.lab import plan
+from inline.lab.host import wait_for
+from inline.lab.link import Link, send
+from netns import forged
+from netns.chains import DNS_QUEUE, answered, exchange, install, ruleset, tracked
+
+RULES = "dns.requests_per_second = 100000\n[tcp]"
+STATEFUL = (
+    "-P FORWARD DROP",
+    "-A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT",
+    "-A FORWARD -i wan -p udp --dport 53 -m conntrack --ctstate NEW -j ACCEPT",
+)
+NATIVE_STATEFUL = """table inet own { chain forward {
+    type filter hook forward priority 0; policy drop;
+    ct state established accept; iif wan ct state new udp dport 53 accept;
+}; }"""
+
+
+def flood(lab, server, port=53):
+    with Link(lab.server) as tap:
+        send(lab.client, forged.queries(500, "www.example.test", server=server, port=port))
+        arrived = []
+        wait_for(lambda: arrived.extend(tap.take()) or len(arrived) >= 500, "the flood to arrive")
+
+
+def is_untracking(lab):
+    return "--notrack" in "".join(ruleset(lab.gateway))
+
+
+@pytest.mark.parametrize("toml", [RULES, "[tcp]"], ids=["dns and tcp", "tcp alone"])
+def test_on_a_host_without_nat_or_state_a_dns_flood_makes_no_entry(lab, version, toml):
+    lab.gateway.iptables("-A FORWARD -p udp --dport 7 -m comment --comment 'no -m state here' -j DROP")
+    lab.gateway.iptables("-t raw -A PREROUTING -p udp --dport 7 -j CT --notrack")
+    firewall = install(lab, toml)
+    assert "kept out of conntrack" in firewall.notes[0]
+    server = plan.SERVER.of(version)
+    with lab.server.listen(server, 53, udp=True):
+        flood(lab, server)
+    assert answered(lab.client, lab.server, server, answer=bytes(4000))
+    assert answered(lab.client, lab.gateway, plan.GATEWAY_LAN.of(version))
+    assert "dport=53 " not in lab.gateway.read("/proc/net/nf_conntrack")
+
+    # The same flood to another port shows that conntrack is on.
+    flood(lab, server, port=54)
+    assert tracked(lab.gateway) >= 490
+
+
+@pytest.mark.parametrize("tool", ["iptables", "iptables-legacy", "nft"])
+def test_behind_a_stateful_firewall_dns_stays_tracked_and_works(lab, tool):
+    if tool == "nft":
+        lab.gateway.run("nft -f -", input=NATIVE_STATEFUL)
+    else:
+        for rule in STATEFUL:
+            lab.gateway.run(f"{tool} {rule}")
+    firewall = install(lab, RULES)
+    assert "DNS stays in conntrack, because this host has a stateful rule in" in firewall.notes[0]
+    assert answered(lab.client, lab.server, plan.SERVER.v4)
+
+
+def test_nat_that_arrives_later_ends_the_untracking_and_its_leaving_brings_it_back(lab, version):
+    firewall = install(lab, RULES)
+    assert is_untracking(lab)
+    public = lab.dnat(53).of(version)
+    with lab.gateway.entered():
+        assert not firewall.intact()
+        firewall.install()
+    assert not is_untracking(lab)
+    with (
+        lab.server.listen(plan.SERVER.of(version), 53, udp=True) as server,
+        lab.client.connect(public, 53, udp=True) as client,
+    ):
+        assert exchange(client, server)
+
+    lab.gateway.iptables("-t nat -F")
+    with lab.gateway.entered():
+        assert not firewall.intact()
+        firewall.install()
+    assert is_untracking(lab)
+
+
+def test_nat_that_arrives_later_switches_the_syn_proxy_off_and_refuses_a_new_start(lab):
+    firewall = install(lab, "tcp.syn_proxy = 3")
+    assert "-j SYNPROXY" in "".join(ruleset(lab.gateway))
+    lab.dnat(80)
+    with lab.gateway.entered():
+        assert not firewall.intact()
+        firewall.install()
+        assert firewall.intact()
+    assert "-j SYNPROXY" not in "".join(ruleset(lab.gateway))
+    assert "syn_proxy is off for now" in firewall.notes[0]
+    with pytest.raises(InlineError, match="syn_proxy cannot work here"):
+        install(lab, "tcp.syn_proxy = 3")
+
+
+@pytest.mark.parametrize("host", ["stateless", "stateful", "dnat"])
+def test_two_queries_that_wait_in_the_queue_together_are_both_answered(lab, version, host):
+    """A resolver asks for A and AAAA from one socket. While queued, each has a conntrack entry of its own."""
+    address = lab.dnat(53).of(version) if host == "dnat" else plan.SERVER.of(version)
+    for rule in STATEFUL if host == "stateful" else ():
+        lab.gateway.iptables(rule)
+    engine = Engine(install(lab, RULES).rules, live=True)
+    pair = [dns.message.make_query("www.example.test", kind) for kind in ("A", "AAAA")]
+    with lab.gateway.entered():
+        queue = Queue(DNS_QUEUE, 64)
+
+    def release_both():
+        with lab.gateway.entered():
+            wait_for(lambda: queue_counters()[DNS_QUEUE].waiting == 2, "both packets to be queued")
+        if queue.drain(engine) == 1:
+            queue.drain(engine)
+
+    with closing(queue), lab.server.listen(plan.SERVER.of(version), 53, udp=True) as server:
+        for _ in range(20):
+            with lab.client.connect(address, 53, udp=True) as client:
+                for query in pair:
+                    client.send(query.to_wire())
+                release_both()
+                for wire, asker in [server.recvfrom(512) for _ in pair]:
+                    server.sendto(dns.message.make_response(dns.message.from_wire(wire)).to_wire(), asker)
+                release_both()
+                assert {dns.message.from_wire(client.recv(512)).id for _ in pair} == {q.id for q in pair}

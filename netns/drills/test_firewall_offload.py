@@ -1,0 +1,110 @@
+"""The kernel drops for a prefix that the engine has handed over, and for nothing else."""
+
+from ipaddress import ip_network
+
+import pytest
+
+from inline.engine.events import Order
+from inline.kernel.firewall import address_sets, ipset
+from inline.kernel.firewall.set_updates import MAX_OFFLOADED, OrderBook
+from inline.lab import plan
+from inline.lab.host import wait_for
+from inline.lab.link import Flood, Link, send
+from inline.lab.stamp import udp
+from netns import forged
+from netns.chains import DNS_QUEUE, WITH_COOKIE, answered, install, lost
+
+HITTER = plan.Pair("198.18.9.9", "2001:db8:900::9")
+PREFIX = plan.Pair("198.18.9.0/24", "2001:db8:900::/56")
+RULES = "dns.requests_per_second = 5"
+
+
+@pytest.fixture
+def book(lab):
+    with lab.gateway.entered():
+        yield OrderBook()
+
+
+@pytest.mark.parametrize("way", ["from", "to"])
+def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab, book, version, way):
+    firewall = install(lab, RULES)
+    hitter, prefix, server = (each.of(version) for each in (HITTER, PREFIX, plan.SERVER))
+    ipset = f"inline-dns-{way}{version}"
+    book.obey([Order(ipset, prefix, 60)])
+    assert lost(lab.client, lab.server, server, source=hitter, query=bytes(12), answer=bytes(12))
+    assert firewall.queued()[DNS_QUEUE] == (way == "to")
+
+    assert answered(lab.client, lab.server, server)
+    assert answered(lab.client, lab.server, server, source=hitter, port=123)
+    assert answered(lab.client, lab.server, server, source=hitter, query=WITH_COOKIE, answer=WITH_COOKIE)
+    assert answered(lab.server, lab.client, hitter)
+    with lab.client.listen(hitter, 53, udp=True) as remote, lab.server.listen(server, 53, udp=True) as own:
+        own.sendto(b"lookup", (hitter, 53))
+        remote.sendto(*remote.recvfrom(99))
+        assert own.recv(99) == b"lookup"
+    address_sets.add("allow", [(ip_network(hitter), None)])
+    assert answered(lab.client, lab.server, server, source=hitter)
+
+    assert book.take_counts() == [(ipset, prefix, 1, 20 + (20 if version == 4 else 40))]
+    assert book.take_counts() == []
+
+
+def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_again(lab, book):
+    install(lab, RULES)
+    member = f"{HITTER.v4}/32"
+
+    def drop(count):
+        send(lab.client, [udp((HITTER.v4, 4000), (plan.SERVER.v4, 53), b"")] * count)
+        assert answered(lab.client, lab.server, plan.SERVER.v4)
+
+    for seconds, count in [(60, 1), (60, 10), (0, 0), (60, 100)]:
+        book.obey([Order("inline-dns-from4", member, seconds)])
+        drop(count)
+    assert book.take_counts() == [("inline-dns-from4", member, 111, 111 * 28)]
+
+    install(lab, "dns.requests_per_second = 6")
+    drop(5)
+    assert book.take_counts() == [("inline-dns-from4", member, 5, 5 * 28)]
+
+    book.obey([Order("inline-dns-from4", member, 1)])
+    wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the entry to lapse")
+    book.obey([Order("inline-dns-from4", member, 60)])
+    drop(7)
+    assert book.take_counts() == [("inline-dns-from4", member, 7, 7 * 28)]
+
+
+def test_orders_for_an_absent_or_a_full_set_are_let_go(lab, book):
+    book.obey([Order("inline-dns-to4", PREFIX.v4, 60)])
+    assert not ipset.existing()
+    install(lab, RULES)
+    hosts = ip_network(plan.SILENT.v4)
+    book.obey([Order("inline-dns-to4", str(hosts[n]), 60) for n in range(MAX_OFFLOADED + 10)])
+    assert ipset.sizes()["inline-dns-to4"] == MAX_OFFLOADED
+
+
+def test_a_running_inline_hands_a_flood_over_charges_it_back_and_takes_it_back(lab, run_inline):
+    inline = run_inline("[dns]\nrequests_per_second = 20\nwindow = 3")
+    queries = forged.queries(256, "www.example.test", sources=PREFIX.v4)
+    with lab.server.listen("::", 53, udp=True), Flood(lab.client, queries, rate=5000, seconds=60):
+        wait_for(lambda: inline.metric("inline_dns_offloaded_packets_total") > 0, "the first charge")
+        with Link(lab.server) as tap:
+            judged, charged = map(
+                inline.metric, ("inline_verdicts_total", "inline_dns_offloaded_packets_total")
+            )
+            # Three seconds of flood is longer than an entry lives, so it must have been renewed.
+            wait_for(
+                lambda: inline.metric("inline_dns_offloaded_packets_total") > charged + 15_000, "renewals"
+            )
+            assert inline.metric("inline_verdicts_total") - judged < 7500
+            assert tap.take() == []
+    assert answered(lab.client, lab.server, plan.SERVER.v4)
+    wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the debt to clear")
+
+
+def test_under_report_only_nothing_is_handed_over(lab, run_inline):
+    inline = run_inline("report_only = true\n[dns]\nrequests_per_second = 20")
+    with lab.server.listen("::", 53, udp=True), Link(lab.server) as tap:
+        send(lab.client, forged.queries(3000, "www.example.test", sources=PREFIX.v4), rate=5000)
+        wait_for(lambda: inline.metric("inline_verdicts_total") == 3000, "every verdict")
+        assert len(tap.take()) == 3000
+    assert inline.json("firewall", "show")["sets"]["inline-dns-from4"] == 0

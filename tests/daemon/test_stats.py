@@ -1,0 +1,111 @@
+"""The supervisor's arithmetic: merged readings, unjudged packets, rates and incidents."""
+
+from random import Random
+
+from inline.daemon.incidents import Incidents
+from inline.daemon.losses import Odometer, Shortfall
+from inline.daemon.rates import Rates
+from inline.daemon.stats import Ledger
+from inline.daemon.turns import Turns
+from inline.engine.events import Event
+from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
+
+
+def test_workers_readings_are_summed_or_the_highest_is_taken(monkeypatch):
+    mode = Metric("mode", "gauge", "", (), "max")
+    monkeypatch.setitem(METRICS, mode.name, mode)
+    ledger = Ledger()
+    ledger.update("dns-0", [TABLE_ENTRIES.reading(5, "a"), mode.reading(2)])
+    ledger.update("dns-1", [TABLE_ENTRIES.reading(7, "a"), TABLE_ENTRIES.reading(1, "b"), mode.reading(1)])
+    assert set(ledger.readings()) == {
+        TABLE_ENTRIES.reading(12, "a"),
+        TABLE_ENTRIES.reading(1, "b"),
+        mode.reading(2),
+    }
+
+
+def test_counters_outlive_their_worker_and_gauges_do_not():
+    ledger = Ledger()
+    for _ in range(3):
+        ledger.update("dns-0", [TABLE_ENTRIES.reading(5, "a"), TABLE_EVICTIONS.reading(10, "a")])
+        ledger.retire("dns-0")
+    ledger.retire("dns-0")
+    assert ledger.readings() == [TABLE_EVICTIONS.reading(30, "a")]
+    ledger.update("dns-0", [TABLE_EVICTIONS.reading(1, "a")])
+    assert ledger.readings() == [TABLE_EVICTIONS.reading(31, "a")]
+
+
+def test_counters_left_by_an_earlier_daemon_and_flushed_counters_are_no_loss():
+    shortfall = Shortfall()
+    assert shortfall.growth(0, 5000, 0) == 0
+    assert shortfall.growth(100, 5130, 100) == 30
+    assert shortfall.growth(200, 0, 200) == 0
+    assert shortfall.growth(250, 57, 250) == 7
+
+
+def test_unjudged_count_never_overshoots_under_traffic_and_is_exact_once_it_stops():
+    random = Random(4)
+    shortfall = Shortfall()
+    taken = missed = 0
+    counted = shortfall.growth(0, 0, 0)
+    for _ in range(2000):
+        before = taken
+        taken += random.randrange(500)
+        missed += random.choice([0, 0, 0, 3, 900])
+        sent = taken + missed
+        taken += random.randrange(500)
+        counted += shortfall.growth(before, sent, taken)
+        assert missed - 500 <= counted <= missed
+    assert counted + shortfall.growth(taken, taken + missed, taken) == missed
+
+
+def test_kernel_counter_is_followed_through_a_wrap_and_a_new_bind():
+    odometer = Odometer()
+    odometer.read(2**32 - 1)
+    odometer.read(4)
+    odometer.restart()
+    odometer.read(2)
+    assert odometer.total == 2**32 + 6
+
+
+def test_rates_forget_a_flood_within_seconds_however_often_they_are_marked():
+    rates = Rates()
+    for step in range(1000):
+        rates.mark(step / 100, {"drop": step * 50})
+    assert rates.per_second() == {"drop": 5000}
+    for second in range(10, 15):
+        rates.mark(second, {"drop": 50_000})
+    assert rates.per_second() == {"drop": 0}
+
+
+STARTED = Event(1, "attack_started", "syn_flood", "198.51.100.53:80", "")
+ENDED = STARTED._replace(what="attack_ended")
+
+
+def test_attack_starts_with_the_first_worker_and_ends_with_the_last():
+    incidents = Incidents()
+    assert [incidents.hear(worker, STARTED) for worker in ("tcp-0", "tcp-1")] == [True, False]
+    assert not incidents.hear("tcp-0", ENDED)
+    assert incidents.attacks() == [STARTED]
+    assert incidents.hear("tcp-1", ENDED)
+    assert incidents.attacks() == []
+
+
+def test_what_only_a_dead_worker_knew_ends_with_it():
+    incidents = Incidents()
+    incidents.hear("tcp-0", STARTED)
+    incidents.hear("tcp-1", STARTED)
+    incidents.hear("tcp-0", Event(2, "defence_on", "syn_retry", "", ""))
+    assert [(event.what, event.kind) for event in incidents.forget("tcp-0", 9)] == [
+        ("defence_off", "syn_retry")
+    ]
+    assert (incidents.attacks(), incidents.defences()) == ([STARTED], [])
+
+
+def test_longest_turn_is_remembered_for_half_a_minute_at_least():
+    turns = Turns(cpu_time=1000)
+    turns.end(1000 + 7_000_000, now=0)
+    turns.end(1000 + 8_000_000, now=59 * 10**9)
+    assert turns.reading().value == 0.007
+    turns.end(1000 + 8_500_000, now=90 * 10**9)
+    assert turns.reading().value == 0.001
