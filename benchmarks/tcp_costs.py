@@ -40,7 +40,7 @@ def longest_tick() -> float:
     for now in range(0, 150 * TICK, TICK):
         started = time.thread_time()
         engine.tick(now)
-        engine.readings()
+        engine.metrics()
         longest = max(longest, time.thread_time() - started)
     return longest
 

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Reading(NamedTuple):
+class MetricSample(NamedTuple):
     metric: str
     labels: tuple[str, ...]
     value: float
@@ -16,8 +16,8 @@ class Metric(NamedTuple):
     labels: tuple[str, ...]  # their values never come from traffic
     merge: Literal["sum", "max"]  # how the workers' readings become one
 
-    def reading(self, value: int | float, *labels: str) -> Reading:
-        return Reading(self.name, labels, value)
+    def sample(self, value: int | float, *labels: str) -> MetricSample:
+        return MetricSample(self.name, labels, value)
 
 
 METRICS: dict[str, Metric] = {}
@@ -36,9 +36,9 @@ TABLE_CAPACITY = gauge("inline_table_capacity_entries", "Entries that a table ca
 TABLE_EVICTIONS = counter("inline_table_evictions_total", "Live entries lost to make room.", "table")
 
 
-def table_readings(name: str, entries: int, capacity: int, evictions: int) -> list[Reading]:
+def table_metrics(name: str, entries: int, capacity: int, evictions: int) -> list[MetricSample]:
     return [
-        TABLE_ENTRIES.reading(entries, name),
-        TABLE_CAPACITY.reading(capacity, name),
-        TABLE_EVICTIONS.reading(evictions, name),
+        TABLE_ENTRIES.sample(entries, name),
+        TABLE_CAPACITY.sample(capacity, name),
+        TABLE_EVICTIONS.sample(evictions, name),
     ]

@@ -11,7 +11,7 @@ from scapy.layers.inet import IP, fragment
 from inline.lab import plan
 from inline.lab.stamp import tcp, udp
 from inline.lab.traffic import messages
-from inline.lab.traffic.exchanges import SECOND, connection, lookup
+from inline.lab.traffic.exchanges import MICROSECONDS_PER_SECOND, connection, lookup
 from inline.lab.traffic.generate import EPOCH, generate, write_capture
 from inline.lab.traffic.messages import AAAA, HTTPS, TXT, ZONE, A, Question
 from inline.lab.traffic.ordinary import WEB_TALK
@@ -28,7 +28,7 @@ class Capture:
         self._at = EPOCH
 
     def second(self, number):
-        self._at = EPOCH + round(number * SECOND)
+        self._at = EPOCH + round(number * MICROSECONDS_PER_SECOND)
 
     def add(self, *packets):
         for packet in packets:

@@ -64,9 +64,9 @@ class Script:
         return self
 
     def metric(self, name, *labels):
-        readings = [each for each in self.engine.readings() if each.metric == name]
-        assert readings, f"no metric is named {name}"
-        return sum(each.value for each in readings if set(labels) <= set(each.labels))
+        samples = [each for each in self.engine.metrics() if each.metric == name]
+        assert samples, f"no metric is named {name}"
+        return sum(each.value for each in samples if set(labels) <= set(each.labels))
 
 
 def play(toml, *steps):

@@ -24,7 +24,7 @@ OUTGOING: Final = 4  # Linux's packet type
 
 
 @final
-class Sightings:
+class Deduplicator:
     def __init__(self) -> None:
         self.pairs: i64 = 0  # packets seen exactly twice in one place, which may be two interfaces in SLL
         self._packets = Table(CAPACITY)

@@ -6,7 +6,7 @@ from typing import final
 from mypy_extensions import i64
 
 from inline.capture.decap import LINUX_SLL, LINUX_SLL2, unwrap
-from inline.capture.dedup import Sightings
+from inline.capture.dedup import Deduplicator
 from inline.capture.fragments import Reassembly
 from inline.capture.frame import DATAGRAM, DUPLICATE, UNKNOWN_LINK, Frame
 from inline.capture.merge import Captures
@@ -21,7 +21,7 @@ class Traffic:
         self.captures = captures
         self.order = TimeOrder()
         self.reassembly = Reassembly()
-        self.sightings: Sightings | None = None  # only a capture from several places pays for this
+        self.sightings: Deduplicator | None = None  # only a capture from several places pays for this
         self.unknown_link: i64 = 0  # the last one met
 
     def rounds(self) -> Iterator[tuple[list[Frame], list[Frame]]]:
@@ -34,7 +34,7 @@ class Traffic:
 
     def _prepare(self, arrived: list[Frame]) -> list[Frame]:
         if self.sightings is None and _from_several_places(arrived):
-            self.sightings = Sightings()
+            self.sightings = Deduplicator()
         sightings = self.sightings
         ready: list[Frame] = []
         for frame in self.order.push(arrived):

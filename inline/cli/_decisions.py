@@ -14,7 +14,7 @@ from inline.cli._common import warn
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.daemon.locate import find_state_dir
 from inline.decisions import ipset_sync
-from inline.decisions.editor import Desk, Outcome, Selection
+from inline.decisions.editor import Editor, Outcome, Selection
 from inline.decisions.host import own_addresses, ssh_client
 from inline.decisions.model import Decision, DecisionType, host_name, session_id
 from inline.decisions.prefix import Prefix
@@ -80,8 +80,8 @@ def template_of(
         )
 
 
-def open_desk(given: Path | None, force: bool = False) -> Desk:
-    return Desk(_rules(given), warn, None if force else ssh_client())
+def open_desk(given: Path | None, force: bool = False) -> Editor:
+    return Editor(_rules(given), warn, None if force else ssh_client())
 
 
 def _rules(given: Path | None) -> Rules:
@@ -122,12 +122,12 @@ def list_text(file: Path) -> tuple[str, str]:
         return decode(raw.decode("cp1252", errors="replace").encode(), source), source
 
 
-def announce(desk: Desk, outcome: Outcome) -> None:
+def announce(editor: Editor, outcome: Outcome) -> None:
     """Put a stored change into effect: through the daemon, or in the sets that a dead one left."""
     changed = outcome.added + outcome.removed
     if not changed:
         return
-    state_dir = desk.rules.gateway.state_dir
+    state_dir = editor.rules.gateway.state_dir
     try:
         status = ask(state_dir, "decisions_changed")
     except NotRunningError:

@@ -28,7 +28,7 @@ from inline.cli._decisions import (
     template_of,
     warn_of_some,
 )
-from inline.decisions.editor import Desk, Selection
+from inline.decisions.editor import Editor, Selection
 from inline.decisions.index import DecisionIndex
 from inline.decisions.list_files import read_list
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
@@ -66,18 +66,18 @@ def add(
         raise BadInputError("name an address or a network, or else a --session")
     template = template_of(kind, duration, MANUAL, reason, site, session)
     wanted = [template._replace(address=address) for address in named.addresses] or [template]
-    desk = open_desk(rules, force)
-    outcome = desk.add(wanted)
-    announce(desk, outcome)
-    now, safeguards = time.time(), safeguards_of(desk.rules)
+    editor = open_desk(rules, force)
+    outcome = editor.add(wanted)
+    announce(editor, outcome)
+    now, safeguards = time.time(), safeguards_of(editor.rules)
     for decision in outcome.added:
         if is_overruled(decision, outcome.index, now):
             warn(f"{decision.subject} is allowed, so this has no effect until that allow is gone")
         elif harm := safeguards.harm(decision):
             warn(f"{decision.subject} {HARMS[harm]}")
-    if kind is not DecisionType.ALLOW and not (desk.rules.http or wanted[0].for_packets):
+    if kind is not DecisionType.ALLOW and not (editor.rules.http or wanted[0].for_packets):
         warn("only the web gate acts on this decision, and the rules have no [http]")
-    elif kind is DecisionType.BLOCK and desk.rules.only_reports(desk.rules.decisions):
+    elif kind is DecisionType.BLOCK and editor.rules.only_reports(editor.rules.decisions):
         warn("report_only is on, so the kernel counts this block's packets and lets them pass")
     if as_json:
         _print_objects(outcome.added)
@@ -120,9 +120,9 @@ def delete(
     selection = selection_of(addresses, session, kind, origin, site)
     if selection == Selection() and not everything:
         raise BadInputError("name an address, or give --type, --origin, --site, --session or --all")
-    desk = open_desk(rules, force)
-    outcome = desk.delete(selection)
-    announce(desk, outcome)
+    editor = open_desk(rules, force)
+    outcome = editor.delete(selection)
+    announce(editor, outcome)
     now = time.time()
     for address in selection.addresses:
         for left in outcome.index.about(address, now):
@@ -155,7 +155,7 @@ def import_(
 ) -> None:
     """Make decisions from a list of addresses, all or nothing."""
     template = template_of(kind, duration, f"{IMPORT}:{name}" if name else IMPORT, reason, site)
-    desk = open_desk(rules, force)
+    editor = open_desk(rules, force)
     text, source = list_text(file)
     found = read_list(text, source, template)
     if found.faults and not skip_invalid:
@@ -164,12 +164,12 @@ def import_(
     warn_of_some(found.faults)
     if not found.decisions and (replace or text.strip() != "[]"):
         raise BadInputError(f"{source}: holds no address; nothing was changed")
-    safeguards = safeguards_of(desk.rules)
+    safeguards = safeguards_of(editor.rules)
     harms = {} if force else {each: harm for each in found.decisions if (harm := safeguards.harm(each))}
     warn_of_some([f"skipped {each.subject}, which {HARMS[harm]}" for each, harm in harms.items()])
     harmless = [each for each in found.decisions if each not in harms]
-    outcome = desk.add(harmless, replacing=template.origin if replace else "")
-    announce(desk, outcome)
+    outcome = editor.add(harmless, replacing=template.origin if replace else "")
+    announce(editor, outcome)
     skipped = len(found.decisions) - len(outcome.added)
     counts = {"imported": len(outcome.added), "skipped": skipped, "removed": len(outcome.removed)}
     if as_json:
@@ -202,8 +202,8 @@ def export(
         _print_objects(found)
 
 
-def _find(desk: Desk, selection: Selection) -> tuple[DecisionIndex, list[Decision]]:
-    index = desk.read()
+def _find(editor: Editor, selection: Selection) -> tuple[DecisionIndex, list[Decision]]:
+    index = editor.read()
     found = [decision for decision in index if selection.holds(decision, or_wider=True)]
     return index, sorted(found, key=lambda each: (each.address or (), *each.key[1:]))
 

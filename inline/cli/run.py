@@ -26,13 +26,13 @@ def command(
 ) -> None:
     """Install the chains and judge traffic. SIGTERM removes them; SIGHUP reloads the rules."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    from inline.daemon.edition import Overrides, read_edition
+    from inline.daemon.edition import Overrides, load_rules_file
 
     overrides = Overrides(tuple(map(_network, server or ())), report_only)
-    edition, seconds = read_edition(rules_path(rules), overrides), trial_seconds(confirm)
+    loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)
     from inline.daemon.supervisor import run_daemon
 
-    run_daemon(edition, overrides, parser.value, seconds)
+    run_daemon(loaded, overrides, parser.value, seconds)
 
 
 def _network(text: str) -> IPNetwork:

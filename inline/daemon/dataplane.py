@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 
-from inline.daemon.events import Witness
-from inline.daemon.pool import Crew
-from inline.daemon.set_updates import Orders
-from inline.daemon.worker_slot import Post
+from inline.daemon.events import EventLog
+from inline.daemon.pool import WorkerPool
+from inline.daemon.set_updates import SetUpdates
+from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.worker_socket import Message
-from inline.engine.events import Event, Order
+from inline.engine.events import Event, SetUpdate
 from inline.errors import InlineError
 from inline.kernel.firewall.install import Firewall, remove_firewall
-from inline.metrics import Reading, counter, gauge
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 
 # However many ask for figures, the chains' counters are read no more often than this.
@@ -25,22 +25,22 @@ INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and can
 log = logging.getLogger(__name__)
 
 
-class PacketPath:
+class Dataplane:
     def __init__(self, rules: Rules, parser: str) -> None:
-        self.orders = Orders()
-        self.witness = Witness(rules)
-        self.crew = Crew(rules, parser, self._hear, self.witness.forget)
+        self.orders = SetUpdates()
+        self.events = EventLog(rules)
+        self.pool = WorkerPool(rules, parser, self._hear, self.events.forget)
         self.repairs = 0
         self.is_intact = True
         self._rules = rules
         self._firewall: Firewall | None = None
         self._counting = asyncio.Lock()
         self._counted_at = 0.0
-        self._kernel_readings: list[Reading] = []
+        self._kernel_metrics: list[MetricSample] = []
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
-        await self.crew.hire(rules)
+        await self.pool.start(rules)
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
         noted = self._firewall.notes if self._firewall else []
         async with self._counting:
@@ -48,10 +48,10 @@ class PacketPath:
             await self._count_unjudged()
             await asyncio.to_thread(firewall.install)
             self._firewall, self._rules = firewall, rules
-            self.crew.set_tracking(firewall.dns_is_tracked)
-            await self.crew.apply(rules)
+            self.pool.set_tracking(firewall.dns_is_tracked)
+            await self.pool.apply(rules)
             await self._count_unjudged()
-        self.witness.apply(rules)
+        self.events.apply(rules)
         for note in firewall.notes:
             if note not in noted:
                 log.info("%s", note)
@@ -62,7 +62,7 @@ class PacketPath:
             if self._firewall:
                 await asyncio.to_thread(remove_firewall)
         finally:
-            await self.crew.stop()
+            await self.pool.stop()
 
     async def repair(self) -> bool:
         """Put the chains back if another tool has changed them, and say whether that was needed."""
@@ -89,24 +89,24 @@ class PacketPath:
                 await self._count_unjudged()
                 with contextlib.suppress(InlineError):
                     if self._firewall:
-                        self._kernel_readings = await asyncio.to_thread(self._firewall.readings)
+                        self._kernel_metrics = await asyncio.to_thread(self._firewall.metrics)
 
-    def readings(self) -> list[Reading]:
-        own = [REPAIRS.reading(self.repairs), INTACT.reading(self.is_intact)]
-        return self.crew.readings() + self._kernel_readings + own
+    def metrics(self) -> list[MetricSample]:
+        own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
+        return self.pool.metrics() + self._kernel_metrics + own
 
     async def _count_unjudged(self) -> None:
-        if not (self._firewall and self.crew.posts):
+        if not (self._firewall and self.pool.slots):
             return
-        before = await self.crew.roll_call(readings=True)
+        before = await self.pool.poll(with_metrics=True)
         with contextlib.suppress(InlineError):  # `repair` reports a firewall that cannot be read
             sent = await asyncio.to_thread(self._firewall.queued)
             fate = "passed" if self._rules.gateway.fail_open else "dropped"
-            for post, after in (await self.crew.roll_call(readings=False)).items():
-                if post in before and post.queue in sent:
-                    post.unjudged[fate] += post.shortfall.growth(before[post], sent[post.queue], after)
+            for slot, after in (await self.pool.poll(with_metrics=False)).items():
+                if slot in before and slot.queue in sent:
+                    slot.unjudged[fate] += slot.shortfall.growth(before[slot], sent[slot.queue], after)
 
-    def _hear(self, post: Post, beat: Message) -> None:
-        self.orders.take(post, (Order(*order) for order in beat["orders"]))
+    def _hear(self, slot: WorkerSlot, beat: Message) -> None:
+        self.orders.take(slot, (SetUpdate(*order) for order in beat["orders"]))
         for event in beat["events"]:
-            self.witness.hear(post, Event(*event))
+            self.events.hear(slot, Event(*event))

@@ -23,7 +23,7 @@ class Overrides:
 
 
 @dataclass(frozen=True)
-class Edition:
+class LoadedRules:
     rules: Rules
     file: Path
     version: str  # the start of the text's SHA-256, so equal files have equal versions across a fleet
@@ -33,7 +33,7 @@ class Edition:
         return [f"{self.file}: {warning}" for warning in self.rules.all_warnings()]
 
 
-def read_edition(file: Path, overrides: Overrides) -> Edition:
+def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
     text = read_text(file, limit_mib=MAX_MIB)
     rules = parse_rules(text, str(file))
     if overrides.servers:
@@ -46,4 +46,4 @@ def read_edition(file: Path, overrides: Overrides) -> Edition:
             f"{file}: gateway.servers: is required; list what to protect there, or run with --server NETWORK"
         )
     version = hashlib.sha256(text.encode()).hexdigest()[:VERSION_DIGITS]
-    return Edition(rules, file.absolute(), version, time.time())
+    return LoadedRules(rules, file.absolute(), version, time.time())

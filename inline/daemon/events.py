@@ -7,9 +7,9 @@ import logging
 import time
 
 from inline.daemon.evidence import Evidence
-from inline.daemon.incidents import Incidents
+from inline.daemon.incidents import OpenEvents
 from inline.daemon.worker_process import WorkerGoneError
-from inline.daemon.worker_slot import Post
+from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.rules import Rules
@@ -23,36 +23,36 @@ MAX_CAPTURES_AT_ONCE = 4
 log = logging.getLogger(__name__)
 
 
-class Witness:
+class EventLog:
     def __init__(self, rules: Rules) -> None:
-        self.incidents = Incidents()
+        self.incidents = OpenEvents()
         self._rules = rules
         self._captures: set[asyncio.Task[None]] = set()
 
     def apply(self, rules: Rules) -> None:
         self._rules = rules
 
-    def hear(self, post: Post, event: Event) -> None:
-        if not self.incidents.hear(post.name, event):
+    def hear(self, slot: WorkerSlot, event: Event) -> None:
+        if not self.incidents.hear(slot.name, event):
             return
         _log(event)
         has_room = len(self._captures) < MAX_CAPTURES_AT_ONCE
         if event.what == "attack_started" and self._rules.evidence.packets and has_room:
-            capture = asyncio.create_task(self._capture(post, event))
+            capture = asyncio.create_task(self._capture(slot, event))
             self._captures.add(capture)
             capture.add_done_callback(self._captures.discard)
 
-    def forget(self, post: Post) -> None:
-        for event in self.incidents.forget(post.name, time.monotonic_ns()):
+    def forget(self, slot: WorkerSlot) -> None:
+        for event in self.incidents.forget(slot.name, time.monotonic_ns()):
             _log(event)
 
-    async def _capture(self, post: Post, event: Event) -> None:
-        if post.process is None:
+    async def _capture(self, slot: WorkerSlot, event: Event) -> None:
+        if slot.process is None:
             return
         count, deadline = self._rules.evidence.packets, time.monotonic_ns() + SAMPLE_SECONDS * SECOND
         try:
             with contextlib.suppress(WorkerGoneError):
-                rows = await post.process.ask("sample", DELIVERY_SECONDS, count=count, deadline=deadline)
+                rows = await slot.process.ask("sample", DELIVERY_SECONDS, count=count, deadline=deadline)
                 sample = [(at, base64.b64decode(datagram), size) for at, datagram, size in rows]
                 if path := await asyncio.to_thread(Evidence(self._rules).save, event, sample):
                     log.info("saved a sample of the %s on %s in %s", event.kind, event.target, path)

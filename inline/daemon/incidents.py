@@ -7,7 +7,7 @@ CLOSED_BY = {"attack_started": "attack_ended", "defence_on": "defence_off"}
 MAX_OPEN = 4096
 
 
-class Incidents:
+class OpenEvents:
     def __init__(self) -> None:
         self._open: dict[tuple[str, str, str], tuple[Event, set[str]]] = {}
 

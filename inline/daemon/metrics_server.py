@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from inline.errors import InlineError
-from inline.metrics import METRICS, Reading
+from inline.metrics import METRICS, MetricSample
 from inline.rules.values import Endpoint
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,13 +19,13 @@ MAX_CLIENTS = 32
 MAX_REQUEST_BYTES = 8192
 PATIENCE_SECONDS = 10
 
-Gather = Callable[[], Awaitable[list[Reading]]]
+Gather = Callable[[], Awaitable[list[MetricSample]]]
 Family = CounterMetricFamily | GaugeMetricFamily
 
 
 class _Snapshot(Collector):
-    def __init__(self, readings: Iterable[Reading]) -> None:
-        self._readings = readings
+    def __init__(self, samples: Iterable[MetricSample]) -> None:
+        self._readings = samples
 
     def collect(self) -> Iterator[Family]:
         families: dict[str, Family] = {}
@@ -38,9 +38,9 @@ class _Snapshot(Collector):
         return iter(families.values())
 
 
-def exposition(readings: Iterable[Reading]) -> bytes:
+def exposition(samples: Iterable[MetricSample]) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(readings))
+    registry.register(_Snapshot(samples))
     return generate_latest(registry)
 
 

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from inline.daemon.edition import Edition, Overrides, read_edition
+from inline.daemon.edition import LoadedRules, Overrides, load_rules_file
 from inline.daemon.systemd import Notifier
 from inline.errors import InlineError
-from inline.metrics import Reading, counter, gauge
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 
 RELOADS = counter("inline_reloads_total", "Reloads that were applied, failed, or were undone.", "result")
@@ -26,21 +26,21 @@ class Apply(Protocol):
 
 
 class Trial(NamedTuple):
-    fallback: Edition | None  # None if the daemon itself is on trial
+    fallback: LoadedRules | None  # None if the daemon itself is on trial
     deadline: float
 
 
-class Rulebook:
+class Reloader:
     def __init__(
         self,
-        edition: Edition,
+        loaded: LoadedRules,
         overrides: Overrides,
         apply: Apply,
         notifier: Notifier,
     ) -> None:
-        self.edition = edition
+        self.loaded = loaded
         self.changing = asyncio.Lock()  # held by whoever changes the rules or the chains
-        self._file = edition.file
+        self._file = loaded.file
         self._overrides = overrides
         self._apply = apply
         self._notifier = notifier
@@ -48,14 +48,14 @@ class Rulebook:
         self._error: str | None = None
         self._results = {"applied": 0, "failed": 0, "undone": 0}
 
-    def start_trial(self, seconds: float, fallback: Edition | None) -> None:
+    def start_trial(self, seconds: float, fallback: LoadedRules | None) -> None:
         """A second trial keeps the first one's fallback: the last rules known to be good."""
         self._trial = Trial(self._trial.fallback if self._trial else fallback, time.monotonic() + seconds)
         log.warning("this will be undone in %g s, unless `inline confirm` follows", seconds)
 
     async def reload(self, file: str | None = None, confirm: float | None = None) -> dict[str, Any]:
         async with self.changing:
-            before = self.edition
+            before = self.loaded
             self._notifier.reloading()
             try:
                 await self._switch_to(await self._read(Path(file) if file else before.file))
@@ -67,7 +67,7 @@ class Rulebook:
             finally:
                 self.announce()
             self._count("applied", None)
-            log.info("reloaded %s: rules %s", self.edition.file, self.edition.version)
+            log.info("reloaded %s: rules %s", self.loaded.file, self.loaded.version)
             if confirm:
                 self.start_trial(confirm, before)
             return {**self.status(), "previous_version": before.version, "warnings": self._warn()}
@@ -78,7 +78,7 @@ class Rulebook:
                 why = f": {self._error}" if self._error else ""
                 raise InlineError(f"nothing is waiting to be confirmed{why}")
             self._trial = None
-            log.info("rules %s are confirmed", self.edition.version)
+            log.info("rules %s are confirmed", self.loaded.version)
             return self.status()
 
     async def end_overdue_trial(self) -> bool:
@@ -88,11 +88,11 @@ class Rulebook:
         async with self.changing:
             if not (self._trial and self._is_overdue()):
                 return False
-            tried, fallback = self.edition, self._trial.fallback
+            tried, fallback = self.loaded, self._trial.fallback
             if fallback is None:
                 return True
             await self._apply(fallback.rules, going_back=True)
-            self.edition, self._trial = fallback, None
+            self.loaded, self._trial = fallback, None
             undone = f"rules {tried.version} were not confirmed in time, so {fallback.version} are back"
             self._count("undone", undone)
             log.warning("%s; %s is as you left it, so mend it before the next start", undone, tried.file)
@@ -100,42 +100,42 @@ class Rulebook:
             return False
 
     def announce(self) -> None:
-        self._notifier.ready(f"rules {self.edition.version}")
+        self._notifier.ready(f"rules {self.loaded.version}")
 
     def status(self) -> dict[str, Any]:
         left = max(0.0, round(self._trial.deadline - time.monotonic(), 1)) if self._trial else None
         return {
-            "file": str(self.edition.file),
-            "version": self.edition.version,
-            "loaded": self.edition.read_at,
+            "file": str(self.loaded.file),
+            "version": self.loaded.version,
+            "loaded": self.loaded.read_at,
             "last_reload_error": self._error,
             "confirm_within_seconds": left,
         }
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         return [
-            *(RELOADS.reading(count, result) for result, count in self._results.items()),
-            RELOAD_GOOD.reading(self._error is None),
-            RULES_INFO.reading(1, self.edition.version),
-            RULES_TIME.reading(self.edition.read_at),
-            UNCONFIRMED.reading(self._trial is not None),
+            *(RELOADS.sample(count, result) for result, count in self._results.items()),
+            RELOAD_GOOD.sample(self._error is None),
+            RULES_INFO.sample(1, self.loaded.version),
+            RULES_TIME.sample(self.loaded.read_at),
+            UNCONFIRMED.sample(self._trial is not None),
         ]
 
-    async def _read(self, file: Path) -> Edition:
-        edition = await asyncio.to_thread(read_edition, file, self._overrides)
-        if keys := self.edition.rules.keys_needing_restart(edition.rules):
+    async def _read(self, file: Path) -> LoadedRules:
+        loaded = await asyncio.to_thread(load_rules_file, file, self._overrides)
+        if keys := self.loaded.rules.keys_needing_restart(loaded.rules):
             raise InlineError(
                 "\n".join(f"{file}: {key}: changing it needs a restart; nothing was applied" for key in keys)
             )
-        return edition
+        return loaded
 
-    async def _switch_to(self, edition: Edition) -> None:
+    async def _switch_to(self, loaded: LoadedRules) -> None:
         try:
-            await self._apply(edition.rules, going_back=False)
+            await self._apply(loaded.rules, going_back=False)
         except Exception:
-            await self._apply(self.edition.rules, going_back=True)
+            await self._apply(self.loaded.rules, going_back=True)
             raise
-        self.edition = edition
+        self.loaded = loaded
 
     def _is_overdue(self) -> bool:
         return self._trial is not None and time.monotonic() >= self._trial.deadline
@@ -145,8 +145,8 @@ class Rulebook:
         self._error = error
 
     def _warn(self) -> list[str]:
-        warnings = self.edition.warnings()
-        if self.edition.file != self._file:
+        warnings = self.loaded.warnings()
+        if self.loaded.file != self._file:
             warnings.append(f"Inline was started with {self._file}, which a restart would read again")
         for warning in warnings:
             log.warning("%s", warning)

@@ -5,31 +5,31 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from inline.daemon.worker_slot import Post
-from inline.engine.events import Order
+from inline.daemon.worker_slot import WorkerSlot
+from inline.engine.events import SetUpdate
 from inline.kernel.firewall import address_sets
 
 OFFLOAD_SETS = "inline-dns-"
-MAX_ORDERS = 65536
+MAX_UPDATES = 65536
 # An entry's last packets are counted a little after it has lapsed.
 GRACE_SECONDS = 1
 
 Entry = tuple[str, str]  # an ipset and a member
 
 
-class Orders:
+class SetUpdates:
     def __init__(self) -> None:
-        self._waiting: dict[Entry, Order] = {}
+        self._waiting: dict[Entry, SetUpdate] = {}
         self._arrived = asyncio.Event()
-        self._offloads: dict[Entry, tuple[Post, float]] = {}
+        self._offloads: dict[Entry, tuple[WorkerSlot, float]] = {}
 
-    def take(self, post: Post, orders: Iterable[Order]) -> None:
+    def take(self, slot: WorkerSlot, orders: Iterable[SetUpdate]) -> None:
         for order in orders:
             entry = order.ipset, order.member
-            if len(self._waiting) < MAX_ORDERS:
+            if len(self._waiting) < MAX_UPDATES:
                 self._waiting[entry] = order
-            if order.ipset.startswith(OFFLOAD_SETS) and len(self._offloads) < MAX_ORDERS:
-                self._offloads[entry] = post, time.monotonic() + order.seconds + GRACE_SECONDS
+            if order.ipset.startswith(OFFLOAD_SETS) and len(self._offloads) < MAX_UPDATES:
+                self._offloads[entry] = slot, time.monotonic() + order.seconds + GRACE_SECONDS
             self._arrived.set()
 
     async def obey(self) -> None:
@@ -48,6 +48,6 @@ class Orders:
         for ipset, member, packets, _ in await asyncio.to_thread(address_sets.take_offload_counts):
             if held := self._offloads.get((ipset, member)):
                 charges[held[0]].append((ipset, member, packets))
-        for post, counts in charges.items():
-            if post.process:
-                post.process.tell("charge", counts=counts)
+        for slot, counts in charges.items():
+            if slot.process:
+                slot.process.tell("charge", counts=counts)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from inline import __version__
-from inline.daemon.dataplane import PacketPath
+from inline.daemon.dataplane import Dataplane
 from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.rates import Rates
-from inline.daemon.reload import Rulebook
+from inline.daemon.reload import Reloader
 from inline.daemon.stats import totals
 from inline.daemon.worker_slot import UNJUDGED
 from inline.decisions.service import DecisionService
@@ -22,7 +22,7 @@ from inline.engine.engine import VERDICT_COUNTS
 from inline.engine.events import Episode, Event
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.errors import BadInputError
-from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Reading, gauge
+from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
 from inline.rules.values import parse_network
 from inline.text import printable
 from inline.units import SECOND
@@ -43,17 +43,17 @@ ATTACKS = gauge("inline_attacks", "Attacks under way.")
 MEMORY = gauge("inline_resident_memory_bytes", "Memory of each of Inline's processes.", "process")
 
 
-class Overview:
+class Status:
     def __init__(
         self,
-        rulebook: Rulebook,
-        path: PacketPath,
+        reloader: Reloader,
+        path: Dataplane,
         decisions: DecisionService,
         web: WebService,
         log: BoundedLog,
     ) -> None:
-        self._rulebook = rulebook
-        self._path = path
+        self._reloader = reloader
+        self._dataplane = path
         self._decisions = decisions
         self._web = web
         self._log = log
@@ -64,48 +64,48 @@ class Overview:
         modes = set(self._modes().values())
         return modes.pop() if len(modes) == 1 else "mixed"
 
-    async def take_readings(self) -> None:
+    async def poll_metrics(self) -> None:
         """Often, because what a worker has counted since the last time dies with it."""
-        await self._path.crew.roll_call(readings=True)
-        self._mark(self._path.readings())
+        await self._dataplane.pool.poll(with_metrics=True)
+        self._mark(self._dataplane.metrics())
 
-    async def scrape(self) -> list[Reading]:
+    async def scrape(self) -> list[MetricSample]:
         return [
-            *await self._fresh_readings(),
-            *self._rulebook.readings(),
-            *self._decisions.readings(),
-            *self._web.readings(),
-            *(REPORT_ONLY.reading(mode == "report_only", name) for name, mode in self._modes().items()),
+            *await self._fresh_metrics(),
+            *self._reloader.metrics(),
+            *self._decisions.metrics(),
+            *self._web.metrics(),
+            *(REPORT_ONLY.sample(mode == "report_only", name) for name, mode in self._modes().items()),
             *self._memory(),
-            ATTACKS.reading(len(self._path.witness.incidents.attacks())),
-            LINES_LEFT_OUT.reading(self._log.left_out),
-            BUILD_INFO.reading(1, __version__),
-            START_TIME.reading(self._started),
+            ATTACKS.sample(len(self._dataplane.events.incidents.attacks())),
+            LINES_LEFT_OUT.sample(self._log.left_out),
+            BUILD_INFO.sample(1, __version__),
+            START_TIME.sample(self._started),
         ]
 
     async def status(self) -> dict[str, Any]:
-        readings = await self._fresh_readings()
+        samples = await self._fresh_metrics()
         heaviest, _ = await self._episodes("heaviest", since=time.monotonic_ns() - HEAVIEST_WITHIN_NS)
-        reasons = totals(readings, VERDICT_COUNTS.name, "reason")
-        incidents = self._path.witness.incidents
+        reasons = totals(samples, VERDICT_COUNTS.name, "reason")
+        incidents = self._dataplane.events.incidents
         return {
             "version": __version__,
             "pid": os.getpid(),
             "uptime_seconds": round(time.time() - self._started, 1),
             "mode": self.mode(),
             "modes": self._modes(),
-            "fail_open": self._rulebook.edition.rules.gateway.fail_open,
-            "rules": self._rulebook.status(),
+            "fail_open": self._reloader.loaded.rules.gateway.fail_open,
+            "rules": self._reloader.status(),
             "rates": self._rates.per_second(),
-            "verdicts": _verdicts(readings),
+            "verdicts": _verdicts(samples),
             "reasons": {reason: count for reason, count in reasons.items() if reason and count},
-            "unjudged": {"passed": 0, "dropped": 0} | totals(readings, UNJUDGED.name, "fate"),
+            "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
             "attacks": [_event_json(event) for event in incidents.attacks()],
             "defences": [_event_json(event) for event in incidents.defences()],
             "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
-            "tables": _tables(readings),
-            "workers": [post.status() for post in self._path.crew.posts],
-            "firewall": {"intact": self._path.is_intact, "repairs": self._path.repairs},
+            "tables": _tables(samples),
+            "workers": [slot.status() for slot in self._dataplane.pool.slots],
+            "firewall": {"intact": self._dataplane.is_intact, "repairs": self._dataplane.repairs},
             "decisions": self._decisions.status(),
             "web": self._web.status(),
         }
@@ -117,7 +117,7 @@ class Overview:
             raise BadInputError(f"{printable(str(address))} is not an IP address") from None
         episodes, silent = await self._episodes("why", address=network.network_address)
         decisions = [decision.to_json() for decision in self._decisions.about(str(network))]
-        servers = self._rulebook.edition.rules.gateway.servers
+        servers = self._reloader.loaded.rules.gateway.servers
         return {
             "address": address,
             "protected": any(network.network_address in each for each in servers),
@@ -128,30 +128,30 @@ class Overview:
 
     async def sample(self) -> dict[str, Any]:
         """A few hundred of the next packets, each as its wall time in ns, its base64 and its size."""
-        answers = await self._path.crew.ask_all(
+        answers = await self._dataplane.pool.ask_all(
             "sample", 2 * ANSWER_SECONDS, count=SAMPLE_PACKETS, deadline=time.monotonic_ns() + SAMPLE_NS
         )
         return {"packets": sorted(row for rows in answers.values() for row in rows)}
 
-    async def _fresh_readings(self) -> list[Reading]:
+    async def _fresh_metrics(self) -> list[MetricSample]:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self._path.count()), COUNTING_SECONDS)
-        readings = self._path.readings()
-        self._mark(readings)
-        return readings
+            await asyncio.wait_for(asyncio.shield(self._dataplane.count()), COUNTING_SECONDS)
+        samples = self._dataplane.metrics()
+        self._mark(samples)
+        return samples
 
-    def _mark(self, readings: list[Reading]) -> None:
-        unjudged = sum(totals(readings, UNJUDGED.name, "fate").values())
-        self._rates.mark(time.monotonic(), {**_verdicts(readings), "unjudged": unjudged})
+    def _mark(self, samples: list[MetricSample]) -> None:
+        unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
+        self._rates.mark(time.monotonic(), {**_verdicts(samples), "unjudged": unjudged})
 
     async def _episodes(self, question: str, **arguments: Any) -> tuple[list[dict[str, Any]], list[str]]:
         """What the workers remember, and the names of those that did not say."""
-        answers = await self._path.crew.ask_all(question, 2 * ANSWER_SECONDS, **arguments)
-        silent = [post.name for post in self._path.crew.posts if post not in answers]
+        answers = await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS, **arguments)
+        silent = [slot.name for slot in self._dataplane.pool.slots if slot not in answers]
         return [_episode_json(Episode(*row)) for rows in answers.values() for row in rows], silent
 
     def _modes(self) -> dict[str, str]:
-        rules = self._rulebook.edition.rules
+        rules = self._reloader.loaded.rules
         sections = {"dns": rules.dns, "tcp": rules.tcp, "http": rules.http, "decisions": rules.decisions}
         return {
             name: "report_only" if rules.only_reports(section) else "enforcing"
@@ -159,23 +159,23 @@ class Overview:
             if section is not None
         }
 
-    def _memory(self) -> Iterable[Reading]:
-        pids = {post.name: post.process.pid for post in self._path.crew.posts if post.process}
+    def _memory(self) -> Iterable[MetricSample]:
+        pids = {slot.name: slot.process.pid for slot in self._dataplane.pool.slots if slot.process}
         if web := self._web.status().get("pid"):
             pids["web"] = web
         for name, pid in {"supervisor": os.getpid(), **pids}.items():
             with contextlib.suppress(OSError):
                 pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-                yield MEMORY.reading(pages * resource.getpagesize(), name)
+                yield MEMORY.sample(pages * resource.getpagesize(), name)
 
 
-def _verdicts(readings: list[Reading]) -> dict[str, int]:
-    return dict.fromkeys(VERDICTS, 0) | totals(readings, VERDICT_COUNTS.name, "verdict")
+def _verdicts(samples: list[MetricSample]) -> dict[str, int]:
+    return dict.fromkeys(VERDICTS, 0) | totals(samples, VERDICT_COUNTS.name, "verdict")
 
 
-def _tables(readings: list[Reading]) -> dict[str, dict[str, int]]:
+def _tables(samples: list[MetricSample]) -> dict[str, dict[str, int]]:
     columns = {"entries": TABLE_ENTRIES, "capacity": TABLE_CAPACITY, "evictions": TABLE_EVICTIONS}
-    values = {column: totals(readings, metric.name, "table") for column, metric in columns.items()}
+    values = {column: totals(samples, metric.name, "table") for column, metric in columns.items()}
     return {
         table: {column: values[column].get(table, 0) for column in columns} for table in values["entries"]
     }

@@ -11,12 +11,12 @@ from typing import Any
 
 from inline import __version__
 from inline.daemon.control_server import ControlServer, NamespaceClaim
-from inline.daemon.dataplane import PacketPath
-from inline.daemon.edition import Edition, Overrides
+from inline.daemon.dataplane import Dataplane
+from inline.daemon.edition import LoadedRules, Overrides
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
-from inline.daemon.reload import Rulebook
-from inline.daemon.status import Overview
+from inline.daemon.reload import Reloader
+from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError
@@ -31,30 +31,32 @@ RETRY_SECONDS = 1
 log = logging.getLogger(__name__)
 
 
-def run_daemon(edition: Edition, overrides: Overrides, parser: str, confirm: float | None) -> None:
+def run_daemon(loaded: LoadedRules, overrides: Overrides, parser: str, confirm: float | None) -> None:
     if not privileges.holds(Capability.NET_ADMIN):
         raise InlineError("`inline run` needs root, or CAP_NET_ADMIN and CAP_NET_RAW; try sudo")
     with logging_to(sys.stderr.fileno()) as bounded_log:
-        asyncio.run(Supervisor(edition, overrides, parser, bounded_log).run(confirm))
+        asyncio.run(Supervisor(loaded, overrides, parser, bounded_log).run(confirm))
 
 
 class Supervisor:
-    def __init__(self, edition: Edition, overrides: Overrides, parser: str, bounded_log: BoundedLog) -> None:
+    def __init__(
+        self, loaded: LoadedRules, overrides: Overrides, parser: str, bounded_log: BoundedLog
+    ) -> None:
         self._notifier = Notifier(os.environ)
-        self._rulebook = Rulebook(edition, overrides, self._apply, self._notifier)
-        self._path = PacketPath(edition.rules, parser)
-        self._decisions = DecisionService(edition.rules)
-        self._web = WebService(edition.rules, self._decisions)
-        self._overview = Overview(self._rulebook, self._path, self._decisions, self._web, bounded_log)
-        self._state_dir = edition.rules.gateway.state_dir.absolute()
+        self._reloader = Reloader(loaded, overrides, self._apply, self._notifier)
+        self._dataplane = Dataplane(loaded.rules, parser)
+        self._decisions = DecisionService(loaded.rules)
+        self._web = WebService(loaded.rules, self._decisions)
+        self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
+        self._state_dir = loaded.rules.gateway.state_dir.absolute()
         self._control = ControlServer(
             self._state_dir,
             {
-                "status": self._overview.status,
-                "why": self._overview.why,
-                "sample": self._overview.sample,
-                "reload": self._rulebook.reload,
-                "confirm": self._rulebook.confirm,
+                "status": self._status.status,
+                "why": self._status.why,
+                "sample": self._status.sample,
+                "reload": self._reloader.reload,
+                "confirm": self._reloader.confirm,
                 "decisions_changed": self._refresh_decisions,
             },
         )
@@ -70,13 +72,13 @@ class Supervisor:
         async with contextlib.AsyncExitStack() as started:
             await self._start(started)
             if confirm:
-                self._rulebook.start_trial(confirm, None)
+                self._reloader.start_trial(confirm, None)
             chores = [asyncio.create_task(chore) for chore in self._chores()]
             self._say_ready()
             await self._stopping.wait()
             self._notifier.stopping()
             # Held to the end, so that no reload or repair puts back what is being removed.
-            await self._rulebook.changing.acquire()
+            await self._reloader.changing.acquire()
             for chore in chores:
                 chore.cancel()
             await asyncio.wait(chores)
@@ -86,16 +88,14 @@ class Supervisor:
 
     async def _start(self, started: contextlib.AsyncExitStack) -> None:
         """Whatever can show that another daemon is here comes before the first change to the kernel."""
-        rules = self._rulebook.edition.rules
-        async with self._rulebook.changing:
+        rules = self._reloader.loaded.rules
+        async with self._reloader.changing:
             started.enter_context(NamespaceClaim(self._whereabouts))
             await started.enter_async_context(self._control)
             if rules.metrics:
-                await started.enter_async_context(
-                    serving_metrics(rules.metrics.listen, self._overview.scrape)
-                )
-            started.push_async_callback(self._path.stop)
-            await self._path.apply(rules)
+                await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
+            started.push_async_callback(self._dataplane.stop)
+            await self._dataplane.apply(rules)
             for service in (self._decisions, self._web):
                 await service.start()
                 started.push_async_callback(_without_fail, service.stop)
@@ -109,31 +109,31 @@ class Supervisor:
                 raise
             # An operator who is locked out needs the old chains back, whatever else fails.
             log.error("the web layer keeps the rules that it has: %s", error)
-        await self._path.apply(rules)
+        await self._dataplane.apply(rules)
         await self._decisions.apply(rules)
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         return [
-            _repeat(0, self._path.orders.obey),
+            _repeat(0, self._dataplane.orders.obey),
             _repeat(0, self._reload_on_hangup),
             _repeat(0.1, self._end_overdue_trial),
-            _repeat(0.5, self._path.orders.charge_offloads),
+            _repeat(0.5, self._dataplane.orders.charge_offloads),
             _repeat(0.5, self._show_life),
-            _repeat(1, self._overview.take_readings),
-            _repeat(1, self._path.crew.keep_a_spare),
+            _repeat(1, self._status.poll_metrics),
+            _repeat(1, self._dataplane.pool.keep_a_spare),
             _repeat(1, self._control.keep_open),
             _repeat(1, self._check_chains),
-            _repeat(2, self._path.count),
+            _repeat(2, self._dataplane.count),
         ]
 
     async def _reload_on_hangup(self) -> None:
         await self._hung_up.wait()
         self._hung_up.clear()
         with contextlib.suppress(InlineError):  # the rulebook has logged it
-            await self._rulebook.reload()
+            await self._reloader.reload()
 
     async def _end_overdue_trial(self) -> None:
-        if await self._rulebook.end_overdue_trial():
+        if await self._reloader.end_overdue_trial():
             self._parting_error = InlineError(
                 "`inline confirm` did not follow in time, so Inline has stopped"
             )
@@ -143,28 +143,28 @@ class Supervisor:
         self._notifier.alive()
 
     async def _check_chains(self) -> None:
-        async with self._rulebook.changing:
-            if await self._path.repair():
+        async with self._reloader.changing:
+            if await self._dataplane.repair():
                 await self._decisions.resync()
 
     async def _refresh_decisions(self) -> dict[str, Any]:
-        async with self._rulebook.changing:
+        async with self._reloader.changing:
             await self._decisions.refresh()
         return self._decisions.status()
 
     def _whereabouts(self) -> dict[str, str]:
-        return {"state_dir": str(self._state_dir), "rules_file": str(self._rulebook.edition.file)}
+        return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}
 
     def _say_ready(self) -> None:
-        edition = self._rulebook.edition
-        for warning in edition.warnings():
+        loaded = self._reloader.loaded
+        for warning in loaded.warnings():
             log.warning("%s", warning)
-        workers = ", ".join(post.name for post in self._path.crew.posts) or "none"
+        workers = ", ".join(slot.name for slot in self._dataplane.pool.slots) or "none"
         log.info(
             "Inline %s is ready: %s, rules %s from %s, workers: %s",
-            *(__version__, self._overview.mode().replace("_", " "), edition.version, edition.file, workers),
+            *(__version__, self._status.mode().replace("_", " "), loaded.version, loaded.file, workers),
         )
-        self._rulebook.announce()
+        self._reloader.announce()
 
 
 async def _repeat(pause: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -1,6 +1,6 @@
 """How long one turn of a worker's loop can keep the next packet waiting."""
 
-from inline.metrics import Reading, gauge
+from inline.metrics import MetricSample, gauge
 from inline.units import SECOND
 
 WINDOW_NS = 30 * SECOND
@@ -24,5 +24,5 @@ class Turns:
         self._longest = max(self._longest, cpu_time - self._cpu_time)
         self._cpu_time = cpu_time
 
-    def reading(self) -> Reading:
-        return LONGEST_TURN.reading(max(self._longest, self._longest_before) / SECOND)
+    def sample(self) -> MetricSample:
+        return LONGEST_TURN.sample(max(self._longest, self._longest_before) / SECOND)

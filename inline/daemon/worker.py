@@ -20,7 +20,7 @@ from inline.daemon.packet_sampler import Sampler
 from inline.daemon.turns import Turns
 from inline.daemon.worker_socket import Command, Message, Uplink, wait_for_command
 from inline.engine.engine import Engine
-from inline.engine.events import Episode, News
+from inline.engine.events import Episode, PeerUpdate
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nfqueue.counters import queue_counters
@@ -108,8 +108,8 @@ class Worker:
         return {
             "received": self._queue.received,
             "events": journal.take_events(),
-            "orders": journal.take_orders(),
-            "news": self._engine.take_news(),
+            "orders": journal.take_set_updates(),
+            "news": self._engine.take_peer_updates(),
         }
 
     def _obey(self, command: Command) -> None:
@@ -127,13 +127,13 @@ class Worker:
     def _set_tracking(self, dns_is_tracked: bool) -> None:
         self._queue.dns_is_tracked = dns_is_tracked
 
-    def _report(self, readings: bool) -> Message:
+    def _report(self, with_metrics: bool) -> Message:
         """Between two drains no packet is half answered, so `waiting` and `received` never overlap."""
         counters = queue_counters().get(self._number)
         return {
             "received": self._queue.received,
             "waiting": counters.waiting if counters else 0,
-            "readings": [*self._engine.readings(), self._turns.reading()] if readings else None,
+            "metrics": [*self._engine.metrics(), self._turns.sample()] if with_metrics else None,
         }
 
     def _why(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> list[Episode]:
@@ -142,7 +142,7 @@ class Worker:
     def _hear(self, news: list[tuple[str, list[int]]]) -> None:
         now = time.monotonic_ns()
         for topic, values in news:
-            self._engine.hear(News(topic, tuple(values)), now)
+            self._engine.receive(PeerUpdate(topic, tuple(values)), now)
 
     def _charge(self, counts: list[tuple[str, str, int]]) -> None:
         now = time.monotonic_ns()

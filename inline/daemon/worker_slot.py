@@ -1,4 +1,4 @@
-"""One queue and its books. Worker processes come and go; the post, and what it has counted, stay."""
+"""One queue and its books. Worker processes come and go; the slot, and what it has counted, stay."""
 
 from collections import Counter
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from inline.daemon.losses import Odometer, Shortfall
 from inline.daemon.worker_process import WorkerProcess
 from inline.kernel.nfqueue.counters import QueueCounters
-from inline.metrics import Reading, counter, gauge
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 
 WORKER_UP = gauge("inline_worker_up", "1 while the worker is judging packets.", "worker")
@@ -28,7 +28,7 @@ UNJUDGED = counter(
 )
 
 
-class Post:
+class WorkerSlot:
     def __init__(self, kind: str, index: int, queue: int) -> None:
         self.kind = kind
         self.name = f"{kind}-{index}"
@@ -74,15 +74,15 @@ class Post:
         for odometer in self._kernel_drops.values():
             odometer.restart()
 
-    def readings(self, rules: Rules) -> list[Reading]:
+    def metrics(self, rules: Rules) -> list[MetricSample]:
         return [
-            WORKER_UP.reading(self.is_up, self.name),
-            DEPTH.reading(self._waiting, self.name),
-            CAPACITY.reading(rules.gateway.queue_length, self.name),
-            RECEIVED.reading(self._received_earlier + self.received, self.name),
-            *(RESTARTS.reading(count, self.name, cause) for cause, count in self.restarts.items()),
-            *(UNJUDGED.reading(count, self.name, fate) for fate, count in self.unjudged.items()),
-            *(KERNEL_DROPS.reading(each.total, self.name, why) for why, each in self._kernel_drops.items()),
+            WORKER_UP.sample(self.is_up, self.name),
+            DEPTH.sample(self._waiting, self.name),
+            CAPACITY.sample(rules.gateway.queue_length, self.name),
+            RECEIVED.sample(self._received_earlier + self.received, self.name),
+            *(RESTARTS.sample(count, self.name, cause) for cause, count in self.restarts.items()),
+            *(UNJUDGED.sample(count, self.name, fate) for fate, count in self.unjudged.items()),
+            *(KERNEL_DROPS.sample(each.total, self.name, why) for why, each in self._kernel_drops.items()),
         ]
 
     def status(self) -> dict[str, Any]:

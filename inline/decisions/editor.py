@@ -10,7 +10,7 @@ from inline.decisions.model import Decision, DecisionType, Key
 from inline.decisions.prefix import Prefix, Ranges
 from inline.decisions.record import Record
 from inline.decisions.store import Store, StoreError, Transaction
-from inline.decisions.table import MAX_BY_OPERATORS, Ledger
+from inline.decisions.table import MAX_BY_OPERATORS, DecisionTable
 from inline.errors import BadInputError
 from inline.rules import Rules
 
@@ -49,7 +49,7 @@ class Outcome:
     removed: list[Decision] = field(default_factory=list)
 
 
-class Desk:
+class Editor:
     def __init__(self, rules: Rules, warn: Callable[[str], object], caller: Prefix | None = None) -> None:
         """Changes that would block the `caller` are refused."""
         self.rules = rules
@@ -85,15 +85,15 @@ class Desk:
         def work(transaction: Transaction) -> Outcome:
             now = time.time()
             transaction.prune(now)
-            ledger = Ledger(self.rules)
-            ledger.restore(self._records_about(about, transaction), now)
-            withdrawn = ledger.withdraw([held for held in ledger.index if must_go(held)], now)
-            proposed = ledger.propose(new, now)
-            outcome = Outcome(ledger.index, list(proposed.added.values()), list(withdrawn.removed.values()))
+            table = DecisionTable(self.rules)
+            table.restore(self._records_about(about, transaction), now)
+            withdrawn = table.withdraw([held for held in table.index if must_go(held)], now)
+            proposed = table.propose(new, now)
+            outcome = Outcome(table.index, list(proposed.added.values()), list(withdrawn.removed.values()))
             self._spare_caller(outcome, now)
             written: dict[Key, Record] = withdrawn.written | proposed.written
             transaction.write(written.values())
-            if len(new) > MOST_TO_LOOK_UP and len(ledger.records) - ledger.automatic > MAX_BY_OPERATORS:
+            if len(new) > MOST_TO_LOOK_UP and len(table.records) - table.automatic > MAX_BY_OPERATORS:
                 raise BadInputError(
                     f"that would make over {MAX_BY_OPERATORS:,} decisions, counting deleted ones that have"
                     " not yet run out; nothing was changed"

@@ -14,9 +14,9 @@ from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.safeguards import Refusal
 from inline.decisions.store_sync import KernelKeeper, StoreKeeper
-from inline.decisions.table import Changes, Ledger
+from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
-from inline.metrics import Reading, table_readings
+from inline.metrics import MetricSample, table_metrics
 from inline.rules import Rules
 from inline.rules.kafka import KafkaRules
 from inline.tasks import repeat
@@ -33,10 +33,10 @@ class DecisionService:
     def __init__(self, rules: Rules, kernel: bool = True) -> None:
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
-        self._ledger = Ledger(rules)
-        self._store = StoreKeeper(rules.gateway.state_dir, self._ledger)
+        self._table = DecisionTable(rules)
+        self._store = StoreKeeper(rules.gateway.state_dir, self._table)
         self._exchanging = asyncio.Lock()
-        self._kernel = KernelKeeper(self._ledger.index) if kernel else None
+        self._kernel = KernelKeeper(self._table.index) if kernel else None
         self._feed: Feed | None = None
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -81,7 +81,7 @@ class DecisionService:
         """Returns those that were taken. The store, the kernel and the fleet follow in the background."""
         taken: list[Decision] = []
         for part in slices(list(decisions)):
-            changes = self._ledger.propose(part, time.time())
+            changes = self._table.propose(part, time.time())
             self._commit(changes)
             taken += changes.added.values()
             await asyncio.sleep(0)
@@ -89,7 +89,7 @@ class DecisionService:
 
     async def remove(self, decisions: Iterable[Decision]) -> None:
         for part in slices(list(decisions)):
-            self._commit(self._ledger.withdraw(part, time.time()))
+            self._commit(self._table.withdraw(part, time.time()))
             await asyncio.sleep(0)
         await self.refresh()
 
@@ -112,14 +112,14 @@ class DecisionService:
 
     def in_force(self) -> list[Decision]:
         now = time.time()
-        return [decision for decision in self._ledger.index if decision.expires > now]
+        return [decision for decision in self._table.index if decision.expires > now]
 
     def about(self, address: object) -> list[Decision]:
-        return self._ledger.index.about(Prefix.parse(str(address)), time.time())
+        return self._table.index.about(Prefix.parse(str(address)), time.time())
 
     def static_about(self, address: object) -> list[dict[str, Any]]:
         """The entries of the rules file that cover the address, in the form of `Decision.to_json`."""
-        wanted, index = Prefix.parse(str(address)), self._ledger.index
+        wanted, index = Prefix.parse(str(address)), self._table.index
         networks = [wanted.widened(length) for length in range(wanted.length + 1)]
         return [
             dict.fromkeys(Decision._fields)
@@ -134,7 +134,7 @@ class DecisionService:
             self._feed.report(fields)
 
     def status(self) -> dict[str, Any]:
-        feed, counts = self._feed, self._ledger.index.counts
+        feed, counts = self._feed, self._table.index.counts
         return {
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
             "unsaved": self._store.unsaved,
@@ -150,37 +150,37 @@ class DecisionService:
             },
         }
 
-    def readings(self) -> list[Reading]:
-        ledger, store, feed = self._ledger, self._store, self._feed
-        readings = [
-            *(metrics.IN_FORCE.reading(ledger.index.counts[kind], kind.value) for kind in DecisionType),
-            *(metrics.REFUSED.reading(ledger.refusals[why], why.value) for why in Refusal),
-            *table_readings(TABLE, ledger.automatic, self._rules.decisions.max_automatic, ledger.evictions),
-            metrics.UNSAVED.reading(store.unsaved),
-            metrics.STORE_UP.reading(int(not store.fault)),
-            metrics.STORE_REPAIRS.reading(store.store.repairs),
-            metrics.SET_REPAIRS.reading(self._kernel.repairs if self._kernel else 0),
-            metrics.FAILURES.reading(store.failures, "store"),
-            metrics.FAILURES.reading(self._kernel.failures if self._kernel else 0, "kernel"),
+    def metrics(self) -> list[MetricSample]:
+        table, store, feed = self._table, self._store, self._feed
+        samples = [
+            *(metrics.IN_FORCE.sample(table.index.counts[kind], kind.value) for kind in DecisionType),
+            *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
+            *table_metrics(TABLE, table.automatic, self._rules.decisions.max_automatic, table.evictions),
+            metrics.UNSAVED.sample(store.unsaved),
+            metrics.STORE_UP.sample(int(not store.fault)),
+            metrics.STORE_REPAIRS.sample(store.store.repairs),
+            metrics.SET_REPAIRS.sample(self._kernel.repairs if self._kernel else 0),
+            metrics.FAILURES.sample(store.failures, "store"),
+            metrics.FAILURES.sample(self._kernel.failures if self._kernel else 0, "kernel"),
         ]
         if feed:
-            readings += [
-                metrics.KAFKA_UP.reading(int(feed.connected)),
-                metrics.KAFKA_UNSENT.reading(feed.unsent),
+            samples += [
+                metrics.KAFKA_UP.sample(int(feed.connected)),
+                metrics.KAFKA_UNSENT.sample(feed.unsent),
             ]
-            readings += [
-                metrics.KAFKA_MESSAGES.reading(feed.outcomes[kind, outcome], kind, outcome)
+            samples += [
+                metrics.KAFKA_MESSAGES.sample(feed.outcomes[kind, outcome], kind, outcome)
                 for kind, outcomes in metrics.KAFKA_OUTCOMES.items()
                 for outcome in outcomes
             ]
-        return readings
+        return samples
 
     def _connect(self, rules: KafkaRules) -> "Feed":
         try:
             from inline.decisions.kafka.feed import Feed
         except ImportError:
             raise InlineError("[kafka] needs confluent-kafka: pip install 'inline-gateway[kafka]'") from None
-        return Feed(rules, self._ledger, self._commit)
+        return Feed(rules, self._table, self._commit)
 
     def _commit(self, changes: Changes, *, from_store: bool = False) -> None:
         self._store.note(changes, from_store=from_store)
@@ -206,16 +206,16 @@ class DecisionService:
         return self._kernel.busy if self._kernel else nullcontext()
 
     def _take_stored(self, records: Sequence[Record]) -> None:
-        changes = self._ledger.merge(records, time.time())
+        changes = self._table.merge(records, time.time())
         if len(changes.written) < len(records):
             # Rows that have expired, or that today's rules refuse, leave the store.
-            held = self._ledger.records
+            held = self._table.records
             changes.forgotten |= {row.decision.key: row for row in records if row.decision.key not in held}
         self._commit(changes, from_store=True)
 
     async def _expire(self) -> None:
-        while self._ledger.is_due(time.time()):
-            self._commit(self._ledger.expire(time.time(), SLICE))
+        while self._table.is_due(time.time()):
+            self._commit(self._table.expire(time.time(), SLICE))
             await asyncio.sleep(0)
 
     async def _watch_addresses(self) -> None:
@@ -225,7 +225,7 @@ class DecisionService:
                 await self._review()
 
     async def _review(self) -> None:
-        self._ledger.apply(self._rules, self._own_addresses)
-        for keys in slices(list(self._ledger.records)):
-            self._commit(self._ledger.review(keys, time.time()))
+        self._table.apply(self._rules, self._own_addresses)
+        for keys in slices(list(self._table.records)):
+            self._commit(self._table.review(keys, time.time()))
             await asyncio.sleep(0)

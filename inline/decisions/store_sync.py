@@ -14,7 +14,7 @@ from inline.decisions.model import Key
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.record import Record
 from inline.decisions.store import Position, Store, StoreError, Transaction
-from inline.decisions.table import Changes, Ledger
+from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
 from inline.tasks import Complaints, log
 
@@ -46,10 +46,10 @@ class Keeper:
 class StoreKeeper(Keeper):
     """While the store fails, decisions stay in force from memory, and are saved once it works again."""
 
-    def __init__(self, state_dir: Path, ledger: Ledger) -> None:
+    def __init__(self, state_dir: Path, table: DecisionTable) -> None:
         super().__init__("decision store")
         self.store = Store(state_dir, partial(log.warning, "%s"), patience=2)
-        self._ledger = ledger
+        self._table = table
         self._position: Position | None = None
         self._unsaved: dict[Key, Record] = {}
         self._undeleted: dict[Key, Record] = {}
@@ -86,7 +86,7 @@ class StoreKeeper(Keeper):
                 if waiting.get(record.decision.key) is record:
                     del waiting[record.decision.key]
         if not continuous and self._position:
-            self._unsaved = dict(self._ledger.records)
+            self._unsaved = dict(self._table.records)
             self.wanted.set()
         self._position = position
         return news

@@ -26,7 +26,7 @@ class Changes:
     forgotten: dict[Key, Record] = field(default_factory=dict)
 
 
-class Ledger:
+class DecisionTable:
     def __init__(self, rules: Rules, own_addresses: Iterable[Prefix] = ()) -> None:
         self.index = DecisionIndex(rules)
         self.records: dict[Key, Record] = {}

@@ -6,12 +6,12 @@ from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.dns.guard import DnsGuard
-from inline.engine.events import PROVEN_CLIENT, Event, News
+from inline.engine.events import PROVEN_CLIENT, Event, PeerUpdate
 from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
 from inline.engine.tcp.guard import TcpGuard
-from inline.metrics import Reading, counter
+from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.wire.address import ALL, full_length
 from inline.wire.fast import FastReader
@@ -27,7 +27,7 @@ VERDICT_COUNTS: Final = counter(
     "verdict",
     "reason",
 )
-MAX_NEWS: Final = 2048
+MAX_PEER_UPDATES: Final = 2048
 MAX_OUTCOMES: Final = 256
 
 
@@ -54,7 +54,7 @@ class Engine:
         self._blocked = AddressSet([])
         self._block = BLOCKED.dropped
         self._counts = column(MAX_OUTCOMES)
-        self._news: list[News] = []
+        self._peer_updates: list[PeerUpdate] = []
         self._has_failed = False
         self.apply(rules)
 
@@ -97,20 +97,20 @@ class Engine:
         """Call ten times a second, with a `now` that never goes back."""
         self._dns.tick(now)
         self._tcp.tick(now)
-        for news in self.journal.take_news():
+        for news in self.journal.take_peer_updates():
             if news.topic == PROVEN_CLIENT:  # in replay one engine has both guards
-                self._dns.hear(news, now)
-            if len(self._news) < MAX_NEWS:
-                self._news.append(news)
+                self._dns.receive(news, now)
+            if len(self._peer_updates) < MAX_PEER_UPDATES:
+                self._peer_updates.append(news)
 
-    def take_news(self) -> list[News]:
-        news, self._news = self._news + self.journal.take_news(), []
+    def take_peer_updates(self) -> list[PeerUpdate]:
+        news, self._peer_updates = self._peer_updates + self.journal.take_peer_updates(), []
         return news
 
-    def hear(self, news: News, now: i64) -> None:
+    def receive(self, news: PeerUpdate, now: i64) -> None:
         """Take in what another worker announced."""
-        self._dns.hear(news, now)
-        self._tcp.hear(news, now)
+        self._dns.receive(news, now)
+        self._tcp.receive(news, now)
 
     def charge(self, ipset: str, member: str, packets: int, now: int) -> None:
         """Debit the packets that the kernel dropped under one of our orders."""
@@ -121,12 +121,12 @@ class Engine:
         """How many packets were to or from a protected service."""
         return self._dns.matched + self._tcp.matched
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         verdicts = [
-            VERDICT_COUNTS.reading(self._counts[each.index], VERDICTS[each.verdict], each.reason or "")
+            VERDICT_COUNTS.sample(self._counts[each.index], VERDICTS[each.verdict], each.reason or "")
             for each in OUTCOMES
         ]
-        return verdicts + self._dns.readings() + self._tcp.readings()
+        return verdicts + self._dns.metrics() + self._tcp.metrics()
 
     def _judge(self, data: bytes, start: i64, end: i64, now: i64) -> Outcome:
         packet = self.packet
@@ -153,7 +153,7 @@ class Engine:
         key = mix_address(self.context.seed ^ 1, source)
         self.journal.history.note(key, source, full_length(source), self._block, "", 0, 0, now)
         if self.journal.explaining:
-            self.journal.say("the source is on the block list, and not on the allow list")
+            self.journal.trace("the source is on the block list, and not on the allow list")
         return True
 
     def _fault(self, error: Exception, now: i64) -> Outcome:

@@ -28,14 +28,14 @@ class Episode(NamedTuple):
     enforced: bool  # false under report-only
 
 
-class News(NamedTuple):
+class PeerUpdate(NamedTuple):
     """Something that one worker learnt and every other worker should hear."""
 
     topic: str
     values: tuple[int, ...]
 
 
-class Order(NamedTuple):
+class SetUpdate(NamedTuple):
     """A request to put a member in an ipset. It lapses by itself, so a dead Inline leaves nothing on."""
 
     ipset: str

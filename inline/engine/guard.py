@@ -5,10 +5,10 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.events import News
+from inline.engine.events import PeerUpdate
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.metrics import Reading
+from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.wire.address import Address
 from inline.wire.packet import Packet, Reader
@@ -75,8 +75,8 @@ class Guard:
     def tick(self, now: i64) -> None:
         """Do a bounded amount of timed work. Called ten times a second; a gap can be any length."""
 
-    def hear(self, news: News, now: i64) -> None:
+    def receive(self, news: PeerUpdate, now: i64) -> None:
         """Take in what another guard announced. Unknown topics are ignored."""
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         return []

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
-from inline.engine.events import Event, News, Order
+from inline.engine.events import Event, PeerUpdate, SetUpdate
 from inline.engine.history import History
 from inline.engine.outcome import Reason
 from inline.wire.address import Address
@@ -30,13 +30,13 @@ class Journal:
         self.history = History()
         self.meter: Meter | None = None
         self.attacks: dict[tuple[str, str], Event] = {}  # under way, by kind and target
-        self.explaining = False  # check this before building the text for `say`
+        self.explaining = False  # check this before building the text for `trace`
         self.steps: list[str] = []
         self._events: list[Event] = []
-        self._news: list[News] = []
-        self._orders: list[Order] = []
+        self._peer_updates: list[PeerUpdate] = []
+        self._orders: list[SetUpdate] = []
 
-    def say(self, step: str) -> None:
+    def trace(self, step: str) -> None:
         """Add a line to the explanation, if one is wanted. Test `explaining` before formatting a line."""
         if self.explaining:
             self.steps.append(step)
@@ -54,14 +54,14 @@ class Journal:
         if self.attacks.pop((kind, target), None) is not None:
             self.record(Event(now, "attack_ended", kind, target, detail))
 
-    def has_room_for_news(self) -> bool:
-        return len(self._news) < MAX_UNCOLLECTED
+    def has_room_for_peers(self) -> bool:
+        return len(self._peer_updates) < MAX_UNCOLLECTED
 
-    def announce(self, news: News) -> None:
-        if self.has_room_for_news():
-            self._news.append(news)
+    def announce(self, news: PeerUpdate) -> None:
+        if self.has_room_for_peers():
+            self._peer_updates.append(news)
 
-    def order(self, order: Order) -> None:
+    def order(self, order: SetUpdate) -> None:
         if len(self._orders) < MAX_UNCOLLECTED:
             self._orders.append(order)
 
@@ -73,10 +73,10 @@ class Journal:
         events, self._events = self._events, []
         return events
 
-    def take_news(self) -> list[News]:
-        news, self._news = self._news, []
+    def take_peer_updates(self) -> list[PeerUpdate]:
+        news, self._peer_updates = self._peer_updates, []
         return news
 
-    def take_orders(self) -> list[Order]:
+    def take_set_updates(self) -> list[SetUpdate]:
         orders, self._orders = self._orders, []
         return orders

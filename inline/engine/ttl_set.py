@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.table import ABSENT, Table, column
-from inline.metrics import Reading, table_readings
+from inline.metrics import MetricSample, table_metrics
 
 # A flood can add keys at will, so those that have proved useful are kept in a lane that it cannot flush.
 NEW: Final = 0
@@ -13,7 +13,7 @@ VALUED: Final = 1
 
 
 @final
-class Memory:
+class TtlSet:
     def __init__(self, name: str, capacity: i64, lifetime_ns: i64) -> None:
         self._name = name
         self._lifetime = lifetime_ns
@@ -51,8 +51,8 @@ class Memory:
         if slot != ABSENT:
             self._table.remove(slot)
 
-    def readings(self) -> list[Reading]:
-        return table_readings(self._name, self._table.size, self._capacity, self._evictions)
+    def metrics(self) -> list[MetricSample]:
+        return table_metrics(self._name, self._table.size, self._capacity, self._evictions)
 
     def _make_room(self, now: i64) -> None:
         table = self._table

@@ -18,7 +18,7 @@ def _is_cut_in_header(packet: Packet) -> bool:
 
 
 @final
-class Census:
+class Counts:
     def __init__(self, rules: Rules, reader: Reader) -> None:
         self.queries: i64 = 0
         self.responses: i64 = 0

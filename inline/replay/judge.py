@@ -9,7 +9,7 @@ from inline.engine.engine import Engine
 from inline.engine.events import Event
 from inline.engine.outcome import ACCEPTED, DROP, OUTCOMES, SLIP, Outcome
 from inline.engine.table import column
-from inline.replay.counts import Census
+from inline.replay.counts import Counts
 from inline.replay.handshakes import Handshakes, drops_syn
 from inline.rules import Rules
 from inline.units import SECOND
@@ -41,7 +41,7 @@ class Observer:
 class Judge:
     def __init__(self, rules: Rules, parser: str, seed: int, observers: list[Observer]) -> None:
         self.engine = Engine(rules, seed=seed, parser=parser)
-        self.census = Census(rules, self.engine.reader)
+        self.census = Counts(rules, self.engine.reader)
         self.outcomes = column(len(OUTCOMES))  # frames with each
         self.sizes = column(len(OUTCOMES))  # their bytes on the wire
         self.kinds = column(KINDS)
@@ -86,7 +86,7 @@ class Judge:
         journal = self.engine.journal
         if journal.is_urgent():
             self.events.extend(journal.take_events()[: MAX_EVENTS - len(self.events)])
-            journal.take_orders()  # there is no kernel to obey them
+            journal.take_set_updates()  # there is no kernel to obey them
 
     def _judge_datagram(self, frame: Frame) -> Outcome:
         engine = self.engine
@@ -128,7 +128,7 @@ class Judge:
 
     def _tick(self, now: i64) -> None:
         self.engine.tick(now)
-        self.engine.take_news()  # there is no other worker to hear it
+        self.engine.take_peer_updates()  # there is no other worker to hear it
         self.collect_events()
         for observer in self._observers:
             observer.ticked(now)

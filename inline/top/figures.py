@@ -17,7 +17,7 @@ RECENT_SAMPLES = 5
 LISTED = 50
 
 
-class Watch:
+class Figures:
     def __init__(self) -> None:
         self.status: Json = {}
         self.history: dict[str, deque[float]] = {fate: deque(maxlen=HISTORY) for fate in FATES}

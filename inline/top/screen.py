@@ -9,7 +9,7 @@ from rich.text import Text
 
 from inline.cli._render import duration
 from inline.text import printable
-from inline.top.figures import FATES, Json, Watch, totals
+from inline.top.figures import FATES, Figures, Json, totals
 
 STYLES = {"accept": "green", "slip": "yellow", "drop": "red", "unjudged": "magenta"}
 BARS = " ▁▂▃▄▅▆▇█"
@@ -20,11 +20,11 @@ MAX_INCIDENTS = 4
 MAX_REASONS = 4
 
 
-def frame(watch: Watch, width: int, height: int, now: float, unicode: bool = True) -> RenderableType:
+def frame(figures: Figures, width: int, height: int, now: float, unicode: bool = True) -> RenderableType:
     """Fits `height` lines, if the fixed part does."""
-    status = watch.status
+    status = figures.status
     lines = [_heading(status), *_alarms(status), Text()]
-    lines += [*_verdicts(watch, width, BARS if unicode else PLAIN_BARS), *_reasons(watch), Text()]
+    lines += [*_verdicts(figures, width, BARS if unicode else PLAIN_BARS), *_reasons(figures), Text()]
     lines += [*_incidents(status, now), Text()]
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis" if unicode else "crop"
@@ -32,7 +32,7 @@ def frame(watch: Watch, width: int, height: int, now: float, unicode: bool = Tru
     episodes = status["heaviest"][: max(0, (spare - 2) // 2)]
     limited: list[RenderableType] = [_limited(episodes, unicode), Text()] if episodes else []
     rows = spare - (len(episodes) + 2 if episodes else 0)
-    return Group(*lines, *limited, _talkers(watch, rows, unicode))
+    return Group(*lines, *limited, _talkers(figures, rows, unicode))
 
 
 def _heading(status: Json) -> Text:
@@ -58,24 +58,24 @@ def _alarms(status: Json) -> Iterator[Text]:
         yield Text("; ".join(alarms), "bold red")
 
 
-def _verdicts(watch: Watch, width: int, bars: str) -> Iterator[Text]:
+def _verdicts(figures: Figures, width: int, bars: str) -> Iterator[Text]:
     """The four graphs share a scale, so that they can be compared."""
     columns = max(1, width - FIGURES_WIDTH)
-    recent = {fate: list(watch.history[fate])[-columns:] for fate in FATES}
+    recent = {fate: list(figures.history[fate])[-columns:] for fate in FATES}
     highest = max(max(rates) for rates in recent.values())
     yield Text(f"{'Packets':10}{'a second':>10}{'in all':>16}  peak {highest:,.0f}/s", "bold")
-    for fate, count in totals(watch.status).items():
+    for fate, count in totals(figures.status).items():
         graph = "".join(bars[math.ceil(rate / (highest or 1) * (len(bars) - 1))] for rate in recent[fate])
         yield Text.assemble(
             (f"{fate:10}", STYLES[fate]), f"{recent[fate][-1]:>10,.0f}{count:>16,}  ", (graph, STYLES[fate])
         )
 
 
-def _reasons(watch: Watch) -> Iterator[Text]:
-    counts = watch.status["reasons"]
-    busiest = sorted(counts, key=lambda reason: (-watch.reason_rates.get(reason, 0), -counts[reason]))
+def _reasons(figures: Figures) -> Iterator[Text]:
+    counts = figures.status["reasons"]
+    busiest = sorted(counts, key=lambda reason: (-figures.reason_rates.get(reason, 0), -counts[reason]))
     for reason in busiest[:MAX_REASONS]:
-        rate = f"{watch.reason_rates[reason]:,.0f}" if reason in watch.reason_rates else ""
+        rate = f"{figures.reason_rates[reason]:,.0f}" if reason in figures.reason_rates else ""
         label = "by reason" if reason == busiest[0] else ""
         yield Text(f"{label:10}{rate:>10}{counts[reason]:>16,}  {reason}", "dim")
 
@@ -113,8 +113,8 @@ def _limited(episodes: list[Json], unicode: bool) -> Table:
     )
 
 
-def _talkers(watch: Watch, count: int, unicode: bool) -> RenderableType:
-    rankings = {title: shares[:count] for name, title in TITLES.items() if (shares := watch.shares(name))}
+def _talkers(figures: Figures, count: int, unicode: bool) -> RenderableType:
+    rankings = {title: shares[:count] for name, title in TITLES.items() if (shares := figures.shares(name))}
     if not rankings:
         return Text("No packet was queued lately.", "dim")
     rows: list[list[str]] = [[] for _ in range(max(map(len, rankings.values())))]

@@ -17,30 +17,30 @@ from rich.text import Text
 
 from inline.daemon.control_client import ask
 from inline.errors import InlineError
-from inline.top.figures import Watch
+from inline.top.figures import Figures
 from inline.top.screen import frame
 
 QUIT_KEYS = frozenset(b"qQ\x04")
 LINES_WITHOUT_A_SCREEN = 40
 
 
-def read(watch: Watch, state_dir: Path) -> None:
+def read(figures: Figures, state_dir: Path) -> None:
     sample = ask(state_dir, "sample")
-    watch.update(ask(state_dir, "status"), sample, time.monotonic())
+    figures.update(ask(state_dir, "status"), sample, time.monotonic())
 
 
-def snapshot(state_dir: Path, interval: float) -> Watch:
+def snapshot(state_dir: Path, interval: float) -> Figures:
     """Two readings, since a rate is their difference."""
-    watch, started = Watch(), time.monotonic()
-    read(watch, state_dir)
+    figures, started = Figures(), time.monotonic()
+    read(figures, state_dir)
     time.sleep(max(0, started + interval - time.monotonic()))
-    read(watch, state_dir)
-    return watch
+    read(figures, state_dir)
+    return figures
 
 
 class View:
-    def __init__(self, watch: Watch, is_live: bool) -> None:
-        self.watch = watch
+    def __init__(self, figures: Figures, is_live: bool) -> None:
+        self.figures = figures
         self.trouble = ""
         self._is_live = is_live
 
@@ -49,13 +49,13 @@ class View:
             yield Text(f"{self.trouble}. Trying again; q quits.", "bold red")
             return
         height = console.height if self._is_live else LINES_WITHOUT_A_SCREEN
-        yield frame(self.watch, options.max_width, height, time.time(), not options.ascii_only)
+        yield frame(self.figures, options.max_width, height, time.time(), not options.ascii_only)
 
 
 def follow(state_dir: Path, interval: float, console: Console) -> None:
     """Redraw until the user quits. A daemon that restarts is waited for."""
-    view = View(Watch(), is_live=True)
-    read(view.watch, state_dir)
+    view = View(Figures(), is_live=True)
+    read(view.figures, state_dir)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -66,7 +66,7 @@ def follow(state_dir: Path, interval: float, console: Console) -> None:
         while not _quits(keyboard, due):
             due = time.monotonic() + interval
             try:
-                read(view.watch, state_dir)
+                read(view.figures, state_dir)
                 view.trouble = ""
             except InlineError as error:
                 view.trouble = str(error)

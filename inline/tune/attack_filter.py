@@ -8,7 +8,7 @@ from inline.capture.frame import DATAGRAM, Frame
 from inline.engine.engine import BLOCKED, Engine
 from inline.engine.guard import TO_SERVER, port_map
 from inline.engine.outcome import ACCEPT, Outcome
-from inline.engine.ttl_set import Memory
+from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.rules import Rules
 from inline.tune.limits import ERRORS, LARGE_ANSWERS
@@ -25,7 +25,7 @@ ANSWER_NS: Final = 5 * SECOND
 
 
 @final
-class Sieve:
+class AttackFilter:
     def __init__(self, suspects: list[Suspect], rules: Rules) -> None:
         self.is_empty = not suspects
         self._dns_prefixes = Prefixes(rules, "dns")
@@ -112,7 +112,7 @@ class Score:
 class Trial(Observer):
     """How much of an attack some rules stop. With an empty sieve, everything counts as the attack."""
 
-    def __init__(self, sieve: Sieve, rules: Rules) -> None:
+    def __init__(self, sieve: AttackFilter, rules: Rules) -> None:
         self.responses = Score()
         self.queries = Score()
         self.syns = Score()
@@ -121,7 +121,7 @@ class Trial(Observer):
         self._engine: Engine | None = None
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
-        self._stopped_queries = Memory("stopped_queries", STOPPED_QUERIES, ANSWER_NS)
+        self._stopped_queries = TtlSet("stopped_queries", STOPPED_QUERIES, ANSWER_NS)
 
     def start(self, engine: Engine) -> None:
         self._engine = engine

@@ -12,7 +12,7 @@ from inline.replay.judge import Judge, Observer
 from inline.replay.summary import Summary, summarise
 from inline.rules import Rules
 from inline.text import printable
-from inline.tune.attack_filter import Sieve
+from inline.tune.attack_filter import AttackFilter
 from inline.tune.survey import Survey
 from inline.tune.suspects import Suspect, arm, suspects_in, threshold
 
@@ -37,7 +37,7 @@ class Passes:
 
     def replay(self, rules: Rules, observers: list[Observer], without: Sequence[Suspect] = ()) -> Summary:
         self._count += 1
-        sieve = Sieve(list(without), rules)
+        sieve = AttackFilter(list(without), rules)
         with closing(Captures(self._paths)) as captures:
             traffic, judge = Traffic(captures), Judge(rules, "fast", 0, observers)
             for _, ready in traffic.rounds():

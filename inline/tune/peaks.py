@@ -47,7 +47,7 @@ class Run:
 
 
 @final
-class Gauge:
+class Peaks:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.readings = 0

@@ -9,7 +9,7 @@ from inline.engine.engine import Engine
 from inline.engine.guard import TO_SERVER, port_map
 from inline.engine.journal import Meter
 from inline.engine.outcome import Outcome, Reason
-from inline.engine.ttl_set import Memory
+from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.rules import Rules
 from inline.tune.limits import (
@@ -21,7 +21,7 @@ from inline.tune.limits import (
     places,
     with_values,
 )
-from inline.tune.peaks import Gauge
+from inline.tune.peaks import Peaks
 from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address
@@ -51,7 +51,7 @@ class Prefixes:
 
 @final
 class _Meter(Meter):
-    def __init__(self, gauges: list[Gauge], rules: Rules) -> None:
+    def __init__(self, gauges: list[Peaks], rules: Rules) -> None:
         self._gauges = gauges
         self._is_service = [gauge.place.limit.scope == "service" for gauge in gauges]
         self._prefixes = [Prefixes(rules, gauge.place.limit.table) for gauge in gauges]
@@ -70,14 +70,14 @@ class Survey(Observer):
     """Replay with `rules`, which limit nothing, and then read the gauges."""
 
     def __init__(self, rules: Rules) -> None:
-        self.fitted = [Gauge(place) for place in places(rules)]
+        self.fitted = [Peaks(place) for place in places(rules)]
         self.rules = with_values(
             rules, {gauge.place: BEYOND_REACH + index for index, gauge in enumerate(self.fitted)}
         )
-        self._large = Gauge(Place(LARGE_ANSWERS))
-        self._errors = Gauge(Place(ERRORS))
-        self._unanswered = Gauge(Place(UNANSWERED))
-        self._unfinished = Gauge(Place(UNFINISHED))
+        self._large = Peaks(Place(LARGE_ANSWERS))
+        self._errors = Peaks(Place(ERRORS))
+        self._unanswered = Peaks(Place(UNANSWERED))
+        self._unfinished = Peaks(Place(UNFINISHED))
         self.gauges = [*self.fitted, self._large, self._errors, self._unanswered, self._unfinished]
         self.engine: Engine | None = None
         self.queries = 0
@@ -87,7 +87,7 @@ class Survey(Observer):
         self.seconds = 0  # in which a protected service had any traffic
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
-        self._handshakes = Memory("handshakes", HANDSHAKES, HANDSHAKE_NS)
+        self._handshakes = TtlSet("handshakes", HANDSHAKES, HANDSHAKE_NS)
         self._second: i64 = -1
         self._large_now: i64 = 0
         self._errors_now: i64 = 0

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from inline.tune.limits import UNANSWERED, UNFINISHED, Limit
-from inline.tune.peaks import LEADERS, Gauge
+from inline.tune.peaks import LEADERS, Peaks
 from inline.tune.survey import Survey
 from inline.wire.address import Address
 
@@ -47,7 +47,7 @@ class Attack(NamedTuple):
     last: int
 
 
-def threshold(gauge: Gauge, survey: Survey) -> int:
+def threshold(gauge: Peaks, survey: Survey) -> int:
     """The rate from which this gauge's traffic looks like an attack, or 0 if none of it does."""
     limit, peak = gauge.place.limit, gauge.peak()
     if not 0 < limit.suspicious <= peak:
@@ -60,7 +60,7 @@ def threshold(gauge: Gauge, survey: Survey) -> int:
     return _gap(gauge)
 
 
-def _share(gauge: Gauge, survey: Survey) -> float:
+def _share(gauge: Peaks, survey: Survey) -> float:
     if gauge.place.limit is UNFINISHED:
         return 1 - survey.finished / survey.connections
     if gauge.place.limit is UNANSWERED:
@@ -69,7 +69,7 @@ def _share(gauge: Gauge, survey: Survey) -> float:
     return gauge.readings / max(1, survey.responses)
 
 
-def _gap(gauge: Gauge) -> int:
+def _gap(gauge: Peaks) -> int:
     """For an attack that lasts for most of the capture: a cliff between some prefixes and the rest."""
     limit, rates = gauge.place.limit, [int(peak.rate) for peak in gauge.leaders()]
     if len(rates) < LEADERS:
@@ -82,7 +82,7 @@ def _gap(gauge: Gauge) -> int:
     return 0
 
 
-def arm(gauge: Gauge, level: int) -> None:
+def arm(gauge: Peaks, level: int) -> None:
     gauge.threshold = level
     gauge.least_volume = LASTING * max(level, 2 * gauge.place.limit.suspicious)
 

@@ -12,10 +12,10 @@ from inline.rules import Rules
 from inline.rules.dns import MAX_ACCOUNTS, MAX_BYTE_RATE, MAX_RATE, DnsRules, SlipBy
 from inline.rules.tcp import TcpRules
 from inline.rules.values import IPNetwork
-from inline.tune.attack_filter import Sieve, Trial
+from inline.tune.attack_filter import AttackFilter, Trial
 from inline.tune.limits import LIMITS, Limit, Place, enforcing, fitted, with_values
 from inline.tune.passes import Passes, Progress
-from inline.tune.peaks import Gauge, Peak
+from inline.tune.peaks import Peak, Peaks
 from inline.tune.services import Discovery, Found, choose
 from inline.tune.survey import Survey
 from inline.tune.suspects import Attack, attacks_of
@@ -151,13 +151,13 @@ def _spared(base: Rules) -> list[Place]:
     ]
 
 
-def _fit(gauge: Gauge, survey: Survey, rules: Rules, options: Options) -> Fit:
+def _fit(gauge: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
     place, limit = gauge.place, gauge.place.limit
     if limit.key == "requests_per_second":
         # A capture can lack queries, but each response shows that there was one.
         gauge = max(
             [gauge, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
-            key=Gauge.peak,
+            key=Peaks.peak,
         )
     highest = MAX_BYTE_RATE if limit.unit == "bytes" else MAX_RATE
     written = place.written(rules)
@@ -178,7 +178,7 @@ def _table_size(survey: Survey, rules: Rules, options: Options) -> dict[tuple[st
     if not rules.dns or survey.engine is None:
         return {}
     entries = {
-        each.labels: each.value for each in survey.engine.readings() if each.metric == TABLE_ENTRIES.name
+        each.labels: each.value for each in survey.engine.metrics() if each.metric == TABLE_ENTRIES.name
     }
     size = fitted(int(entries["dns_accounts",]), options.headroom, rules.dns.max_table_size)
     return {("dns", "max_table_size"): min(size, MAX_ACCOUNTS)} if size > rules.dns.max_table_size else {}
@@ -190,7 +190,7 @@ def _defend(path: Path, passes: Passes, rules: Rules, fits: list[Fit]) -> Defenc
     suspects = passes.separate(rules, survey)[1]
 
     def trial(tried: Rules) -> Trial:
-        observer = Trial(Sieve(suspects, tried), tried)
+        observer = Trial(AttackFilter(suspects, tried), tried)
         passes.replay(enforcing(tried), [observer])
         return observer
 

@@ -23,7 +23,7 @@ from inline.rules.values import Endpoint
 from inline.web.gate.admin import Admin
 from inline.web.gate.answers import Answer, Reason, text
 from inline.web.gate.http_server import MAX_CONNECTIONS, Listener
-from inline.web.gate.state import Tallies
+from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
 from inline.web.logs.rules import LogRules
@@ -38,8 +38,8 @@ UNTRUSTED = text(403, "this address is not in http.trusted_proxies")
 
 class WebProcess:
     def __init__(self, setup: Setup) -> None:
-        self._tallies = Tallies(DecisionIndex(setup.rules), setup.http.max_table_size)
-        self._outbox = self._tallies.outbox
+        self._state = GateState(DecisionIndex(setup.rules), setup.http.max_table_size)
+        self._outbox = self._state.outbox
         self._edition = 0
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
@@ -77,28 +77,28 @@ class WebProcess:
             await asyncio.sleep(MESSAGE_SECONDS)
             if self._outbox.is_urgent or told != self._edition or time.monotonic() >= due:
                 told, due = self._edition, time.monotonic() + BEAT_SECONDS
-                tables = self._tallies.tables()
+                tables = self._state.tables()
                 for name, table in tables.items():
                     self._outbox.counts[name], table.evictions = table.evictions, 0
                 sizes = {name: len(table) for name, table in tables.items()}
                 await _send(writer, **self._outbox.take(), edition=told, tables=sizes)
 
     def _apply(self, setup: Setup) -> None:
-        tallies = self._tallies
-        tallies.index.apply(setup.rules)
+        state = self._state
+        state.index.apply(setup.rules)
         self._outbox.wants_reports, self._outbox.report_only = setup.wants_reports, setup.report_only
         self._proxies = Ranges(map(Prefix.of, setup.http.trusted_proxies))
-        self._gate, self._admin = Gate(setup, tallies), Admin(setup, tallies)
-        self._log_rules = LogRules(setup.http, tallies.index, tallies.rule_hits, self._outbox.counts)
+        self._gate, self._admin = Gate(setup, state), Admin(setup, state)
+        self._log_rules = LogRules(setup.http, state.index, state.rule_hits, self._outbox.counts)
 
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
         for decision in removed:
-            self._tallies.index.remove(decision)
+            self._state.index.remove(decision)
         for decision in added:
-            self._tallies.index.add(decision)
+            self._state.index.add(decision)
             # The decision now does the refusing, and the client starts afresh when it ends.
-            if decision.type.refuses and self._tallies.failures:
-                self._tallies.failures.forget(decision.subject)
+            if decision.type.refuses and self._state.failures:
+                self._state.failures.forget(decision.subject)
 
     async def _listen(self) -> None:
         gate = Listener(lambda request: self._gate.answer(request, time.time()), self._admit)

@@ -18,7 +18,7 @@ from inline.web.gate.admin import liftable
 from inline.web.logs.ban_log import BanLog
 from inline.web.outbox import Penalty
 from inline.web.settings import Setup
-from inline.web.web_socket import Accusation, Message
+from inline.web.web_socket import BanRequest, Message
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Penalties:
             if client := self._client(address):
                 await self._decisions.remove(liftable(self._decisions.about(client.address), client))
 
-    async def _impose(self, offences: list[Accusation], now: float) -> None:
+    async def _impose(self, offences: list[BanRequest], now: float) -> None:
         asked = {decision: offence for offence in offences if (decision := self._decision(offence, now))}
         # What is taken may be milder than what was asked, so it is found again by address and reason.
         causes = {(decision.address, decision.reason): offence for decision, offence in asked.items()}
@@ -71,7 +71,7 @@ class Penalties:
         if bans and self._http.ban_log:
             await self._write(bans, now)
 
-    def _decision(self, offence: Accusation, now: float) -> Decision | None:
+    def _decision(self, offence: BanRequest, now: float) -> Decision | None:
         penalty = Penalty(offence.trigger, offence.from_log, offence.decision, offence.seconds)
         if penalty not in self._permitted or not (client := self._client(offence.address)):
             return None
@@ -85,7 +85,7 @@ class Penalties:
             seen_on=_site_name(offence.host),
         )
 
-    async def _write(self, bans: list[tuple[Accusation, DecisionType]], now: float) -> None:
+    async def _write(self, bans: list[tuple[BanRequest, DecisionType]], now: float) -> None:
         try:
             await asyncio.to_thread(self._ban_log.write, bans, now)
             self.ban_log_fault = None

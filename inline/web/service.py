@@ -9,7 +9,7 @@ from typing import Any
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError
-from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Reading
+from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
 from inline.rules import Rules
 from inline.web import metrics
 from inline.web.gate.answers import Reason
@@ -62,8 +62,8 @@ class WebService:
         if layer:
             await layer.stop()
 
-    def readings(self) -> list[Reading]:
-        return self._layer.readings() if self._layer else []
+    def metrics(self) -> list[MetricSample]:
+        return self._layer.metrics() if self._layer else []
 
     def status(self) -> dict[str, Any]:
         return self._layer.status() if self._layer else {}
@@ -136,31 +136,28 @@ class _Layer:
             },
         }
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         counts, earned = self._counts, self._penalties.earned
         causes = [(origin, kind) for origin in (LOG, FAILED_CHALLENGE) for kind in DecisionType]
-        readings = [
-            metrics.UP.reading(int(self._is_up)),
-            metrics.RESTARTS.reading(self._restarts),
-            *(metrics.REQUESTS.reading(counts[reason], reason.value) for reason in Reason),
-            *(metrics.OFFENCES.reading(earned[origin, kind], origin, kind.value) for origin, kind in causes),
-            *(metrics.LOST.reading(counts[f"lost_{what}"], what) for what in ("offences", "reports")),
-            metrics.LOST.reading(self._penalties.unlogged, "ban_log_lines"),
-            *(TABLE_ENTRIES.reading(self._entries.get(table, 0), table) for table in TABLES),
-            *(TABLE_CAPACITY.reading(self._setup.http.max_table_size, table) for table in TABLES),
-            *(TABLE_EVICTIONS.reading(counts[table], table) for table in TABLES),
+        samples = [
+            metrics.UP.sample(int(self._is_up)),
+            metrics.RESTARTS.sample(self._restarts),
+            *(metrics.REQUESTS.sample(counts[reason], reason.value) for reason in Reason),
+            *(metrics.OFFENCES.sample(earned[origin, kind], origin, kind.value) for origin, kind in causes),
+            *(metrics.LOST.sample(counts[f"lost_{what}"], what) for what in ("offences", "reports")),
+            metrics.LOST.sample(self._penalties.unlogged, "ban_log_lines"),
+            *(TABLE_ENTRIES.sample(self._entries.get(table, 0), table) for table in TABLES),
+            *(TABLE_CAPACITY.sample(self._setup.http.max_table_size, table) for table in TABLES),
+            *(TABLE_EVICTIONS.sample(counts[table], table) for table in TABLES),
         ]
         if self._follower:
-            readings += [
-                *(
-                    metrics.LOG_LINES.reading(counts[f"{result}_lines"], result)
-                    for result in ("read", "junk")
-                ),
-                metrics.RULE_MATCHES.reading(counts["rule_matches"]),
-                metrics.LOG_BACKLOG.reading(self._follower.backlog),
-                metrics.LOG_UP.reading(int(not self._follower.problem)),
+            samples += [
+                *(metrics.LOG_LINES.sample(counts[f"{result}_lines"], result) for result in ("read", "junk")),
+                metrics.RULE_MATCHES.sample(counts["rule_matches"]),
+                metrics.LOG_BACKLOG.sample(self._follower.backlog),
+                metrics.LOG_UP.sample(int(not self._follower.problem)),
             ]
-        return readings
+        return samples
 
     @property
     def _is_up(self) -> bool:

@@ -26,7 +26,7 @@ class _Checked(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
 
-class Accusation(_Checked):
+class BanRequest(_Checked):
     trigger: Text
     from_log: bool
     decision: RuleDecision
@@ -41,7 +41,7 @@ class Accusation(_Checked):
 class Message(_Checked):
     edition: Number = 0  # how many setups the process has put into effect
     error: Text = ""  # why it cannot start
-    offences: list[Accusation] = Field([], max_length=MAX_ITEMS)
+    offences: list[BanRequest] = Field([], max_length=MAX_ITEMS)
     reports: list[tuple[Literal["ip_passed_challenge", "ip_failed_challenge"], Text, Text]] = Field(
         [], max_length=MAX_ITEMS
     )

@@ -8,15 +8,15 @@ from mypy_extensions import i64, u64
 from inline.wire.address import ALL, Address
 
 # Any two odd numbers with well-spread bits will do: these are from the golden ratio and the root of 2.
-FIRST: Final[u64] = 0x9E37_79B9_7F4A_7C15
-SECOND: Final[u64] = 0x6A09_E667_F3BC_C909
+GOLDEN_RATIO: Final[u64] = 0x9E37_79B9_7F4A_7C15
+ROOT_OF_TWO: Final[u64] = 0x6A09_E667_F3BC_C909
 
 
 def mix(state: u64, value: u64) -> u64:
     # Two rounds, because a flip of the top bit passes through one multiplication whatever the seed.
     # The masks cost nothing compiled, and keep the results the same uncompiled.
-    state = ((state ^ value) * FIRST) & ALL
-    state = ((state ^ (state >> 32)) * SECOND) & ALL
+    state = ((state ^ value) * GOLDEN_RATIO) & ALL
+    state = ((state ^ (state >> 32)) * ROOT_OF_TWO) & ALL
     return state ^ (state >> 29)
 
 

@@ -66,7 +66,7 @@ def truncated_reply(query: Packet) -> bytes:
     return _finished(out, query.version, transport)
 
 
-def husk(query: Packet) -> bytes:
+def emptied_query(query: Packet) -> bytes:
     """The query, empty and with a wrong checksum: conntrack records it, and the server's kernel drops it."""
     transport = query.transport_at - query.start
     out = BytesWriter()

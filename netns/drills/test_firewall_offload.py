@@ -4,9 +4,9 @@ from ipaddress import ip_network
 
 import pytest
 
-from inline.engine.events import Order
+from inline.engine.events import SetUpdate
 from inline.kernel.firewall import address_sets, ipset
-from inline.kernel.firewall.set_updates import MAX_OFFLOADED, OrderBook
+from inline.kernel.firewall.set_updates import MAX_OFFLOADED, SetWriter
 from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, send
@@ -22,7 +22,7 @@ RULES = "dns.requests_per_second = 5"
 @pytest.fixture
 def book(lab):
     with lab.gateway.entered():
-        yield OrderBook()
+        yield SetWriter()
 
 
 @pytest.mark.parametrize("way", ["from", "to"])
@@ -30,7 +30,7 @@ def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab
     firewall = install(lab, RULES)
     hitter, prefix, server = (each.of(version) for each in (HITTER, PREFIX, plan.SERVER))
     ipset = f"inline-dns-{way}{version}"
-    book.obey([Order(ipset, prefix, 60)])
+    book.obey([SetUpdate(ipset, prefix, 60)])
     assert lost(lab.client, lab.server, server, source=hitter, query=bytes(12), answer=bytes(12))
     assert firewall.queued()[DNS_QUEUE] == (way == "to")
 
@@ -58,7 +58,7 @@ def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_
         assert answered(lab.client, lab.server, plan.SERVER.v4)
 
     for seconds, count in [(60, 1), (60, 10), (0, 0), (60, 100)]:
-        book.obey([Order("inline-dns-from4", member, seconds)])
+        book.obey([SetUpdate("inline-dns-from4", member, seconds)])
         drop(count)
     assert book.take_counts() == [("inline-dns-from4", member, 111, 111 * 28)]
 
@@ -66,19 +66,19 @@ def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_
     drop(5)
     assert book.take_counts() == [("inline-dns-from4", member, 5, 5 * 28)]
 
-    book.obey([Order("inline-dns-from4", member, 1)])
+    book.obey([SetUpdate("inline-dns-from4", member, 1)])
     wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the entry to lapse")
-    book.obey([Order("inline-dns-from4", member, 60)])
+    book.obey([SetUpdate("inline-dns-from4", member, 60)])
     drop(7)
     assert book.take_counts() == [("inline-dns-from4", member, 7, 7 * 28)]
 
 
 def test_orders_for_an_absent_or_a_full_set_are_let_go(lab, book):
-    book.obey([Order("inline-dns-to4", PREFIX.v4, 60)])
+    book.obey([SetUpdate("inline-dns-to4", PREFIX.v4, 60)])
     assert not ipset.existing()
     install(lab, RULES)
     hosts = ip_network(plan.SILENT.v4)
-    book.obey([Order("inline-dns-to4", str(hosts[n]), 60) for n in range(MAX_OFFLOADED + 10)])
+    book.obey([SetUpdate("inline-dns-to4", str(hosts[n]), 60) for n in range(MAX_OFFLOADED + 10)])
     assert ipset.sizes()["inline-dns-to4"] == MAX_OFFLOADED
 
 

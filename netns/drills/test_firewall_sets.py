@@ -34,7 +34,7 @@ def test_a_block_covers_forwarded_and_local_traffic_until_it_is_removed(lab, ver
     assert lost(lab.client, lab.server, server, source=stranger)
     assert lost(lab.client, lab.gateway, local, source=stranger, port=7)
     assert answered(lab.client, lab.server, server)
-    assert [reading[1:] for reading in firewall.readings()] == [(("drop",), 2)]
+    assert [sample[1:] for sample in firewall.metrics()] == [(("drop",), 2)]
     assert address_sets.remove("block", [ip_network(stranger)])
     assert answered(lab.client, lab.server, server, source=stranger)
 
@@ -70,7 +70,7 @@ def test_under_report_only_a_block_is_counted_and_not_enforced(lab):
     firewall = install(lab, "decisions.report_only = true")
     address_sets.add("block", entry(plan.CLIENT.v4))
     assert answered(lab.client, lab.server, plan.SERVER.v4)
-    assert [reading[1:] for reading in firewall.readings()] == [(("report",), 1)]
+    assert [sample[1:] for sample in firewall.metrics()] == [(("report",), 1)]
     install(lab, "report_only = true\ndecisions.report_only = false")
     assert lost(lab.client, lab.server, plan.SERVER.v4)
 

@@ -92,7 +92,7 @@ def test_state_dir_is_found_in_a_broken_file(tmp_path, text):
 
 def scrape(request, idle_clients=0):
     async def gather():
-        return [TABLE_EVICTIONS.reading(3, 'a"b')]
+        return [TABLE_EVICTIONS.sample(3, 'a"b')]
 
     async def main():
         with socket.create_server(("127.0.0.1", 0)) as probe:

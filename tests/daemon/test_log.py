@@ -21,7 +21,7 @@ def written(path, records):
 
 def test_flood_of_lines_is_cut_counted_and_crowds_out_nobody_else(tmp_path):
     flood = [record("attack", 0)] * (BURST_LINES + 300)
-    lines = written(tmp_path / "log", [*flood, record("crash", 0, "inline.crew"), record("later", 1)])
+    lines = written(tmp_path / "log", [*flood, record("crash", 0, "inline.pool"), record("later", 1)])
     assert lines[BURST_LINES - 1 :] == [
         "1970-01-01T00:00:00Z warning: attack",
         "1970-01-01T00:00:00Z warning: crash",

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from inline.daemon import reload
-from inline.daemon.edition import Overrides, read_edition
+from inline.daemon.edition import Overrides, load_rules_file
 from inline.daemon.systemd import Notifier
 from inline.errors import BadInputError, InlineError
 
@@ -21,7 +21,7 @@ class Gateway:
         self.now = 0
         self.applied = []
         file.write_text("dns.responses_per_second = 1")
-        self.book = reload.Rulebook(read_edition(file, overrides), overrides, self._apply, Notifier({}))
+        self.book = reload.Reloader(load_rules_file(file, overrides), overrides, self._apply, Notifier({}))
 
     async def _apply(self, rules, *, going_back):
         self.applied.append(rules.dns.responses_per_second)
@@ -38,7 +38,7 @@ class Gateway:
 
     @property
     def limit(self):
-        return self.book.edition.rules.dns.responses_per_second
+        return self.book.loaded.rules.dns.responses_per_second
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_reload_that_fails_halfway_is_rolled_back(gateway):
 def test_command_line_holds_across_a_reload(tmp_path):
     gateway = Gateway(tmp_path / "rules.toml", Overrides(OVERRIDES.servers, report_only=True))
     gateway.reload(2, "dns.report_only = false\ngateway.fail_open = false")
-    rules = gateway.book.edition.rules
+    rules = gateway.book.loaded.rules
     assert rules.only_reports(rules.dns) and rules.gateway.fail_open
     assert rules.gateway.servers == OVERRIDES.servers
 

@@ -2,10 +2,10 @@
 
 from random import Random
 
-from inline.daemon.incidents import Incidents
+from inline.daemon.incidents import OpenEvents
 from inline.daemon.losses import Odometer, Shortfall
 from inline.daemon.rates import Rates
-from inline.daemon.stats import Ledger
+from inline.daemon.stats import WorkerMetrics
 from inline.daemon.turns import Turns
 from inline.engine.events import Event
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
@@ -14,25 +14,25 @@ from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
 def test_workers_readings_are_summed_or_the_highest_is_taken(monkeypatch):
     mode = Metric("mode", "gauge", "", (), "max")
     monkeypatch.setitem(METRICS, mode.name, mode)
-    ledger = Ledger()
-    ledger.update("dns-0", [TABLE_ENTRIES.reading(5, "a"), mode.reading(2)])
-    ledger.update("dns-1", [TABLE_ENTRIES.reading(7, "a"), TABLE_ENTRIES.reading(1, "b"), mode.reading(1)])
-    assert set(ledger.readings()) == {
-        TABLE_ENTRIES.reading(12, "a"),
-        TABLE_ENTRIES.reading(1, "b"),
-        mode.reading(2),
+    metrics = WorkerMetrics()
+    metrics.update("dns-0", [TABLE_ENTRIES.sample(5, "a"), mode.sample(2)])
+    metrics.update("dns-1", [TABLE_ENTRIES.sample(7, "a"), TABLE_ENTRIES.sample(1, "b"), mode.sample(1)])
+    assert set(metrics.metrics()) == {
+        TABLE_ENTRIES.sample(12, "a"),
+        TABLE_ENTRIES.sample(1, "b"),
+        mode.sample(2),
     }
 
 
 def test_counters_outlive_their_worker_and_gauges_do_not():
-    ledger = Ledger()
+    metrics = WorkerMetrics()
     for _ in range(3):
-        ledger.update("dns-0", [TABLE_ENTRIES.reading(5, "a"), TABLE_EVICTIONS.reading(10, "a")])
-        ledger.retire("dns-0")
-    ledger.retire("dns-0")
-    assert ledger.readings() == [TABLE_EVICTIONS.reading(30, "a")]
-    ledger.update("dns-0", [TABLE_EVICTIONS.reading(1, "a")])
-    assert ledger.readings() == [TABLE_EVICTIONS.reading(31, "a")]
+        metrics.update("dns-0", [TABLE_ENTRIES.sample(5, "a"), TABLE_EVICTIONS.sample(10, "a")])
+        metrics.retire("dns-0")
+    metrics.retire("dns-0")
+    assert metrics.metrics() == [TABLE_EVICTIONS.sample(30, "a")]
+    metrics.update("dns-0", [TABLE_EVICTIONS.sample(1, "a")])
+    assert metrics.metrics() == [TABLE_EVICTIONS.sample(31, "a")]
 
 
 def test_counters_left_by_an_earlier_daemon_and_flushed_counters_are_no_loss():
@@ -83,7 +83,7 @@ ENDED = STARTED._replace(what="attack_ended")
 
 
 def test_attack_starts_with_the_first_worker_and_ends_with_the_last():
-    incidents = Incidents()
+    incidents = OpenEvents()
     assert [incidents.hear(worker, STARTED) for worker in ("tcp-0", "tcp-1")] == [True, False]
     assert not incidents.hear("tcp-0", ENDED)
     assert incidents.attacks() == [STARTED]
@@ -92,7 +92,7 @@ def test_attack_starts_with_the_first_worker_and_ends_with_the_last():
 
 
 def test_what_only_a_dead_worker_knew_ends_with_it():
-    incidents = Incidents()
+    incidents = OpenEvents()
     incidents.hear("tcp-0", STARTED)
     incidents.hear("tcp-1", STARTED)
     incidents.hear("tcp-0", Event(2, "defence_on", "syn_retry", "", ""))
@@ -106,6 +106,6 @@ def test_longest_turn_is_remembered_for_half_a_minute_at_least():
     turns = Turns(cpu_time=1000)
     turns.end(1000 + 7_000_000, now=0)
     turns.end(1000 + 8_000_000, now=59 * 10**9)
-    assert turns.reading().value == 0.007
+    assert turns.sample().value == 0.007
     turns.end(1000 + 8_500_000, now=90 * 10**9)
-    assert turns.reading().value == 0.001
+    assert turns.sample().value == 0.001

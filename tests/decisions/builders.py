@@ -52,8 +52,8 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def reading(service, metric, *labels):
-    return next(each.value for each in service.readings() if (each.metric, each.labels) == (metric, labels))
+def metric_value(service, metric, *labels):
+    return next(each.value for each in service.metrics() if (each.metric, each.labels) == (metric, labels))
 
 
 class Ran(NamedTuple):

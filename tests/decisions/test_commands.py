@@ -187,6 +187,6 @@ def test_export_and_import_lose_nothing(decisions, list_file):
 
 
 def test_a_stored_decision_that_todays_rules_would_refuse_can_be_deleted(decisions, listed, tmp_path):
-    editor.Desk(rules_in(tmp_path / "state"), pytest.fail).add([live("block", "198.51.100.9")])
+    editor.Editor(rules_in(tmp_path / "state"), pytest.fail).add([live("block", "198.51.100.9")])
     assert listed() == ["block 198.51.100.9"]
     assert (decisions("delete", "198.51.100.9").code, listed()) == (0, [])

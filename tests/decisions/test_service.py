@@ -5,16 +5,16 @@ from contextlib import closing
 
 import pytest
 
-from inline.decisions.editor import Desk, Selection
+from inline.decisions.editor import Editor, Selection
 from inline.decisions.store import Store, Transaction
 from inline.errors import InlineError
-from tests.decisions.builders import live, reading, rules_in, serving, summary, until
+from tests.decisions.builders import live, metric_value, rules_in, serving, summary, until
 
 ME = "203.0.113.7"
 
 
 def stored(state_dir):
-    return summary(Desk(rules_in(state_dir), pytest.fail).read())
+    return summary(Editor(rules_in(state_dir), pytest.fail).read())
 
 
 def test_decisions_keep_their_expiry_across_reload_and_restart(tmp_path):
@@ -35,14 +35,14 @@ def test_decisions_keep_their_expiry_across_reload_and_restart(tmp_path):
 
 def test_subscribers_hear_of_an_operators_changes_and_of_expiry(tmp_path):
     heard = []
-    desk = Desk(rules_in(tmp_path), pytest.fail)
+    editor = Editor(rules_in(tmp_path), pytest.fail)
 
     async def story():
         async with serving(tmp_path) as service:
             service.subscribe(lambda added, removed: heard.append((summary(added), summary(removed))))
-            desk.add([live("block", ME, origin="manual")])
+            editor.add([live("block", ME, origin="manual")])
             await service.refresh()
-            desk.delete(Selection())
+            editor.delete(Selection())
             await until(lambda: len(heard) == 2)  # with no word from the command
             await service.add([live("deny", ME, 0.5)])
             await until(lambda: len(heard) == 4)
@@ -73,7 +73,7 @@ def test_a_lost_store_is_written_again_from_memory(tmp_path, mishap):
             (tmp_path / "junk").write_bytes(b"junk" * 2000 if mishap == "damaged" else b"")
             (tmp_path / "junk").replace(tmp_path / "decisions.db")
             await service.refresh()
-            assert reading(service, "inline_decision_store_repairs_total") == (mishap == "damaged")
+            assert metric_value(service, "inline_decision_store_repairs_total") == (mishap == "damaged")
 
     asyncio.run(story())
     assert stored(tmp_path) == [f"block {ME}"]
@@ -87,10 +87,10 @@ def test_decisions_hold_while_the_store_fails_and_are_saved_afterwards(tmp_path)
             await service.add([live("block", ME)])
             assert summary(service.about(ME)) == [f"block {ME}"]
             assert "decisions.db" in service.status()["store_fault"]
-            assert reading(service, "inline_decisions_unsaved") == 1
+            assert metric_value(service, "inline_decisions_unsaved") == 1
             (tmp_path / "decisions.db").rmdir()
             await until(lambda: not service.status()["unsaved"])
-            assert reading(service, "inline_decision_store_up") == 1
+            assert metric_value(service, "inline_decision_store_up") == 1
             assert stored(tmp_path) == [f"block {ME}"]
 
     asyncio.run(story())

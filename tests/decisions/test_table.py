@@ -7,7 +7,7 @@ from inline.decisions import table as ledger_module
 from inline.decisions.index import DecisionIndex
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
-from inline.decisions.table import Ledger
+from inline.decisions.table import DecisionTable
 from inline.rules.load import parse_rules
 from tests.decisions.builders import NOW, automatic, manual, summary
 
@@ -20,7 +20,7 @@ GATEWAY = [Prefix.parse(address) for address in ("192.0.2.1", "2001:db8:1::1", "
 
 
 def ledger_with(rules=RULES):
-    return Ledger(parse_rules(rules), GATEWAY)
+    return DecisionTable(parse_rules(rules), GATEWAY)
 
 
 def from_afar(decision, now=NOW):
@@ -41,46 +41,46 @@ def from_afar(decision, now=NOW):
     ],
 )
 def test_nothing_automatic_acts_against_our_own(kind, address, why):
-    ledger = ledger_with()
-    ledger.propose([automatic(kind, address)], NOW)
-    ledger.merge([from_afar(automatic(kind, address))], NOW)
-    assert (list(ledger.index), ledger.refusals) == ([], {why: 2})
+    table = ledger_with()
+    table.propose([automatic(kind, address)], NOW)
+    table.merge([from_afar(automatic(kind, address))], NOW)
+    assert (list(table.index), table.refusals) == ([], {why: 2})
 
 
 def test_an_operators_allow_stops_automatic_decisions_while_it_lasts():
-    ledger = ledger_with()
-    ledger.propose([manual("allow", "203.0.113.0/25", 10)], NOW)
-    assert not ledger.propose([automatic("block", ME)], NOW + 9).added
-    assert ledger.propose([automatic("block", ME)], NOW + 10).added
+    table = ledger_with()
+    table.propose([manual("allow", "203.0.113.0/25", 10)], NOW)
+    assert not table.propose([automatic("block", ME)], NOW + 9).added
+    assert table.propose([automatic("block", ME)], NOW + 10).added
 
 
 def test_a_client_on_loopback_is_denied_but_never_blocked():
-    ledger = ledger_with()
-    ledger.propose([automatic("block", "127.0.0.1"), automatic("block", "::/64")], NOW)
-    ledger.merge([from_afar(manual("block", "127.0.0.2"))], NOW)
-    assert summary(ledger.index) == ["deny 127.0.0.1", "deny ::/64"]
+    table = ledger_with()
+    table.propose([automatic("block", "127.0.0.1"), automatic("block", "::/64")], NOW)
+    table.merge([from_afar(manual("block", "127.0.0.2"))], NOW)
+    assert summary(table.index) == ["deny 127.0.0.1", "deny ::/64"]
 
 
 def test_only_this_gateways_operator_can_act_against_its_servers():
-    ledger = ledger_with()
-    ledger.merge([from_afar(manual("block", "198.51.100.1"))], NOW)
-    ledger.propose([manual("block", "198.51.100.2")], NOW)
-    assert summary(ledger.index) == ["block 198.51.100.2"]
+    table = ledger_with()
+    table.merge([from_afar(manual("block", "198.51.100.1"))], NOW)
+    table.propose([manual("block", "198.51.100.2")], NOW)
+    assert summary(table.index) == ["block 198.51.100.2"]
 
 
 def test_new_rules_drop_the_automatic_decisions_that_they_would_have_refused():
-    ledger = ledger_with("")
-    ledger.propose([automatic("block", each) for each in (ME, "203.0.113.200", "198.51.100.9")], NOW)
-    ledger.apply(parse_rules(RULES))
-    changes = ledger.review(list(ledger.records), NOW)
+    table = ledger_with("")
+    table.propose([automatic("block", each) for each in (ME, "203.0.113.200", "198.51.100.9")], NOW)
+    table.apply(parse_rules(RULES))
+    changes = table.review(list(table.records), NOW)
     assert summary(changes.removed.values()) == ["block 198.51.100.9", "block 203.0.113.200"]
-    assert summary(ledger.index) == [f"block {ME}"]
+    assert summary(table.index) == [f"block {ME}"]
 
 
 def test_a_repeat_renews_only_when_it_doubles_the_time_left():
-    ledger = ledger_with()
+    table = ledger_with()
     renewed = [
-        at for at in range(120) if ledger.propose([automatic("block", ME, 100, NOW + at)], NOW + at).added
+        at for at in range(120) if table.propose([automatic("block", ME, 100, NOW + at)], NOW + at).added
     ]
     assert renewed == [0, 50, 100]
 
@@ -89,52 +89,52 @@ def test_an_operator_can_shorten_a_decision_and_the_longer_never_returns():
     here, newcomer = ledger_with(), ledger_with()
     (long,) = here.propose([manual("block", ME, 1000)], NOW).written.values()
     (short,) = here.propose([manual("block", ME, 10)], NOW).written.values()
-    for ledger in (here, newcomer):
-        ledger.expire(NOW + 20)
-        ledger.merge([short, long], NOW + 20)
-        assert not list(ledger.index)
+    for table in (here, newcomer):
+        table.expire(NOW + 20)
+        table.merge([short, long], NOW + 20)
+        assert not list(table.index)
 
 
 def test_a_removal_beats_a_decision_from_a_clock_that_is_ahead():
     here, there = ledger_with(), ledger_with()
     early = from_afar(automatic("block", ME), NOW + 60)
-    for ledger in (here, there):
-        ledger.merge([early], NOW)
+    for table in (here, there):
+        table.merge([early], NOW)
     there.merge(here.withdraw([early.decision], NOW).written.values(), NOW)
     assert not list(there.index)
 
 
 def test_addresses_sessions_and_removals_are_all_swept():
-    ledger = ledger_with()
-    ledger.propose(
+    table = ledger_with()
+    table.propose(
         [automatic("deny", None, 5, session="abc"), manual("block", ME, 9), manual("deny", ME, 7)], NOW
     )
-    ledger.withdraw([manual("deny", ME)], NOW)
-    assert summary(ledger.expire(NOW + 5).removed.values()) == ["deny session abc"]
-    assert summary(ledger.expire(NOW + 9).removed.values()) == [f"block {ME}"]
-    assert not ledger.records
+    table.withdraw([manual("deny", ME)], NOW)
+    assert summary(table.expire(NOW + 5).removed.values()) == ["deny session abc"]
+    assert summary(table.expire(NOW + 9).removed.values()) == [f"block {ME}"]
+    assert not table.records
 
 
 def test_a_flood_evicts_the_oldest_automatic_decisions_and_none_of_the_operators():
-    ledger = ledger_with("decisions.max_automatic = 2")
-    ledger.propose([manual("block", ME), *(automatic("deny", f"198.18.0.{host}") for host in range(5))], NOW)
-    assert summary(ledger.index) == [f"block {ME}", "deny 198.18.0.3", "deny 198.18.0.4"]
-    assert ledger.evictions == 3
+    table = ledger_with("decisions.max_automatic = 2")
+    table.propose([manual("block", ME), *(automatic("deny", f"198.18.0.{host}") for host in range(5))], NOW)
+    assert summary(table.index) == [f"block {ME}", "deny 198.18.0.3", "deny 198.18.0.4"]
+    assert table.evictions == 3
 
 
 def test_other_gateways_cannot_add_without_end(monkeypatch):
     monkeypatch.setattr(ledger_module, "MAX_BY_OPERATORS", 2)
-    ledger = ledger_with()
-    ledger.merge([from_afar(manual("block", f"198.18.0.{host}")) for host in range(5)], NOW)
-    assert (len(ledger.records), ledger.refusals) == (2, {"full": 3})
+    table = ledger_with()
+    table.merge([from_afar(manual("block", f"198.18.0.{host}")) for host in range(5)], NOW)
+    assert (len(table.records), table.refusals) == (2, {"full": 3})
 
 
 def test_memory_stays_flat_under_a_flood():
-    ledger = ledger_with("decisions.max_automatic = 50")
+    table = ledger_with("decisions.max_automatic = 50")
     tracemalloc.start()
     try:
         for number in range(3000):
-            ledger.propose([automatic("block", Prefix(6, (1 << 125) + (number << 64), 64), 10**6)], NOW)
+            table.propose([automatic("block", Prefix(6, (1 << 125) + (number << 64), 64), 10**6)], NOW)
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from inline.engine.address_set import AddressSet
 from inline.engine.table import ABSENT, Table
-from inline.engine.ttl_set import Memory
+from inline.engine.ttl_set import TtlSet
 from inline.wire.address import address_of
 
 
@@ -35,7 +35,7 @@ def test_a_table_behaves_as_ordered_dictionaries_do():
 
 
 def test_a_flood_of_new_keys_cannot_flush_a_valued_one_but_time_can():
-    memory = Memory("test", 16, 100)
+    memory = TtlSet("test", 16, 100)
     memory.add(1, 0, valued=True)
     memory.add(2, 0)
     for key in range(10, 1000):

@@ -4,7 +4,7 @@ import pytest
 
 from inline.replay.run import replay
 from inline.tune.limits import LIMITS, Place, fitted
-from inline.tune.peaks import LEADERS, MAX_RUNS, Gauge
+from inline.tune.peaks import LEADERS, MAX_RUNS, Peaks
 from inline.wire.address import address_of
 from tests.packets import CLIENT6, nxdomain, response
 from tests.script import sec
@@ -119,7 +119,7 @@ def test_limits_are_rounded_up(peak, limit):
 
 
 def test_a_gauge_keeps_the_heaviest_of_any_number_of_prefixes():
-    gauge = Gauge(Place(LIMITS[0]))
+    gauge = Peaks(Place(LIMITS[0]))
     gauge.threshold = 1
     for number in range(20_000):
         gauge.note(address_of(number.to_bytes(4)), b"", 900 if number == 77 else 1 + number % 50, sec(number))

@@ -192,5 +192,5 @@ class Stack(ExitStack):
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def metric(self, name, *labels):
-        (value,) = [each.value for each in self.web.readings() if each[:2] == (name, labels)]
+        (value,) = [each.value for each in self.web.metrics() if each[:2] == (name, labels)]
         return value

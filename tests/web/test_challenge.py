@@ -188,7 +188,7 @@ def test_a_flood_of_clients_is_remembered_and_reported_within_bounds():
     for number in range(1000):
         door.get(ip=f"198.18.{number >> 8}.{number & 255}")
     told = door.told()
-    assert len(door.tallies.failures) == 16
+    assert len(door.state.failures) == 16
     assert (len(told["reports"]), told["counts"]["lost_reports"]) == (250, 750)
 
 

@@ -202,7 +202,7 @@ def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
 
 def test_a_bug_fails_open_but_not_on_a_protected_path(caplog):
     door = Door(PROTECTED)
-    door.tallies.index.global_lists = object()
+    door.state.index.global_lists = object()
     assert [door.says("/"), door.says("/wp-admin")] == [Reason.FAILED_OPEN, Reason.FAILED_CLOSED]
     assert caplog.text.count("a bug in Inline") == 1
 

@@ -11,7 +11,7 @@ from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
 from inline.web.gate.answers import Answer
 from inline.web.gate.http_server import Request
-from inline.web.gate.state import Tallies
+from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.settings import Setup
 
@@ -25,11 +25,11 @@ MARKUP = '<script>alert("x")</script>\'$host&'
 class Door:
     def __init__(self, toml="", secret="a secret for tests", **pages):
         rules = parse_rules(toml if "[http" in toml else f"{toml}\n[http]")
-        self.tallies = Tallies(DecisionIndex(rules), rules.http.max_table_size)
+        self.state = GateState(DecisionIndex(rules), rules.http.max_table_size)
         self.setup = Setup(rules, rules.http, secret, **pages)
-        self.tallies.outbox.wants_reports = True
-        self.tallies.outbox.report_only = self.setup.report_only
-        self.gate = Gate(self.setup, self.tallies)
+        self.state.outbox.wants_reports = True
+        self.state.outbox.report_only = self.setup.report_only
+        self.gate = Gate(self.setup, self.state)
 
     def ask(self, path="/", *, ip=HOME, host="example.test", agent="Firefox", at=0, **more):
         described = {"x_client_ip": ip, "x_requested_host": host, "x_requested_path": path}
@@ -45,7 +45,7 @@ class Door:
         return self.get(*path, **details).reason
 
     def decide(self, kind, address=HOME, origin="manual", **scope):
-        self.tallies.index.add(Decision.make(address, kind, now=NOW, seconds=60, origin=origin, **scope))
+        self.state.index.add(Decision.make(address, kind, now=NOW, seconds=60, origin=origin, **scope))
 
     def solve(self, *path, **details):
         return f"deflect_challenge3={solution_to(self.get(*path, **details).body.decode())}"
@@ -57,7 +57,7 @@ class Door:
         return header(self.guess(password, **details), "Set-Cookie").partition(";")[0]
 
     def told(self):
-        return self.tallies.outbox.take()
+        return self.state.outbox.take()
 
 
 def header(answer, name):

@@ -7,7 +7,7 @@ from scapy.layers.inet6 import IPv6
 
 from inline.wire.fast import FastReader
 from inline.wire.packet import Packet
-from inline.wire.slip import husk, truncated_reply, truncated_response
+from inline.wire.slip import emptied_query, truncated_reply, truncated_response
 from tests.packets import CLIENT, CLIENT6, SERVER, datagram, nxdomain, query, response, server_for
 
 COOKIE = bytes(range(24))
@@ -67,7 +67,10 @@ def test_a_reply_to_a_query_is_one_that_its_sender_accepts(client, cookie, echoe
 
 @both_families
 def test_a_husk_is_an_empty_query_with_a_wrong_checksum(client):
-    sound, made = datagram(client, server_for(client), b"", 40000, 53), husk(read(query(client=client)))
+    sound, made = (
+        datagram(client, server_for(client), b"", 40000, 53),
+        emptied_query(read(query(client=client))),
+    )
     assert made[:-2] == sound[:-2]
     assert made[-2:] not in (sound[-2:], bytes(2))
 

@@ -21,7 +21,7 @@ from inline.decisions.kafka import messages
 from inline.decisions.kafka.client import BATCH, connect
 from inline.decisions.model import BASKERVILLE, Decision, Key
 from inline.decisions.record import Record
-from inline.decisions.table import Changes, Ledger
+from inline.decisions.table import Changes, DecisionTable
 from inline.rules.kafka import KafkaRules
 from inline.tasks import Complaints, repeat
 
@@ -39,13 +39,13 @@ class Heard:
 
 
 class Feed:
-    def __init__(self, rules: KafkaRules, ledger: Ledger, commit: Callable[[Changes], None]) -> None:
+    def __init__(self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None]) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
         self.complaints = Complaints("kafka")
         self.caught_up = False
         self._rules = rules
-        self._ledger = ledger
+        self._table = table
         self._commit = commit
         self._commands = messages.CommandReader(rules)
         self._producer, self._reader = connect(rules, self.name, self.complaints.add)
@@ -118,17 +118,17 @@ class Feed:
         return record.local and wanted and bool(self._rules.decision_topic)
 
     def _ours(self) -> list[Key]:
-        return [key for key, record in self._ledger.records.items() if self._is_ours(record)]
+        return [key for key, record in self._table.records.items() if self._is_ours(record)]
 
     async def _receive(self) -> None:
         heard = await asyncio.get_running_loop().run_in_executor(self._thread, self._listen)
         self.outcomes += heard.outcomes
         for record in heard.records if self._unconfirmed else ():
-            held = self._ledger.records.get(record.decision.key)
+            held = self._table.records.get(record.decision.key)
             if held and record.changed >= held.changed:
                 self._unconfirmed.discard(record.decision.key)
-        self._commit(self._ledger.merge(heard.records, time.time()))
-        self._commit(self._ledger.propose(heard.commands, time.time()))
+        self._commit(self._table.merge(heard.records, time.time()))
+        self._commit(self._table.propose(heard.commands, time.time()))
         if not self.caught_up and self._reader.caught_up:
             self.caught_up = True
             self._outbox.update(dict.fromkeys(self._unconfirmed))
@@ -162,7 +162,7 @@ class Feed:
             return
         for _ in range(min(BATCH, len(self._outbox))):
             key, _ = self._outbox.popitem(last=False)
-            record = self._ledger.records.get(key)
+            record = self._table.records.get(key)
             if record is None or not self._is_ours(record):
                 continue
             if not self._produce(
@@ -191,7 +191,7 @@ class Feed:
         if error is None or error.code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
             return
         self.complaints.add("send", f"cannot send to {message.topic()}: {error.str()}")
-        if record and record.decision.key in self._ledger.records:
+        if record and record.decision.key in self._table.records:
             self._outbox[record.decision.key] = None
             self._retry_at = time.monotonic() + RETRY_SECONDS
 

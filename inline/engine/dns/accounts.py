@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.dns.policy import Allowance
 from inline.engine.table import ABSENT, Table, column
-from inline.metrics import Reading, table_readings
+from inline.metrics import MetricSample, table_metrics
 
 
 @final
@@ -51,8 +51,8 @@ class Accounts:
         self._slip_count[slot] = count + 1 if count + 1 < one_in else 0
         return count == 0
 
-    def readings(self) -> list[Reading]:
-        return table_readings("dns_accounts", self._table.size, self._table.capacity, self._evictions)
+    def metrics(self) -> list[MetricSample]:
+        return table_metrics("dns_accounts", self._table.size, self._table.capacity, self._evictions)
 
     def _open(self, key: u64, idle_before: i64) -> i64:
         # An account that has been idle for a whole window is as good as new, so nothing is lost with it.

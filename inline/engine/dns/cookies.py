@@ -6,8 +6,8 @@ from librt.strings import read_u32_be, read_u64_le
 from mypy_extensions import i64, u64
 
 from inline.engine.guard import Context
-from inline.engine.ttl_set import Memory
-from inline.metrics import Reading
+from inline.engine.ttl_set import TtlSet
+from inline.metrics import MetricSample
 from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix, mix_address, mix_bytes
@@ -28,8 +28,8 @@ class Cookies:
     def __init__(self, context: Context, capacity: i64) -> None:
         self._context = context
         self.secrets: list[bytes] = []
-        self._issued = Memory("dns_cookies", capacity, VALID_PAST * SECOND)
-        self._exchanges = Memory("dns_cookie_queries", min(capacity, MAX_EXCHANGES), ANSWER_WAIT)
+        self._issued = TtlSet("dns_cookies", capacity, VALID_PAST * SECOND)
+        self._exchanges = TtlSet("dns_cookie_queries", min(capacity, MAX_EXCHANGES), ANSWER_WAIT)
         self._is_echo = False
 
     def vouch_for_query(self, query: Packet, now: i64) -> bool:
@@ -63,8 +63,8 @@ class Cookies:
         if len(cookie) == COOKIE_SIZE and not (self._is_echo or response.dns.truncated):
             self._issued.add(self._key(response.destination, cookie), now, vouched)
 
-    def readings(self) -> list[Reading]:
-        return self._issued.readings() + self._exchanges.readings()
+    def metrics(self) -> list[MetricSample]:
+        return self._issued.metrics() + self._exchanges.metrics()
 
     def _is_signed(self, query: Packet, now: i64) -> bool:
         cookie = query.dns.cookie

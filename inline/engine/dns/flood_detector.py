@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.dns.rate_limiter import Ledger
+from inline.engine.dns.rate_limiter import RateLimiter
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
 from inline.units import SECOND
@@ -16,7 +16,7 @@ HOLD_SECONDS: Final = 10
 
 
 @final
-class Alarm:
+class FloodDetector:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._target = ""  # the server that was flooded first; empty while all is quiet
@@ -36,10 +36,10 @@ class Alarm:
             self._holds_until = self._second + HOLD_SECONDS
         return self._in_second >= LEVEL and len(self._target) == 0
 
-    def start(self, server: Address, outcome: Outcome, ledger: Ledger, now: i64) -> None:
+    def start(self, server: Address, outcome: Outcome, limiter: RateLimiter, now: i64) -> None:
         self._target = address_text(server)
         self._in_attack = self._in_second
-        client = prefix_text(ledger.client, ledger.prefix_length)
+        client = prefix_text(limiter.client, limiter.prefix_length)
         self._journal.attack_started(ATTACK, self._target, f"{outcome.reason}, first for {client}", now)
 
     def tick(self, now: i64) -> None:

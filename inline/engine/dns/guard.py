@@ -5,19 +5,19 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.dns.cookies import Cookies
-from inline.engine.dns.flood_detector import Alarm
+from inline.engine.dns.flood_detector import FloodDetector
 from inline.engine.dns.offload import Offload
 from inline.engine.dns.policy import Allowance, Policies
-from inline.engine.dns.rate_limiter import Ledger
+from inline.engine.dns.rate_limiter import RateLimiter
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
-from inline.engine.events import PROVEN_CLIENT, News
+from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.engine.guard import Context, Guard, port_map
 from inline.engine.outcome import ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
-from inline.metrics import Reading, counter, gauge
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.wire.address import Address
@@ -48,11 +48,11 @@ class DnsGuard(Guard):
         self._policies = Policies(dns, rules.report_only, context.seed)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
         self._resolvers = Resolvers(context.seed, side_capacity)
-        self._ledger = Ledger(context, capacity, self._policies.default, self._resolvers)
+        self._limiter = RateLimiter(context, capacity, self._policies.default, self._resolvers)
         self._cookies = Cookies(context, side_capacity)
         self._surge = Surge(context, side_capacity, self._resolvers)
         self._questions = Questions(context, side_capacity)
-        self._alarm = Alarm(context.journal)
+        self._flood_detector = FloodDetector(context.journal)
         self._offload = Offload(context.journal)
         self._responses = column(len(CATEGORIES))
         self._responses_exceeded = column(len(CATEGORIES))
@@ -96,15 +96,15 @@ class DnsGuard(Guard):
         return ACCEPTED
 
     def tick(self, now: i64) -> None:
-        self._alarm.tick(now)
+        self._flood_detector.tick(now)
         self._surge.tick(now)
         self._offload.tick(now)
 
-    def hear(self, news: News, now: i64) -> None:
+    def receive(self, news: PeerUpdate, now: i64) -> None:
         if news.topic == PROVEN_CLIENT:
             self._resolvers.prove((u64(news.values[0]), u64(news.values[1])), now)
         elif self._watches_surges:
-            self._surge.hear(news, now)
+            self._surge.receive(news, now)
 
     def charge(self, ipset: str, member: str, packets: i64, now: i64) -> None:
         """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
@@ -114,25 +114,25 @@ class DnsGuard(Guard):
             return
         policy = self._policies.default
         self._offloaded += packets
-        self._alarm.count(packets, now)
-        self._ledger.open(policy, entry.client, now)
+        self._flood_detector.count(packets, now)
+        self._limiter.open(policy, entry.client, now)
         self._charge_total(Packet(), policy.requests if entry.is_query else policy.all, packets, now)
 
-    def readings(self) -> list[Reading]:
-        readings = [
-            REQUESTS_EXCEEDED.reading(self._requests_exceeded),
-            VOUCHED.reading(self._vouched),
-            OFFLOADED.reading(self._offloaded),
-            OFFLOADS.reading(len(self._offload.entries)),
+    def metrics(self) -> list[MetricSample]:
+        samples = [
+            REQUESTS_EXCEEDED.sample(self._requests_exceeded),
+            VOUCHED.sample(self._vouched),
+            OFFLOADED.sample(self._offloaded),
+            OFFLOADS.sample(len(self._offload.entries)),
         ]
         for index, category in enumerate(CATEGORIES):
-            readings.append(RESPONSES.reading(self._responses[index], category))
-            readings.append(RESPONSES_EXCEEDED.reading(self._responses_exceeded[index], category))
-        readings += self._ledger.accounts.readings() + self._cookies.readings() + self._resolvers.readings()
-        return readings + self._surge.readings() + self._questions.readings()
+            samples.append(RESPONSES.sample(self._responses[index], category))
+            samples.append(RESPONSES_EXCEEDED.sample(self._responses_exceeded[index], category))
+        samples += self._limiter.accounts.metrics() + self._cookies.metrics() + self._resolvers.metrics()
+        return samples + self._surge.metrics() + self._questions.metrics()
 
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
-        message, ledger = packet.dns, self._ledger
+        message, limiter = packet.dns, self._limiter
         if self._is_allowed(packet.destination, packet.version):
             return ACCEPTED
         self._responses[message.category] += 1
@@ -145,13 +145,13 @@ class DnsGuard(Guard):
             self._vouched += 1
             outcome = self._spared("its query had a valid server cookie")
         else:
-            ledger.open(policy, packet.destination, now)
-            outcome = charge_category(ledger, packet, category)
+            limiter.open(policy, packet.destination, now)
+            outcome = charge_category(limiter, packet, category)
             total = self._charge_total(packet, policy.all, 1, now)
             if total is not ACCEPTED:
                 outcome = total
             elif outcome is ACCEPTED:
-                outcome = charge_beyond_bind(ledger, packet, category, self._policies.wildcards)
+                outcome = charge_beyond_bind(limiter, packet, category, self._policies.wildcards)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
             self._sound_alarm(packet.source, outcome, now)
@@ -169,7 +169,7 @@ class DnsGuard(Guard):
         policy = self._policies.for_name(message.name)
         outcome = ACCEPTED
         if policy.requests.rate:
-            self._ledger.open(policy, packet.source, now)
+            self._limiter.open(policy, packet.source, now)
             outcome = self._charge_total(packet, policy.requests, 1, now)
         if outcome is not ACCEPTED:
             self._sound_alarm(packet.destination, outcome, now)
@@ -186,15 +186,15 @@ class DnsGuard(Guard):
             return ACCEPTED
         outcome = self._questions.judge(packet, self._policies.default.enforced, now)
         if outcome is not ACCEPTED:
-            self._ledger.open(self._policies.default, packet.source, now)
+            self._limiter.open(self._policies.default, packet.source, now)
             self._sound_alarm(packet.destination, outcome, now)
         return outcome
 
     def _charge_total(self, packet: Packet, allowance: Allowance, packets: i64, now: i64) -> Outcome:
-        ledger = self._ledger
-        outcome = ledger.charge(packet, allowance, b"", 0, packets)
+        limiter = self._limiter
+        outcome = limiter.charge(packet, allowance, b"", 0, packets)
         if self._offloads and outcome is allowance.reason.dropped:
-            self._offload.consider(ledger, allowance, allowance is ledger.policy.requests, packets, now)
+            self._offload.consider(limiter, allowance, allowance is limiter.policy.requests, packets, now)
         return outcome
 
     def _is_allowed(self, client: Address, version: i64) -> bool:
@@ -205,10 +205,10 @@ class DnsGuard(Guard):
         return True
 
     def _sound_alarm(self, server: Address, outcome: Outcome, now: i64) -> None:
-        if self._alarm.count(1, now):
-            self._alarm.start(server, outcome, self._ledger, now)
+        if self._flood_detector.count(1, now):
+            self._flood_detector.start(server, outcome, self._limiter, now)
 
     def _spared(self, why: str) -> Outcome:
         if self.context.journal.explaining:
-            self.context.journal.say(f"no account is charged: {why}")
+            self.context.journal.trace(f"no account is charged: {why}")
         return ACCEPTED

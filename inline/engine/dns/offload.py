@@ -5,8 +5,8 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64
 
 from inline.engine.dns.policy import Allowance
-from inline.engine.dns.rate_limiter import Ledger
-from inline.engine.events import Order
+from inline.engine.dns.rate_limiter import RateLimiter
+from inline.engine.events import SetUpdate
 from inline.engine.journal import Journal
 from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_text
@@ -30,20 +30,22 @@ class Offload:
         self._journal = journal
         self.entries: dict[tuple[str, str], Entry] = {}  # by ipset and member
 
-    def consider(self, ledger: Ledger, allowance: Allowance, is_query: bool, cost: i64, now: i64) -> None:
+    def consider(
+        self, limiter: RateLimiter, allowance: Allowance, is_query: bool, cost: i64, now: i64
+    ) -> None:
         """Call after a per-prefix total was charged `cost` and found in debt."""
-        spent = ledger.accounts.spent[ledger.slot]
+        spent = limiter.accounts.spent[limiter.slot]
         if spent // WORTH_IT == (spent - cost) // WORTH_IT:
             return
         # The debt must outlast the entry even if the flood stops now; one second covers the delay.
-        seconds = min(-ledger.accounts.balance[ledger.slot] // allowance.rate - 1, LONGEST_SECONDS)
-        ipset = f"inline-dns-{'from' if is_query else 'to'}{4 if is_ipv4(ledger.client) else 6}"
-        place = (ipset, prefix_text(ledger.client, ledger.prefix_length))
+        seconds = min(-limiter.accounts.balance[limiter.slot] // allowance.rate - 1, LONGEST_SECONDS)
+        ipset = f"inline-dns-{'from' if is_query else 'to'}{4 if is_ipv4(limiter.client) else 6}"
+        place = (ipset, prefix_text(limiter.client, limiter.prefix_length))
         entry = self.entries.get(place)
         has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.ordered >= SECOND // 2
         if seconds > 0 and has_room:
-            self.entries[place] = Entry(ledger.client, is_query, now, now + seconds * SECOND)
-            self._journal.order(Order(ipset, place[1], seconds))
+            self.entries[place] = Entry(limiter.client, is_query, now, now + seconds * SECOND)
+            self._journal.order(SetUpdate(ipset, place[1], seconds))
 
     def tick(self, now: i64) -> None:
         if self.entries:
@@ -51,5 +53,5 @@ class Offload:
 
     def withdraw(self) -> None:
         for ipset, member in self.entries:
-            self._journal.order(Order(ipset, member, 0))
+            self._journal.order(SetUpdate(ipset, member, 0))
         self.entries = {}

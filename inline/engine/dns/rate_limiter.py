@@ -25,7 +25,7 @@ PROVEN_DROPS: Final = 8
 
 
 @final
-class Ledger:
+class RateLimiter:
     """Call `open` for each packet, and then `charge` for each account that it touches."""
 
     def __init__(self, context: Context, capacity: i64, policy: Policy, resolvers: Resolvers) -> None:
@@ -87,9 +87,9 @@ class Ledger:
         else:
             turn = self.accounts.takes_slip(self.slot, one_in)
         if self._journal.explaining:
-            self._journal.say(f"slip = {one_in}, and it is {'' if turn else 'not '}this response's turn")
+            self._journal.trace(f"slip = {one_in}, and it is {'' if turn else 'not '}this response's turn")
             if turn and not can_slip(packet):
-                self._journal.say("it is signed, fragmented or has no single question, so it cannot slip")
+                self._journal.trace("it is signed, fragmented or has no single question, so it cannot slip")
         return turn and can_slip(packet)
 
     def _is_clients_turn(self, packet: Packet, one_in: i64) -> bool:
@@ -113,7 +113,7 @@ class Ledger:
             account += f" and {name_text(subject)}"
         floor = -allowance.window * rate
         sums = f"at its floor of {floor}" if balance == floor else f"{balance + cost} - {cost} = {balance}"
-        self._journal.say(
+        self._journal.trace(
             f"{allowance.reason.name} account for {account}: {allowance.reason.rule} credits {rate} a second,"
             f" {self.accounts.spent[self.slot]} spent in this one; balance {sums},"
             f" {'over' if balance < 0 else 'within'} the limit"

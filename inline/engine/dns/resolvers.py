@@ -4,8 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.ttl_set import Memory
-from inline.metrics import Reading
+from inline.engine.ttl_set import TtlSet
+from inline.metrics import MetricSample
 from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix_address
@@ -19,8 +19,8 @@ class Resolvers:
 
     def __init__(self, seed: u64, capacity: i64) -> None:
         self._seed = seed
-        self._proven = Memory("dns_proven_clients", capacity, DAY)
-        self._familiar = Memory("dns_familiar_clients", capacity, DAY)
+        self._proven = TtlSet("dns_proven_clients", capacity, DAY)
+        self._familiar = TtlSet("dns_familiar_clients", capacity, DAY)
 
     def key_of(self, client: Address) -> u64:
         return mix_address(self._seed, client)
@@ -37,5 +37,5 @@ class Resolvers:
     def is_familiar(self, client: Address, now: i64) -> bool:
         return self._familiar.holds(self.key_of(client), now)
 
-    def readings(self) -> list[Reading]:
-        return self._proven.readings() + self._familiar.readings()
+    def metrics(self) -> list[MetricSample]:
+        return self._proven.metrics() + self._familiar.metrics()

@@ -12,11 +12,11 @@ from inline.engine.dns.policy import Policy
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
 from inline.engine.dns.resolvers import DAY, Resolvers
 from inline.engine.dns.suffixes import Suffixes
-from inline.engine.events import Event, News
+from inline.engine.events import Event, PeerUpdate
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.ttl_set import Memory
-from inline.metrics import Reading
+from inline.engine.ttl_set import TtlSet
+from inline.metrics import MetricSample
 from inline.units import SECOND
 from inline.wire.address import Address, full_length
 from inline.wire.hashing import mix, mix_address, mix_bytes
@@ -53,7 +53,7 @@ class Surge:
     def __init__(self, context: Context, capacity: i64, resolvers: Resolvers) -> None:
         self._context = context
         self._journal = context.journal
-        self._names = Memory("dns_names", capacity, DAY)
+        self._names = TtlSet("dns_names", capacity, DAY)
         self._resolvers = resolvers
         self._budgets: dict[int, int] = {}
         self._tallies: dict[bytes, Tally] = {}
@@ -94,13 +94,13 @@ class Surge:
             key, client, full_length(client), outcome, zone, tally.own + tally.heard, tally.level, now
         )
         if self._journal.explaining:
-            self._journal.say(
+            self._journal.trace(
                 f"{name_text(zone)} passed {tally.level} NXDOMAINs a second; this name has never been"
                 " answered, and this client is unknown or has used its budget"
             )
         return outcome
 
-    def hear(self, news: News, now: i64) -> None:
+    def receive(self, news: PeerUpdate, now: i64) -> None:
         if news.topic == NAME_NEWS:
             self._names.add(u64(news.values[0]), now)
         elif news.topic == COUNT_NEWS and len(self._heard) < MAX_ZONES:
@@ -112,7 +112,7 @@ class Surge:
         self._second = now // SECOND
         for zone, tally in (self._tallies | self._surges).items():
             if self._context.share > 1 and tally.own * self._context.share * 4 >= tally.level:
-                self._journal.announce(News(COUNT_NEWS, (tally.key, tally.own)))
+                self._journal.announce(PeerUpdate(COUNT_NEWS, (tally.key, tally.own)))
             total = tally.own + self._heard.get(tally.key, 0)
             if total >= tally.level:
                 self._start(zone, tally, now)
@@ -124,8 +124,8 @@ class Surge:
         self._end([zone for zone, tally in self._surges.items() if self._second > tally.holds_until], now)
         self._tallies, self._heard, self._budgets = {}, {}, {}
 
-    def readings(self) -> list[Reading]:
-        return self._names.readings()
+    def metrics(self) -> list[MetricSample]:
+        return self._names.metrics()
 
     def _count(self, zone: bytes, level: i64, now: i64) -> None:
         tally = self._surges.get(zone) or self._tallies.get(zone)
@@ -178,8 +178,8 @@ class Surge:
         return False
 
     def _learn(self, key: u64, now: i64) -> None:
-        if self._names.add(key, now) and self._context.share > 1 and self._journal.has_room_for_news():
-            self._journal.announce(News(NAME_NEWS, (key,)))
+        if self._names.add(key, now) and self._context.share > 1 and self._journal.has_room_for_peers():
+            self._journal.announce(PeerUpdate(NAME_NEWS, (key,)))
 
     def _name_key(self, role: u64, name: bytes) -> u64:
         return mix_bytes(mix(self._context.seed, role), name)

@@ -7,13 +7,13 @@ from mypy_extensions import i64
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome, Reason
 from inline.engine.tcp import reasons
-from inline.engine.tcp.connection_rate import Prefixes
-from inline.engine.tcp.ipvs_defences import Pressure
-from inline.engine.tcp.known_good import KnownSources
-from inline.engine.tcp.policy import ALWAYS, Settings
+from inline.engine.tcp.connection_rate import ConnectionRate
+from inline.engine.tcp.ipvs_defences import IpvsDefences
+from inline.engine.tcp.known_good import KnownGood
+from inline.engine.tcp.policy import ALWAYS, Policy
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.service import DIRECT, NO_ROOM, RETRIED
-from inline.engine.tcp.syn_cache import Sightings
+from inline.engine.tcp.syn_cache import SynCache
 from inline.units import SECOND
 from inline.wire.address import full_length
 
@@ -22,32 +22,32 @@ SOONEST_REPEAT: Final = 3 * SECOND // 4
 
 @final
 class Admission:
-    def __init__(self, context: Context, settings: Settings, pressure: Pressure) -> None:
-        self.settings = settings
-        self.sightings = Sightings(settings.syn_retry_table_size)
-        self.known = KnownSources(settings, context.journal)
-        self.prefixes = Prefixes(context, settings)
+    def __init__(self, context: Context, policy: Policy, ipvs: IpvsDefences) -> None:
+        self.policy = policy
+        self.syn_cache = SynCache(policy.syn_retry_table_size)
+        self.known_good = KnownGood(policy, context.journal)
+        self.connection_rate = ConnectionRate(context, policy)
         self.passed_as: i64 = DIRECT  # how the last SYN was admitted
-        self._pressure = pressure
+        self._ipvs = ipvs
         self._journal = context.journal
         self._is_live = context.live
 
-    def apply(self, settings: Settings) -> None:
-        self.settings = self.known.settings = self.prefixes.settings = settings
+    def apply(self, policy: Policy) -> None:
+        self.policy = self.known_good.policy = self.connection_rate.policy = policy
 
     def judge(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        settings, service = self.settings, segment.service
+        policy, service = self.policy, segment.service
         self.passed_as = DIRECT
         if service.is_proxied and not self._is_live:
             return self._proxy(segment, sequence, now)
-        if settings.connections_per_second > 0:
-            attempts = self.prefixes.refuse(segment.client, now)
+        if policy.connections_per_second > 0:
+            attempts = self.connection_rate.refuse(segment.client, now)
             if attempts > 0:
                 return self._refuse_prefix(segment, attempts, now)
         # A SYN that is queued is bound for the server, so `syn_retry` also covers for a proxy not yet on.
-        must_repeat = settings.syn_retry == ALWAYS or (service.is_alert and settings.defends)
-        drop_rate = self._pressure.rate
-        is_trusted = (must_repeat or drop_rate > 0) and self.known.spend(segment.client_key, now)
+        must_repeat = policy.syn_retry == ALWAYS or (service.is_alert and policy.defends)
+        drop_rate = self._ipvs.rate
+        is_trusted = (must_repeat or drop_rate > 0) and self.known_good.spend(segment.client_key, now)
         if must_repeat and is_trusted:
             self._strike_off(segment, sequence, now)
         elif must_repeat:
@@ -55,12 +55,12 @@ class Admission:
             if outcome is not ACCEPTED:
                 return outcome
         is_vouched_for = is_trusted or self.passed_as != DIRECT
-        if drop_rate > 0 and (settings.drop_packet == ALWAYS or not is_vouched_for):
+        if drop_rate > 0 and (policy.drop_packet == ALWAYS or not is_vouched_for):
             return self._drop_a_share(segment, now)
         return ACCEPTED
 
     def refuse(self, segment: Segment, reason: Reason, rate: i64, limit: i64, now: i64) -> Outcome:
-        outcome, client = self.settings.outcome(reason), segment.client
+        outcome, client = self.policy.outcome(reason), segment.client
         key = segment.client_key ^ segment.service_key
         self._journal.history.note(
             key, client, full_length(client), outcome, segment.service.name(), rate, limit, now
@@ -68,16 +68,16 @@ class Admission:
         return outcome
 
     def _ask_for_repeat(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        sightings, service, limit = self.sightings, segment.service, self.settings.max_half_open
-        sightings.look(segment.syn_key(sequence), now)
+        syn_cache, service, limit = self.syn_cache, segment.service, self.policy.max_half_open
+        syn_cache.look(segment.syn_key(sequence), now)
         tries: i64 = 1
-        if sightings.count > 0 and now - sightings.seen_at >= SOONEST_REPEAT:
-            tries = sightings.count + 1
-            service.refused.take(sightings.seen_at)
+        if syn_cache.count > 0 and now - syn_cache.seen_at >= SOONEST_REPEAT:
+            tries = syn_cache.count + 1
+            service.refused.take(syn_cache.seen_at)
         self.passed_as = service.room_for_repeat(tries, limit) if tries > 1 else NO_ROOM
         if self._journal.explaining:
             self._explain_repeat(segment, tries, now)
-        sightings.note(tries, now)
+        syn_cache.note(tries, now)
         if self.passed_as != NO_ROOM:
             return ACCEPTED
         service.refused.add(1)
@@ -85,39 +85,44 @@ class Admission:
 
     def _strike_off(self, segment: Segment, sequence: i64, now: i64) -> None:
         """The source may have been a stranger when it first sent this SYN."""
-        self.sightings.look(segment.syn_key(sequence), now)
-        if self.sightings.count > 0:
-            segment.service.refused.take(self.sightings.seen_at)
+        self.syn_cache.look(segment.syn_key(sequence), now)
+        if self.syn_cache.count > 0:
+            segment.service.refused.take(self.syn_cache.seen_at)
 
     def _explain_repeat(self, segment: Segment, tries: i64, now: i64) -> None:
-        service, limit = segment.service, self.settings.max_half_open
-        gap = f"{(now - self.sightings.seen_at) / SECOND:.1f} s"
-        if self.sightings.count == 0:
-            self._journal.say("syn_retry is on, and this SYN has not been seen lately: it must be repeated")
+        service, limit = segment.service, self.policy.max_half_open
+        gap = f"{(now - self.syn_cache.seen_at) / SECOND:.1f} s"
+        if self.syn_cache.count == 0:
+            self._journal.trace("syn_retry is on, and this SYN has not been seen lately: it must be repeated")
         elif tries == 1:
-            self._journal.say(f"syn_retry saw this SYN {gap} ago, which is sooner than a real client repeats")
+            self._journal.trace(
+                f"syn_retry saw this SYN {gap} ago, which is sooner than a real client repeats"
+            )
         else:
-            self._journal.say(f"syn_retry saw this SYN {gap} ago; this is try {tries}")
+            self._journal.trace(f"syn_retry saw this SYN {gap} ago; this is try {tries}")
             room = service.persisted if tries > 2 and self.passed_as != RETRIED else service.retried
-            self._journal.say(
+            self._journal.trace(
                 f"{room.half_open.total} such repeats are still half-open, and the cap is {room.size(limit)}:"
                 f" it is {'refused' if self.passed_as == NO_ROOM else 'admitted'}"
             )
 
     def _drop_a_share(self, segment: Segment, now: i64) -> Outcome:
-        is_taken = self._pressure.takes_next()
+        is_taken = self._ipvs.takes_next()
         if self._journal.explaining:
-            self._journal.say(
-                f"drop_packet drops one new connection in {self._pressure.rate}, with"
-                f" {self._pressure.available()} entries free; this is {'' if is_taken else 'not '}the one"
+            self._journal.trace(
+                f"drop_packet drops one new connection in {self._ipvs.rate}, with"
+                f" {self._ipvs.available()} entries free; this is {'' if is_taken else 'not '}the one"
             )
         return self.refuse(segment, reasons.DROP_PACKET, 0, 0, now) if is_taken else ACCEPTED
 
     def _refuse_prefix(self, segment: Segment, attempts: i64, now: i64) -> Outcome:
-        client, limit = segment.client, self.settings.connections_per_second
-        outcome, length = self.settings.outcome(reasons.CONNECTION_RATE), self.prefixes.length_for(client)
+        client, limit = segment.client, self.policy.connections_per_second
+        outcome, length = (
+            self.policy.outcome(reasons.CONNECTION_RATE),
+            self.connection_rate.length_for(client),
+        )
         self._journal.history.note(
-            self.prefixes.key_of(client),
+            self.connection_rate.key_of(client),
             client,
             length,
             outcome,
@@ -127,16 +132,16 @@ class Admission:
             now,
         )
         if self._journal.explaining:
-            self._journal.say(
-                f"the client's /{length} has used its burst of {self.settings.connection_burst} connections,"
+            self._journal.trace(
+                f"the client's /{length} has used its burst of {self.policy.connection_burst} connections,"
                 f" and earns {limit} a second; this is attempt {attempts} in this second"
             )
         return outcome
 
     def _proxy(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        self.sightings.look(segment.syn_key(sequence), now)
-        self.sightings.note(1, now)
+        self.syn_cache.look(segment.syn_key(sequence), now)
+        self.syn_cache.note(1, now)
         segment.service.refused.add(1)
         if self._journal.explaining:
-            self._journal.say("syn_proxy is on: the kernel would answer, and connect a real client at once")
+            self._journal.trace("syn_proxy is on: the kernel would answer, and connect a real client at once")
         return self.refuse(segment, reasons.SYN_PROXY, 0, 0, now)

@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table, column
-from inline.engine.tcp.policy import Settings
+from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.reasons import CONNECTION_RATE
 from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_of
@@ -17,9 +17,9 @@ MAX_DEBT: Final = 15 * SECOND  # beyond the burst, for handshakes that were all 
 
 
 @final
-class Prefixes:
-    def __init__(self, context: Context, settings: Settings) -> None:
-        self.settings = settings
+class ConnectionRate:
+    def __init__(self, context: Context, policy: Policy) -> None:
+        self.policy = policy
         self.table = Table(MAX_PREFIXES)
         self.evictions: i64 = 0
         self._context = context
@@ -28,13 +28,13 @@ class Prefixes:
         self._attempts = column(MAX_PREFIXES)  # in that second
 
     def length_for(self, client: Address) -> i64:
-        return self.settings.ipv4_prefix_length if is_ipv4(client) else self.settings.ipv6_prefix_length
+        return self.policy.ipv4_prefix_length if is_ipv4(client) else self.policy.ipv6_prefix_length
 
     def key_of(self, client: Address) -> u64:
         return mix_address(self._context.seed ^ 2, prefix_of(client, self.length_for(client)))
 
     def charge(self, client: Address, now: i64) -> None:
-        limit, meter = self.settings.connections_per_second, self._context.journal.meter
+        limit, meter = self.policy.connections_per_second, self._context.journal.meter
         if limit == 0 and meter is None:
             return
         key = self.key_of(client)
@@ -45,7 +45,7 @@ class Prefixes:
             self._clear_at[slot] = self._attempts[slot] = 0
         if limit > 0:
             cost = SECOND // limit
-            deepest = now + self.settings.connection_burst * cost + MAX_DEBT
+            deepest = now + self.policy.connection_burst * cost + MAX_DEBT
             self._clear_at[slot] = min(max(self._clear_at[slot], now) + cost, deepest)
         rate = self._count(slot, now)
         if meter is not None:
@@ -54,8 +54,8 @@ class Prefixes:
     def refuse(self, client: Address, now: i64) -> i64:
         """0 if the prefix may connect; otherwise how many times it has tried in this second."""
         slot = self.table.find(self.key_of(client))
-        cost = SECOND // self.settings.connections_per_second
-        if slot == ABSENT or self._clear_at[slot] + cost - now <= self.settings.connection_burst * cost:
+        cost = SECOND // self.policy.connections_per_second
+        if slot == ABSENT or self._clear_at[slot] + cost - now <= self.policy.connection_burst * cost:
             return 0
         return self._count(slot, now)
 

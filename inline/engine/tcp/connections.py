@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.table import ABSENT, Table, column
 from inline.engine.tcp import ipvs_states
-from inline.engine.tcp.policy import Settings
+from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import UNKNOWN
 from inline.engine.tcp.service import SETTLED
 from inline.units import SECOND
@@ -37,9 +37,9 @@ FEW_PACKETS: Final = 8
 
 @final
 class Connections:
-    def __init__(self, settings: Settings, seed: u64) -> None:
-        size = settings.max_table_size
-        self.settings = settings
+    def __init__(self, policy: Policy, seed: u64) -> None:
+        size = policy.max_table_size
+        self.policy = policy
         self.table = Table(size, ipvs_states.STATE_COUNT)
         self.waiting = column(size)
         self.opened = column(size)
@@ -121,7 +121,7 @@ class Connections:
         return True
 
     def _has_expired(self, slot: i64, now: i64) -> bool:
-        return now - self._touched[slot] >= self.settings.timeouts[self.state(slot)]
+        return now - self._touched[slot] >= self.policy.timeouts[self.state(slot)]
 
     def _evict(self) -> None:
         at: i64 = 0

@@ -8,12 +8,12 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import Event, News
+from inline.engine.events import Event, PeerUpdate
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table
-from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Settings
+from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Policy
 from inline.engine.tcp.service import LATE, LONG_AGO, OVERDUE, Service
-from inline.engine.tcp.set_updates import COOKIES, PROXY, STRAYS, order_for
+from inline.engine.tcp.set_updates import COOKIES, PROXY, STRAYS, update_for
 from inline.engine.tcp.sliding_counter import BEAT_BITS
 from inline.units import SECOND
 from inline.wire.address import Address
@@ -34,26 +34,26 @@ ONE_WAY: Final = (
     " If replies have no other route, these clients are forged: set tcp.symmetric = true"
 )
 
-SERVICE_NEWS: Final = "tcp_service"  # the address's halves, the port, and then two flags
+SERVICE_TOPIC: Final = "tcp_service"  # the address's halves, the port, and then two flags
 
 
 @final
-class Watch:
-    def __init__(self, context: Context, settings: Settings) -> None:
-        self.settings = settings
+class Detector:
+    def __init__(self, context: Context, policy: Policy) -> None:
+        self.policy = policy
         self.table = Table(MAX_SERVICES, 2)
         self.evictions: i64 = 0
         self._context = context
         self._journal = context.journal
         self._services: list[Service] = []
-        self._starts_alert = TRIGGERED in (settings.syn_retry, settings.syn_proxy)
+        self._starts_alert = TRIGGERED in (policy.syn_retry, policy.syn_proxy)
         self._alert_until: i64 = LONG_AGO
 
-    def apply(self, settings: Settings) -> None:
-        before, self.settings = self.settings, settings
-        if settings.syn_retry == TRIGGERED != before.syn_retry:
+    def apply(self, policy: Policy) -> None:
+        before, self.policy = self.policy, policy
+        if policy.syn_retry == TRIGGERED != before.syn_retry:
             self._starts_alert = True
-        if settings.syn_proxy == TRIGGERED != before.syn_proxy:
+        if policy.syn_proxy == TRIGGERED != before.syn_proxy:
             self._starts_alert = True
         for service in self.watched():
             service.proxy_until = LONG_AGO  # a reload may have remade the sets
@@ -83,11 +83,11 @@ class Watch:
 
     def check_level(self, service: Service, now: i64) -> None:
         """Call after counting a half-open connection."""
-        if not service.is_alert and service.half_open() >= self.settings.max_half_open:
+        if not service.is_alert and service.half_open() >= self.policy.max_half_open:
             self._assess(service, now)
 
     def count_stray(self, service: Service, now: i64) -> None:
-        limit = self.settings.strays_per_second
+        limit = self.policy.strays_per_second
         if limit == 0 or now < service.strays_dropped_until:
             return
         if now - service.strays_since >= SECOND:
@@ -102,9 +102,9 @@ class Watch:
             self.keep_watching(service)
 
     def drops_strays(self, service: Service, now: i64) -> bool:
-        return now < service.strays_dropped_until and self.settings.drop_strays and not service.is_one_way
+        return now < service.strays_dropped_until and self.policy.drop_strays and not service.is_one_way
 
-    def hear(self, news: News, now: i64) -> None:
+    def receive(self, news: PeerUpdate, now: i64) -> None:
         """Each worker sees its own clients. What one finds about a service holds for them all."""
         high, low, port, is_busy, is_one_way = news.values
         address = (u64(high), u64(low))
@@ -132,18 +132,18 @@ class Watch:
 
     def _assess(self, service: Service, now: i64) -> None:
         if now >> BEAT_BITS > service.beat:
-            service.advance(self.settings, now)
+            service.advance(self.policy, now)
         self._assess_route(service, now)
         self._assess_handshakes(service, now)
         self._switch_defences(service, now)
-        if service.has_stray_flood and now - service.strays_dropped_until > self.settings.hold:
+        if service.has_stray_flood and now - service.strays_dropped_until > self.policy.hold:
             self._end_stray_flood(service, now)
         is_watched = service.is_alert or service.is_one_way or service.has_stray_flood
         self.table.touch(service.slot, WATCHED if is_watched or service.unseen.total > 0 else QUIET)
 
     def _assess_route(self, service: Service, now: i64) -> None:
         """Silence proves nothing, since a full backlog is silent too. It takes ACKs that follow no reply."""
-        if self.settings.symmetric:
+        if self.policy.symmetric:
             service.is_one_way = False
         elif service.unseen.older_than(LATE) >= ONE_WAY_HANDSHAKES:
             service.unseen_at = now
@@ -156,16 +156,16 @@ class Watch:
             self._journal.record(Event(now, "notice", "symmetric_route", service.name(), detail))
 
     def _assess_handshakes(self, service: Service, now: i64) -> None:
-        settings = self.settings
+        policy = self.policy
         if self._starts_alert:
-            self._starts_alert, self._alert_until = False, now + settings.hold
-        level = settings.calm_half_open if service.is_alert else settings.max_half_open
-        is_busy = service.half_open() >= settings.max_half_open or service.unfinished_for(OVERDUE) >= level
+            self._starts_alert, self._alert_until = False, now + policy.hold
+        level = policy.calm_half_open if service.is_alert else policy.max_half_open
+        is_busy = service.half_open() >= policy.max_half_open or service.unfinished_for(OVERDUE) >= level
         if is_busy:
             service.busy_at = now
-        if now - service.busy_at < settings.hold or now < self._alert_until:
+        if now - service.busy_at < policy.hold or now < self._alert_until:
             service.is_alert = True
-            if not service.is_attacked and service.shows_attack(settings.max_half_open):
+            if not service.is_attacked and service.shows_attack(policy.max_half_open):
                 service.is_attacked = True
                 detail = f"{service.unfinished_for(0) * self._context.share} recent handshakes are unfinished"
                 self._journal.attack_started("syn_flood", service.name(), detail, now)
@@ -180,21 +180,23 @@ class Watch:
             service.told_at = now
             high, low = service.address
             flags = (int(is_busy), int(is_one_way))
-            self._journal.announce(News(SERVICE_NEWS, (int(high), int(low), int(service.port), *flags)))
+            self._journal.announce(
+                PeerUpdate(SERVICE_TOPIC, (int(high), int(low), int(service.port), *flags))
+            )
 
     def _switch_defences(self, service: Service, now: i64) -> None:
-        settings = self.settings
-        can_proxy = settings.syn_proxy != OFF and service.replied_at != LONG_AGO and not service.is_one_way
-        service.is_proxied = settings.syn_proxy == ALWAYS or (service.is_alert and can_proxy)
+        policy = self.policy
+        can_proxy = policy.syn_proxy != OFF and service.replied_at != LONG_AGO and not service.is_one_way
+        service.is_proxied = policy.syn_proxy == ALWAYS or (service.is_alert and can_proxy)
         if not service.is_alert:
             return
         self._log_defence(service, "syn_proxy" if service.is_proxied else "syn_retry", now)
-        if service.is_proxied and settings.syn_proxy != ALWAYS and service.proxy_until - now < RENEWAL:
+        if service.is_proxied and policy.syn_proxy != ALWAYS and service.proxy_until - now < RENEWAL:
             service.proxy_until = now + LEASE_SECONDS * SECOND
             # Cookies are honoured for longer than they are issued, so no handshake is cut in half.
             self._order(COOKIES, service, 2 * LEASE_SECONDS)
             self._order(PROXY, service, LEASE_SECONDS)
-        if service.is_attacked and settings.defends and service.strays_dropped_until - now < RENEWAL:
+        if service.is_attacked and policy.defends and service.strays_dropped_until - now < RENEWAL:
             self._drop_strays(service, now)
 
     def _drop_strays(self, service: Service, now: i64) -> None:
@@ -203,18 +205,18 @@ class Watch:
             self._order(STRAYS, service, LEASE_SECONDS)
 
     def _order(self, stem: str, service: Service, seconds: i64) -> None:
-        if not self.settings.only_reports:
-            self._journal.order(order_for(stem, service, seconds))
+        if not self.policy.only_reports:
+            self._journal.order(update_for(stem, service, seconds))
 
     def _log_defence(self, service: Service, defence: str, now: i64) -> None:
-        defence = defence if self.settings.defends else ""
+        defence = defence if self.policy.defends else ""
         if defence == service.defence:
             return
         if service.defence:
             detail = f"{defence} takes over" if defence else "the service no longer needs it"
             self._journal.record(Event(now, "defence_off", service.defence, service.name(), detail))
         if defence:
-            limit = self.settings.stated_max_half_open
+            limit = self.policy.stated_max_half_open
             is_forced = service.busy_at == LONG_AGO
             detail = (
                 "mode 2 starts on" if is_forced else f"unfinished handshakes reached max_half_open = {limit}"

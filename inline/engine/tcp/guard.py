@@ -4,17 +4,17 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import News
+from inline.engine.events import PeerUpdate
 from inline.engine.guard import TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.tcp.detector import SERVICE_NEWS
-from inline.engine.tcp.kernel_model import Conntrack
+from inline.engine.tcp.detector import SERVICE_TOPIC
+from inline.engine.tcp.kernel_model import KernelModel
 from inline.engine.tcp.metrics import read_metrics
-from inline.engine.tcp.policy import Settings
+from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.reasons import STRAY
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.tracker import Tracker
-from inline.metrics import Reading
+from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import Address, address_text
@@ -29,18 +29,18 @@ EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
 class TcpGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self._settings = Settings(rules, context.share)
-        self._tracker = Tracker(context, self._settings)
-        self._conntrack = None if context.live else Conntrack(self._settings.max_table_size)
+        self._policy = Policy(rules, context.share)
+        self._tracker = Tracker(context, self._policy)
+        self._conntrack = None if context.live else KernelModel(self._policy.max_table_size)
         self._segment = Segment()
         self._ticked: i64 = -1
 
     def apply(self, rules: Rules) -> None:
-        self._settings = Settings(rules, self.context.share)
-        self._tracker.apply(self._settings)
+        self._policy = Policy(rules, self.context.share)
+        self._tracker.apply(self._policy)
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
-        direction = self.context.direction(packet, self._settings.ports)
+        direction = self.context.direction(packet, self._policy.ports)
         if direction == UNRELATED:
             return ACCEPTED
         self.matched += 1
@@ -56,7 +56,7 @@ class TcpGuard(Guard):
         if self.context.journal.explaining:
             self._introduce(to_server)
         if self.context.allowed.holds(segment.client, packet.version):
-            self.context.journal.say("the client is on the allow list")
+            self.context.journal.trace("the client is on the allow list")
             return ACCEPTED
         conntrack = self._conntrack
         if conntrack is not None:
@@ -72,24 +72,24 @@ class TcpGuard(Guard):
         budget = EXPIRIES_PER_TICK * max(elapsed // TICK, 1)
         tracker = self._tracker
         tracker.connections.expire(now, budget)
-        tracker.admission.known.tick(now, budget)
-        tracker.pressure.tick(now, elapsed)
-        tracker.watch.tick(now)
+        tracker.admission.known_good.tick(now, budget)
+        tracker.ipvs.tick(now, elapsed)
+        tracker.detector.tick(now)
 
-    def hear(self, news: News, now: i64) -> None:
-        if news.topic == SERVICE_NEWS:
-            self._tracker.watch.hear(news, now)
+    def receive(self, news: PeerUpdate, now: i64) -> None:
+        if news.topic == SERVICE_TOPIC:
+            self._tracker.detector.receive(news, now)
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)
 
     def _identify(self, client: Address, client_port: i64, server: Address, port: i64, now: i64) -> None:
-        segment, watch = self._segment, self._tracker.watch
+        segment, detector = self._segment, self._tracker.detector
         segment.client = client
         segment.client_key = mix_address(self.context.seed, client)
-        segment.service_key = watch.key_of(server, port)
+        segment.service_key = detector.key_of(server, port)
         segment.key = mix(segment.client_key ^ segment.service_key, u64(client_port))
-        segment.service = watch.service(segment.service_key, server, port, now)
+        segment.service = detector.service(segment.service_key, server, port, now)
 
     def _judge_queued(self, packet: Packet, to_server: bool, now: i64) -> Outcome:
         if to_server:
@@ -97,14 +97,14 @@ class TcpGuard(Guard):
         self._tracker.from_server(packet, self._segment, now)
         return ACCEPTED
 
-    def _judge_recorded(self, packet: Packet, conntrack: Conntrack, to_server: bool, now: i64) -> Outcome:
+    def _judge_recorded(self, packet: Packet, conntrack: KernelModel, to_server: bool, now: i64) -> Outcome:
         segment, tracker = self._segment, self._tracker
         if not to_server:
             is_queued = conntrack.queues_from_server(packet, segment.key)
-        elif tracker.watch.drops_strays(segment.service, now) and conntrack.is_stray(
+        elif tracker.detector.drops_strays(segment.service, now) and conntrack.is_stray(
             packet, segment.key, now
         ):
-            self.context.journal.say(
+            self.context.journal.trace(
                 "it belongs to no connection, and while the attack lasts the kernel would drop it"
             )
             return tracker.admission.refuse(segment, STRAY, 0, 0, now)
@@ -112,7 +112,7 @@ class TcpGuard(Guard):
             is_queued = conntrack.queues_from_client(packet, segment.key)
         if is_queued:
             return self._judge_queued(packet, to_server, now)
-        self.context.journal.say(
+        self.context.journal.trace(
             "the kernel would pass it without asking: it neither opens nor closes a connection"
         )
         return ACCEPTED
@@ -121,8 +121,8 @@ class TcpGuard(Guard):
         service, client = self._segment.service, address_text(self._segment.client)
         ends = f"{client} to the service {service.name()}" if to_server else f"{service.name()} to {client}"
         mood = "under attack" if service.is_attacked else "alert" if service.is_alert else "calm"
-        self.context.journal.say(f"TCP from {ends}")
-        self.context.journal.say(
+        self.context.journal.trace(f"TCP from {ends}")
+        self.context.journal.trace(
             f"the service is {mood}, with {service.half_open()} handshakes half-open;"
-            f" max_half_open is {self._settings.max_half_open}"
+            f" max_half_open is {self._policy.max_half_open}"
         )

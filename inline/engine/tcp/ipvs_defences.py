@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from inline.engine.events import Event
 from inline.engine.journal import Journal
 from inline.engine.tcp.connections import Connections
-from inline.engine.tcp.policy import ALWAYS, AUTO, OFF, TRIGGERED, Settings
+from inline.engine.tcp.policy import ALWAYS, AUTO, OFF, TRIGGERED, Policy
 from inline.units import SECOND
 
 SWEEP_PERIOD: Final = 32 * SECOND  # `drop_entry` visits a thirty-second of the table each second
@@ -39,8 +39,8 @@ class Switch:
 
 
 @final
-class Pressure:
-    def __init__(self, settings: Settings, connections: Connections, journal: Journal) -> None:
+class IpvsDefences:
+    def __init__(self, policy: Policy, connections: Connections, journal: Journal) -> None:
         self.drop_entry = Switch("drop_entry")
         self.drop_packet = Switch("drop_packet")
         self.secure_tcp = Switch("secure_tcp")
@@ -51,13 +51,13 @@ class Pressure:
         self._countdown: i64 = 0
         self._review_at: i64 = NEVER
         self._sweep_owed: i64 = 0
-        self.apply(settings)
+        self.apply(policy)
 
-    def apply(self, settings: Settings) -> None:
-        self.settings = settings
-        self.drop_entry.configure(settings.drop_entry)
-        self.drop_packet.configure(settings.drop_packet)
-        self.secure_tcp.configure(settings.secure_tcp)
+    def apply(self, policy: Policy) -> None:
+        self.policy = policy
+        self.drop_entry.configure(policy.drop_entry)
+        self.drop_packet.configure(policy.drop_packet)
+        self.secure_tcp.configure(policy.secure_tcp)
         self._set_rate()
 
     def available(self) -> i64:
@@ -83,7 +83,7 @@ class Pressure:
             self._sweep_owed %= SWEEP_PERIOD
 
     def _review(self, now: i64) -> None:
-        available, threshold = self.available(), self.settings.amemthresh
+        available, threshold = self.available(), self.policy.amemthresh
         for switch in self.switches:
             if switch.follow(available < threshold):
                 detail = f"half-open entries leave {available} free; amemthresh is {threshold}"
@@ -93,11 +93,11 @@ class Pressure:
         self._set_rate()
 
     def _set_rate(self) -> None:
-        shortfall = self.settings.amemthresh - self.available()
+        shortfall = self.policy.amemthresh - self.available()
         if self.drop_packet.mode == ALWAYS:
-            self.rate = self.settings.am_droprate
+            self.rate = self.policy.am_droprate
             self._countdown = min(self._countdown, self.rate)
         elif self.drop_packet.is_on() and shortfall > 0:
-            self.rate = self._countdown = self.settings.amemthresh // shortfall
+            self.rate = self._countdown = self.policy.amemthresh // shortfall
         else:
             self.rate = self._countdown = 0

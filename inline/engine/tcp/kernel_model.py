@@ -28,7 +28,7 @@ ASSURED: Final = 1
 
 
 @final
-class Conntrack:
+class KernelModel:
     def __init__(self, size: i64) -> None:
         size = max(size, MIN_FLOWS)
         self._table = Table(size, 2)

@@ -4,7 +4,7 @@ from inline.engine.table import Table
 from inline.engine.tcp.ipvs_states import STATE_COUNT, state_name
 from inline.engine.tcp.policy import AUTO, TRIGGERED
 from inline.engine.tcp.tracker import Tracker
-from inline.metrics import Reading, counter, gauge, table_readings
+from inline.metrics import MetricSample, counter, gauge, table_metrics
 
 ENTRIES = gauge("inline_tcp_entries", "Tracked connections.", "state")
 MODE = gauge(
@@ -26,9 +26,9 @@ HANDSHAKES = counter("inline_tcp_handshakes_total", "Handshakes that were let be
 SWEPT = counter("inline_tcp_swept_entries_total", "Entries that `drop_entry` removed.")
 
 
-def read_metrics(tracker: Tracker) -> list[Reading]:
-    connections, watch, admission = tracker.connections, tracker.watch, tracker.admission
-    watched = watch.watched()
+def read_metrics(tracker: Tracker) -> list[MetricSample]:
+    connections, detector, admission = tracker.connections, tracker.detector, tracker.admission
+    watched = detector.watched()
     conditions = {
         "alert": sum(each.is_alert for each in watched),
         "attacked": sum(each.is_attacked for each in watched),
@@ -38,21 +38,21 @@ def read_metrics(tracker: Tracker) -> list[Reading]:
     }
     return [
         *(
-            ENTRIES.reading(connections.table.count(state), state_name(state))
+            ENTRIES.sample(connections.table.count(state), state_name(state))
             for state in range(1, STATE_COUNT)
         ),
-        *(MODE.reading(switch.mode, switch.name) for switch in tracker.pressure.switches),
-        MODE.reading(_mode_now(tracker.settings.syn_retry, conditions["alert"]), "syn_retry"),
-        MODE.reading(_mode_now(tracker.settings.syn_proxy, conditions["proxied"]), "syn_proxy"),
-        DROP_RATE.reading(tracker.pressure.rate),
-        *(SERVICES.reading(count, condition) for condition, count in conditions.items()),
-        HANDSHAKES.reading(tracker.opened, "begun"),
-        HANDSHAKES.reading(tracker.proven, "proven"),
-        SWEPT.reading(connections.swept),
+        *(MODE.sample(switch.mode, switch.name) for switch in tracker.ipvs.switches),
+        MODE.sample(_mode_now(tracker.policy.syn_retry, conditions["alert"]), "syn_retry"),
+        MODE.sample(_mode_now(tracker.policy.syn_proxy, conditions["proxied"]), "syn_proxy"),
+        DROP_RATE.sample(tracker.ipvs.rate),
+        *(SERVICES.sample(count, condition) for condition, count in conditions.items()),
+        HANDSHAKES.sample(tracker.opened, "begun"),
+        HANDSHAKES.sample(tracker.proven, "proven"),
+        SWEPT.sample(connections.swept),
         *_table("tcp_connections", connections.table, connections.evictions),
-        *_table("tcp_services", watch.table, watch.evictions),
-        *_table("tcp_known_good", admission.known.table, admission.known.evictions),
-        *_table("tcp_prefixes", admission.prefixes.table, admission.prefixes.evictions),
+        *_table("tcp_services", detector.table, detector.evictions),
+        *_table("tcp_known_good", admission.known_good.table, admission.known_good.evictions),
+        *_table("tcp_prefixes", admission.connection_rate.table, admission.connection_rate.evictions),
     ]
 
 
@@ -62,5 +62,5 @@ def _mode_now(mode: int, services: int) -> int:
     return mode
 
 
-def _table(name: str, table: Table, evictions: int) -> list[Reading]:
-    return table_readings(name, table.size, table.capacity, evictions)
+def _table(name: str, table: Table, evictions: int) -> list[MetricSample]:
+    return table_metrics(name, table.size, table.capacity, evictions)

@@ -19,7 +19,7 @@ ALWAYS: Final = 3
 
 
 @final
-class Settings:
+class Policy:
     def __init__(self, rules: Rules, share: int) -> None:
         tcp = rules.tcp or TcpRules(ports=())
 

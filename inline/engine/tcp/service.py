@@ -4,8 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.tcp.policy import Settings
-from inline.engine.tcp.sliding_counter import BEAT_BITS, BEATS, Tally
+from inline.engine.tcp.policy import Policy
+from inline.engine.tcp.sliding_counter import BEAT_BITS, BEATS, SlidingCounter
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, is_ipv4
 
@@ -25,11 +25,11 @@ NO_ROOM: Final = -1
 
 
 @final
-class Room:
+class Quota:
     """A cap on the half-open connections that `syn_retry` has admitted. Each that finishes widens it."""
 
     def __init__(self, quarters: i64) -> None:
-        self.half_open = Tally()
+        self.half_open = SlidingCounter()
         self.earned: i64 = 0
         self._quarters = quarters
 
@@ -51,12 +51,12 @@ class Room:
 @final
 class Service:
     def __init__(self) -> None:
-        self.direct = Tally()  # unfinished, and passed at the first try
-        self.retried = Room(quarters=2)  # of `max_half_open`
-        self.persisted = Room(quarters=1)
-        self.refused = Tally()  # kept from the server, and not heard from since
-        self.finished = Tally()
-        self.unseen = Tally()  # finished, says the client, though no reply came through
+        self.direct = SlidingCounter()  # unfinished, and passed at the first try
+        self.retried = Quota(quarters=2)  # of `max_half_open`
+        self.persisted = Quota(quarters=1)
+        self.refused = SlidingCounter()  # kept from the server, and not heard from since
+        self.finished = SlidingCounter()
+        self.unseen = SlidingCounter()  # finished, says the client, though no reply came through
         rooms = [self.retried.half_open, self.persisted.half_open]
         self._tallies = [self.direct, *rooms, self.refused, self.finished, self.unseen]
         self.reset(0, (0, 0), 0)
@@ -95,21 +95,21 @@ class Service:
             self._name = f"{host}:{self.port}" if is_ipv4(self.address) else f"[{host}]:{self.port}"
         return self._name
 
-    def advance(self, settings: Settings, now: i64) -> None:
+    def advance(self, policy: Policy, now: i64) -> None:
         beat = now >> BEAT_BITS
         self.retried.shrink(beat - self.beat)
         self.persisted.shrink(beat - self.beat)
         self.beat = beat
         for tally in self._tallies:
-            tally.advance(now, settings.memory)
-        self.is_sampled = now - self.sampled_at < settings.memory
-        self.is_doubted = 2 * self.half_open_for(LATE) >= settings.max_half_open
+            tally.advance(now, policy.memory)
+        self.is_sampled = now - self.sampled_at < policy.memory
+        self.is_doubted = 2 * self.half_open_for(LATE) >= policy.max_half_open
 
     def count_proxy_answer(self, now: i64) -> None:
         self.refused.add(PROXY_SAMPLE)
         self.is_sampled, self.sampled_at = True, now
 
-    def tally_of(self, waiting: i64) -> Tally:
+    def tally_of(self, waiting: i64) -> SlidingCounter:
         if waiting == DIRECT:
             return self.direct
         if waiting == UNSEEN:

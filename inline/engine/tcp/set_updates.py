@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from inline.engine.events import Order
+from inline.engine.events import SetUpdate
 from inline.engine.tcp.service import Service
 from inline.wire.address import address_text, is_ipv4
 
@@ -13,6 +13,8 @@ COOKIES: Final = "cookies"  # ACKs of no connection go to SYNPROXY, which checks
 ADOPTIONS_PER_SECOND: Final = 20  # see `kernel.tcp_chains`
 
 
-def order_for(stem: str, service: Service, seconds: int) -> Order:
+def update_for(stem: str, service: Service, seconds: int) -> SetUpdate:
     version = 4 if is_ipv4(service.address) else 6
-    return Order(f"inline-{stem}{version}", f"{address_text(service.address)},tcp:{service.port}", seconds)
+    return SetUpdate(
+        f"inline-{stem}{version}", f"{address_text(service.address)},tcp:{service.port}", seconds
+    )

@@ -11,7 +11,7 @@ BEATS: Final = 64
 
 
 @final
-class Tally:
+class SlidingCounter:
     def __init__(self) -> None:
         self.total: i64 = 0
         self._counts = column(BEATS)

@@ -17,7 +17,7 @@ LIFETIME: Final = 13 * SECOND // 2
 
 
 @final
-class Sightings:
+class SynCache:
     """Call `look`, read `count` and `seen_at`, and then `note` or `forget` what was looked for."""
 
     def __init__(self, size: i64) -> None:

@@ -14,10 +14,10 @@ from inline.engine.table import ABSENT
 from inline.engine.tcp import ipvs_states, reasons
 from inline.engine.tcp.admission import Admission
 from inline.engine.tcp.connections import Connections
-from inline.engine.tcp.detector import Watch
-from inline.engine.tcp.ipvs_defences import Pressure
+from inline.engine.tcp.detector import Detector
+from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
-from inline.engine.tcp.policy import Settings
+from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.service import DIRECT, RETRIED, SETTLED, UNSEEN, Service
@@ -31,22 +31,22 @@ REFUSED: Final = 2
 
 @final
 class Tracker:
-    def __init__(self, context: Context, settings: Settings) -> None:
-        self.settings = settings
-        self.connections = Connections(settings, context.seed)
-        self.pressure = Pressure(settings, self.connections, context.journal)
-        self.admission = Admission(context, settings, self.pressure)
-        self.watch = Watch(context, settings)
+    def __init__(self, context: Context, policy: Policy) -> None:
+        self.policy = policy
+        self.connections = Connections(policy, context.seed)
+        self.ipvs = IpvsDefences(policy, self.connections, context.journal)
+        self.admission = Admission(context, policy, self.ipvs)
+        self.detector = Detector(context, policy)
         self.opened: i64 = 0
         self.proven: i64 = 0
         self._journal = context.journal
         self._is_live = context.live
 
-    def apply(self, settings: Settings) -> None:
-        self.settings = self.connections.settings = settings
-        self.pressure.apply(settings)
-        self.admission.apply(settings)
-        self.watch.apply(settings)
+    def apply(self, policy: Policy) -> None:
+        self.policy = self.connections.policy = policy
+        self.ipvs.apply(policy)
+        self.admission.apply(policy)
+        self.detector.apply(policy)
 
     def from_client(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         if packet.flags & (SYN | ACK | RST) == SYN:
@@ -61,7 +61,7 @@ class Tracker:
     def from_server(self, packet: Packet, segment: Segment, now: i64) -> None:
         slot, service = self.connections.find(segment.key, now), segment.service
         is_answer = packet.flags & (SYN | ACK | RST) == SYN | ACK
-        if is_answer and self._is_live and self.settings.syn_proxy and _has_no_window(packet):
+        if is_answer and self._is_live and self.policy.syn_proxy and _has_no_window(packet):
             service.count_proxy_answer(now)
             return
         service.replied_at = now
@@ -74,12 +74,12 @@ class Tracker:
         elif slot != ABSENT:
             self._server_with_entry(packet, service, slot, now)
         elif packet.flags & (RST | ACK) == RST:  # what a stray ACK or SYN-ACK draws from a server
-            self.watch.count_stray(service, now)
+            self.detector.count_stray(service, now)
 
     def _client_syn(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         table, service = self.connections, segment.service
         if service.is_alert:
-            self.admission.sightings.prefetch(segment.syn_key(packet.sequence))
+            self.admission.syn_cache.prefetch(segment.syn_key(packet.sequence))
         slot = table.find(segment.key, now)
         if slot != ABSENT and self._repeats_own_syn(packet, slot, now):
             table.packets[slot] += 1
@@ -90,7 +90,7 @@ class Tracker:
             return outcome
         if slot != ABSENT and self._is_proven_and_open(slot):
             # Anyone can send a SYN. If the server answers it, the old connection is really gone.
-            self._journal.say("the connection is established, so its entry waits for the server's answer")
+            self._journal.trace("the connection is established, so its entry waits for the server's answer")
         else:
             self._open(packet, segment, now)
         return ACCEPTED
@@ -101,7 +101,7 @@ class Tracker:
         return (
             table.first[slot] == packet.sequence
             and table.state(slot) <= ipvs_states.ESTABLISHED
-            and now - table.opened[slot] < self.settings.memory
+            and now - table.opened[slot] < self.policy.memory
         )
 
     def _is_proven_and_open(self, slot: i64) -> bool:
@@ -118,10 +118,10 @@ class Tracker:
         service.tally_of(table.waiting[slot]).add(1)
         self.opened += 1
         self._step(slot, self._side(service, slot, now) + ON_SYN, now)
-        self.watch.check_level(service, now)
+        self.detector.check_level(service, now)
         meter = self._journal.meter
         if meter is not None:
-            level, limit = service.half_open(), self.settings.max_half_open
+            level, limit = service.half_open(), self.policy.max_half_open
             meter.measure(reasons.HALF_OPEN, segment.service_key, service.address, b"", level, limit, now)
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
@@ -132,7 +132,7 @@ class Tracker:
             elif table.server_next[slot] == UNKNOWN and is_near(packet.sequence, table.client_next[slot]):
                 self._take_on_trust(service, slot, now)
         if event >= ON_FIN and not _fits(packet, table.client_next[slot], table.server_next[slot]):
-            self._journal.say("its numbers do not fit the connection, so the entry stays as it is")
+            self._journal.trace("its numbers do not fit the connection, so the entry stays as it is")
         elif event != ON_SYN or table.state(slot) == ipvs_states.SYN_SENT:
             table.packets[slot] += 1
             self._step(slot, self._side(service, slot, now) + event, now)
@@ -146,60 +146,60 @@ class Tracker:
         return took_data and is_near(number, table.server_next[slot])
 
     def _prove(self, segment: Segment, slot: i64, now: i64) -> None:
-        segment.service.reward(self.connections.waiting[slot], self.settings.max_half_open)
+        segment.service.reward(self.connections.waiting[slot], self.policy.max_half_open)
         self._settle(segment.service, slot)
         self._count_proof(segment, now)
-        self.admission.prefixes.charge(segment.client, now)
+        self.admission.connection_rate.charge(segment.client, now)
         # IPVS's secure table waits for the server's next packet, which is not queued. Proof stands in for it.
         self._step(slot, OUT + ON_ACK, now)
 
     def _count_proof(self, segment: Segment, now: i64) -> None:
-        self._journal.say(
+        self._journal.trace(
             "it acknowledges the server's sequence number, which proves the handshake and the address"
         )
         segment.service.finished.add(1)
         segment.service.proven_at = now
-        self.admission.known.learn(segment, now)
+        self.admission.known_good.learn(segment, now)
         self.proven += 1
 
     def _take_on_trust(self, service: Service, slot: i64, now: i64) -> None:
         """Either the reply took another route, or this ACK is blind and the reply will give it away."""
         table = self.connections
-        if table.waiting[slot] == UNSEEN or self.settings.symmetric:
+        if table.waiting[slot] == UNSEEN or self.policy.symmetric:
             return
-        self._journal.say("no reply was seen, so the handshake counts as finished unless one turns up")
+        self._journal.trace("no reply was seen, so the handshake counts as finished unless one turns up")
         if service.is_one_way:
-            service.reward(table.waiting[slot], self.settings.max_half_open)
-        if service.is_one_way or service.replied_at < now - self.settings.memory:
+            service.reward(table.waiting[slot], self.policy.max_half_open)
+        if service.is_one_way or service.replied_at < now - self.policy.memory:
             service.finished.add(1)
         self._recount(service, slot, UNSEEN, now)
-        self.watch.keep_watching(service)
+        self.detector.keep_watching(service)
 
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
         if packet.flags & (SYN | RST):
-            self.watch.count_stray(segment.service, now)
+            self.detector.count_stray(segment.service, now)
         elif packet.flags & ACK and self._finishes_untracked(packet, segment, now):
             slot = self.connections.open(segment.key, now)
             self.connections.client_next[slot] = end_of(packet)
             self.connections.server_next[slot] = packet.acknowledgement
             self._step(slot, IN + ON_ACK, now)
             return
-        self._journal.say("the connection has no entry, and needs none to pass")
+        self._journal.trace("the connection has no entry, and needs none to pass")
 
     def _finishes_untracked(self, packet: Packet, segment: Segment, now: i64) -> bool:
         """A SYN reaches the server without an entry by proxy, fail-open or report-only, or in a recording."""
-        sightings, service = self.admission.sightings, segment.service
-        sightings.look(segment.answer_key(packet.acknowledgement), now)
-        if sightings.count == 0:
-            if service.is_one_way and (self.settings.only_reports or not self._is_live):
-                sightings.look(segment.syn_key(after(packet.sequence, -1)), now)
-                if sightings.count > 0:
-                    service.refused.take(sightings.seen_at)
+        syn_cache, service = self.admission.syn_cache, segment.service
+        syn_cache.look(segment.answer_key(packet.acknowledgement), now)
+        if syn_cache.count == 0:
+            if service.is_one_way and (self.policy.only_reports or not self._is_live):
+                syn_cache.look(segment.syn_key(after(packet.sequence, -1)), now)
+                if syn_cache.count > 0:
+                    service.refused.take(syn_cache.seen_at)
             return False
-        sightings.forget()
-        if sightings.count == REFUSED:
-            service.refused.take(sightings.seen_at)
-            self.admission.prefixes.charge(segment.client, now)
+        syn_cache.forget()
+        if syn_cache.count == REFUSED:
+            service.refused.take(syn_cache.seen_at)
+            self.admission.connection_rate.charge(segment.client, now)
         if service.is_sampled:
             service.refused.add(-1)
         self._count_proof(segment, now)
@@ -216,7 +216,7 @@ class Tracker:
             return  # a late copy, of an answer that was already acknowledged
         if table.waiting[slot] == UNSEEN:
             self._recount(segment.service, slot, RETRIED if segment.service.is_alert else DIRECT, now)
-            self.watch.check_level(segment.service, now)
+            self.detector.check_level(segment.service, now)
         if table.server_next[slot] != end_of(packet):
             table.earlier_answer[slot] = table.server_next[slot]
             table.server_next[slot] = end_of(packet)
@@ -231,12 +231,12 @@ class Tracker:
         )
 
     def _expect_untracked(self, packet: Packet, segment: Segment, now: i64) -> None:
-        sightings = self.admission.sightings
-        sightings.look(segment.syn_key(after(packet.acknowledgement, -1)), now)
-        was_refused, began = sightings.count > 0, sightings.seen_at
-        sightings.look(segment.answer_key(end_of(packet)), now)
-        sightings.note(REFUSED if was_refused else NOT_JUDGED, began if was_refused else now)
-        self._journal.say(
+        syn_cache = self.admission.syn_cache
+        syn_cache.look(segment.syn_key(after(packet.acknowledgement, -1)), now)
+        was_refused, began = syn_cache.count > 0, syn_cache.seen_at
+        syn_cache.look(segment.answer_key(end_of(packet)), now)
+        syn_cache.note(REFUSED if was_refused else NOT_JUDGED, began if was_refused else now)
+        self._journal.trace(
             "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
         )
 
@@ -252,7 +252,7 @@ class Tracker:
         else:
             fits = _fits(packet, table.server_next[slot], table.client_next[slot])
         if not fits:
-            self._journal.say("its numbers do not fit the connection, so the entry stays as it is")
+            self._journal.trace("its numbers do not fit the connection, so the entry stays as it is")
             return
         self._settle(service, slot)
         table.server_next[slot] = end_of(packet)
@@ -275,7 +275,7 @@ class Tracker:
         return ONLY if service.hides_replies(now) and self.connections.server_next[slot] == UNKNOWN else IN
 
     def _step(self, slot: i64, column: i64, now: i64) -> None:
-        is_secure, before = self.pressure.secure_tcp.is_on(), self.connections.state(slot)
+        is_secure, before = self.ipvs.secure_tcp.is_on(), self.connections.state(slot)
         state = ipvs_states.next_state(
             ipvs_states.SECURE if is_secure else ipvs_states.NORMAL, before, column
         )
@@ -286,7 +286,7 @@ class Tracker:
                 *map(ipvs_states.state_name, (before, state)),
             )
             change = f"stays in {new}" if old == new else f"goes from {old} to {new}"
-            self._journal.say(f"by the {table} table, the entry {change}")
+            self._journal.trace(f"by the {table} table, the entry {change}")
 
 
 def _fits(packet: Packet, own_next: i64, peer_next: i64) -> bool:

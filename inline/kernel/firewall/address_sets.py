@@ -8,7 +8,7 @@ from inline.errors import InlineError
 from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import Family, IpSet
 from inline.kernel.firewall.iptables import families
-from inline.kernel.firewall.set_updates import OrderBook
+from inline.kernel.firewall.set_updates import SetWriter
 
 Kind = Literal["allow", "block"]
 Entry = tuple[ipset.Network, float | None]  # and its seconds left; None is for ever
@@ -19,7 +19,7 @@ MAX_ENTRIES = 1 << 21  # of each kind and family
 MAX_TIMEOUT = 2_147_483
 FOR_EVER = math.inf
 
-_orders = OrderBook()
+_orders = SetWriter()
 obey = _orders.obey
 take_offload_counts = _orders.take_counts
 

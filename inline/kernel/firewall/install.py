@@ -20,7 +20,7 @@ from inline.kernel.firewall.save_restore import (
 )
 from inline.kernel.firewall.steering import queue_numbers
 from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
-from inline.metrics import Reading, counter
+from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.rules.tcp import Mode
 
@@ -86,11 +86,11 @@ class Firewall:
                     counts[queue] += rule.packets
         return dict(counts)
 
-    def readings(self) -> list[Reading]:
+    def metrics(self) -> list[MetricSample]:
         tables = (iptables.read(family, "raw").get("raw", Table()) for family in self._installed)
         packets = sum(rule.packets for table in tables for rule in table.chains.get(BLOCKED, ()))
         action = "report" if self.rules.only_reports(self.rules.decisions) else "drop"
-        return [BLOCKED_PACKETS.reading(packets, action)]
+        return [BLOCKED_PACKETS.sample(packets, action)]
 
     def _wanted(self, plan: Plan, found: Ruleset) -> dict[str, Chains]:
         wanted = planned(plan)

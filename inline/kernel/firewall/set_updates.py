@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 
-from inline.engine.events import Order
+from inline.engine.events import SetUpdate
 from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import FAMILIES
 
@@ -16,7 +16,7 @@ COUNTED = frozenset(family.set(stem) for family in FAMILIES for stem in OFFLOAD_
 Key = tuple[str, str]  # a set and a member
 
 
-class OrderBook:
+class SetWriter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._last: dict[
@@ -24,7 +24,7 @@ class OrderBook:
         ] = {}  # the packets and bytes of each live entry, when last read
         self._owed: dict[Key, tuple[int, int]] = {}  # read, and not yet taken
 
-    def obey(self, orders: Iterable[Order]) -> None:
+    def obey(self, orders: Iterable[SetUpdate]) -> None:
         """An order for a set that is absent or full is let go: the engine still judges those packets."""
         present = ipset.existing()
         latest = {(order.ipset, _member(order)): order.seconds for order in orders if order.ipset in present}
@@ -70,7 +70,7 @@ class OrderBook:
         return Counter(member.ipset for member in members)
 
 
-def _member(order: Order) -> str:
+def _member(order: SetUpdate) -> str:
     return _canonical(order.member) if order.ipset in COUNTED else order.member
 
 

@@ -20,7 +20,7 @@ from inline.kernel.nfqueue.messages import (
     write_verdict,
 )
 from inline.kernel.nfqueue.replies import Replies
-from inline.wire.slip import husk
+from inline.wire.slip import emptied_query
 
 WHOLE_DATAGRAM: Final = 65536
 HEADERS: Final = 2048  # more than a link's MTU, so extension headers cannot push TCP's out of the copy
@@ -136,4 +136,4 @@ class Queue:
             return b""
         self._replies.waiting.append(engine.slip())
         # Conntrack forgets a dropped query, and could then neither know its reply nor undo DNAT on it.
-        return husk(engine.packet) if self.dns_is_tracked else b""
+        return emptied_query(engine.packet) if self.dns_is_tracked else b""

@@ -6,7 +6,7 @@ from inline.lab import plan
 from inline.lab.stamp import Endpoint, packed, tcp, udp
 from inline.lab.traffic.messages import Question, Reply
 
-SECOND = 1_000_000
+MICROSECONDS_PER_SECOND = 1_000_000
 SERVER_DELAY = 200
 DNS_PORT = 53
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"

@@ -8,7 +8,15 @@ from random import Random
 from inline.lab import plan
 from inline.lab.stamp import address_in, tcp, udp
 from inline.lab.traffic import messages
-from inline.lab.traffic.exchanges import DNS_PORT, SECOND, SERVER_DELAY, Timed, ends, label, lookup
+from inline.lab.traffic.exchanges import (
+    DNS_PORT,
+    MICROSECONDS_PER_SECOND,
+    SERVER_DELAY,
+    Timed,
+    ends,
+    label,
+    lookup,
+)
 from inline.lab.traffic.messages import TXT, ZONE, A, Question, Reply
 
 WEB_PORT = 80
@@ -65,6 +73,6 @@ def flood(
     attack: Attack, prefixes: list[str], rate: float, start: int, end: int, random: Random
 ) -> Iterator[list[Timed]]:
     """Evenly spaced attacks from each prefix in turn, so that a count can be worked out by arithmetic."""
-    for number in range(round((end - start) * rate / SECOND)):
+    for number in range(round((end - start) * rate / MICROSECONDS_PER_SECOND)):
         source = address_in(prefixes[number % len(prefixes)], random)
-        yield attack(start + int(number * SECOND / rate), source, random)
+        yield attack(start + int(number * MICROSECONDS_PER_SECOND / rate), source, random)

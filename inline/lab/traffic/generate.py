@@ -12,11 +12,11 @@ from inline.capture.writer import CaptureWriter
 from inline.errors import BadInputError
 from inline.lab import plan
 from inline.lab.traffic import floods
-from inline.lab.traffic.exchanges import SECOND, Timed
+from inline.lab.traffic.exchanges import MICROSECONDS_PER_SECOND, Timed
 from inline.lab.traffic.kinds import DEFAULTS, MAX_PREFIXES, Kind
 from inline.lab.traffic.ordinary import Site
 
-EPOCH = 1_767_225_600 * SECOND  # The first moment of 2026.
+EPOCH = 1_767_225_600 * MICROSECONDS_PER_SECOND  # The first moment of 2026.
 MAX_SECONDS = 7 * 86_400
 MAX_RATE = 1_000_000
 MAX_EXCHANGES = 50_000_000
@@ -56,8 +56,8 @@ def generate(
     prefixes = DEFAULTS[kind].prefixes if prefixes is None else prefixes
     _check_bounds(rate, seconds, prefixes, mix, calm)
 
-    start = EPOCH + round(calm * SECOND)
-    end = start + round(seconds * SECOND)
+    start = EPOCH + round(calm * MICROSECONDS_PER_SECOND)
+    end = start + round(seconds * MICROSECONDS_PER_SECOND)
     site = Site(versions, Random(f"ordinary {seed}"))
     if kind in ATTACKS:
         sources = floods.forged_prefixes(versions, prefixes)

@@ -10,7 +10,15 @@ from random import Random
 
 from inline.lab.stamp import address_in
 from inline.lab.traffic import messages
-from inline.lab.traffic.exchanges import DNS_PORT, SECOND, Timed, connection, ends, label, lookup
+from inline.lab.traffic.exchanges import (
+    DNS_PORT,
+    MICROSECONDS_PER_SECOND,
+    Timed,
+    connection,
+    ends,
+    label,
+    lookup,
+)
 from inline.lab.traffic.messages import AAAA, CHILD, HTTPS, MX, TXT, ZONE, A, Question, Reply
 
 PREFIXES = {4: 250, 6: 100}
@@ -88,7 +96,9 @@ class Site:
         random, swing = self._random, DAILY_SWING * daily
         at = float(start)
         # Draw arrivals at the peak rate, and thin them to the rate of the hour.
-        while (at := at + random.expovariate(rate * (1 + swing) / MEAN_BURST) * SECOND) < end:
+        while (
+            at := at + random.expovariate(rate * (1 + swing) / MEAN_BURST) * MICROSECONDS_PER_SECOND
+        ) < end:
             busy = 1 - swing * math.cos(2 * math.pi * ((at - start) / (end - start) - 1 / 6))
             if random.random() * (1 + swing) < busy:
                 yield self._burst(int(at))
@@ -96,7 +106,10 @@ class Site:
     def _burst(self, at: int) -> list[Timed]:
         random = self._random
         size = min(int(random.paretovariate(BURST_SHAPE)), LARGEST_BURST)
-        times = [at, *(at + random.randrange(SECOND + size * 40_000) for _ in range(size - 1))]
+        times = [
+            at,
+            *(at + random.randrange(MICROSECONDS_PER_SECOND + size * 40_000) for _ in range(size - 1)),
+        ]
         if random.random() < WEB_SHARE:
             network = random.choice(self._networks)
             return [packet for time in times for packet in self._visit(time, network)]

@@ -14,7 +14,7 @@ from inline.text import printable
 from inline.web.clients import Client, client_at
 from inline.web.gate.answers import NO_CACHE, Answer, text
 from inline.web.gate.http_server import Reply, Request
-from inline.web.gate.state import Tallies
+from inline.web.gate.state import GateState
 from inline.web.settings import Setup
 from inline.web.windows import Windows
 
@@ -41,10 +41,10 @@ def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
 
 
 class Admin:
-    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+    def __init__(self, setup: Setup, state: GateState) -> None:
         self._http = setup.http
-        self._tallies = tallies
-        self._index = tallies.index
+        self._state = state
+        self._index = state.index
         self._routes: dict[tuple[str, str], Callable[[Fields, float], Reply]] = {
             ("GET", "/info"): self._info,
             ("GET", "/decision_lists"): self._decision_lists,
@@ -83,10 +83,8 @@ class Admin:
         )
 
     def _rate_limit_states(self, fields: Fields, now: float) -> Answer:
-        tallies = self._tallies
-        return _dump(
-            ("regexes", _states(tallies.rule_hits)), ("failed challenges", _states(tallies.failures))
-        )
+        state = self._state
+        return _dump(("regexes", _states(state.rule_hits)), ("failed challenges", _states(state.failures)))
 
     def _is_banned(self, fields: Fields, now: float) -> Answer:
         client = self._client(fields)
@@ -120,7 +118,7 @@ class Admin:
         harshest = _harshest(liftable(self._index.about(client.address, now), client))
         if not harshest:
             return _json(400, ip=str(client.address), found_in_decision_list=False, decision="", unban=False)
-        self._tallies.outbox.unban(client)
+        self._state.outbox.unban(client)
         return self._unbanned(client, BANJAX_NAMES[harshest.type], now)
 
     async def _unbanned(self, client: Client, decision: str, now: float) -> Answer:

@@ -10,8 +10,8 @@ import hashlib
 from inline.web.gate.answers import Answer, Reason, deny, grant
 from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
 from inline.web.gate.pages import Page
-from inline.web.gate.request import Visit
-from inline.web.gate.state import Tallies
+from inline.web.gate.request import GateRequest
+from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer, issued_at
 from inline.web.outbox import FAILED_CHALLENGE, PASSED
 from inline.web.settings import Setup
@@ -31,27 +31,27 @@ def shows_work(solution: str, difficulty: int) -> bool:
 
 
 class Challenges:
-    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+    def __init__(self, setup: Setup, state: GateState) -> None:
         self._http, self._rules = setup.http, setup.http.challenge
-        self._tallies = tallies
+        self._state = state
         self._signer = Signer(setup.secret, "challenge")
         # A page's many requests carry one solution, so it is hashed once and its expiry kept.
         self._proven: dict[tuple[str, str], int] = {}
         scripts = ["integrity.js", "challenge.js"] if self._rules.bot_score else ["challenge.js"]
         self._page = Page("Checking your browser", "challenge.html", scripts, setup.challenge_page)
 
-    def answer(self, visit: Visit, *, may_block: bool = True) -> Answer:
+    def answer(self, visit: GateRequest, *, may_block: bool = True) -> Answer:
         rules = self._rules
         holder = f"agent {visit.agent}" if visit.site.rules.bind_to_user_agent else visit.client.name
         facts = f"{rules.difficulty}\n{visit.host}\n{holder}"
         for solution in visit.tokens(CHALLENGE_COOKIE):
             if self._spend(solution, facts, visit.now):
                 # Many people may share an address, and one who passes speaks for them all.
-                self._tallies.failures.forget(visit.client.name)
-                self._tallies.outbox.report(PASSED, visit.client, visit.host)
+                self._state.failures.forget(visit.client.name)
+                self._state.outbox.report(PASSED, visit.client, visit.host)
                 return self._scored(GRANTED, visit)
         counts = may_block and not visit.is_sub_request()
-        if self._tallies.fail(visit, self._http, FAILED_CHALLENGE, counts=counts):
+        if self._state.fail(visit, self._http, FAILED_CHALLENGE, counts=counts):
             return self._scored(deny(Reason.TOO_MANY_FAILED_CHALLENGES), visit)
         return self._page.answer(
             429,
@@ -67,7 +67,7 @@ class Challenges:
         if now >= self._proven.get((solution, facts), 0) and not self._prove(solution, facts, now):
             return False
         limit = self._rules.max_requests_per_minute
-        return not limit or self._tallies.solution_uses.hit(solution[:TOKEN_LENGTH], now, 60) <= limit
+        return not limit or self._state.solution_uses.hit(solution[:TOKEN_LENGTH], now, 60) <= limit
 
     def _prove(self, solution: str, facts: str, now: float) -> bool:
         rules = self._rules
@@ -79,7 +79,7 @@ class Challenges:
         self._proven[solution, facts] = issued_at(solution) + rules.lifetime
         return True
 
-    def _scored(self, answer: Answer, visit: Visit) -> Answer:
+    def _scored(self, answer: Answer, visit: GateRequest) -> Answer:
         if not self._rules.bot_score:
             return answer
         return answer.with_headers(bot_headers(visit.cookies.get(INTEGRITY_COOKIE, "")))

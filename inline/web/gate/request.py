@@ -26,7 +26,7 @@ def read_cookies(header: str) -> dict[str, str]:
     return cookies
 
 
-class Visit(NamedTuple):
+class GateRequest(NamedTuple):
     client: Client
     host: str
     site: SitePolicy

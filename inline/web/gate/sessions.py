@@ -3,7 +3,7 @@
 import re
 
 from inline.decisions.model import session_id
-from inline.web.gate.request import Visit
+from inline.web.gate.request import GateRequest
 from inline.web.gate.tokens import Signer
 from inline.web.settings import Setup
 
@@ -16,7 +16,7 @@ class Sessions:
         self._rules = setup.http.session
         self._signer = Signer(setup.secret, "session")
 
-    def identify(self, visit: Visit) -> tuple[str, str]:
+    def identify(self, visit: GateRequest) -> tuple[str, str]:
         """The session that the visitor presented, and headers that name or start a valid one.
 
         One that does not verify is still looked up, so a denied session stays denied at another address.

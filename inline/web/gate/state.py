@@ -2,7 +2,7 @@
 
 from inline.decisions.index import DecisionIndex
 from inline.rules.http import HttpRules
-from inline.web.gate.request import Visit
+from inline.web.gate.request import GateRequest
 from inline.web.gate.urls import normal_path
 from inline.web.outbox import FAILED, Offence, Outbox, Penalty
 from inline.web.windows import Windows
@@ -10,7 +10,7 @@ from inline.web.windows import Windows
 TABLES = ("web_failures", "web_guesses", "web_solutions", "web_rule_hits")
 
 
-class Tallies:
+class GateState:
     def __init__(self, index: DecisionIndex, capacity: int) -> None:
         self.index = index
         self.outbox = Outbox(capacity)
@@ -24,7 +24,7 @@ class Tallies:
         tables = self.failures, self.guesses, self.solution_uses, self.rule_hits
         return dict(zip(TABLES, tables, strict=True))
 
-    def fail(self, visit: Visit, http: HttpRules, trigger: str, *, counts: bool = True) -> bool:
+    def fail(self, visit: GateRequest, http: HttpRules, trigger: str, *, counts: bool = True) -> bool:
         """Note a request that had no valid cookie. True if that was one too many."""
         client, limits = visit.client, http.challenge
         self.outbox.report(FAILED, client, visit.host)

@@ -13,10 +13,10 @@ from inline.web.gate.answers import Answer, Reason, deny, failure, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import Reply, Request
 from inline.web.gate.login import Logins
-from inline.web.gate.request import Visit, read_cookies
+from inline.web.gate.request import GateRequest, read_cookies
 from inline.web.gate.sessions import Sessions
 from inline.web.gate.sites import AgentLists, Sites
-from inline.web.gate.state import Tallies
+from inline.web.gate.state import GateState
 from inline.web.settings import Setup
 
 ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path
@@ -40,16 +40,16 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, setup: Setup, tallies: Tallies) -> None:
+    def __init__(self, setup: Setup, state: GateState) -> None:
         self._ipv6_prefix_length = setup.http.ipv6_prefix_length
         self._enforcing = not setup.report_only
-        self._index = tallies.index
-        self._counts = tallies.outbox.counts
+        self._index = state.index
+        self._counts = state.outbox.counts
         self._sites = Sites(setup.http)
         self._agents = AgentLists(setup.http.user_agents)
         self._sessions = Sessions(setup)
-        self._challenges = Challenges(setup, tallies)
-        self._logins = Logins(setup, tallies, self._sites)
+        self._challenges = Challenges(setup, state)
+        self._logins = Logins(setup, state, self._sites)
         self._told: set[str] = set()
 
     def answer(self, request: Request, now: float) -> Reply:
@@ -77,12 +77,12 @@ class Gate:
         method = headers.get("x-requested-method", request.method)
         agent = headers.get("x-client-user-agent", "")
         cookies = read_cookies(headers.get("cookie", ""))
-        visit = Visit(client, host, self._sites.get(host), method, target, agent, headers, cookies, now)
+        visit = GateRequest(client, host, self._sites.get(host), method, target, agent, headers, cookies, now)
         session, session_headers = self._sessions.identify(visit)
         reply = self._judge(visit, session)
         return reply.with_headers(session_headers) if isinstance(reply, Answer) else reply
 
-    def _judge(self, visit: Visit, session: str) -> Reply:
+    def _judge(self, visit: GateRequest, session: str) -> Reply:
         """Denials of the address or session, then passwords, and then everything else."""
         heeds_baskerville = not visit.site.rules.ignore_baskerville
         ruling = self._index.ruling(
@@ -96,7 +96,7 @@ class Gate:
         answer = denial or self._by_lists(visit, ruling) or self._site_wide(visit)
         return answer if self._enforcing or answer.status == 200 else grant(Reason.REPORT_ONLY)
 
-    def _by_lists(self, visit: Visit, ruling: Ruling | None) -> Answer | None:
+    def _by_lists(self, visit: GateRequest, ruling: Ruling | None) -> Answer | None:
         if ruling and ruling.source == "site":
             return self._enact(visit, ruling.type, "site")
         if kind := visit.site.agents.type_of(visit.agent):
@@ -113,7 +113,7 @@ class Gate:
             return grant(Reason.CHALLENGE_EXCEPTION)
         return ruling and self._enact(visit, ruling.type, "runtime")
 
-    def _site_wide(self, visit: Visit) -> Answer:
+    def _site_wide(self, visit: GateRequest) -> Answer:
         site = visit.site
         if site.rules.challenge is SiteChallenge.OFF:
             return NO_MENTION
@@ -121,10 +121,10 @@ class Gate:
             return grant(Reason.SITE_WIDE_EXCEPTION)
         return self._challenge(visit, may_block=site.rules.challenge is SiteChallenge.BLOCK)
 
-    def _enact(self, visit: Visit, kind: DecisionType, source: str) -> Answer:
+    def _enact(self, visit: GateRequest, kind: DecisionType, source: str) -> Answer:
         return self._challenge(visit) if kind is DecisionType.CHALLENGE else ANSWERS[source][kind.refuses]
 
-    def _challenge(self, visit: Visit, *, may_block: bool = True) -> Answer:
+    def _challenge(self, visit: GateRequest, *, may_block: bool = True) -> Answer:
         if not self._enforcing:
             return grant(Reason.REPORT_ONLY)
         return self._challenges.answer(visit, may_block=may_block)

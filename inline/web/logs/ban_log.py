@@ -11,7 +11,7 @@ from inline.decisions.model import DecisionType
 from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules
 from inline.web.gate.admin import BANJAX_NAMES
-from inline.web.web_socket import Accusation
+from inline.web.web_socket import BanRequest
 
 MAX_BYTES = 64 << 20
 
@@ -22,7 +22,7 @@ class BanLog:
         self._report_only = report_only
         self._unlogged = {name: site.disable_logging for site in http.site for name in site.names}
 
-    def write(self, bans: list[tuple[Accusation, DecisionType]], now: float) -> None:
+    def write(self, bans: list[tuple[BanRequest, DecisionType]], now: float) -> None:
         """Raises OSError."""
         if not (usual := self._http.ban_log):
             return
@@ -31,7 +31,7 @@ class BanLog:
             if lines := [json.dumps(each) + "\n" for each in entries if each["disable_logging"] == disabled]:
                 _append(path, "".join(lines).encode())
 
-    def _entry(self, offence: Accusation, kind: DecisionType, now: float) -> dict[str, Any]:
+    def _entry(self, offence: BanRequest, kind: DecisionType, now: float) -> dict[str, Any]:
         return {
             "path": offence.path,
             "timestring": time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)),

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from inline.decisions.model import LOG, Decision, time_text
-from inline.decisions.table import Ledger
+from inline.decisions.table import DecisionTable
 from inline.errors import BadInputError
 from inline.rules import Rules
 from inline.text import printable
@@ -72,9 +72,9 @@ class LogSummary:
 def replay_log(stream: Readable, rules: Rules) -> LogSummary:
     if not rules.http:
         raise BadInputError("an access log is judged by [[http.rule]] tables, and the rules have no [http]")
-    ledger, cutter = Ledger(rules), LineCutter()
+    table, cutter = DecisionTable(rules), LineCutter()
     counts: Counter[str] = Counter()
-    log_rules = LogRules(rules.http, ledger.index, Windows(rules.http.max_table_size), counts)
+    log_rules = LogRules(rules.http, table.index, Windows(rules.http.max_table_size), counts)
     summary = LogSummary(
         rules=[RuleResult(each.identity, each.rule.decision.value) for each in log_rules.rules]
     )
@@ -82,7 +82,7 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
         for hit in log_rules.run(cutter.whole_lines(chunk or b"\n")):
             summary.rules[hit.rule.number].matches += 1
             if hit.fired:
-                _decide(hit, ledger, summary)
+                _decide(hit, table, summary)
     summary.junk, summary.lines = counts["junk_lines"], counts["junk_lines"] + counts["read_lines"]
     if log_rules.first_time is not None and log_rules.last_time is not None:
         summary.first, summary.last = time_text(log_rules.first_time), time_text(log_rules.last_time)
@@ -93,7 +93,7 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
     return summary
 
 
-def _decide(hit: Hit, ledger: Ledger, summary: LogSummary) -> None:
+def _decide(hit: Hit, table: DecisionTable, summary: LogSummary) -> None:
     now, penalty, result = hit.line.time, hit.rule.penalty, summary.rules[hit.rule.number]
     decision = Decision.make(
         hit.client.network,
@@ -105,8 +105,8 @@ def _decide(hit: Hit, ledger: Ledger, summary: LogSummary) -> None:
         seen_on=hit.line.host,
     )
     result.fired += 1
-    ledger.expire(now)
-    for taken in ledger.propose([decision], now).added.values():
+    table.expire(now)
+    for taken in table.propose([decision], now).added.values():
         result.decisions += 1
         summary.decision_count += 1
         if len(summary.decisions) < MAX_LISTED:

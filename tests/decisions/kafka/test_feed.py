@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from inline.decisions.editor import Desk
+from inline.decisions.editor import Editor
 from inline.errors import BadInputError, InlineError
 from inline.rules.load import parse_rules
-from tests.decisions.builders import live, reading, rules_in, serving, summary, until
+from tests.decisions.builders import live, metric_value, rules_in, serving, summary, until
 from tests.decisions.kafka.broker import Broker, Relay
 
 ME, OTHER = "203.0.113.7", "203.0.113.8"
@@ -42,7 +42,9 @@ def test_decisions_and_removals_travel_both_ways_with_no_loop(broker, tmp_path):
             assert b.about(ME) == [made._replace(gateway=socket.gethostname())]
             await b.remove(b.about(ME))
             await holds(a, f"challenge {OTHER}")
-            await until(lambda: all(reading(each, MESSAGES, "decision", "received") == 3 for each in (a, b)))
+            await until(
+                lambda: all(metric_value(each, MESSAGES, "decision", "received") == 3 for each in (a, b))
+            )
 
     asyncio.run(story())
     assert len(broker.read("inline_decisions")) == 3
@@ -55,7 +57,7 @@ def test_a_new_gateway_catches_up_and_an_old_one_sends_only_what_is_missing(brok
             await settled(a)
             await a.remove([removed])
             await settled(a)
-        Desk(rules_in(tmp_path / "a"), pytest.fail).add([live("deny", "198.18.0.1", origin="manual")])
+        Editor(rules_in(tmp_path / "a"), pytest.fail).add([live("deny", "198.18.0.1", origin="manual")])
         async with serving(tmp_path / "a", broker.rules) as a:
             await settled(a)
         async with serving(tmp_path / "new", broker.rules) as new:
@@ -75,13 +77,14 @@ def test_commands_get_through_junk_and_are_not_passed_on(broker, tmp_path, caplo
                 *[b"\xff"] * 1000, {"Name": "rate_limit"}, block_ip(OTHER), block_ip(ME), partition=3
             )
             await holds(service, f"deny {ME}")
-            await until(lambda: reading(service, MESSAGES, "decision", "invalid") == 2)
+            await until(lambda: metric_value(service, MESSAGES, "decision", "invalid") == 2)
             outcomes = [
-                reading(service, MESSAGES, "command", each) for each in ("invalid", "ignored", "received")
+                metric_value(service, MESSAGES, "command", each)
+                for each in ("invalid", "ignored", "received")
             ]
             assert outcomes == [1000, 1, 2]
             await settled(service)
-            assert reading(service, MESSAGES, "decision", "sent") == 0
+            assert metric_value(service, MESSAGES, "decision", "sent") == 0
 
     asyncio.run(story())
     assert len([record for record in caplog.records if "skipped a message" in record.getMessage()]) == 2
@@ -99,7 +102,7 @@ def test_earlier_commands_count_from_when_they_were_sent_and_stay_deleted(broker
             assert service.about(ME)[0].expires <= live("deny", ME, 200).expires
             await service.remove(service.about(OTHER))
         async with serving(tmp_path, rules) as service:
-            await until(lambda: reading(service, MESSAGES, "command", "received") == 3)
+            await until(lambda: metric_value(service, MESSAGES, "command", "received") == 3)
             assert summary(service.in_force()) == [f"deny {ME}"]
 
     asyncio.run(story())
@@ -109,7 +112,7 @@ def test_reports_are_banjaxs(broker, tmp_path):
     async def story():
         async with serving(tmp_path, broker.rules + "name = 'edge1'") as service:
             service.report({"name": "ip_failed_challenge", "value_ip": ME, "value_site": "example.org"})
-            await until(lambda: reading(service, MESSAGES, "report", "sent") >= 2)
+            await until(lambda: metric_value(service, MESSAGES, "report", "sent") >= 2)
 
     asyncio.run(story())
     reports = {report.pop("name"): report for report in broker.read("banjax_report_topic")}
@@ -126,9 +129,9 @@ def test_with_the_broker_down_decisions_hold_and_reports_are_capped(broker, tmp_
             await service.add([live("block", ME)])
             for _ in range(10_050):
                 service.report({"name": "status"})
-            assert reading(service, MESSAGES, "report", "failed") >= 50
+            assert metric_value(service, MESSAGES, "report", "failed") >= 50
             await until(lambda: service.status()["kafka"]["last_fault"])
-            assert (reading(service, "inline_kafka_up"), service.status()["kafka"]["unsent"]) == (0, 1)
+            assert (metric_value(service, "inline_kafka_up"), service.status()["kafka"]["unsent"]) == (0, 1)
             relay.up = True
             await settled(service)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inline.engine.events import Order
+from inline.engine.events import SetUpdate
 from tests.packets import CLIENT6, query, response
 from tests.script import ACCEPT, Script, drop, rules_of, sec
 
@@ -11,18 +11,18 @@ def orders_after_a_flood(toml, packet, live=True):
     script = Script(toml, live=live)
     for _ in range(1000):
         script.judge(0, packet)
-    return script, script.engine.journal.take_orders()
+    return script, script.engine.journal.take_set_updates()
 
 
 @pytest.mark.parametrize(
     ("toml", "packet", "order"),
     [
-        (ALL, response(), Order("inline-dns-to4", "192.0.2.0/24", 3)),
-        (ALL + "window = 2", response(), Order("inline-dns-to4", "192.0.2.0/24", 1)),
+        (ALL, response(), SetUpdate("inline-dns-to4", "192.0.2.0/24", 3)),
+        (ALL + "window = 2", response(), SetUpdate("inline-dns-to4", "192.0.2.0/24", 1)),
         (
             "[dns]\nrequests_per_second = 10",
             query(client=CLIENT6),
-            Order("inline-dns-from6", "2001:db8:1::/56", 3),
+            SetUpdate("inline-dns-from6", "2001:db8:1::/56", 3),
         ),
     ],
     ids=["responses", "no longer than the debt", "queries"],
@@ -52,7 +52,7 @@ def test_what_the_kernel_dropped_is_charged_back_and_renews_the_entry():
     for second in range(1, 30):
         script.wait_until(sec(second))
         script.engine.charge(order.ipset, order.member, 1000, sec(second))
-        assert script.engine.journal.take_orders() == [order]
+        assert script.engine.journal.take_set_updates() == [order]
     assert script.metric("inline_dns_offloaded_packets_total") == 29_000
     script.play((sec(35), response(), drop("dns_all_rate")), (sec(51), response(), ACCEPT))
 
@@ -60,4 +60,4 @@ def test_what_the_kernel_dropped_is_charged_back_and_renews_the_entry():
 def test_new_rules_take_the_entries_back():
     script, [order] = orders_after_a_flood(ALL, response())
     script.engine.apply(rules_of(ALL + "report_only = true"))
-    assert script.engine.journal.take_orders() == [order._replace(seconds=0)]
+    assert script.engine.journal.take_set_updates() == [order._replace(seconds=0)]

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from inline.engine.events import PROVEN_CLIENT, News
+from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.lab.stamp import udp
 from inline.wire.address import address_of
 from tests.packets import SERVER, reply, response, rrsig
@@ -60,7 +60,7 @@ def test_rrl_32_a_neighbour_in_the_flooded_prefix_is_sent_to_tcp(slip_by, shared
 
 def test_a_client_that_has_come_back_over_tcp_loses_only_one_response_in_eight():
     script = Script(TEN + "slip_by = 'client'")
-    script.engine.hear(News(PROVEN_CLIENT, address_of("192.0.2.7")), 0)
+    script.engine.receive(PeerUpdate(PROVEN_CLIENT, address_of("192.0.2.7")), 0)
     assert flood(script, [response(client="192.0.2.7")] * 90).count(drop("dns_response_rate")) == 10
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inline.engine.events import PROVEN_CLIENT, News
+from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.wire.address import address_of
 from tests.packets import CLIENT, SERVER, datagram, message, nxdomain, query, reply, response, segment
 from tests.script import ACCEPT, Script, drop, ms, play, reported, sec, slip
@@ -91,9 +91,9 @@ def test_workers_add_up_a_surge_and_share_what_they_know():
     for second in (0, 1):
         for worker in (one, other):
             worker.play(*surge(sec(second), 6)).wait_until(sec(second + 1))
-        for news in one.engine.take_news():
-            other.engine.hear(news, sec(second + 1))
-    other.engine.hear(News(PROVEN_CLIENT, address_of(CLIENT)), sec(2))
+        for news in one.engine.take_peer_updates():
+            other.engine.receive(news, sec(second + 1))
+    other.engine.receive(PeerUpdate(PROVEN_CLIENT, address_of(CLIENT)), sec(2))
     other.play(
         asks(sec(2), "random.example.test", STOPPED),
         asks(sec(2), "www.example.test", ACCEPT),

@@ -95,10 +95,10 @@ class Gateway(Script):
         return verdicts
 
     def states(self):
-        readings = self.engine.readings()
+        samples = self.engine.metrics()
         return {
             each.labels[0]: each.value
-            for each in readings
+            for each in samples
             if each.metric == "inline_tcp_entries" and each.value
         }
 
@@ -110,4 +110,4 @@ class Gateway(Script):
         return [f"{event.what} {event.kind}" for event in self._events]
 
     def orders(self):
-        return {order.ipset for order in self.engine.journal.take_orders()}
+        return {order.ipset for order in self.engine.journal.take_set_updates()}

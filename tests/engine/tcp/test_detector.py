@@ -233,8 +233,8 @@ class TestRepliesAroundTheGateway:
 class TestWorkers:
     @staticmethod
     def pass_news(source, destination):
-        for news in source.engine.take_news():
-            destination.engine.hear(news, destination.now)
+        for news in source.engine.take_peer_updates():
+            destination.engine.receive(news, destination.now)
 
     def test_they_share_each_cap(self):
         worker = Gateway(share=4)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.engine.events import Order
+from inline.engine.events import SetUpdate
 from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway
 from tests.packets import SERVER
 from tests.script import ACCEPT, drop
@@ -54,7 +54,9 @@ class TestStrays:
         assert gateway.log() == []
         for _ in range(3):
             gateway.passes(*map(sign, gateway.strangers(6)))
-            assert gateway.engine.journal.take_orders() == [Order("inline-strays4", f"{SERVER},tcp:80", 6)]
+            assert gateway.engine.journal.take_set_updates() == [
+                SetUpdate("inline-strays4", f"{SERVER},tcp:80", 6)
+            ]
             gateway.wait(6)
         gateway.wait(11)
         assert gateway.log() == ["attack_started stray_flood", "attack_ended stray_flood"]

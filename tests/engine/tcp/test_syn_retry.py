@@ -153,9 +153,9 @@ def test_known_sources_expire_and_are_bounded():
 def test_newly_proven_sources_are_announced_once_and_at_a_capped_rate():
     gateway = Gateway()
     gateway.offer(calls_from(CLIENT6, 3), finish=True)
-    assert gateway.engine.take_news() == [(PROVEN_CLIENT, address_of(CLIENT6))]
+    assert gateway.engine.take_peer_updates() == [(PROVEN_CLIENT, address_of(CLIENT6))]
     gateway.offer(gateway.strangers(300), finish=True)
-    assert len(gateway.engine.take_news()) == 199
+    assert len(gateway.engine.take_peer_updates()) == 199
 
 
 @pytest.mark.parametrize(
