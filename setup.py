@@ -1,25 +1,28 @@
-"""Compiles the hot modules with mypyc. INLINE_COMPILE=0 builds the same source as plain Python."""
+"""Compiles the modules that pyproject.toml lists under `[tool.inline]`, with mypyc.
+
+INLINE_COMPILE=0 builds the same source as plain Python. INLINE_COMPILE=quick does not optimise, which is
+enough to find what mypyc refuses.
+"""
 
 import os
-import re
+import tomllib
 from pathlib import Path
 
 from setuptools import setup
 
-# A module is hot if it uses mypyc's native types, so there is no list to keep in step.
-NATIVE_TYPES = re.compile(r"^from (mypy_extensions|librt\.\w+) import ", re.MULTILINE)
-
 
 def extensions() -> list:
-    if os.environ.get("INLINE_COMPILE") == "0":
+    mode = os.environ.get("INLINE_COMPILE")
+    if mode == "0":
         return []
     from mypyc.build import mypycify
 
-    sources = sorted(Path("inline").rglob("*.py"))
-    hot = [str(path) for path in sources if NATIVE_TYPES.search(path.read_text(encoding="utf-8"))]
+    patterns = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["inline"]["compiled"]
+    modules = sorted(str(path) for pattern in patterns for path in Path("inline").glob(pattern))
     # The build has none of the run-time dependencies; `make lint` is the strict check.
     relaxed = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    return mypycify([*relaxed, *hot], opt_level="3", debug_level="0", group_name="inline.hot")
+    level = "0" if mode == "quick" else "3"
+    return mypycify([*relaxed, *modules], opt_level=level, debug_level="0", group_name="inline.hot")
 
 
 setup(ext_modules=extensions())
