@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Install the chains and judge traffic. SIGTERM removes them; SIGHUP reloads the rules."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    from inline.daemon.edition import Overrides, load_rules_file
+    from inline.daemon.reload import Overrides, load_rules_file
 
     overrides = Overrides(tuple(map(_network, server or ())), report_only)
     loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)

@@ -7,7 +7,6 @@ import logging
 import time
 
 from inline.daemon.evidence import Evidence
-from inline.daemon.incidents import OpenEvents
 from inline.daemon.worker_process import WorkerGoneError
 from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Event
@@ -19,8 +18,49 @@ from inline.units import SECOND
 SAMPLE_SECONDS = 5
 DELIVERY_SECONDS = 30
 MAX_CAPTURES_AT_ONCE = 4
+OPENED_BY = {"attack_ended": "attack_started", "defence_off": "defence_on"}
+CLOSED_BY = {"attack_started": "attack_ended", "defence_on": "defence_off"}
+MAX_OPEN = 4096
 
 log = logging.getLogger(__name__)
+
+
+class OpenEvents:
+    """Attacks and defences across workers: each starts with the first to see it, and ends with the last."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str, str], tuple[Event, set[str]]] = {}
+
+    def hear(self, worker: str, event: Event) -> bool:
+        """Whether the event is new for the gateway as a whole."""
+        key = OPENED_BY.get(event.what, event.what), event.kind, event.target
+        _, workers = self._open.get(key, (event, set()))
+        if event.what in CLOSED_BY:
+            is_first = not workers
+            if is_first and len(self._open) < MAX_OPEN:
+                self._open[key] = event, workers
+            workers.add(worker)
+            return is_first
+        if event.what in OPENED_BY:
+            workers.discard(worker)
+            if not workers:
+                self._open.pop(key, None)
+        return not workers
+
+    def forget(self, worker: str, now: int) -> list[Event]:
+        """End what only this worker knew of. Its successor finds again whatever still goes on."""
+        endings = [
+            event._replace(at=now, what=CLOSED_BY[event.what], detail=f"worker {worker} ended")  # type: ignore[arg-type]
+            for event, workers in self._open.values()
+            if worker in workers
+        ]
+        return [event for event in endings if self.hear(worker, event)]
+
+    def attacks(self) -> list[Event]:
+        return [event for event, _ in self._open.values() if event.what == "attack_started"]
+
+    def defences(self) -> list[Event]:
+        return [event for event, _ in self._open.values() if event.what == "defence_on"]
 
 
 class EventLog:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from inline.daemon import turns  # noqa: F401  (declares a metric that the workers report)
 from inline.daemon.stats import WorkerMetrics
 from inline.daemon.worker_process import HUNG_SECONDS, WorkerGoneError, WorkerProcess
 from inline.daemon.worker_slot import WorkerSlot

@@ -13,9 +13,8 @@ from inline import __version__
 from inline.daemon.dataplane import Dataplane
 from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
-from inline.daemon.rates import Rates
 from inline.daemon.reload import Reloader
-from inline.daemon.stats import totals
+from inline.daemon.stats import Rates, totals
 from inline.daemon.worker_slot import UNJUDGED
 from inline.decisions.service import DecisionService
 from inline.engine.engine import VERDICT_COUNTS

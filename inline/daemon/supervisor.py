@@ -12,10 +12,9 @@ from typing import Any
 from inline import __version__
 from inline.daemon.control_server import ControlServer, NamespaceClaim
 from inline.daemon.dataplane import Dataplane
-from inline.daemon.edition import LoadedRules, Overrides
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
-from inline.daemon.reload import Reloader
+from inline.daemon.reload import LoadedRules, Overrides, Reloader
 from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService

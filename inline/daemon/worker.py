@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inline.daemon.packet_sampler import Sampler
-from inline.daemon.turns import Turns
+from inline.daemon.stats import Turns
 from inline.daemon.worker_socket import Command, Message, Uplink, wait_for_command
 from inline.engine.engine import Engine
 from inline.engine.events import Episode, PeerUpdate

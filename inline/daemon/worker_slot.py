@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from inline.daemon.losses import Odometer, Shortfall
+from inline.daemon.stats import Odometer, Shortfall
 from inline.daemon.worker_process import WorkerProcess
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.metrics import MetricSample, counter, gauge

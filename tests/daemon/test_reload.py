@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from inline.daemon import reload
-from inline.daemon.edition import Overrides, load_rules_file
+from inline.daemon.reload import Overrides, load_rules_file
 from inline.daemon.systemd import Notifier
 from inline.errors import BadInputError, InlineError
 

@@ -2,11 +2,8 @@
 
 from random import Random
 
-from inline.daemon.incidents import OpenEvents
-from inline.daemon.losses import Odometer, Shortfall
-from inline.daemon.rates import Rates
-from inline.daemon.stats import WorkerMetrics
-from inline.daemon.turns import Turns
+from inline.daemon.events import OpenEvents
+from inline.daemon.stats import Odometer, Rates, Shortfall, Turns, WorkerMetrics
 from inline.engine.events import Event
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
 
