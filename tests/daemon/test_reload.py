@@ -21,7 +21,9 @@ class Gateway:
         self.now = 0
         self.applied = []
         file.write_text("dns.responses_per_second = 1")
-        self.book = reload.Reloader(load_rules_file(file, overrides), overrides, self._apply, Notifier({}))
+        self.reloader = reload.Reloader(
+            load_rules_file(file, overrides), overrides, self._apply, Notifier({})
+        )
 
     async def _apply(self, rules, *, going_back):
         self.applied.append(rules.dns.responses_per_second)
@@ -30,21 +32,23 @@ class Gateway:
 
     def reload(self, limit, more="", confirm=None):
         self.file.write_text(f"dns.responses_per_second = {limit}\n{more}")
-        return asyncio.run(self.book.reload(confirm=confirm))
+        return asyncio.run(self.reloader.reload(confirm=confirm))
 
     def at(self, now):
         self.now = now
-        return asyncio.run(self.book.end_overdue_trial())
+        return asyncio.run(self.reloader.end_overdue_trial())
 
     @property
     def limit(self):
-        return self.book.loaded.rules.dns.responses_per_second
+        return self.reloader.loaded.rules.dns.responses_per_second
 
 
 @pytest.fixture
 def gateway(tmp_path, monkeypatch):
     gateway = Gateway(tmp_path / "rules.toml")
-    monkeypatch.setattr(reload, "time", SimpleNamespace(monotonic=lambda: gateway.now))
+    monkeypatch.setattr(
+        reload, "time", SimpleNamespace(monotonic=lambda: gateway.now, time=lambda: gateway.now)
+    )
     return gateway
 
 
@@ -58,14 +62,14 @@ def test_reload_that_fails_halfway_is_rolled_back(gateway):
     with pytest.raises(InlineError, match="the kernel said no"):
         gateway.reload(REFUSED_LIMIT)
     assert (gateway.limit, gateway.applied) == (1, [REFUSED_LIMIT, 1])
-    assert gateway.book.status()["last_reload_error"] == "the kernel said no"
+    assert gateway.reloader.status()["last_reload_error"] == "the kernel said no"
     assert gateway.reload(2)["last_reload_error"] is None
 
 
 def test_command_line_holds_across_a_reload(tmp_path):
     gateway = Gateway(tmp_path / "rules.toml", Overrides(OVERRIDES.servers, report_only=True))
     gateway.reload(2, "dns.report_only = false\ngateway.fail_open = false")
-    rules = gateway.book.loaded.rules
+    rules = gateway.reloader.loaded.rules
     assert rules.only_reports(rules.dns) and rules.gateway.fail_open
     assert rules.gateway.servers == OVERRIDES.servers
 
@@ -85,17 +89,17 @@ def test_unconfirmed_reloads_fall_back_to_the_last_confirmed_rules(gateway):
     assert gateway.at(110) is False
     assert gateway.applied == [2, 3, 4, 1]
     with pytest.raises(InlineError, match="not confirmed in time"):
-        asyncio.run(gateway.book.confirm())
+        asyncio.run(gateway.reloader.confirm())
 
 
 def test_confirmed_rules_stay(gateway):
     gateway.reload(2, confirm=60)
-    asyncio.run(gateway.book.confirm())
+    asyncio.run(gateway.reloader.confirm())
     gateway.at(1000)
     assert gateway.applied == [2]
 
 
 def test_unconfirmed_daemon_must_stop_even_after_a_reload(gateway):
-    gateway.book.start_trial(60, None)
+    gateway.reloader.start_trial(60, None)
     gateway.reload(2, confirm=60)
     assert [gateway.at(59), gateway.at(60)] == [False, True]
