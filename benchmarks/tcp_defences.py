@@ -1,4 +1,4 @@
-"""Who connects during a SYN flood, under each defence in turn. Prints the table in docs/tcp.md.
+"""Who connects during a SYN flood, under each defence in turn. Prints the table in docs/benchmarks.md.
 
 Run as root: python -m benchmarks.tcp_defences [4|6]
 """

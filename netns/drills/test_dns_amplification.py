@@ -1,6 +1,6 @@
 """The shipped rules in front of three real servers, under six reflection attacks at once.
 
-The long drills print the tables of docs/amplification.md.
+The long drills print the tables of docs/benchmarks.md.
 """
 
 import statistics
