@@ -10,7 +10,7 @@ from inline.daemon.pool import WorkerPool
 from inline.daemon.set_updates import SetUpdates
 from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.worker_socket import Message
-from inline.engine.events import Event, SetUpdate
+from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.kernel.firewall.install import Firewall, remove_firewall
 from inline.metrics import MetricSample, counter, gauge
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class Dataplane:
     def __init__(self, rules: Rules, parser: str) -> None:
-        self.orders = SetUpdates()
+        self.set_updates = SetUpdates()
         self.events = EventLog(rules)
         self.pool = WorkerPool(rules, parser, self._hear, self.events.forget)
         self.repairs = 0
@@ -107,6 +107,6 @@ class Dataplane:
                     slot.unjudged[fate] += slot.shortfall.growth(before[slot], sent[slot.queue], after)
 
     def _hear(self, slot: WorkerSlot, beat: Message) -> None:
-        self.orders.take(slot, (SetUpdate(*order) for order in beat["orders"]))
+        self.set_updates.receive(slot, beat["set_updates"])
         for event in beat["events"]:
             self.events.hear(slot, Event(*event))

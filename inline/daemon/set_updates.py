@@ -1,43 +1,44 @@
-"""Carries the workers' orders to the ipsets, and the kernel's counts back to whoever gave them."""
+"""Carries the workers' set updates to the kernel, and the kernel's counts back to whoever asked."""
 
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from inline.daemon.worker_slot import WorkerSlot
-from inline.engine.events import SetUpdate
-from inline.kernel.firewall import address_sets
+from inline.engine.events import Action, SetUpdate
+from inline.kernel.firewall.set_updates import OFFLOADS, SetWriter
 
-OFFLOAD_SETS = "inline-dns-"
 MAX_UPDATES = 65536
 # An entry's last packets are counted a little after it has lapsed.
 GRACE_SECONDS = 1
 
-Entry = tuple[str, str]  # an ipset and a member
-
 
 class SetUpdates:
     def __init__(self) -> None:
-        self._waiting: dict[Entry, SetUpdate] = {}
+        self._writer = SetWriter()
+        self._waiting: dict[tuple[Action, str, int], SetUpdate] = {}
         self._arrived = asyncio.Event()
-        self._offloads: dict[Entry, tuple[WorkerSlot, float]] = {}
+        self._offloads: dict[tuple[Action, str], tuple[WorkerSlot, float]] = {}  # who asked, and until when
 
-    def take(self, slot: WorkerSlot, orders: Iterable[SetUpdate]) -> None:
-        for order in orders:
-            entry = order.ipset, order.member
+    def receive(self, slot: WorkerSlot, rows: Iterable[list[Any]]) -> None:
+        """Take in a worker's updates, as JSON carried them."""
+        for action, *rest in rows:
+            update = SetUpdate(Action(action), *rest)
             if len(self._waiting) < MAX_UPDATES:
-                self._waiting[entry] = order
-            if order.ipset.startswith(OFFLOAD_SETS) and len(self._offloads) < MAX_UPDATES:
-                self._offloads[entry] = slot, time.monotonic() + order.seconds + GRACE_SECONDS
+                self._waiting[update.action, update.prefix, update.port] = update
+            if update.action in OFFLOADS and len(self._offloads) < MAX_UPDATES:
+                until = time.monotonic() + update.seconds + GRACE_SECONDS
+                self._offloads[update.action, update.prefix] = slot, until
             self._arrived.set()
 
-    async def obey(self) -> None:
-        """Wait for orders, and carry out all that have come, in one call to the kernel."""
+    async def apply(self) -> None:
+        """Wait for updates, and apply all that have come, in one call to the kernel."""
         await self._arrived.wait()
         self._arrived.clear()
-        orders, self._waiting = list(self._waiting.values()), {}
-        await asyncio.to_thread(address_sets.obey, orders)
+        updates, self._waiting = list(self._waiting.values()), {}
+        await asyncio.to_thread(self._writer.apply, updates)
 
     async def charge_offloads(self) -> None:
         now = time.monotonic()
@@ -45,9 +46,9 @@ class SetUpdates:
         if not self._offloads:
             return
         charges = defaultdict(list)
-        for ipset, member, packets, _ in await asyncio.to_thread(address_sets.take_offload_counts):
-            if held := self._offloads.get((ipset, member)):
-                charges[held[0]].append((ipset, member, packets))
+        for dropped in await asyncio.to_thread(self._writer.take_counts):
+            if held := self._offloads.get((dropped.action, dropped.prefix)):
+                charges[held[0]].append(dropped)
         for slot, counts in charges.items():
             if slot.process:
                 slot.process.tell("charge", counts=counts)

@@ -113,10 +113,10 @@ class Supervisor:
 
     def _chores(self) -> list[Coroutine[Any, Any, None]]:
         return [
-            _repeat(0, self._dataplane.orders.obey),
+            _repeat(0, self._dataplane.set_updates.apply),
             _repeat(0, self._reload_on_hangup),
             _repeat(0.1, self._end_overdue_trial),
-            _repeat(0.5, self._dataplane.orders.charge_offloads),
+            _repeat(0.5, self._dataplane.set_updates.charge_offloads),
             _repeat(0.5, self._show_life),
             _repeat(1, self._status.poll_metrics),
             _repeat(1, self._dataplane.pool.keep_a_spare),

@@ -20,7 +20,7 @@ from inline.daemon.packet_sampler import Sampler
 from inline.daemon.stats import Turns
 from inline.daemon.worker_socket import Command, Message, Uplink, wait_for_command
 from inline.engine.engine import Engine
-from inline.engine.events import Episode, PeerUpdate
+from inline.engine.events import DropCount, Episode, PeerUpdate
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nfqueue.counters import queue_counters
@@ -81,7 +81,7 @@ class Worker:
             for descriptor, _ in poll.poll(wait_ms):
                 if descriptor == uplink.fileno():
                     for command in uplink.receive():
-                        self._obey(command)
+                        self._execute(command)
                 else:
                     queue.drain(engine)
             now = time.monotonic_ns()
@@ -108,11 +108,11 @@ class Worker:
         return {
             "received": self._queue.received,
             "events": journal.take_events(),
-            "orders": journal.take_set_updates(),
+            "set_updates": journal.take_set_updates(),
             "news": self._engine.take_peer_updates(),
         }
 
-    def _obey(self, command: Command) -> None:
+    def _execute(self, command: Command) -> None:
         if command.name == "sample" and command.ticket is not None:
             self._sampler.request(command.ticket, now=time.monotonic_ns(), **command.arguments)
             return
@@ -144,10 +144,10 @@ class Worker:
         for topic, values in news:
             self._engine.receive(PeerUpdate(topic, tuple(values)), now)
 
-    def _charge(self, counts: list[tuple[str, str, int]]) -> None:
+    def _charge(self, counts: list[DropCount]) -> None:
         now = time.monotonic_ns()
-        for ipset, member, packets in counts:
-            self._engine.charge(ipset, member, packets, now)
+        for dropped in counts:
+            self._engine.charge(dropped, now)
 
 
 def serve(connection: socket.socket) -> None:

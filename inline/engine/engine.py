@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.dns.guard import DnsGuard
-from inline.engine.events import PROVEN_CLIENT, Event, PeerUpdate
+from inline.engine.events import PROVEN_CLIENT, DropCount, Event, PeerUpdate
 from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
@@ -44,7 +44,7 @@ class Engine:
     def __init__(
         self, rules: Rules, seed: int = 0, parser: str = "fast", share: int = 1, live: bool = False
     ) -> None:
-        """`share` workers divide the clients between them. A `live` engine leaves blocks to the ipsets."""
+        """`share` workers divide the clients between them. A `live` engine leaves blocks to the kernel."""
         self.reader = make_reader(parser)
         self.packet = Packet()
         self.context = Context(rules, self.reader, mix(u64(seed % (int(ALL) + 1)), 1), share, live)
@@ -112,10 +112,10 @@ class Engine:
         self._dns.receive(news, now)
         self._tcp.receive(news, now)
 
-    def charge(self, ipset: str, member: str, packets: int, now: int) -> None:
-        """Debit the packets that the kernel dropped under one of our orders."""
+    def charge(self, dropped: DropCount, now: int) -> None:
+        """Debit the packets that the kernel dropped under one of our set updates."""
         if isinstance(self._dns, DnsGuard):
-            self._dns.charge(ipset, member, packets, now)
+            self._dns.charge(dropped, now)
 
     def matched(self) -> int:
         """How many packets were to or from a protected service."""

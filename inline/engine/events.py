@@ -1,5 +1,6 @@
 """What an engine tells the world, as plain values that can cross a process boundary as JSON."""
 
+from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
 
@@ -35,12 +36,32 @@ class PeerUpdate(NamedTuple):
     values: tuple[int, ...]
 
 
-class SetUpdate(NamedTuple):
-    """A request to put a member in an ipset. It lapses by itself, so a dead Inline leaves nothing on."""
+class Action(StrEnum):
+    """What the kernel can do, with no worker's help, for the members of a set."""
 
-    ipset: str
-    member: str  # as the ipset command writes it
-    seconds: int  # 0 takes it out now
+    DROP_QUERIES = auto()  # from a prefix of DNS clients
+    DROP_RESPONSES = auto()  # to a prefix of DNS clients
+    DROP_STRAYS = auto()  # packets to a TCP service that belong to no connection
+    PROXY_SYNS = auto()  # answer a TCP service's SYNs with cookies
+    CHECK_COOKIES = auto()  # look for those cookies in ACKs that belong to no connection
+
+
+class SetUpdate(NamedTuple):
+    """Asks the kernel for an action. It lapses by itself, so a dead Inline leaves nothing on."""
+
+    action: Action
+    prefix: str  # the clients, or the server's address, as `ipaddress` writes a network
+    seconds: int  # 0 ends it now
+    port: int = 0  # the server's, if the action is for a TCP service
+
+
+class DropCount(NamedTuple):
+    """What the kernel has dropped under one update since it was last asked."""
+
+    action: Action
+    prefix: str
+    packets: int
+    size: int  # in bytes
 
 
 # News that the client at (high, low) finished a TCP handshake, and so holds its address.

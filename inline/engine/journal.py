@@ -34,7 +34,7 @@ class Journal:
         self.steps: list[str] = []
         self._events: list[Event] = []
         self._peer_updates: list[PeerUpdate] = []
-        self._orders: list[SetUpdate] = []
+        self._set_updates: list[SetUpdate] = []
 
     def trace(self, step: str) -> None:
         """Add a line to the explanation, if one is wanted. Test `explaining` before formatting a line."""
@@ -61,13 +61,13 @@ class Journal:
         if self.has_room_for_peers():
             self._peer_updates.append(news)
 
-    def order(self, order: SetUpdate) -> None:
-        if len(self._orders) < MAX_UNCOLLECTED:
-            self._orders.append(order)
+    def update_set(self, update: SetUpdate) -> None:
+        if len(self._set_updates) < MAX_UNCOLLECTED:
+            self._set_updates.append(update)
 
     def is_urgent(self) -> bool:
-        """Whether an event or an order is waiting, which should not wait for the next heartbeat."""
-        return len(self._events) + len(self._orders) > 0
+        """Whether an event or a set update is waiting, which should not wait for the next heartbeat."""
+        return len(self._events) + len(self._set_updates) > 0
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -78,5 +78,5 @@ class Journal:
         return news
 
     def take_set_updates(self) -> list[SetUpdate]:
-        orders, self._orders = self._orders, []
-        return orders
+        updates, self._set_updates = self._set_updates, []
+        return updates

@@ -86,7 +86,7 @@ class Judge:
         journal = self.engine.journal
         if journal.is_urgent():
             self.events.extend(journal.take_events()[: MAX_EVENTS - len(self.events)])
-            journal.take_set_updates()  # there is no kernel to obey them
+            journal.take_set_updates()  # there is no kernel to apply them
 
     def _judge_datagram(self, frame: Frame) -> Outcome:
         engine = self.engine

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from inline.engine.events import SetUpdate
+from inline.engine.events import Action, SetUpdate
 from inline.kernel.firewall import address_sets, ipset
 from inline.kernel.firewall.set_updates import MAX_OFFLOADED, SetWriter
 from inline.lab import plan
@@ -20,17 +20,17 @@ RULES = "dns.requests_per_second = 5"
 
 
 @pytest.fixture
-def book(lab):
+def writer(lab):
     with lab.gateway.entered():
         yield SetWriter()
 
 
 @pytest.mark.parametrize("way", ["from", "to"])
-def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab, book, version, way):
+def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab, writer, version, way):
     firewall = install(lab, RULES)
     hitter, prefix, server = (each.of(version) for each in (HITTER, PREFIX, plan.SERVER))
-    ipset = f"inline-dns-{way}{version}"
-    book.obey([SetUpdate(ipset, prefix, 60)])
+    action = Action.DROP_QUERIES if way == "from" else Action.DROP_RESPONSES
+    writer.apply([SetUpdate(action, prefix, 60)])
     assert lost(lab.client, lab.server, server, source=hitter, query=bytes(12), answer=bytes(12))
     assert firewall.queued()[DNS_QUEUE] == (way == "to")
 
@@ -45,11 +45,11 @@ def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab
     address_sets.add("allow", [(ip_network(hitter), None)])
     assert answered(lab.client, lab.server, server, source=hitter)
 
-    assert book.take_counts() == [(ipset, prefix, 1, 20 + (20 if version == 4 else 40))]
-    assert book.take_counts() == []
+    assert writer.take_counts() == [(action, prefix, 1, 20 + (20 if version == 4 else 40))]
+    assert writer.take_counts() == []
 
 
-def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_again(lab, book):
+def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_again(lab, writer):
     install(lab, RULES)
     member = f"{HITTER.v4}/32"
 
@@ -58,27 +58,27 @@ def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_
         assert answered(lab.client, lab.server, plan.SERVER.v4)
 
     for seconds, count in [(60, 1), (60, 10), (0, 0), (60, 100)]:
-        book.obey([SetUpdate("inline-dns-from4", member, seconds)])
+        writer.apply([SetUpdate(Action.DROP_QUERIES, member, seconds)])
         drop(count)
-    assert book.take_counts() == [("inline-dns-from4", member, 111, 111 * 28)]
+    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 111, 111 * 28)]
 
     install(lab, "dns.requests_per_second = 6")
     drop(5)
-    assert book.take_counts() == [("inline-dns-from4", member, 5, 5 * 28)]
+    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 5, 5 * 28)]
 
-    book.obey([SetUpdate("inline-dns-from4", member, 1)])
+    writer.apply([SetUpdate(Action.DROP_QUERIES, member, 1)])
     wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the entry to lapse")
-    book.obey([SetUpdate("inline-dns-from4", member, 60)])
+    writer.apply([SetUpdate(Action.DROP_QUERIES, member, 60)])
     drop(7)
-    assert book.take_counts() == [("inline-dns-from4", member, 7, 7 * 28)]
+    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 7, 7 * 28)]
 
 
-def test_orders_for_an_absent_or_a_full_set_are_let_go(lab, book):
-    book.obey([SetUpdate("inline-dns-to4", PREFIX.v4, 60)])
+def test_updates_for_an_absent_or_a_full_set_are_let_go(lab, writer):
+    writer.apply([SetUpdate(Action.DROP_RESPONSES, PREFIX.v4, 60)])
     assert not ipset.existing()
     install(lab, RULES)
     hosts = ip_network(plan.SILENT.v4)
-    book.obey([SetUpdate("inline-dns-to4", str(hosts[n]), 60) for n in range(MAX_OFFLOADED + 10)])
+    writer.apply([SetUpdate(Action.DROP_RESPONSES, f"{hosts[n]}/32", 60) for n in range(MAX_OFFLOADED + 10)])
     assert ipset.sizes()["inline-dns-to4"] == MAX_OFFLOADED
 
 

@@ -13,7 +13,7 @@ from inline.engine.dns.resolvers import Resolvers
 from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
-from inline.engine.events import PROVEN_CLIENT, PeerUpdate
+from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate
 from inline.engine.guard import Context, Guard, port_map
 from inline.engine.outcome import ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
@@ -106,17 +106,18 @@ class DnsGuard(Guard):
         elif self._watches_surges:
             self._surge.receive(news, now)
 
-    def charge(self, ipset: str, member: str, packets: i64, now: i64) -> None:
+    def charge(self, dropped: DropCount, now: i64) -> None:
         """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
-        host_length = "/32" if ipset.endswith("4") else "/128"
-        entry = self._offload.entries.get((ipset, member if "/" in member else member + host_length))
+        packets: i64 = dropped.packets
+        entry = self._offload.entries.get((dropped.action, dropped.prefix))
         if entry is None or packets <= 0:
             return
         policy = self._policies.default
         self._offloaded += packets
         self._flood_detector.count(packets, now)
         self._limiter.open(policy, entry.client, now)
-        self._charge_total(Packet(), policy.requests if entry.is_query else policy.all, packets, now)
+        allowance = policy.requests if dropped.action is Action.DROP_QUERIES else policy.all
+        self._charge_total(Packet(), allowance, packets, now)
 
     def metrics(self) -> list[MetricSample]:
         samples = [

@@ -6,10 +6,10 @@ from mypy_extensions import i64
 
 from inline.engine.dns.policy import Allowance
 from inline.engine.dns.rate_limiter import RateLimiter
-from inline.engine.events import SetUpdate
+from inline.engine.events import Action, SetUpdate
 from inline.engine.journal import Journal
 from inline.units import SECOND
-from inline.wire.address import Address, is_ipv4, prefix_text
+from inline.wire.address import Address, prefix_text
 
 MAX_PREFIXES: Final = 64
 LONGEST_SECONDS: Final = 3
@@ -19,8 +19,7 @@ LATE_COUNTS: Final = 2 * SECOND  # how long after an entry lapses its last count
 
 class Entry(NamedTuple):
     client: Address
-    is_query: bool
-    ordered: int
+    asked: int
     until: int
 
 
@@ -28,7 +27,7 @@ class Entry(NamedTuple):
 class Offload:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self.entries: dict[tuple[str, str], Entry] = {}  # by ipset and member
+        self.entries: dict[tuple[Action, str], Entry] = {}  # by action and prefix
 
     def consider(
         self, limiter: RateLimiter, allowance: Allowance, is_query: bool, cost: i64, now: i64
@@ -39,19 +38,19 @@ class Offload:
             return
         # The debt must outlast the entry even if the flood stops now; one second covers the delay.
         seconds = min(-limiter.accounts.balance[limiter.slot] // allowance.rate - 1, LONGEST_SECONDS)
-        ipset = f"inline-dns-{'from' if is_query else 'to'}{4 if is_ipv4(limiter.client) else 6}"
-        place = (ipset, prefix_text(limiter.client, limiter.prefix_length))
+        action = Action.DROP_QUERIES if is_query else Action.DROP_RESPONSES
+        place = (action, prefix_text(limiter.client, limiter.prefix_length))
         entry = self.entries.get(place)
-        has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.ordered >= SECOND // 2
+        has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.asked >= SECOND // 2
         if seconds > 0 and has_room:
-            self.entries[place] = Entry(limiter.client, is_query, now, now + seconds * SECOND)
-            self._journal.order(SetUpdate(ipset, place[1], seconds))
+            self.entries[place] = Entry(limiter.client, now, now + seconds * SECOND)
+            self._journal.update_set(SetUpdate(action, place[1], seconds))
 
     def tick(self, now: i64) -> None:
         if self.entries:
             self.entries = {at: each for at, each in self.entries.items() if now < each.until + LATE_COUNTS}
 
     def withdraw(self) -> None:
-        for ipset, member in self.entries:
-            self._journal.order(SetUpdate(ipset, member, 0))
+        for action, prefix in self.entries:
+            self._journal.update_set(SetUpdate(action, prefix, 0))
         self.entries = {}

@@ -8,15 +8,14 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import Event, PeerUpdate
+from inline.engine.events import Action, Event, PeerUpdate, SetUpdate
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table
 from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Policy
 from inline.engine.tcp.service import LATE, LONG_AGO, OVERDUE, Service
-from inline.engine.tcp.set_updates import COOKIES, PROXY, STRAYS, update_for
 from inline.engine.tcp.sliding_counter import BEAT_BITS
 from inline.units import SECOND
-from inline.wire.address import Address
+from inline.wire.address import Address, full_length, prefix_text
 from inline.wire.hashing import mix, mix_address
 
 MAX_SERVICES: Final = 4096
@@ -93,7 +92,7 @@ class Detector:
         if now - service.strays_since >= SECOND:
             service.strays_since, service.strays = now, 0
         service.strays += 1
-        # The kernel's drops hide the flood. So the order lapses, and a lower level renews it.
+        # The kernel's drops hide the flood. So the set update lapses, and a lower level renews it.
         if service.strays > (limit // 10 if service.has_stray_flood else limit):
             service.has_stray_flood = True
             detail = f"over {limit * self._context.share} packets a second belong to no connection"
@@ -194,19 +193,20 @@ class Detector:
         if service.is_proxied and policy.syn_proxy != ALWAYS and service.proxy_until - now < RENEWAL:
             service.proxy_until = now + LEASE_SECONDS * SECOND
             # Cookies are honoured for longer than they are issued, so no handshake is cut in half.
-            self._order(COOKIES, service, 2 * LEASE_SECONDS)
-            self._order(PROXY, service, LEASE_SECONDS)
+            self._ask_kernel(Action.CHECK_COOKIES, service, 2 * LEASE_SECONDS)
+            self._ask_kernel(Action.PROXY_SYNS, service, LEASE_SECONDS)
         if service.is_attacked and policy.defends and service.strays_dropped_until - now < RENEWAL:
             self._drop_strays(service, now)
 
     def _drop_strays(self, service: Service, now: i64) -> None:
         service.strays_dropped_until = now + LEASE_SECONDS * SECOND
         if self.drops_strays(service, now):
-            self._order(STRAYS, service, LEASE_SECONDS)
+            self._ask_kernel(Action.DROP_STRAYS, service, LEASE_SECONDS)
 
-    def _order(self, stem: str, service: Service, seconds: i64) -> None:
+    def _ask_kernel(self, action: Action, service: Service, seconds: i64) -> None:
         if not self.policy.only_reports:
-            self._journal.order(update_for(stem, service, seconds))
+            server = prefix_text(service.address, full_length(service.address))
+            self._journal.update_set(SetUpdate(action, server, seconds, service.port))
 
     def _log_defence(self, service: Service, defence: str, now: i64) -> None:
         defence = defence if self.policy.defends else ""

@@ -9,10 +9,10 @@ from mypy_extensions import i64, u64
 
 from inline.engine.table import ABSENT, Table, column
 from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
-from inline.engine.tcp.set_updates import ADOPTIONS_PER_SECOND
 from inline.units import SECOND
 from inline.wire.packet import ACK, FIN, RST, SYN, Packet
 
+ADOPTIONS_PER_SECOND: Final = 20  # see `kernel.firewall.tcp_chains`
 PSH: Final = 0x08
 MIN_FLOWS: Final = 65_536
 

@@ -1,4 +1,4 @@
-"""The allow and block lists in the kernel, and the short-lived entries that the engines order."""
+"""The allow and block lists in the kernel."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,6 @@ from inline.errors import InlineError
 from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import Family, IpSet
 from inline.kernel.firewall.iptables import families
-from inline.kernel.firewall.set_updates import SetWriter
 
 Kind = Literal["allow", "block"]
 Entry = tuple[ipset.Network, float | None]  # and its seconds left; None is for ever
@@ -18,10 +17,6 @@ MAX_ENTRIES = 1 << 21  # of each kind and family
 # The kernel's limit, 24.8 days. A longer entry is cut to this, so its owner must renew it in time.
 MAX_TIMEOUT = 2_147_483
 FOR_EVER = math.inf
-
-_orders = SetWriter()
-obey = _orders.obey
-take_offload_counts = _orders.take_counts
 
 
 def list_set(kind: Kind, family: Family) -> IpSet:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from inline.engine.dns.policy import traffic_needed
+from inline.engine.events import Action
 from inline.kernel.firewall.chains import (
     CHAIN_PREFIX,
     JUDGING,
@@ -13,7 +14,7 @@ from inline.kernel.firewall.chains import (
     port_matches,
     queue_chain,
 )
-from inline.kernel.firewall.set_updates import MAX_OFFLOADED, OFFLOAD_STEMS
+from inline.kernel.firewall.set_updates import MAX_OFFLOADED, STEMS
 from inline.rules.dns import DnsRules
 
 DNS = "INLINE-DNS"
@@ -73,7 +74,7 @@ def plan_untracking(plan: Plan, dns: DnsRules | None) -> None:
 
 def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
     """Drop for the prefixes that the engines have handed over. Their sets count only what is dropped."""
-    stem = OFFLOAD_STEMS[route.client]
+    stem = STEMS[Action.DROP_QUERIES if route is QUERY else Action.DROP_RESPONSES]
     chain = CHAIN_PREFIX + stem.upper()
     member = plan.family.member(stem, route.client)
     plan.add_set(stem, "hash:net", f"maxelem {MAX_OFFLOADED} timeout 0 counters")

@@ -1,17 +1,24 @@
-"""Carrying out the engines' orders, and counting what the kernel dropped on their behalf."""
+"""Writes the engines' set updates to the ipsets, and counts what the kernel dropped on their behalf."""
 
 import ipaddress
 import threading
 from collections import Counter
 from collections.abc import Iterable
 
-from inline.engine.events import SetUpdate
+from inline.engine.events import Action, DropCount, SetUpdate
 from inline.kernel.firewall import ipset
-from inline.kernel.firewall.chains import FAMILIES
+from inline.kernel.firewall.chains import FAMILIES, IPV4, IPV6
 
-OFFLOAD_STEMS = {"src": "dns-from", "dst": "dns-to"}  # by the side that the client is on
+STEMS = {
+    Action.DROP_QUERIES: "dns-from",
+    Action.DROP_RESPONSES: "dns-to",
+    Action.DROP_STRAYS: "strays",
+    Action.PROXY_SYNS: "synproxy",
+    Action.CHECK_COOKIES: "cookies",
+}
+OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES)  # their sets hold prefixes, and count their drops
 MAX_OFFLOADED = 4096
-COUNTED = frozenset(family.set(stem) for family in FAMILIES for stem in OFFLOAD_STEMS.values())
+COUNTED = {family.set(STEMS[action]): action for family in FAMILIES for action in OFFLOADS}
 
 Key = tuple[str, str]  # a set and a member
 
@@ -19,27 +26,24 @@ Key = tuple[str, str]  # a set and a member
 class SetWriter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._last: dict[
-            Key, tuple[int, int]
-        ] = {}  # the packets and bytes of each live entry, when last read
+        self._last: dict[Key, tuple[int, int]] = {}  # each live entry's packets and bytes, when last read
         self._owed: dict[Key, tuple[int, int]] = {}  # read, and not yet taken
 
-    def obey(self, orders: Iterable[SetUpdate]) -> None:
-        """An order for a set that is absent or full is let go: the engine still judges those packets."""
+    def apply(self, updates: Iterable[SetUpdate]) -> None:
+        """An update for a set that is absent or full is let go: the engine still judges those packets."""
         present = ipset.existing()
-        latest = {(order.ipset, _member(order)): order.seconds for order in orders if order.ipset in present}
+        latest = {key: update.seconds for update in updates if (key := _key(update))[0] in present}
         with self._lock:
             # An entry that is taken out takes its counters with it, so they are read first.
-            live = self._read({name for name, _ in latest} & COUNTED, present)
+            live = self._read({name for name, _ in latest} & COUNTED.keys(), present)
             ipset.restore(list(self._commands(latest, live)))
 
-    def take_counts(self) -> list[tuple[str, str, int, int]]:
-        """The set, the member, and the packets and bytes dropped for it since the last call."""
+    def take_counts(self) -> list[DropCount]:
         with self._lock:
             if self._last:
                 self._read({name for name, _ in self._last}, ipset.existing())
             owed, self._owed = self._owed, {}
-        return [(*key, *counts) for key, counts in owed.items()]
+        return [DropCount(COUNTED[name], prefix, *counts) for (name, prefix), counts in owed.items()]
 
     def _commands(self, latest: dict[Key, int], live: Counter[str]) -> Iterable[str]:
         for (name, member), seconds in latest.items():
@@ -70,8 +74,10 @@ class SetWriter:
         return Counter(member.ipset for member in members)
 
 
-def _member(order: SetUpdate) -> str:
-    return _canonical(order.member) if order.ipset in COUNTED else order.member
+def _key(update: SetUpdate) -> Key:
+    network = ipaddress.ip_network(update.prefix)
+    name = (IPV4 if network.version == 4 else IPV6).set(STEMS[update.action])
+    return name, str(network) if name in COUNTED else f"{network.network_address},tcp:{update.port:d}"
 
 
 def _canonical(prefix: str) -> str:

@@ -1,11 +1,13 @@
 """The TCP rules: what is queued, and the defences that the engine switches on by filling a set.
 
-`engine.tcp.conntrack` plays these rules' part in replay, so the two change together.
+`engine.tcp.kernel_model` plays these rules' part in replay, so the two change together.
 """
 
+from inline.engine.events import Action
+from inline.engine.tcp.kernel_model import ADOPTIONS_PER_SECOND
 from inline.engine.tcp.service import PROXY_SAMPLE
-from inline.engine.tcp.set_updates import ADOPTIONS_PER_SECOND, COOKIES, PROXY, STRAYS
 from inline.kernel.firewall.chains import JUDGING, Plan, Side, port_matches, queue_chain
+from inline.kernel.firewall.set_updates import STEMS
 from inline.rules import Rules
 from inline.rules.tcp import Mode, TcpRules
 
@@ -16,6 +18,9 @@ INVALID = "INLINE-TCP-INVALID"
 SYNPROXY = "INLINE-SYNPROXY"
 PROXIED = "INLINE-SYNPROXY-OUT"
 
+STRAYS = STEMS[Action.DROP_STRAYS]
+PROXY = STEMS[Action.PROXY_SYNS]
+COOKIES = STEMS[Action.CHECK_COOKIES]
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
 # A label and not a connmark, which other rules copy to the packet and route by.
 HANDSHAKE_SEEN = "-m connlabel --label 101"

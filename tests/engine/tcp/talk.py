@@ -109,5 +109,5 @@ class Gateway(Script):
         self._events += self.engine.journal.take_events()
         return [f"{event.what} {event.kind}" for event in self._events]
 
-    def orders(self):
-        return {order.ipset for order in self.engine.journal.take_set_updates()}
+    def actions(self):
+        return {update.action for update in self.engine.journal.take_set_updates()}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from inline.engine.events import Action
 from inline.engine.journal import Meter
 from inline.wire.address import address_of
 from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway, both_modes
@@ -124,7 +125,7 @@ def test_with_both_defences_off_an_attack_is_logged_and_nothing_is_dropped():
     gateway = Gateway(syn_retry=0, live=False)
     assert gateway.flood(5) == {ACCEPT: 500}
     gateway.passes(Call().ack())
-    assert (gateway.log(), gateway.orders()) == (ATTACK[1:], set())
+    assert (gateway.log(), gateway.actions()) == (ATTACK[1:], set())
 
 
 def test_an_attack_is_logged_when_syn_retry_is_always_on():
@@ -144,7 +145,7 @@ def test_report_only_drops_nothing_and_orders_nothing():
     gateway = Gateway(report_only="true", syn_proxy=1)
     assert gateway.flood(5) == {ACCEPT: 16, reported("tcp_syn_retry"): 484}
     assert "attack_started syn_flood" in gateway.log()
-    assert gateway.orders() == set()
+    assert gateway.actions() == set()
 
 
 def test_a_reload_keeps_the_attack_and_the_known_sources():
@@ -194,7 +195,7 @@ class TestRepliesAroundTheGateway:
         assert gateway.send(call.syn()) == RETRY
         gateway.wait(1)
         gateway.passes(call.syn(), call.ack(), call.to_server("PA", payload=b"GET"), call.to_server("FA", 3))
-        assert (gateway.log()[1:], gateway.orders()) == (ATTACK, set())
+        assert (gateway.log()[1:], gateway.actions()) == (ATTACK, set())
 
     def test_silence_is_not_taken_for_it(self):
         gateway = Gateway()
@@ -216,10 +217,10 @@ class TestRepliesAroundTheGateway:
         self.connect_unseen(gateway, 3)
         gateway.wait(2)
         gateway.flood(1)
-        assert gateway.orders() == set()
+        assert gateway.actions() == set()
         gateway.engine.apply(rules_of("[tcp]\nmax_half_open = 16\nsyn_proxy = 1\nsymmetric = true"))
         gateway.flood(1)
-        assert "inline-synproxy4" in gateway.orders()
+        assert Action.PROXY_SYNS in gateway.actions()
 
     def test_it_is_found_when_only_some_replies_go_around_and_it_can_end(self):
         gateway = Gateway()
@@ -260,7 +261,7 @@ class TestWorkers:
         witness.wait(2)
         self.pass_news(witness, other)
         other.flood(5)
-        assert (other.log(), other.orders()) == (ATTACK, set())
+        assert (other.log(), other.actions()) == (ATTACK, set())
 
 
 class TestAccounts:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.engine.events import SetUpdate
+from inline.engine.events import Action, SetUpdate
 from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway
 from tests.packets import SERVER
 from tests.script import ACCEPT, drop
@@ -55,7 +55,7 @@ class TestStrays:
         for _ in range(3):
             gateway.passes(*map(sign, gateway.strangers(6)))
             assert gateway.engine.journal.take_set_updates() == [
-                SetUpdate("inline-strays4", f"{SERVER},tcp:80", 6)
+                SetUpdate(Action.DROP_STRAYS, f"{SERVER}/32", 6, port=80)
             ]
             gateway.wait(6)
         gateway.wait(11)
@@ -71,7 +71,7 @@ class TestStrays:
         gateway = Gateway(live=False, drop_strays="false")
         gateway.flood(3)
         gateway.passes(Call().ack())
-        assert gateway.orders() == set()
+        assert gateway.actions() == set()
 
 
 class TestSynProxy:
@@ -79,14 +79,14 @@ class TestSynProxy:
         gateway = Gateway(syn_proxy=1, syn_retry=0, drop_strays="false")
         assert gateway.offer(gateway.strangers(20)) == {ACCEPT: 16, RETRY: 4}
         for _ in range(8):
-            assert gateway.orders() == {"inline-synproxy4", "inline-cookies4"}
+            assert gateway.actions() == {Action.PROXY_SYNS, Action.CHECK_COOKIES}
             gateway.passes(*map(proxy_answer, gateway.strangers(10)))
             gateway.wait(4)
         assert gateway.mode("syn_proxy") == 2
         gateway.wait(20)
-        gateway.orders()
+        gateway.actions()
         gateway.wait(10)
-        assert (gateway.orders(), gateway.mode("syn_proxy")) == (set(), 1)
+        assert (gateway.actions(), gateway.mode("syn_proxy")) == (set(), 1)
         assert gateway.log() == [line.replace("syn_retry", "syn_proxy") for line in ATTACK + CALM]
 
     def test_real_clients_do_not_keep_it_on_and_become_known(self):
@@ -116,7 +116,7 @@ class TestSynProxy:
         for call in gateway.strangers(100):
             gateway.send(call.syn())
         gateway.wait(3)
-        assert (gateway.log(), gateway.orders()) == (ATTACK, set())
+        assert (gateway.log(), gateway.actions()) == (ATTACK, set())
 
     def test_replay_shows_which_syns_it_would_answer(self):
         gateway, call = Gateway(syn_proxy=1, live=False), Call()
