@@ -80,7 +80,7 @@ def template_of(
         )
 
 
-def open_desk(given: Path | None, force: bool = False) -> Editor:
+def open_editor(given: Path | None, force: bool = False) -> Editor:
     return Editor(_rules(given), warn, None if force else ssh_client())
 
 

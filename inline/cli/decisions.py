@@ -22,7 +22,7 @@ from inline.cli._decisions import (
     TypeOption,
     announce,
     list_text,
-    open_desk,
+    open_editor,
     safeguards_of,
     selection_of,
     template_of,
@@ -66,7 +66,7 @@ def add(
         raise BadInputError("name an address or a network, or else a --session")
     template = template_of(kind, duration, MANUAL, reason, site, session)
     wanted = [template._replace(address=address) for address in named.addresses] or [template]
-    editor = open_desk(rules, force)
+    editor = open_editor(rules, force)
     outcome = editor.add(wanted)
     announce(editor, outcome)
     now, safeguards = time.time(), safeguards_of(editor.rules)
@@ -97,7 +97,7 @@ def list_(
     as_json: JsonOption = False,
 ) -> None:
     """Show the run-time decisions in force, or those that touch some addresses."""
-    index, found = _find(open_desk(rules), selection_of(addresses, session, kind, origin, site))
+    index, found = _find(open_editor(rules), selection_of(addresses, session, kind, origin, site))
     if as_json:
         _print_objects(found)
     else:
@@ -120,7 +120,7 @@ def delete(
     selection = selection_of(addresses, session, kind, origin, site)
     if selection == Selection() and not everything:
         raise BadInputError("name an address, or give --type, --origin, --site, --session or --all")
-    editor = open_desk(rules, force)
+    editor = open_editor(rules, force)
     outcome = editor.delete(selection)
     announce(editor, outcome)
     now = time.time()
@@ -155,7 +155,7 @@ def import_(
 ) -> None:
     """Make decisions from a list of addresses, all or nothing."""
     template = template_of(kind, duration, f"{IMPORT}:{name}" if name else IMPORT, reason, site)
-    editor = open_desk(rules, force)
+    editor = open_editor(rules, force)
     text, source = list_text(file)
     found = read_list(text, source, template)
     if found.faults and not skip_invalid:
@@ -193,7 +193,7 @@ def export(
     if plain and as_json:
         raise BadInputError("give --plain or --json, not both")
     kind = kind or (DecisionType.BLOCK if plain else None)
-    _, found = _find(open_desk(rules), selection_of(None, "", kind, origin, site))
+    _, found = _find(open_editor(rules), selection_of(None, "", kind, origin, site))
     if plain:
         # A site's decision must not come back as one for every site.
         addresses = {each.address for each in found if each.address and (site or not each.site)}

@@ -19,7 +19,7 @@ class Ruling(NamedTuple):
 
 
 class DecisionIndex:
-    """Holds what it is given. A `Ledger` bounds that, and removes what has expired."""
+    """Holds what it is given. A `DecisionTable` bounds that, and removes what has expired."""
 
     def __init__(self, rules: Rules) -> None:
         self._by_subject: dict[Prefix | str, tuple[Decision, ...]] = {}

@@ -13,7 +13,7 @@ from inline.decisions.paused_gc import SLICE, few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.safeguards import Refusal
-from inline.decisions.store_sync import KernelKeeper, StoreKeeper
+from inline.decisions.store_sync import IpsetSync, StoreSync
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
 from inline.metrics import MetricSample, table_metrics
@@ -34,9 +34,9 @@ class DecisionService:
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
         self._table = DecisionTable(rules)
-        self._store = StoreKeeper(rules.gateway.state_dir, self._table)
+        self._store = StoreSync(rules.gateway.state_dir, self._table)
         self._exchanging = asyncio.Lock()
-        self._kernel = KernelKeeper(self._table.index) if kernel else None
+        self._kernel = IpsetSync(self._table.index) if kernel else None
         self._feed: Feed | None = None
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -94,7 +94,7 @@ class DecisionService:
         await self.refresh()
 
     async def refresh(self) -> None:
-        """Returns once the store, the ledger and the kernel agree, or have failed to."""
+        """Returns once the store, the table and the kernel agree, or have failed to."""
         with few_collections:
             await self._exchange()
             if self._kernel:
@@ -195,10 +195,10 @@ class DecisionService:
     async def _exchange(self) -> None:
         async with self._exchanging:
             with few_collections:
-                news = await self._store.exchange()
+                fresh = await self._store.exchange()
                 # The kernel gets a long list once, and not again after each slice.
-                async with self._kernel_held() if len(news) > SLICE else nullcontext():
-                    for records in slices(news):
+                async with self._kernel_held() if len(fresh) > SLICE else nullcontext():
+                    for records in slices(fresh):
                         self._take_stored(records)
                         await asyncio.sleep(0)
 

@@ -1,4 +1,4 @@
-"""Keep the store and the ipsets in step with the ledger, in threads, with neither waiting for the other."""
+"""Keep the store and the ipsets in step with the table, in threads, with neither waiting for the other."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ MAX_UNDELETED = 100_000
 RENEWAL_SECONDS = 86400  # well inside the longest timeout that the kernel takes
 
 
-class Keeper:
+class Sync:
     def __init__(self, subject: str) -> None:
         self.wanted = asyncio.Event()
         self.failures = 0
@@ -43,7 +43,7 @@ class Keeper:
         self.fault = ""
 
 
-class StoreKeeper(Keeper):
+class StoreSync(Sync):
     """While the store fails, decisions stay in force from memory, and are saved once it works again."""
 
     def __init__(self, state_dir: Path, table: DecisionTable) -> None:
@@ -74,7 +74,7 @@ class StoreKeeper(Keeper):
         saving, deleting = list(self._unsaved.values()), list(self._undeleted.values())
         work = partial(_exchange, self._position, saving, deleting)
         try:
-            position, news, continuous = await asyncio.to_thread(
+            position, fresh, continuous = await asyncio.to_thread(
                 self._transact, work, bool(saving or deleting)
             )
         except StoreError as error:
@@ -89,7 +89,7 @@ class StoreKeeper(Keeper):
             self._unsaved = dict(self._table.records)
             self.wanted.set()
         self._position = position
-        return news
+        return fresh
 
     def _transact(self, work: Callable[[Transaction], T], writing: bool) -> T:
         result = self.store.transact(work, writing=writing)
@@ -103,16 +103,16 @@ def _exchange(
     continuous = last is not None and transaction.position().follows(last)
     if not continuous:
         transaction.check()
-    news = transaction.records(after=last.serial if last and continuous else 0)
-    news.sort(key=attrgetter("changed"))  # the ledger evicts in the order of arrival
+    fresh = transaction.records(after=last.serial if last and continuous else 0)
+    fresh.sort(key=attrgetter("changed"))  # the table evicts in the order of arrival
     if saving or deleting:
         transaction.write(saving, deleting)
         if not continuous or transaction.position().serial % 256 == 0:
             transaction.prune(time.time())
-    return transaction.position(), news, continuous
+    return transaction.position(), fresh, continuous
 
 
-class KernelKeeper(Keeper):
+class IpsetSync(Sync):
     def __init__(self, index: DecisionIndex) -> None:
         super().__init__("ipsets")
         self.repairs = 0

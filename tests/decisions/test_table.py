@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from inline.decisions import table as ledger_module
+from inline.decisions import table as table_module
 from inline.decisions.index import DecisionIndex
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
@@ -19,7 +19,7 @@ decisions.allow = ["203.0.113.128/25"]
 GATEWAY = [Prefix.parse(address) for address in ("192.0.2.1", "2001:db8:1::1", "127.0.0.1")]
 
 
-def ledger_with(rules=RULES):
+def table_with(rules=RULES):
     return DecisionTable(parse_rules(rules), GATEWAY)
 
 
@@ -41,35 +41,35 @@ def from_afar(decision, now=NOW):
     ],
 )
 def test_nothing_automatic_acts_against_our_own(kind, address, why):
-    table = ledger_with()
+    table = table_with()
     table.propose([automatic(kind, address)], NOW)
     table.merge([from_afar(automatic(kind, address))], NOW)
     assert (list(table.index), table.refusals) == ([], {why: 2})
 
 
 def test_an_operators_allow_stops_automatic_decisions_while_it_lasts():
-    table = ledger_with()
+    table = table_with()
     table.propose([manual("allow", "203.0.113.0/25", 10)], NOW)
     assert not table.propose([automatic("block", ME)], NOW + 9).added
     assert table.propose([automatic("block", ME)], NOW + 10).added
 
 
 def test_a_client_on_loopback_is_denied_but_never_blocked():
-    table = ledger_with()
+    table = table_with()
     table.propose([automatic("block", "127.0.0.1"), automatic("block", "::/64")], NOW)
     table.merge([from_afar(manual("block", "127.0.0.2"))], NOW)
     assert summary(table.index) == ["deny 127.0.0.1", "deny ::/64"]
 
 
 def test_only_this_gateways_operator_can_act_against_its_servers():
-    table = ledger_with()
+    table = table_with()
     table.merge([from_afar(manual("block", "198.51.100.1"))], NOW)
     table.propose([manual("block", "198.51.100.2")], NOW)
     assert summary(table.index) == ["block 198.51.100.2"]
 
 
 def test_new_rules_drop_the_automatic_decisions_that_they_would_have_refused():
-    table = ledger_with("")
+    table = table_with("")
     table.propose([automatic("block", each) for each in (ME, "203.0.113.200", "198.51.100.9")], NOW)
     table.apply(parse_rules(RULES))
     changes = table.review(list(table.records), NOW)
@@ -78,7 +78,7 @@ def test_new_rules_drop_the_automatic_decisions_that_they_would_have_refused():
 
 
 def test_a_repeat_renews_only_when_it_doubles_the_time_left():
-    table = ledger_with()
+    table = table_with()
     renewed = [
         at for at in range(120) if table.propose([automatic("block", ME, 100, NOW + at)], NOW + at).added
     ]
@@ -86,7 +86,7 @@ def test_a_repeat_renews_only_when_it_doubles_the_time_left():
 
 
 def test_an_operator_can_shorten_a_decision_and_the_longer_never_returns():
-    here, newcomer = ledger_with(), ledger_with()
+    here, newcomer = table_with(), table_with()
     (long,) = here.propose([manual("block", ME, 1000)], NOW).written.values()
     (short,) = here.propose([manual("block", ME, 10)], NOW).written.values()
     for table in (here, newcomer):
@@ -96,7 +96,7 @@ def test_an_operator_can_shorten_a_decision_and_the_longer_never_returns():
 
 
 def test_a_removal_beats_a_decision_from_a_clock_that_is_ahead():
-    here, there = ledger_with(), ledger_with()
+    here, there = table_with(), table_with()
     early = from_afar(automatic("block", ME), NOW + 60)
     for table in (here, there):
         table.merge([early], NOW)
@@ -105,7 +105,7 @@ def test_a_removal_beats_a_decision_from_a_clock_that_is_ahead():
 
 
 def test_addresses_sessions_and_removals_are_all_swept():
-    table = ledger_with()
+    table = table_with()
     table.propose(
         [automatic("deny", None, 5, session="abc"), manual("block", ME, 9), manual("deny", ME, 7)], NOW
     )
@@ -116,21 +116,21 @@ def test_addresses_sessions_and_removals_are_all_swept():
 
 
 def test_a_flood_evicts_the_oldest_automatic_decisions_and_none_of_the_operators():
-    table = ledger_with("decisions.max_automatic = 2")
+    table = table_with("decisions.max_automatic = 2")
     table.propose([manual("block", ME), *(automatic("deny", f"198.18.0.{host}") for host in range(5))], NOW)
     assert summary(table.index) == [f"block {ME}", "deny 198.18.0.3", "deny 198.18.0.4"]
     assert table.evictions == 3
 
 
 def test_other_gateways_cannot_add_without_end(monkeypatch):
-    monkeypatch.setattr(ledger_module, "MAX_BY_OPERATORS", 2)
-    table = ledger_with()
+    monkeypatch.setattr(table_module, "MAX_BY_OPERATORS", 2)
+    table = table_with()
     table.merge([from_afar(manual("block", f"198.18.0.{host}")) for host in range(5)], NOW)
     assert (len(table.records), table.refusals) == (2, {"full": 3})
 
 
 def test_memory_stays_flat_under_a_flood():
-    table = ledger_with("decisions.max_automatic = 50")
+    table = table_with("decisions.max_automatic = 50")
     tracemalloc.start()
     try:
         for number in range(3000):
@@ -144,7 +144,7 @@ def test_memory_stays_flat_under_a_flood():
 @pytest.mark.parametrize("seed", range(20))
 def test_gateways_and_mirrors_agree_whatever_the_order(seed):
     chance = random.Random(seed)
-    gateways, mirror, sent = [ledger_with() for _ in range(3)], DecisionIndex(parse_rules(RULES)), []
+    gateways, mirror, sent = [table_with() for _ in range(3)], DecisionIndex(parse_rules(RULES)), []
 
     def mirrored(gateway, changes):
         if gateway is gateways[0]:

@@ -1,4 +1,4 @@
-"""Joins the ledger to Kafka. Nothing here makes the event loop wait for a broker.
+"""Joins the table to Kafka. Nothing here makes the event loop wait for a broker.
 
 A gateway sends only the versions that it made itself, so no message is ever passed on, and a
 message that comes twice changes nothing.
