@@ -1,7 +1,6 @@
 """`inline tune`."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ from inline.capture.writer import STANDARD_OUTPUT, check_outputs
 from inline.cli._common import JsonOption, print_json, warn
 from inline.cli._progress import show_progress
 from inline.errors import BadInputError
+from inline.files import write_atomically
 from inline.rules import parse_rules
 from inline.rules.load import MAX_MIB
 from inline.rules.values import IPNetwork, parse_network
@@ -100,19 +100,11 @@ def _network(text: str) -> IPNetwork:
 
 
 def _replace(path: Path, text: str) -> None:
-    """All or nothing, and with the old file's owner and mode, since rules can hold secrets."""
-    target = path.resolve()
-    unfinished = target.with_name(f".{target.name}.{os.getpid()}")
+    """An existing file keeps its owner and mode, since rules can hold secrets."""
     try:
-        if not target.is_file():
+        if path.is_file():
+            write_atomically(path.resolve(), text.encode())
+        else:
             path.write_text(text, encoding="utf-8")
-            return
-        unfinished.touch(mode=0o600, exist_ok=False)
-        unfinished.write_text(text, encoding="utf-8")
-        shutil.copymode(target, unfinished)
-        if os.geteuid() == 0:
-            os.chown(unfinished, target.stat().st_uid, target.stat().st_gid)
-        unfinished.replace(target)
     except OSError as error:
-        unfinished.unlink(missing_ok=True)
         raise BadInputError(f"{path}: cannot be written: {error.strerror}") from None

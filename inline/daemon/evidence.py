@@ -1,7 +1,6 @@
 """Sample captures of attacks, kept within a disk quota."""
 
 import contextlib
-import os
 import re
 import shutil
 import struct
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from inline.engine.events import Event
 from inline.errors import InlineError
+from inline.files import write_atomically
 from inline.rules import Rules
 from inline.units import MEBIBYTE
 
@@ -47,7 +47,7 @@ class Evidence:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._check_disk(len(capture))
                 self._make_room(len(capture))
-                self._write(capture, path)
+                write_atomically(path, capture, draft_name=UNFINISHED)
         except OSError as error:
             raise InlineError(f"{self.folder}: evidence not saved: {error.strerror}") from None
         return path
@@ -65,17 +65,6 @@ class Evidence:
                 size += path.stat().st_size
                 if size > self._quota or newer >= MAX_FILES:
                     path.unlink()
-
-    def _write(self, capture: bytes, path: Path) -> None:
-        """Nobody sees half a file, and only the owner sees clients' traffic."""
-        unfinished = self.folder / UNFINISHED
-        unfinished.unlink(missing_ok=True)
-        try:
-            with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(capture)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
 
 def _file_name(event: Event, wall_ns: int) -> str:

@@ -1,11 +1,11 @@
 """All that the web process is given. The supervisor reads the files, because that process may not."""
 
-import os
 import secrets
 from pathlib import Path
 from typing import NamedTuple
 
 from inline.errors import BadInputError, InlineError
+from inline.files import write_atomically
 from inline.rules import Rules
 from inline.rules.http import SHORTEST_GOOD_SECRET, HttpRules
 from inline.text import read_text
@@ -42,7 +42,8 @@ def prepare(rules: Rules, http: HttpRules) -> Setup:
 def kept_secret(path: Path) -> str:
     try:
         if not path.exists():
-            _create(path, secrets.token_hex(32))
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
         secret = path.read_text(errors="replace").strip()
     except OSError as error:
         raise InlineError(
@@ -51,16 +52,6 @@ def kept_secret(path: Path) -> str:
     if len(secret) < SHORTEST_GOOD_SECRET:
         raise InlineError(f"{path}: too short to be the cookie secret; delete it, and a new one is made")
     return secret
-
-
-def _create(path: Path, secret: str) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(".new")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        print(secret, file=file, flush=True)
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def _own_page(path: Path | None) -> str | None:
