@@ -22,8 +22,7 @@ from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
 from inline.rules import Rules, find_rules, load_rules
 from inline.rules.values import parse_duration
-from inline.text import decode, printable
-from inline.units import MEBIBYTE
+from inline.text import decode, printable, read_bytes
 
 MAX_LIST_MIB = 256
 MOST_WARNINGS = 10
@@ -106,20 +105,10 @@ def safeguards_of(rules: Rules) -> Safeguards:
 
 def list_text(file: Path) -> tuple[str, str]:
     """The text and its name. A comment in a legacy encoding is no reason to refuse a list."""
-    source, limit = "standard input" if str(file) == "-" else str(file), MAX_LIST_MIB * MEBIBYTE
-    try:
-        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
-            raw = stream.read(limit + 1)
-    except OSError as error:
-        raise BadInputError(f"{source}: cannot be read: {error.strerror}") from None
-    if len(raw) > limit:
-        raise BadInputError(f"{source}: larger than the limit of {MAX_LIST_MIB} MiB")
-    try:
-        return decode(raw, source), source
-    except BadInputError:
-        if b"\0" in raw:
-            raise
-        return decode(raw.decode("cp1252", errors="replace").encode(), source), source
+    is_piped = str(file) == "-"
+    source = "standard input" if is_piped else str(file)
+    raw = read_bytes(sys.stdin.buffer if is_piped else file, source, MAX_LIST_MIB)
+    return decode(raw, source, errors="replace"), source
 
 
 def announce(editor: Editor, outcome: Outcome) -> None:
