@@ -1,21 +1,31 @@
-"""What the allow and block ipsets should hold, and putting it there."""
+"""Keeps the kernel's allow and block sets in step with the decisions.
 
+A member of a set stands for every decision of its type about that network, and for the static
+list's entry if there is one. It lapses in the kernel when the last of them ends, so a dead daemon
+blocks nobody for longer than was decided. A few changes are made one by one. After many, after a
+failure, or when another tool has emptied a set, the sets are replaced whole.
+"""
+
+import asyncio
 import math
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from inline.decisions.health import Health
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
+from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.static_lists import StaticLists
-from inline.kernel.firewall import address_sets, ipset
-from inline.kernel.firewall.iptables import families
+from inline.decisions.table import Changes
+from inline.errors import InlineError
+from inline.kernel.firewall import address_sets
 
+MOST_TO_UPDATE = 20_000  # beyond this, replacing the sets is quicker
+RENEWAL_SECONDS = 86400  # well inside the longest timeout that the kernel takes
 # Allows go in first, so that an allowed address inside a blocked network is never cut off.
-SETS: dict[DecisionType, address_sets.Kind] = {
-    DecisionType.ALLOW: "allow",
-    DecisionType.BLOCK: "block",
-}
+SETS: dict[DecisionType, address_sets.Kind] = {DecisionType.ALLOW: "allow", DecisionType.BLOCK: "block"}
 
 
 class Member(NamedTuple):
@@ -24,13 +34,97 @@ class Member(NamedTuple):
 
 
 Expiries = dict[Member, float]  # infinite for a static member; in the past for one that must go
+LastExpiries = dict[address_sets.SetId, float]  # when each set's last member goes
+
+
+class IpsetSync:
+    def __init__(self, index: DecisionIndex) -> None:
+        self.wanted = asyncio.Event()
+        self.busy = asyncio.Lock()
+        self.health = Health("ipsets")
+        self.repairs = 0
+        self._index = index
+        self._last_expiries: LastExpiries = {}
+        self._stale: set[Member] = set()
+        self._refill_at = 0.0
+
+    def note(self, changes: Changes) -> None:
+        if self._refill_at:
+            self._stale |= members_of([*changes.added.values(), *changes.removed.values()])
+            if self._stale:
+                self.wanted.set()
+            if len(self._stale) > MOST_TO_UPDATE:
+                self.forget_kernel()
+
+    def forget_kernel(self) -> None:
+        """Assume nothing about what the sets hold, so that the next push replaces it all."""
+        self._refill_at = 0.0
+        self._last_expiries = {}
+
+    async def push(self) -> None:
+        async with self.busy:
+            with few_collections:
+                await self._push()
+
+    async def _push(self) -> None:
+        stale, self._stale = list(self._stale), set()
+        try:
+            emptied = await self._emptied()
+            if emptied or _needs_refill(stale) or time.monotonic() >= self._refill_at:
+                await self._refill()
+            elif stale:
+                await self._update(stale)
+        except InlineError as error:
+            self.forget_kernel()
+            self.health.failed(error)
+            return
+        self.health.succeeded()
+        if any(self._last_expiries.get(each, 0) > time.time() for each in emptied):
+            self.repairs += 1
+            name = min(map(address_sets.name_of, emptied))
+            self.health.warn("emptied", f"another tool emptied {name}; filled it again")
+
+    async def _emptied(self) -> set[address_sets.SetId]:
+        """The sets that are empty before their time."""
+        expected = {each for each, expires in self._last_expiries.items() if expires > time.time() + 1}
+        return expected and expected & await asyncio.to_thread(address_sets.empty)
+
+    async def _refill(self) -> None:
+        self._refill_at = time.monotonic() + RENEWAL_SECONDS
+        expiries = await asyncio.to_thread(_all_expiries, self._index.global_lists, list(self._index))
+        await asyncio.to_thread(_replace, expiries, time.time())
+        self._last_expiries = await asyncio.to_thread(_last_expiries, expiries, {})
+
+    async def _update(self, stale: list[Member]) -> None:
+        expiries: Expiries = {}
+        for members in slices(stale):
+            expiries |= _expiries_of(members, self._index, time.time())
+            await asyncio.sleep(0)
+        await asyncio.to_thread(_change, expiries, time.time())
+        self._last_expiries = await asyncio.to_thread(_last_expiries, expiries, dict(self._last_expiries))
+        if min(expiries.values()) == 0:
+            # These sets were emptied by our own removals, which is no cause for alarm at the next push.
+            for each in await self._emptied():
+                self._last_expiries.pop(each, None)
+
+
+def update_if_present(changed: Iterable[Decision], index: DecisionIndex, now: float) -> bool:
+    """Change the sets that a dead daemon left behind. False if there are none."""
+    members = members_of(changed)
+    if not members or not address_sets.add("block", []):
+        return False
+    if _needs_refill(members):
+        _replace(_all_expiries(index.global_lists, index), now)
+    else:
+        _change(_expiries_of(members, index, now), now)
+    return True
 
 
 def members_of(decisions: Iterable[Decision]) -> set[Member]:
     return {Member(each.type, each.address) for each in decisions if each.address and each.for_packets}
 
 
-def all_expiries(lists: StaticLists, decisions: Iterable[Decision]) -> Expiries:
+def _all_expiries(lists: StaticLists, decisions: Iterable[Decision]) -> Expiries:
     expiries: Expiries = {Member(kind, address): math.inf for kind in SETS for address in lists.listed[kind]}
     for decision in decisions:
         if decision.address and decision.for_packets:
@@ -39,8 +133,7 @@ def all_expiries(lists: StaticLists, decisions: Iterable[Decision]) -> Expiries:
     return expiries
 
 
-def expiries_of(members: Iterable[Member], index: DecisionIndex, now: float) -> Expiries:
-    """Several decisions can stand behind one member, which stays until the last of them ends."""
+def _expiries_of(members: Iterable[Member], index: DecisionIndex, now: float) -> Expiries:
     expiries: Expiries = {}
     for member in members:
         kind, address = member
@@ -51,46 +144,24 @@ def expiries_of(members: Iterable[Member], index: DecisionIndex, now: float) -> 
     return expiries
 
 
-def last_expiries(expiries: Expiries) -> dict[str, float]:
-    """For each set, by name, when its last member goes."""
-    last: dict[tuple[DecisionType, int], float] = {}
+def _last_expiries(expiries: Expiries, last: LastExpiries) -> LastExpiries:
     for (kind, address), expires in expiries.items():
-        if expires > last.get((kind, address.version), 0):
-            last[kind, address.version] = expires
-    return {family.set(kind): last.get((kind, family.version), 0) for family in families() for kind in SETS}
+        if expires > last.get((SETS[kind], address.version), 0):
+            last[SETS[kind], address.version] = expires
+    return last
 
 
-def emptied(last: dict[str, float], now: float) -> set[str]:
-    """The sets that are empty before their time. Blocks; raises InlineError."""
-    expected = {name for name, expires in last.items() if expires > now + 1}
-    return expected and expected - {name for name, size in ipset.sizes().items() if size}
-
-
-def needs_refill(members: Iterable[Member]) -> bool:
+def _needs_refill(members: Iterable[Member]) -> bool:
     """The kernel holds a /0 as its two halves, which other decisions may name too."""
     return any(member.address.length <= 1 for member in members)
 
 
-def update_if_present(changed: Iterable[Decision], index: DecisionIndex, now: float) -> bool:
-    """Change the sets that a dead daemon left behind. False if there are none."""
-    members = members_of(changed)
-    if not members or not address_sets.add("block", []):
-        return False
-    if needs_refill(members):
-        refill(all_expiries(index.global_lists, index), now)
-    else:
-        update(expiries_of(members, index, now), now)
-    return True
-
-
-def refill(expiries: Expiries, now: float) -> None:
-    """Blocks; raises InlineError."""
+def _replace(expiries: Expiries, now: float) -> None:
     for kind, name in SETS.items():
         address_sets.replace(name, _entries(expiries, kind, now))
 
 
-def update(expiries: Expiries, now: float) -> None:
-    """Blocks; raises InlineError."""
+def _change(expiries: Expiries, now: float) -> None:
     for kind, name in SETS.items():
         if entries := _entries(expiries, kind, now):
             address_sets.add(name, entries)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from inline.decisions import metrics
 from inline.decisions.host import own_addresses
+from inline.decisions.ipset_sync import IpsetSync
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.paused_gc import SLICE, few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.safeguards import Refusal
-from inline.decisions.store_sync import IpsetSync, StoreSync
+from inline.decisions.store_sync import StoreSync
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
 from inline.metrics import MetricSample, table_metrics
@@ -138,8 +139,8 @@ class DecisionService:
         return {
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
             "unsaved": self._store.unsaved,
-            "store_fault": self._store.fault or None,
-            "kernel_fault": self._kernel.fault or None if self._kernel else None,
+            "store_fault": self._store.health.fault or None,
+            "kernel_fault": self._kernel.health.fault or None if self._kernel else None,
             "kafka": feed
             and {
                 "name": feed.name,
@@ -157,11 +158,11 @@ class DecisionService:
             *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
             *table_metrics(TABLE, table.automatic, self._rules.decisions.max_automatic, table.evictions),
             metrics.UNSAVED.sample(store.unsaved),
-            metrics.STORE_UP.sample(int(not store.fault)),
+            metrics.STORE_UP.sample(int(not store.health.fault)),
             metrics.STORE_REPAIRS.sample(store.store.repairs),
             metrics.SET_REPAIRS.sample(self._kernel.repairs if self._kernel else 0),
-            metrics.FAILURES.sample(store.failures, "store"),
-            metrics.FAILURES.sample(self._kernel.failures if self._kernel else 0, "kernel"),
+            metrics.FAILURES.sample(store.health.failures, "store"),
+            metrics.FAILURES.sample(self._kernel.health.failures if self._kernel else 0, "kernel"),
         ]
         if feed:
             samples += [

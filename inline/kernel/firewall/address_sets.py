@@ -11,6 +11,7 @@ from inline.kernel.firewall.iptables import families
 
 Kind = Literal["allow", "block"]
 Entry = tuple[ipset.Network, float | None]  # and its seconds left; None is for ever
+SetId = tuple[Kind, int]  # and the IP version
 
 KINDS: tuple[Kind, ...] = ("allow", "block")
 MAX_ENTRIES = 1 << 21  # of each kind and family
@@ -21,6 +22,17 @@ FOR_EVER = math.inf
 
 def list_set(kind: Kind, family: Family) -> IpSet:
     return IpSet(family.set(kind), f"hash:net family {family.ipset_name} maxelem {MAX_ENTRIES} timeout 0")
+
+
+def name_of(set_id: SetId) -> str:
+    kind, version = set_id
+    return next(family.set(kind) for family in families() if family.version == version)
+
+
+def empty() -> set[SetId]:
+    """The sets that hold nothing, or are gone."""
+    sizes = ipset.sizes()
+    return {(kind, each.version) for kind in KINDS for each in families() if not sizes.get(each.set(kind))}
 
 
 def replace(kind: Kind, entries: Iterable[Entry]) -> None:

@@ -1,0 +1,25 @@
+"""Whether a part that is tried again and again works, for the log, `status` and the metrics."""
+
+from inline.errors import InlineError
+from inline.tasks import Complaints, log
+
+
+class Health:
+    def __init__(self, subject: str) -> None:
+        self.failures = 0
+        self.fault = ""  # why the last attempt failed
+        self._subject = subject
+        self._complaints = Complaints(subject)
+
+    def failed(self, error: InlineError) -> None:
+        self.failures += 1
+        self.fault = str(error)
+        self.warn("fault", f"{error}; trying again")
+
+    def succeeded(self) -> None:
+        if self.fault:
+            log.info("%s: working again", self._subject)
+        self.fault = ""
+
+    def warn(self, kind: str, details: str) -> None:
+        self._complaints.add(kind, details)
