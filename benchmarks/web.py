@@ -15,8 +15,8 @@ from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
 from inline.lab.network import Lab
 from netns.servers import start_nginx
+from tests.web.offline import solution_to
 from tests.web.stack import shipped_config
-from tests.web.visits import solution_to
 
 ROUNDS = 3
 LINES = 20_000

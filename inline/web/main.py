@@ -27,8 +27,8 @@ from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
 from inline.web.logs.rules import LogRules
-from inline.web.outbox import MAX_TEXT
-from inline.web.settings import Setup
+from inline.web.messages import MAX_TEXT
+from inline.web.setup import Setup
 from inline.web.web_socket import BEAT_SECONDS, MESSAGE_SECONDS, read_command
 
 # About a millisecond of work, after which requests get their turn.
@@ -39,7 +39,7 @@ UNTRUSTED = text(403, "this address is not in http.trusted_proxies")
 class WebProcess:
     def __init__(self, setup: Setup) -> None:
         self._state = GateState(DecisionIndex(setup.rules), setup.http.max_table_size)
-        self._outbox = self._state.outbox
+        self._pending = self._state.pending
         self._edition = 0
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
@@ -66,30 +66,30 @@ class WebProcess:
         while chunk := await reader.read(LOG_SLICE_BYTES):
             now = time.time()
             for hit in self._log_rules.run(cutter.whole_lines(chunk), now):
-                self._outbox.counts["rule_matches"] += 1
+                self._pending.counts["rule_matches"] += 1
                 if hit.fired:
-                    self._outbox.accuse(hit.offence(), now)
+                    self._pending.request_ban(hit.offence(), now)
             await asyncio.sleep(0)
 
     async def speak(self, writer: asyncio.StreamWriter) -> None:
         told, due = 0, 0.0
         while True:
             await asyncio.sleep(MESSAGE_SECONDS)
-            if self._outbox.is_urgent or told != self._edition or time.monotonic() >= due:
+            if self._pending.is_urgent or told != self._edition or time.monotonic() >= due:
                 told, due = self._edition, time.monotonic() + BEAT_SECONDS
                 tables = self._state.tables()
                 for name, table in tables.items():
-                    self._outbox.counts[name], table.evictions = table.evictions, 0
+                    self._pending.counts[name], table.evictions = table.evictions, 0
                 sizes = {name: len(table) for name, table in tables.items()}
-                await _send(writer, **self._outbox.take(), edition=told, tables=sizes)
+                await _send(writer, **self._pending.take(), edition=told, tables=sizes)
 
     def _apply(self, setup: Setup) -> None:
         state = self._state
         state.index.apply(setup.rules)
-        self._outbox.wants_reports, self._outbox.report_only = setup.wants_reports, setup.report_only
+        self._pending.wants_reports, self._pending.report_only = setup.wants_reports, setup.report_only
         self._proxies = Ranges(map(Prefix.of, setup.http.trusted_proxies))
         self._gate, self._admin = Gate(setup, state), Admin(setup, state)
-        self._log_rules = LogRules(setup.http, state.index, state.rule_hits, self._outbox.counts)
+        self._log_rules = LogRules(setup.http, state.index, state.rule_hits, self._pending.counts)
 
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
         for decision in removed:
@@ -112,7 +112,7 @@ class WebProcess:
     def _admit(self, peer: str) -> Answer | None:
         if self._proxies.covers(Prefix.parse(peer.partition("%")[0])):
             return None
-        self._outbox.counts[Reason.UNTRUSTED_PEER] += 1
+        self._pending.counts[Reason.UNTRUSTED_PEER] += 1
         return UNTRUSTED
 
 

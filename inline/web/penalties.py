@@ -12,12 +12,12 @@ from contextlib import suppress
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType, host_or_nothing
 from inline.decisions.service import DecisionService
 from inline.text import printable
-from inline.web import outbox
+from inline.web import messages
 from inline.web.clients import Client, client_at
 from inline.web.gate.admin import liftable
 from inline.web.logs.ban_log import BanLog
-from inline.web.outbox import Penalty
-from inline.web.settings import Setup
+from inline.web.messages import Penalty
+from inline.web.setup import Setup
 from inline.web.web_socket import BanRequest, Message
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,10 @@ class Penalties:
         self._ban_log = BanLog(http, setup.report_only)
         self._permitted = {Penalty.of_rule(http, rule) for _, rule in http.every_rule()}
         if http.challenge.max_failures:
-            triggers = (outbox.FAILED_CHALLENGE, outbox.FAILED_PASSWORD)
+            triggers = (messages.FAILED_CHALLENGE, messages.FAILED_PASSWORD)
             self._permitted |= {Penalty.of_failure(http, trigger) for trigger in triggers}
 
-    async def hear(self, message: Message) -> None:
+    async def receive(self, message: Message) -> None:
         if message.offences:
             await self._impose(message.offences, time.time())
         for name, address, host in message.reports:

@@ -16,7 +16,7 @@ from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
 from inline.web.logs.follow import LogFollower
 from inline.web.penalties import Penalties
-from inline.web.settings import Setup, prepare
+from inline.web.setup import Setup, prepare
 from inline.web.web_process import Child
 from inline.web.web_socket import Message
 
@@ -194,7 +194,7 @@ class _Layer:
         for name in COUNTED:
             self._counts[name] += message.counts.get(name, 0)
         self._entries = message.tables
-        await self._penalties.hear(message)
+        await self._penalties.receive(message)
 
     async def _follow(self) -> None:
         path = self._setup.http.access_log

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from inline.child import LENGTH
 from inline.rules.http import RuleDecision
-from inline.web.outbox import MAX_ITEMS, MAX_TEXT
+from inline.web.messages import MAX_ITEMS, MAX_TEXT
 
 MAX_MESSAGE_BYTES = 4 << 20
 MESSAGE_SECONDS = 0.025  # the least time between two messages

@@ -10,8 +10,8 @@ from inline.lab import plan
 from inline.lab.host import wait_for
 from netns.servers import start_nginx
 from tests.decisions.kafka.broker import Broker
+from tests.web.offline import solution_to
 from tests.web.stack import shipped_config
-from tests.web.visits import solution_to
 
 SCRAPER = {4: ("198.18.7.1", "198.18.7.1"), 6: ("2001:db8:7::1", "2001:db8:7::2")}
 NEIGHBOUR = {4: "198.18.7.2", 6: "2001:db8:7:1::1"}

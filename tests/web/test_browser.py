@@ -4,8 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import DESKTOP, PHONE, chromium
+from tests.web.offline import HASH, PASSWORD
 from tests.web.stack import Stack
-from tests.web.visits import HASH, PASSWORD
 
 PATIENCE_MS = 60_000
 SITES = f"""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from inline.web.gate.answers import Reason
-from tests.web.visits import AWAY, HASH, HOME, MARKUP, Door, attempts, header, solution_to, zero_bits
+from tests.web.offline import AWAY, HASH, HOME, MARKUP, OfflineGate, attempts, header, solution_to, zero_bits
 
 PAGE, PASSED = Reason.CHALLENGE_PAGE, Reason.CHALLENGE_PASSED
 
@@ -19,7 +19,7 @@ def challenging(keys="", site='challenge = "block"', top="", difficulty=6, **opt
         names = ["example.test", "other.test"]
         {site}
     """
-    return Door(rules, **options)
+    return OfflineGate(rules, **options)
 
 
 def test_the_page_is_small_self_contained_and_sets_no_challenge_cookie():
@@ -34,24 +34,24 @@ def test_the_page_is_small_self_contained_and_sets_no_challenge_cookie():
 
 
 def test_a_solution_passes_until_it_expires():
-    door = challenging("lifetime = 100")
-    cookie = door.solve()
-    assert [door.says(cookie=cookie, at=at) for at in (0, 99, 100)] == [PASSED, PASSED, PAGE]
+    gate = challenging("lifetime = 100")
+    cookie = gate.solve()
+    assert [gate.says(cookie=cookie, at=at) for at in (0, 99, 100)] == [PASSED, PASSED, PAGE]
 
 
 def test_a_solution_cannot_be_replayed_elsewhere():
-    cookie, door = challenging().solve(), challenging()
-    assert door.says(cookie=cookie, agent="another browser") == PASSED
-    assert door.says(cookie=cookie, ip=AWAY) == PAGE
-    assert door.says(cookie=cookie, host="other.test") == PAGE
+    cookie, gate = challenging().solve(), challenging()
+    assert gate.says(cookie=cookie, agent="another browser") == PASSED
+    assert gate.says(cookie=cookie, ip=AWAY) == PAGE
+    assert gate.says(cookie=cookie, host="other.test") == PAGE
     assert challenging(secret="another secret").says(cookie=cookie) == PAGE
 
 
 def test_a_solution_holds_across_one_ipv6_prefix():
-    door = challenging()
-    cookie = door.solve(ip="2001:db8:0:1::1")
-    assert door.says(cookie=cookie, ip="2001:db8:0:1:ffff::2") == PASSED
-    assert door.says(cookie=cookie, ip="2001:db8:0:2::1") == PAGE
+    gate = challenging()
+    cookie = gate.solve(ip="2001:db8:0:1::1")
+    assert gate.says(cookie=cookie, ip="2001:db8:0:1:ffff::2") == PASSED
+    assert gate.says(cookie=cookie, ip="2001:db8:0:2::1") == PAGE
 
 
 def test_the_client_cannot_choose_the_difficulty():
@@ -62,70 +62,70 @@ def test_the_client_cannot_choose_the_difficulty():
 
 @pytest.mark.parametrize(("bits", "expected"), [(0, PAGE), (5, PAGE), (6, PASSED), (7, PASSED)])
 def test_the_work_is_counted_in_bits(bits, expected):
-    door = challenging()
-    attempt = next(each for each in attempts(door.get().body.decode()) if zero_bits(each) == bits)
-    assert door.says(cookie=f"deflect_challenge3={attempt}") == expected
+    gate = challenging()
+    attempt = next(each for each in attempts(gate.get().body.decode()) if zero_bits(each) == bits)
+    assert gate.says(cookie=f"deflect_challenge3={attempt}") == expected
 
 
 def test_a_changed_digit_of_the_puzzle_is_refused_even_with_the_work_done_again():
-    door = challenging("max_failures = 0", difficulty=2)
-    page = door.get().body.decode()
+    gate = challenging("max_failures = 0", difficulty=2)
+    page = gate.get().body.decode()
     puzzle = solution_to(page)[:-8]
     for place, digit in enumerate(puzzle):
         forged = f"{puzzle[:place]}{int(digit, 16) ^ 1:x}{puzzle[place + 1 :]}"
-        assert door.says(cookie=f"deflect_challenge3={solution_to(page.replace(puzzle, forged))}") == PAGE
+        assert gate.says(cookie=f"deflect_challenge3={solution_to(page.replace(puzzle, forged))}") == PAGE
 
 
 @pytest.mark.parametrize("junk", ["", "..", "0" * 64, "é" * 64, "z" * 64, "0" * 10_000, MARKUP])
 def test_junk_cookies_get_the_page_and_do_not_hide_a_good_one(junk):
-    door = challenging()
-    good = door.solve()
-    assert door.says(cookie=f"deflect_challenge3={junk}") == PAGE
-    assert door.says(cookie=f"deflect_challenge3={junk}; {good}") == PASSED
+    gate = challenging()
+    good = gate.solve()
+    assert gate.says(cookie=f"deflect_challenge3={junk}") == PAGE
+    assert gate.says(cookie=f"deflect_challenge3={junk}; {good}") == PASSED
 
 
 def test_no_cookie_stands_in_for_another_kind():
-    door = challenging(site=f'challenge = "block"\nprotected_paths = ["wp-admin"]\npassword_hash = "{HASH}"')
-    answer = door.get()
+    gate = challenging(site=f'challenge = "block"\nprotected_paths = ["wp-admin"]\npassword_hash = "{HASH}"')
+    answer = gate.get()
     puzzle = solution_to(page := answer.body.decode())[:-8]
-    session, login = header(answer, "X-Deflect-Session"), door.log_in().partition("=")[2]
+    session, login = header(answer, "X-Deflect-Session"), gate.log_in().partition("=")[2]
     for token in (puzzle, session):
-        assert door.says("/wp-admin", cookie=f"deflect_password3={token}") == Reason.PASSWORD_PAGE
+        assert gate.says("/wp-admin", cookie=f"deflect_password3={token}") == Reason.PASSWORD_PAGE
     for token in (session, login):
-        assert door.says(cookie=f"deflect_challenge3={solution_to(page.replace(puzzle, token))}") == PAGE
+        assert gate.says(cookie=f"deflect_challenge3={solution_to(page.replace(puzzle, token))}") == PAGE
 
 
 @pytest.mark.parametrize(("bind", "moved", "changed"), [("true", PASSED, PAGE), ("false", PAGE, PASSED)])
 def test_binding_to_the_user_agent_goes_by_the_value(bind, moved, changed):
-    door = challenging(site=f'challenge = "block"\nbind_to_user_agent = {bind}')
-    cookie = door.solve()
-    assert (door.says(cookie=cookie, ip=AWAY), door.says(cookie=cookie, agent="curl")) == (moved, changed)
+    gate = challenging(site=f'challenge = "block"\nbind_to_user_agent = {bind}')
+    cookie = gate.solve()
+    assert (gate.says(cookie=cookie, ip=AWAY), gate.says(cookie=cookie, agent="curl")) == (moved, changed)
 
 
 def test_one_puzzle_carries_only_so_many_requests_however_it_is_solved():
-    door = challenging("max_requests_per_minute = 3")
-    page = door.get().body.decode()
+    gate = challenging("max_requests_per_minute = 3")
+    page = gate.get().body.decode()
     cookies = [f"deflect_challenge3={solution_to(page, skip)}" for skip in range(5)]
-    assert [door.says(cookie=cookie) for cookie in cookies] == [PASSED] * 3 + [PAGE] * 2
-    assert door.says(cookie=door.solve()) == PASSED
-    assert door.says(cookie=cookies[0], at=61) == PASSED
+    assert [gate.says(cookie=cookie) for cookie in cookies] == [PASSED] * 3 + [PAGE] * 2
+    assert gate.says(cookie=gate.solve()) == PASSED
+    assert gate.says(cookie=cookies[0], at=61) == PASSED
 
 
 def test_too_many_failures_earn_one_block():
-    door = challenging("max_failures = 6\nfailure_interval = 10")
-    assert [door.get("/a/../b?c", agent=MARKUP).status for _ in range(9)] == [429] * 6 + [403] * 3
-    assert door.says() == "TooManyFailedChallenges"
-    assert door.told()["offences"] == [
+    gate = challenging("max_failures = 6\nfailure_interval = 10")
+    assert [gate.get("/a/../b?c", agent=MARKUP).status for _ in range(9)] == [429] * 6 + [403] * 3
+    assert gate.says() == "TooManyFailedChallenges"
+    assert gate.message()["offences"] == [
         {"trigger": "failed challenge sha_inv", "from_log": False, "decision": "block", "seconds": 300}
         | {"address": HOME, "host": "example.test", "method": "GET", "path": "/b", "agent": MARKUP}
     ]
-    assert door.says(ip=AWAY) == door.says(at=11) == PAGE
+    assert gate.says(ip=AWAY) == gate.says(at=11) == PAGE
 
 
 def test_failures_are_counted_by_ipv6_prefix():
-    door = challenging("max_failures = 2")
+    gate = challenging("max_failures = 2")
     addresses = ["2001:db8::1", "2001:db8::2", "2001:db8::3", "2001:db8:0:1::1"]
-    assert [door.get(ip=ip).status for ip in addresses] == [429, 429, 403, 429]
+    assert [gate.get(ip=ip).status for ip in addresses] == [429, 429, 403, 429]
 
 
 @pytest.mark.parametrize(
@@ -141,22 +141,22 @@ def test_failures_are_counted_by_ipv6_prefix():
     ],
 )
 def test_sub_requests_are_refused_but_earn_no_block(path, headers):
-    door = challenging("max_failures = 3")
-    assert {door.says(path, **headers) for _ in range(50)} == {PAGE}
-    assert door.says(accept="text/html") == PAGE
-    assert door.told()["offences"] == []
+    gate = challenging("max_failures = 3")
+    assert {gate.says(path, **headers) for _ in range(50)} == {PAGE}
+    assert gate.says(accept="text/html") == PAGE
+    assert gate.message()["offences"] == []
 
 
 @pytest.mark.parametrize(
     "headers", [{}, {"accept": "*/*"}, {"accept": "text/html", "referer": "http://a.test/"}]
 )
 def test_pages_and_plain_clients_do_earn_one(headers):
-    door = challenging("max_failures = 1")
-    assert [door.get(**headers).status for _ in range(2)] == [429, 403]
+    gate = challenging("max_failures = 1")
+    assert [gate.get(**headers).status for _ in range(2)] == [429, 403]
 
 
 @pytest.mark.parametrize(
-    "door",
+    "gate",
     [
         challenging("max_failures = 1", site='challenge = "no_block"'),
         challenging("max_failures = 0"),
@@ -164,31 +164,31 @@ def test_pages_and_plain_clients_do_earn_one(headers):
     ],
     ids=["no_block", "no limit", "allow-listed"],
 )
-def test_who_is_never_blocked(door):
-    assert {door.says() for _ in range(30)} == {PAGE}
-    assert door.told()["offences"] == []
+def test_who_is_never_blocked(gate):
+    assert {gate.says() for _ in range(30)} == {PAGE}
+    assert gate.message()["offences"] == []
 
 
 def test_people_behind_one_address_are_not_blocked_for_arriving_together():
-    door = challenging("max_failures = 3")
-    assert {door.says(cookie=door.solve()) for _ in range(10)} == {PASSED}
+    gate = challenging("max_failures = 3")
+    assert {gate.says(cookie=gate.solve()) for _ in range(10)} == {PASSED}
 
 
 def test_each_checked_request_is_reported():
-    door = challenging()
-    door.get(cookie=door.solve())
-    assert door.told()["reports"] == [
+    gate = challenging()
+    gate.get(cookie=gate.solve())
+    assert gate.message()["reports"] == [
         ("ip_failed_challenge", HOME, "example.test"),
         ("ip_passed_challenge", HOME, "example.test"),
     ]
 
 
 def test_a_flood_of_clients_is_remembered_and_reported_within_bounds():
-    door = Door('[http]\nmax_table_size = 16\nsite = [{ names = ["*"], challenge = "block" }]')
+    gate = OfflineGate('[http]\nmax_table_size = 16\nsite = [{ names = ["*"], challenge = "block" }]')
     for number in range(1000):
-        door.get(ip=f"198.18.{number >> 8}.{number & 255}")
-    told = door.told()
-    assert len(door.state.failures) == 16
+        gate.get(ip=f"198.18.{number >> 8}.{number & 255}")
+    told = gate.message()
+    assert len(gate.state.failures) == 16
     assert (len(told["reports"]), told["counts"]["lost_reports"]) == (250, 750)
 
 
@@ -222,9 +222,9 @@ DESKTOP = {
 
 
 def scored(payload):
-    door = challenging("bot_score = true")
+    gate = challenging("bot_score = true")
     value = base64.b64encode(json.dumps(payload).encode()).decode()
-    answer = door.get(cookie=door.solve() + (f"; deflect_integrity={value}" if payload else ""))
+    answer = gate.get(cookie=gate.solve() + (f"; deflect_integrity={value}" if payload else ""))
     assert answer.reason == PASSED
     return answer
 

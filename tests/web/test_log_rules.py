@@ -12,7 +12,7 @@ from inline.web.logs.replay import replay_log
 from inline.web.logs.rules import LogRules
 from inline.web.windows import Windows
 from tests.replay.files import inline
-from tests.web.visits import AWAY, HOME
+from tests.web.offline import AWAY, HOME
 
 
 def rule(regex="/search", hits=0, interval=10, decision="deny", more="", table="http.rule"):

@@ -9,7 +9,7 @@ import pytest
 from inline.web.gate.answers import Answer, Reason
 from inline.web.gate.passwords import hash_password, password_matches
 from tests.replay.files import inline
-from tests.web.visits import AWAY, HASH, HOME, MARKUP, PASSWORD, Door, header
+from tests.web.offline import AWAY, HASH, HOME, MARKUP, PASSWORD, OfflineGate, header
 
 PAGE, IN = Reason.PASSWORD_PAGE, Reason.LOGGED_IN
 BANJAX = hashlib.sha256(PASSWORD.encode()).digest()
@@ -24,45 +24,45 @@ def protecting(password_hash=HASH, top="", more="", **options):
         {f'password_hash = "{password_hash}"' if password_hash else ""}
         {more}
     """
-    return Door(rules, **options)
+    return OfflineGate(rules, **options)
 
 
 @pytest.mark.parametrize(
     "stored", [HASH, BANJAX.hex(), BANJAX.hex().upper(), base64.b64encode(BANJAX).decode()]
 )
 def test_the_right_password_logs_in_and_nothing_else_does(stored):
-    door = protecting(stored)
-    assert door.get("/wp-admin/").status == 401
-    assert door.says("/wp-admin/", cookie=door.log_in()) == IN
+    gate = protecting(stored)
+    assert gate.get("/wp-admin/").status == 401
+    assert gate.says("/wp-admin/", cookie=gate.log_in()) == IN
     for wrong in ("", stored, MARKUP, PASSWORD + " ", "x" * 9000):
-        answer = door.guess(wrong)
+        answer = gate.guess(wrong)
         assert (answer.status, header(answer, "Set-Cookie"), answer.body) == (401, None, b"wrong password\n")
 
 
 def test_a_login_is_bound_to_client_host_password_secret_and_time():
-    door = protecting(more="login_lifetime = 100")
-    cookie = door.log_in()
-    assert "HttpOnly" in header(door.guess(PASSWORD), "Set-Cookie")
-    assert door.says("/wp-admin", cookie=cookie, at=99) == IN
+    gate = protecting(more="login_lifetime = 100")
+    cookie = gate.log_in()
+    assert "HttpOnly" in header(gate.guess(PASSWORD), "Set-Cookie")
+    assert gate.says("/wp-admin", cookie=cookie, at=99) == IN
     for change in ({"ip": AWAY}, {"host": "a.example.net"}, {"at": 100}):
-        assert door.says("/wp-admin", cookie=cookie, **change) == PAGE
+        assert gate.says("/wp-admin", cookie=cookie, **change) == PAGE
     for other in (protecting(OTHER_HASH), protecting(secret="another secret")):
         assert other.says("/wp-admin", cookie=cookie) == PAGE
 
 
 def test_a_login_with_any_digit_changed_is_refused():
-    door = protecting(top="[http.challenge]\nmax_failures = 0")
-    token = door.log_in().partition("=")[2]
+    gate = protecting(top="[http.challenge]\nmax_failures = 0")
+    token = gate.log_in().partition("=")[2]
     for place, digit in enumerate(token):
         forged = f"{token[:place]}{int(digit, 16) ^ 1:x}{token[place + 1 :]}"
-        assert door.says("/wp-admin", cookie=f"deflect_password3={forged}") == PAGE
+        assert gate.says("/wp-admin", cookie=f"deflect_password3={forged}") == PAGE
 
 
 def test_a_dual_stack_visitor_logs_in_once_for_each_family():
-    door = protecting()
-    cookie = door.log_in(ip="2001:db8::1", cookie=door.log_in())
+    gate = protecting()
+    cookie = gate.log_in(ip="2001:db8::1", cookie=gate.log_in())
     assert (
-        door.says("/wp-admin", cookie=cookie) == door.says("/wp-admin", cookie=cookie, ip="2001:db8::2") == IN
+        gate.says("/wp-admin", cookie=cookie) == gate.says("/wp-admin", cookie=cookie, ip="2001:db8::2") == IN
     )
 
 
@@ -71,22 +71,22 @@ def test_an_old_cookie_is_not_echoed_unless_it_looks_like_a_token():
 
 
 def test_a_path_with_no_hash_is_closed_to_everyone():
-    door = protecting(None)
-    assert door.says("/wp-admin", cookie=protecting().log_in()) == PAGE
-    assert door.guess("").status == door.guess(PASSWORD).status == 401
+    gate = protecting(None)
+    assert gate.says("/wp-admin", cookie=protecting().log_in()) == PAGE
+    assert gate.guess("").status == gate.guess(PASSWORD).status == 401
 
 
 def test_allow_lists_do_not_replace_the_password():
-    door = protecting(top=f'decisions.allow = ["{HOME}"]', more='user_agents.allow = ["."]')
-    assert door.says("/wp-admin") == PAGE
+    gate = protecting(top=f'decisions.allow = ["{HOME}"]', more='user_agents.allow = ["."]')
+    assert gate.says("/wp-admin") == PAGE
 
 
 def test_a_login_passes_challenges_but_not_denials():
-    door = protecting(more='challenge = "block"')
-    cookie = door.log_in()
-    assert door.says("/", cookie=cookie) == IN
-    door.decide("deny")
-    assert door.says("/wp-admin", cookie=cookie) == Reason.RUNTIME_DENY
+    gate = protecting(more='challenge = "block"')
+    cookie = gate.log_in()
+    assert gate.says("/", cookie=cookie) == IN
+    gate.decide("deny")
+    assert gate.says("/wp-admin", cookie=cookie) == Reason.RUNTIME_DENY
 
 
 def test_a_denied_address_cannot_guess():
@@ -94,44 +94,44 @@ def test_a_denied_address_cannot_guess():
 
 
 def test_a_request_with_a_password_is_never_granted_onwards():
-    door = protecting()
-    assert header(door.guess(PASSWORD, cookie=door.log_in()), "X-Accel-Redirect") is None
+    gate = protecting()
+    assert header(gate.guess(PASSWORD, cookie=gate.log_in()), "X-Accel-Redirect") is None
 
 
 def test_guesses_are_limited_even_for_allow_listed_clients_and_across_a_sites_names():
-    door = protecting(top=f'decisions.allow = ["{HOME}"]\n[http.login]\nmax_guesses = 3')
-    statuses = [door.guess("wrong", host=f"{number}.example.net").status for number in range(5)]
+    gate = protecting(top=f'decisions.allow = ["{HOME}"]\n[http.login]\nmax_guesses = 3')
+    statuses = [gate.guess("wrong", host=f"{number}.example.net").status for number in range(5)]
     assert statuses == [401] * 3 + [429] * 2
-    assert door.guess(PASSWORD).status == 429
-    assert door.guess(PASSWORD, ip=AWAY).status == door.guess(PASSWORD, at=61).status == 204
+    assert gate.guess(PASSWORD).status == 429
+    assert gate.guess(PASSWORD, ip=AWAY).status == gate.guess(PASSWORD, at=61).status == 204
 
 
 def test_right_passwords_use_up_no_guesses():
-    door = protecting(top="[http.login]\nmax_guesses = 1")
-    assert [door.guess(PASSWORD).status for _ in range(3)] == [204] * 3
+    gate = protecting(top="[http.login]\nmax_guesses = 1")
+    assert [gate.guess(PASSWORD).status for _ in range(3)] == [204] * 3
 
 
 def test_persistent_guessing_earns_a_block():
-    door = protecting(top="[http.challenge]\nmax_failures = 7")
-    assert [door.guess("wrong").status for _ in range(8)] == [401] * 5 + [429] * 2 + [403]
-    assert [each["trigger"] for each in door.told()["offences"]] == ["failed challenge password"]
+    gate = protecting(top="[http.challenge]\nmax_failures = 7")
+    assert [gate.guess("wrong").status for _ in range(8)] == [401] * 5 + [429] * 2 + [403]
+    assert [each["trigger"] for each in gate.message()["offences"]] == ["failed challenge password"]
 
 
 def test_a_botnets_guesses_are_shed_and_others_are_answered_meanwhile():
-    door = protecting()
-    replies = [door.ask("/wp-admin", ip=f"198.18.0.{n}", x_inline_password=quote("wrong")) for n in range(50)]
+    gate = protecting()
+    replies = [gate.ask("/wp-admin", ip=f"198.18.0.{n}", x_inline_password=quote("wrong")) for n in range(50)]
     assert [reply.status for reply in replies if isinstance(reply, Answer)] == [429] * 46
-    assert door.says("/") == Reason.NO_MENTION
+    assert gate.says("/") == Reason.NO_MENTION
 
     async def finish():
         return await asyncio.gather(*replies[:4])
 
     assert [answer.status for answer in asyncio.run(finish())] == [401] * 4
-    assert door.guess(PASSWORD).status == 204
+    assert gate.guess(PASSWORD).status == 204
 
 
 def test_a_parents_password_and_login_work_on_its_subdomains_but_not_the_reverse():
-    door = protecting(
+    gate = protecting(
         more=f"""
         [[http.site]]
         names = ["shop.example.test"]
@@ -141,12 +141,12 @@ def test_a_parents_password_and_login_work_on_its_subdomains_but_not_the_reverse
         """
     )
     shop = {"host": "shop.example.test"}
-    assert "Domain=example.test" in header(door.guess(PASSWORD), "Set-Cookie")
-    assert "Domain" not in header(door.guess(PASSWORD, **shop), "Set-Cookie")
-    for cookie in (door.log_in(), door.log_in(**shop)):
-        assert door.says("/wp-admin", cookie=cookie, **shop) == "PasswordChallengeRoamingPassed"
-    own = door.log_in("other", **shop)
-    assert (door.says("/wp-admin", cookie=own, **shop), door.says("/wp-admin", cookie=own)) == (IN, PAGE)
+    assert "Domain=example.test" in header(gate.guess(PASSWORD), "Set-Cookie")
+    assert "Domain" not in header(gate.guess(PASSWORD, **shop), "Set-Cookie")
+    for cookie in (gate.log_in(), gate.log_in(**shop)):
+        assert gate.says("/wp-admin", cookie=cookie, **shop) == "PasswordChallengeRoamingPassed"
+    own = gate.log_in("other", **shop)
+    assert (gate.says("/wp-admin", cookie=own, **shop), gate.says("/wp-admin", cookie=own)) == (IN, PAGE)
 
 
 def test_hashes_are_salted_and_agree_with_scrypt_itself():

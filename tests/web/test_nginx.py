@@ -11,8 +11,8 @@ import pytest
 
 from inline.lab.host import wait_for
 from inline.web.gate.urls import normal_path
+from tests.web.offline import HASH, PASSWORD, solution_to
 from tests.web.stack import Stack, exchange, fetch
-from tests.web.visits import HASH, PASSWORD, solution_to
 
 RULES = f"""
     ADMIN

@@ -15,8 +15,8 @@ from inline.errors import InlineError
 from inline.lab.host import wait_for
 from inline.rules import Rules
 from inline.web.gate.passwords import hash_password
+from tests.web.offline import AWAY, HOME, MARKUP, solution_to
 from tests.web.stack import Stack, exchange, fetch
-from tests.web.visits import AWAY, HOME, MARKUP, solution_to
 
 BLOCK_ME = 'rule = [{ name = "instant", regex = "blockme", decision = "block" }]'
 ASK = b"GET /auth_request HTTP/1.1\r\nX-Client-IP: %s\r\nX-Requested-Host: a\r\nX-Requested-Path: /\r\n%s\r\n"

@@ -13,9 +13,9 @@ from inline.rules.http_values import bare_host
 from inline.text import printable
 from inline.web.clients import Client, client_at
 from inline.web.gate.answers import NO_CACHE, Answer, text
-from inline.web.gate.http_server import Reply, Request
+from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.state import GateState
-from inline.web.settings import Setup
+from inline.web.setup import Setup
 from inline.web.windows import Windows
 
 BANJAX_NAMES = dict(zip(DecisionType, ("Allow", "Challenge", "NginxBlock", "IptablesBlock"), strict=True))
@@ -55,7 +55,7 @@ class Admin:
             ("POST", "/unban"): self._unban,
         }
 
-    def answer(self, request: Request, now: float) -> Reply:
+    def answer(self, request: HttpRequest, now: float) -> Reply:
         if any(name in request.headers for name in FOREIGN_HEADERS):
             return _json(403, error="the admin routes do not answer through a proxy or to a web page")
         path, _, query = request.target.partition("?")
@@ -118,7 +118,7 @@ class Admin:
         harshest = _harshest(liftable(self._index.about(client.address, now), client))
         if not harshest:
             return _json(400, ip=str(client.address), found_in_decision_list=False, decision="", unban=False)
-        self._state.outbox.unban(client)
+        self._state.pending.unban(client)
         return self._unbanned(client, BANJAX_NAMES[harshest.type], now)
 
     async def _unbanned(self, client: Client, decision: str, now: float) -> Answer:

@@ -13,16 +13,16 @@ from inline.web.gate.pages import Page
 from inline.web.gate.request import GateRequest
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer, issued_at
-from inline.web.outbox import FAILED_CHALLENGE, PASSED
-from inline.web.settings import Setup
+from inline.web.messages import FAILED_CHALLENGE, PASSED
+from inline.web.setup import Setup
 
 CHALLENGE_COOKIE = "deflect_challenge3"
 SOLUTION_LENGTH = TOKEN_LENGTH + 8
-MAX_PROVEN = 4096
+MAX_VERIFIED = 4096
 GRANTED = grant(Reason.CHALLENGE_PASSED)
 
 
-def shows_work(solution: str, difficulty: int) -> bool:
+def meets_difficulty(solution: str, difficulty: int) -> bool:
     try:
         digest = hashlib.sha256(bytes.fromhex(solution)).digest()
     except ValueError:
@@ -36,50 +36,50 @@ class Challenges:
         self._state = state
         self._signer = Signer(setup.secret, "challenge")
         # A page's many requests carry one solution, so it is hashed once and its expiry kept.
-        self._proven: dict[tuple[str, str], int] = {}
+        self._verified: dict[tuple[str, str], int] = {}
         scripts = ["integrity.js", "challenge.js"] if self._rules.bot_score else ["challenge.js"]
         self._page = Page("Checking your browser", "challenge.html", scripts, setup.challenge_page)
 
-    def answer(self, visit: GateRequest, *, may_block: bool = True) -> Answer:
+    def answer(self, request: GateRequest, *, may_block: bool = True) -> Answer:
         rules = self._rules
-        holder = f"agent {visit.agent}" if visit.site.rules.bind_to_user_agent else visit.client.name
-        facts = f"{rules.difficulty}\n{visit.host}\n{holder}"
-        for solution in visit.tokens(CHALLENGE_COOKIE):
-            if self._spend(solution, facts, visit.now):
+        holder = f"agent {request.agent}" if request.site.rules.bind_to_user_agent else request.client.name
+        facts = f"{rules.difficulty}\n{request.host}\n{holder}"
+        for solution in request.tokens(CHALLENGE_COOKIE):
+            if self._use(solution, facts, request.now):
                 # Many people may share an address, and one who passes speaks for them all.
-                self._state.failures.forget(visit.client.name)
-                self._state.outbox.report(PASSED, visit.client, visit.host)
-                return self._scored(GRANTED, visit)
-        counts = may_block and not visit.is_sub_request()
-        if self._state.fail(visit, self._http, FAILED_CHALLENGE, counts=counts):
-            return self._scored(deny(Reason.TOO_MANY_FAILED_CHALLENGES), visit)
+                self._state.failures.forget(request.client.name)
+                self._state.pending.report(PASSED, request.client, request.host)
+                return self._scored(GRANTED, request)
+        counts = may_block and not request.is_sub_request()
+        if self._state.count_failure(request, self._http, FAILED_CHALLENGE, counts=counts):
+            return self._scored(deny(Reason.TOO_MANY_FAILED_CHALLENGES), request)
         return self._page.answer(
             429,
             Reason.CHALLENGE_PAGE,
-            host=visit.host,
-            puzzle=self._signer.issue(facts, visit.now),
+            host=request.host,
+            puzzle=self._signer.issue(facts, request.now),
             difficulty=rules.difficulty,
             lifetime=rules.lifetime,
         )
 
-    def _spend(self, solution: str, facts: str, now: float) -> bool:
+    def _use(self, solution: str, facts: str, now: float) -> bool:
         """Uses are counted by puzzle, so a second solution to the same one buys nothing."""
-        if now >= self._proven.get((solution, facts), 0) and not self._prove(solution, facts, now):
+        if now >= self._verified.get((solution, facts), 0) and not self._verify(solution, facts, now):
             return False
         limit = self._rules.max_requests_per_minute
         return not limit or self._state.solution_uses.hit(solution[:TOKEN_LENGTH], now, 60) <= limit
 
-    def _prove(self, solution: str, facts: str, now: float) -> bool:
+    def _verify(self, solution: str, facts: str, now: float) -> bool:
         rules = self._rules
         is_ours = self._signer.is_valid(solution[:TOKEN_LENGTH], facts, now, rules.lifetime)
-        if not (is_ours and shows_work(solution, rules.difficulty)):
+        if not (is_ours and meets_difficulty(solution, rules.difficulty)):
             return False
-        if len(self._proven) >= MAX_PROVEN:
-            self._proven.clear()
-        self._proven[solution, facts] = issued_at(solution) + rules.lifetime
+        if len(self._verified) >= MAX_VERIFIED:
+            self._verified.clear()
+        self._verified[solution, facts] = issued_at(solution) + rules.lifetime
         return True
 
-    def _scored(self, answer: Answer, visit: GateRequest) -> Answer:
+    def _scored(self, answer: Answer, request: GateRequest) -> Answer:
         if not self._rules.bot_score:
             return answer
-        return answer.with_headers(bot_headers(visit.cookies.get(INTEGRITY_COOKIE, "")))
+        return answer.with_headers(bot_headers(request.cookies.get(INTEGRITY_COOKIE, "")))

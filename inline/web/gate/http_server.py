@@ -19,7 +19,7 @@ LINGER_SECONDS = 5
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     """Text is Latin-1, one character to a byte."""
 
     method: str
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 Reply = Answer | Coroutine[Any, Any, Answer]
 
 
-def parse_head(head: str) -> Request | None:
+def parse_head(head: str) -> HttpRequest | None:
     first, *lines = head.split("\r\n")
     method, _, rest = first.partition(" ")
     target, _, version = rest.rpartition(" ")
@@ -47,7 +47,7 @@ def parse_head(head: str) -> Request | None:
             headers[name] = value.strip(" \t")
         elif name == "cookie":
             headers[name] += f";{value}"
-    return Request(method, target, version, headers)
+    return HttpRequest(method, target, version, headers)
 
 
 class Listener:
@@ -55,7 +55,7 @@ class Listener:
 
     def __init__(
         self,
-        handle: Callable[[Request], Reply],
+        handle: Callable[[HttpRequest], Reply],
         admit: Callable[[str], Answer | None],
         *,
         reads_bodies: bool = False,
@@ -110,7 +110,7 @@ class _Connection(asyncio.BufferedProtocol):
         while self._received and not self._finished and (request := self._next_request()):
             self._answer(request)
 
-    def _next_request(self) -> Request | None:
+    def _next_request(self) -> HttpRequest | None:
         head, blank_line, rest = self._received.partition("\r\n\r\n")
         if len(head) > MAX_HEAD_BYTES:
             self._finish(text(431, "the request's headers are too large"))
@@ -123,7 +123,7 @@ class _Connection(asyncio.BufferedProtocol):
             return request
         return None
 
-    def _with_body(self, request: Request, rest: str) -> Request | None:
+    def _with_body(self, request: HttpRequest, rest: str) -> HttpRequest | None:
         length = request.headers.get("content-length", "0")
         if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
             self._finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
@@ -132,7 +132,7 @@ class _Connection(asyncio.BufferedProtocol):
             return request._replace(body=rest[: int(length)].encode("latin-1"))
         return None
 
-    def _answer(self, request: Request) -> None:
+    def _answer(self, request: HttpRequest) -> None:
         reply, headers = self._listener.handle(request), request.headers
         if not isinstance(reply, Answer):
             self._finished = True

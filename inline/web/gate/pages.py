@@ -7,7 +7,7 @@ from importlib.resources import files
 from string import Template
 
 from inline.web.gate.answers import NO_CACHE, Answer, Reason
-from inline.web.settings import MARKER
+from inline.web.setup import MARKER
 
 # Read at import, while the process can still read its own installation.
 ASSETS = {asset.name: asset.read_text("utf-8") for asset in (files(__package__) / "assets").iterdir()}

@@ -5,7 +5,7 @@ import re
 from inline.decisions.model import session_id
 from inline.web.gate.request import GateRequest
 from inline.web.gate.tokens import Signer
-from inline.web.settings import Setup
+from inline.web.setup import Setup
 
 SESSION_COOKIE = "deflect_session"
 SAFE_TO_ECHO = re.compile(r"[A-Za-z0-9+/=._-]{1,128}")
@@ -16,7 +16,7 @@ class Sessions:
         self._rules = setup.http.session
         self._signer = Signer(setup.secret, "session")
 
-    def identify(self, visit: GateRequest) -> tuple[str, str]:
+    def identify(self, request: GateRequest) -> tuple[str, str]:
         """The session that the visitor presented, and headers that name or start a valid one.
 
         One that does not verify is still looked up, so a denied session stays denied at another address.
@@ -24,14 +24,14 @@ class Sessions:
         rules = self._rules
         if not rules.enabled:
             return "", ""
-        presented = session_id(visit.cookies.get(SESSION_COOKIE, ""))
-        facts = f"{visit.client.name}\n{visit.host}"
+        presented = session_id(request.cookies.get(SESSION_COOKIE, ""))
+        facts = f"{request.client.name}\n{request.host}"
         if (
-            self._signer.is_valid(presented, facts, visit.now, rules.lifetime)
+            self._signer.is_valid(presented, facts, request.now, rules.lifetime)
             if rules.verify
             else SAFE_TO_ECHO.fullmatch(presented)
         ):
             return presented, f"X-Deflect-Session: {presented}\r\nX-Deflect-Session-New: false\r\n"
-        new = self._signer.issue(facts, visit.now)
-        cookie = visit.set_cookie(SESSION_COOKIE, new, rules.lifetime)
+        new = self._signer.issue(facts, request.now)
+        cookie = request.set_cookie(SESSION_COOKIE, new, rules.lifetime)
         return presented, f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"

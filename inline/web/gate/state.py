@@ -4,7 +4,7 @@ from inline.decisions.index import DecisionIndex
 from inline.rules.http import HttpRules
 from inline.web.gate.request import GateRequest
 from inline.web.gate.urls import normal_path
-from inline.web.outbox import FAILED, Offence, Outbox, Penalty
+from inline.web.messages import FAILED, MessageBuffer, Offence, Penalty
 from inline.web.windows import Windows
 
 TABLES = ("web_failures", "web_guesses", "web_solutions", "web_rule_hits")
@@ -13,7 +13,7 @@ TABLES = ("web_failures", "web_guesses", "web_solutions", "web_rule_hits")
 class GateState:
     def __init__(self, index: DecisionIndex, capacity: int) -> None:
         self.index = index
-        self.outbox = Outbox(capacity)
+        self.pending = MessageBuffer(capacity)
         self.failures = Windows(capacity)
         self.guesses = Windows(capacity)
         self.solution_uses = Windows(capacity)
@@ -24,16 +24,20 @@ class GateState:
         tables = self.failures, self.guesses, self.solution_uses, self.rule_hits
         return dict(zip(TABLES, tables, strict=True))
 
-    def fail(self, visit: GateRequest, http: HttpRules, trigger: str, *, counts: bool = True) -> bool:
+    def count_failure(
+        self, request: GateRequest, http: HttpRules, trigger: str, *, counts: bool = True
+    ) -> bool:
         """Note a request that had no valid cookie. True if that was one too many."""
-        client, limits = visit.client, http.challenge
-        self.outbox.report(FAILED, client, visit.host)
-        if not counts or not limits.max_failures or self.outbox.report_only:
+        client, limits = request.client, http.challenge
+        self.pending.report(FAILED, client, request.host)
+        if not counts or not limits.max_failures or self.pending.report_only:
             return False
-        if self.index.is_allowed(client.address, visit.host, visit.now):
+        if self.index.is_allowed(client.address, request.host, request.now):
             return False
-        if self.failures.hit(client.name, visit.now, limits.failure_interval) <= limits.max_failures:
+        if self.failures.hit(client.name, request.now, limits.failure_interval) <= limits.max_failures:
             return False
-        penalty, path = Penalty.of_failure(http, trigger), normal_path(visit.target)
-        self.outbox.accuse(Offence(penalty, client, visit.host, visit.method, path, visit.agent), visit.now)
+        penalty, path = Penalty.of_failure(http, trigger), normal_path(request.target)
+        self.pending.request_ban(
+            Offence(penalty, client, request.host, request.method, path, request.agent), request.now
+        )
         return True

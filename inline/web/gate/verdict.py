@@ -11,13 +11,13 @@ from inline.rules.http_values import bare_host
 from inline.web.clients import client_at
 from inline.web.gate.answers import Answer, Reason, deny, failure, grant, text
 from inline.web.gate.challenge import Challenges
-from inline.web.gate.http_server import Reply, Request
+from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
 from inline.web.gate.request import GateRequest, read_cookies
 from inline.web.gate.sessions import Sessions
 from inline.web.gate.sites import AgentLists, Sites
 from inline.web.gate.state import GateState
-from inline.web.settings import Setup
+from inline.web.setup import Setup
 
 ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path
 MAX_HOST_LENGTH = 255
@@ -44,99 +44,101 @@ class Gate:
         self._ipv6_prefix_length = setup.http.ipv6_prefix_length
         self._enforcing = not setup.report_only
         self._index = state.index
-        self._counts = state.outbox.counts
+        self._counts = state.pending.counts
         self._sites = Sites(setup.http)
         self._agents = AgentLists(setup.http.user_agents)
         self._sessions = Sessions(setup)
         self._challenges = Challenges(setup, state)
         self._logins = Logins(setup, state, self._sites)
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
-    def answer(self, request: Request, now: float) -> Reply:
-        if not request.target.startswith(ROUTE):
+    def answer(self, sent: HttpRequest, now: float) -> Reply:
+        if not sent.target.startswith(ROUTE):
             return text(404, f"the gate answers only {ROUTE}")
         try:
-            reply = self._answer(request, now)
+            reply = self._answer(sent, now)
         except Exception as error:
-            reply = self._failure(request, "a bug in Inline; see its log", error)
+            reply = self._failure(sent, "a bug in Inline; see its log", error)
         return self._counted(reply) if isinstance(reply, Answer) else self._counted_later(reply)
 
-    def _answer(self, request: Request, now: float) -> Reply:
-        headers = request.headers
+    def _answer(self, sent: HttpRequest, now: float) -> Reply:
+        headers = sent.headers
         try:
             client = client_at(headers.get("x-client-ip", ""), self._ipv6_prefix_length)
         except ValueError:
-            return self._failure(request, MISSING["x-client-ip"])
-        host, target = _host(request), headers.get("x-requested-path", "")
+            return self._failure(sent, MISSING["x-client-ip"])
+        host, target = _host(sent), headers.get("x-requested-path", "")
         if not (host and target):
             problem = MISSING["x-requested-path" if host else "x-requested-host"]
             if self._sites.may_protect(host, target):
-                return self._failure(request, problem)
+                return self._failure(sent, problem)
             # A visitor can make either empty, so failing open would be a way round every denial.
-            self._complain(problem)
-        method = headers.get("x-requested-method", request.method)
+            self._log_once(problem)
+        method = headers.get("x-requested-method", sent.method)
         agent = headers.get("x-client-user-agent", "")
         cookies = read_cookies(headers.get("cookie", ""))
-        visit = GateRequest(client, host, self._sites.get(host), method, target, agent, headers, cookies, now)
-        session, session_headers = self._sessions.identify(visit)
-        reply = self._judge(visit, session)
+        request = GateRequest(
+            client, host, self._sites.get(host), method, target, agent, headers, cookies, now
+        )
+        session, session_headers = self._sessions.identify(request)
+        reply = self._judge(request, session)
         return reply.with_headers(session_headers) if isinstance(reply, Answer) else reply
 
-    def _judge(self, visit: GateRequest, session: str) -> Reply:
+    def _judge(self, request: GateRequest, session: str) -> Reply:
         """Denials of the address or session, then passwords, and then everything else."""
-        heeds_baskerville = not visit.site.rules.ignore_baskerville
+        heeds_baskerville = not request.site.rules.ignore_baskerville
         ruling = self._index.ruling(
-            visit.client.address, visit.host, session, visit.now, baskerville=heeds_baskerville
+            request.client.address, request.host, session, request.now, baskerville=heeds_baskerville
         )
         denial = ANSWERS[ruling.source][1] if ruling and ruling.type.refuses else None
         if denial and self._enforcing:
             return denial
-        if visit.site.has_password and (reply := self._logins.answer(visit)):
+        if request.site.has_password and (reply := self._logins.answer(request)):
             return reply
-        answer = denial or self._by_lists(visit, ruling) or self._site_wide(visit)
+        answer = denial or self._by_lists(request, ruling) or self._site_wide(request)
         return answer if self._enforcing or answer.status == 200 else grant(Reason.REPORT_ONLY)
 
-    def _by_lists(self, visit: GateRequest, ruling: Ruling | None) -> Answer | None:
+    def _by_lists(self, request: GateRequest, ruling: Ruling | None) -> Answer | None:
         if ruling and ruling.source == "site":
-            return self._enact(visit, ruling.type, "site")
-        if kind := visit.site.agents.type_of(visit.agent):
-            return self._enact(visit, kind, "site agent")
+            return self._apply(request, ruling.type, "site")
+        if kind := request.site.agents.type_of(request.agent):
+            return self._apply(request, kind, "site agent")
         if ruling and ruling.source == "global":
-            return self._enact(visit, ruling.type, "global")
-        if kind := self._agents.type_of(visit.agent):
-            return self._enact(visit, kind, "global agent")
+            return self._apply(request, ruling.type, "global")
+        if kind := self._agents.type_of(request.agent):
+            return self._apply(request, kind, "global agent")
         if (
             ruling
             and ruling.type is DecisionType.CHALLENGE
-            and visit.site.is_challenge_exception(visit.target)
+            and request.site.is_challenge_exception(request.target)
         ):
             return grant(Reason.CHALLENGE_EXCEPTION)
-        return ruling and self._enact(visit, ruling.type, "runtime")
+        return ruling and self._apply(request, ruling.type, "runtime")
 
-    def _site_wide(self, visit: GateRequest) -> Answer:
-        site = visit.site
+    def _site_wide(self, request: GateRequest) -> Answer:
+        site = request.site
         if site.rules.challenge is SiteChallenge.OFF:
             return NO_MENTION
-        if site.is_password_exception(visit.target) or site.is_challenge_exception(visit.target):
+        if site.is_password_exception(request.target) or site.is_challenge_exception(request.target):
             return grant(Reason.SITE_WIDE_EXCEPTION)
-        return self._challenge(visit, may_block=site.rules.challenge is SiteChallenge.BLOCK)
+        return self._challenge(request, may_block=site.rules.challenge is SiteChallenge.BLOCK)
 
-    def _enact(self, visit: GateRequest, kind: DecisionType, source: str) -> Answer:
-        return self._challenge(visit) if kind is DecisionType.CHALLENGE else ANSWERS[source][kind.refuses]
+    def _apply(self, request: GateRequest, kind: DecisionType, source: str) -> Answer:
+        return self._challenge(request) if kind is DecisionType.CHALLENGE else ANSWERS[source][kind.refuses]
 
-    def _challenge(self, visit: GateRequest, *, may_block: bool = True) -> Answer:
+    def _challenge(self, request: GateRequest, *, may_block: bool = True) -> Answer:
         if not self._enforcing:
             return grant(Reason.REPORT_ONLY)
-        return self._challenges.answer(visit, may_block=may_block)
+        return self._challenges.answer(request, may_block=may_block)
 
-    def _failure(self, request: Request, problem: str, error: Exception | None = None) -> Answer:
-        self._complain(problem, error)
-        target = request.headers.get("x-requested-path", "")
-        return failure(problem, closed=self._sites.may_protect(_host(request), target))
+    def _failure(self, sent: HttpRequest, problem: str, error: Exception | None = None) -> Answer:
+        self._log_once(problem, error)
+        target = sent.headers.get("x-requested-path", "")
+        return failure(problem, closed=self._sites.may_protect(_host(sent), target))
 
-    def _complain(self, problem: str, error: Exception | None = None) -> None:
-        if problem not in self._told:
-            self._told.add(problem)
+    def _log_once(self, problem: str, error: Exception | None = None) -> None:
+        if problem not in self._logged:
+            self._logged.add(problem)
             log.error("the gate could not fully judge a request: %s", problem, exc_info=error)
 
     def _counted(self, answer: Answer) -> Answer:
@@ -148,6 +150,6 @@ class Gate:
         return self._counted(await reply)
 
 
-def _host(request: Request) -> str:
+def _host(sent: HttpRequest) -> str:
     """An overlong name keeps its end, which is what a wildcard matches."""
-    return bare_host(request.headers.get("x-requested-host", ""))[-MAX_HOST_LENGTH:]
+    return bare_host(sent.headers.get("x-requested-host", ""))[-MAX_HOST_LENGTH:]

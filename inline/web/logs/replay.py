@@ -10,7 +10,7 @@ from inline.errors import BadInputError
 from inline.rules import Rules
 from inline.text import printable
 from inline.web.logs.follow import CHUNK_BYTES, LineCutter
-from inline.web.logs.rules import Hit, LogRules
+from inline.web.logs.rules import LogRules, RuleMatch
 from inline.web.windows import Windows
 
 MAX_LISTED = 1000
@@ -79,10 +79,10 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
         rules=[RuleResult(each.identity, each.rule.decision.value) for each in log_rules.rules]
     )
     while (chunk := stream.read(CHUNK_BYTES)) or cutter.unfinished:
-        for hit in log_rules.run(cutter.whole_lines(chunk or b"\n")):
-            summary.rules[hit.rule.number].matches += 1
-            if hit.fired:
-                _decide(hit, table, summary)
+        for match in log_rules.run(cutter.whole_lines(chunk or b"\n")):
+            summary.rules[match.rule.number].matches += 1
+            if match.fired:
+                _decide(match, table, summary)
     summary.junk, summary.lines = counts["junk_lines"], counts["junk_lines"] + counts["read_lines"]
     if log_rules.first_time is not None and log_rules.last_time is not None:
         summary.first, summary.last = time_text(log_rules.first_time), time_text(log_rules.last_time)
@@ -93,16 +93,16 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
     return summary
 
 
-def _decide(hit: Hit, table: DecisionTable, summary: LogSummary) -> None:
-    now, penalty, result = hit.line.time, hit.rule.penalty, summary.rules[hit.rule.number]
+def _decide(match: RuleMatch, table: DecisionTable, summary: LogSummary) -> None:
+    now, penalty, result = match.line.time, match.rule.penalty, summary.rules[match.rule.number]
     decision = Decision.make(
-        hit.client.network,
+        match.client.network,
         penalty.decision.value,
         now=now,
         seconds=penalty.seconds,
         origin=LOG,
         reason=penalty.trigger,
-        seen_on=hit.line.host,
+        seen_on=match.line.host,
     )
     result.fired += 1
     table.expire(now)

@@ -9,7 +9,7 @@ from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules, LogRule, Site
 from inline.web.clients import Client, client_at
 from inline.web.logs.formats import NO_HOST, LogLine, read_line
-from inline.web.outbox import Offence, Penalty
+from inline.web.messages import Offence, Penalty
 from inline.web.windows import Windows
 
 
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     penalty: Penalty
 
 
-class Hit(NamedTuple):
+class RuleMatch(NamedTuple):
     rule: Rule
     line: LogLine
     client: Client
@@ -47,7 +47,7 @@ class LogRules:
         for rule in self.rules:
             self._by_regex.setdefault(rule.rule.regex, []).append(rule)
 
-    def run(self, lines: bytes, now: float | None = None) -> Iterator[Hit]:
+    def run(self, lines: bytes, now: float | None = None) -> Iterator[RuleMatch]:
         """`now` says which run-time allows are in force; a replay goes by each line's time."""
         usual_host, prefix_length = self._http.log_host or NO_HOST, self._http.ipv6_prefix_length
         for raw in lines.split(b"\n"):
@@ -67,7 +67,7 @@ class LogRules:
             if found and not self._index.is_allowed(client.address, line.host, now or line.time):
                 yield from self._count(found, line, client)
 
-    def _count(self, found: list[str], line: LogLine, client: Client) -> Iterator[Hit]:
+    def _count(self, found: list[str], line: LogLine, client: Client) -> Iterator[RuleMatch]:
         site = for_host(self._sites, line.host)
         for rule in sorted(rule for regex in found for rule in self._by_regex[regex]):
             if (rule.site is None or rule.site is site) and not for_host(rule.skipped, line.host):
@@ -75,7 +75,7 @@ class LogRules:
                 fired = self._hits.hit(key, line.time, rule.rule.interval) > rule.rule.hits_per_interval
                 if fired:
                     self._hits.zero(key)
-                yield Hit(rule, line, client, fired)
+                yield RuleMatch(rule, line, client, fired)
 
 
 def _rules(http: HttpRules) -> Iterator[Rule]:

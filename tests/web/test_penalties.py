@@ -14,10 +14,10 @@ from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
 from inline.web.logs import ban_log
 from inline.web.penalties import Penalties
-from inline.web.settings import Setup
+from inline.web.setup import Setup
 from inline.web.web_process import Child
 from inline.web.web_socket import Message
-from tests.web.visits import HOME, MARKUP
+from tests.web.offline import HOME, MARKUP
 
 HONEST = {"trigger": "scraper", "from_log": True, "decision": "deny", "seconds": 300, "address": HOME}
 HONEST |= {"host": "example.test", "method": "GET", "path": "/", "agent": "curl"}
@@ -39,8 +39,8 @@ class Supervisor:
         self.decisions = Recording(rules, kernel=False)
         self.penalties = Penalties(Setup(rules, rules.http, "secret"), self.decisions)
 
-    def hear(self, **message):
-        asyncio.run(self.penalties.hear(Message.model_validate_json(json.dumps(message))))
+    def receive(self, **message):
+        asyncio.run(self.penalties.receive(Message.model_validate_json(json.dumps(message))))
         return [each.subject for each in self.decisions.in_force()]
 
 
@@ -64,20 +64,20 @@ def supervisor(tmp_path):
     ids=str,
 )
 def test_it_gets_only_penalties_that_the_rules_hold(supervisor, lie):
-    assert supervisor.hear(offences=[HONEST | lie]) == []
-    assert supervisor.hear(offences=[HONEST]) == [HOME]
+    assert supervisor.receive(offences=[HONEST | lie]) == []
+    assert supervisor.receive(offences=[HONEST]) == [HOME]
 
 
 def test_it_cannot_unban_while_the_admin_routes_are_off(supervisor):
     made = Decision.make(HOME, "block", now=time.time(), seconds=600, origin="manual")
     asyncio.run(supervisor.decisions.add([made]))
-    assert supervisor.hear(unbans=[HOME]) == [HOME]
+    assert supervisor.receive(unbans=[HOME]) == [HOME]
 
 
 def test_reports_hold_only_parsed_addresses_and_host_names(supervisor):
     failure = {"trigger": "failed challenge sha_inv", "from_log": False, "decision": "block"}
     reports = [("ip_passed_challenge", "'; DROP TABLE ips", "a.test"), ("ip_failed_challenge", HOME, MARKUP)]
-    supervisor.hear(offences=[HONEST | failure, HONEST], reports=reports)
+    supervisor.receive(offences=[HONEST | failure, HONEST], reports=reports)
     assert supervisor.decisions.reports == [
         {"name": "ip_banned", "value_ip": HOME, "value_site": "example.test"},
         {"name": "ip_failed_challenge", "value_ip": HOME, "value_site": ""},
@@ -87,7 +87,7 @@ def test_reports_hold_only_parsed_addresses_and_host_names(supervisor):
 def test_text_stays_text_in_the_ban_log_and_the_daemons_log(supervisor, caplog):
     caplog.set_level("INFO")
     hostile = '"}\n{"client_ip": "203.0.113.1"}\x1b[2J'
-    supervisor.hear(offences=[HONEST | {"agent": hostile, "host": hostile}])
+    supervisor.receive(offences=[HONEST | {"agent": hostile, "host": hostile}])
     (written,) = supervisor.ban_log.read_text().splitlines()
     assert (json.loads(written)["client_ua"], written.isprintable()) == (hostile, True)
     assert caplog.messages == [f"deny {HOME} for 300 s: scraper"]
@@ -96,14 +96,14 @@ def test_text_stays_text_in_the_ban_log_and_the_daemons_log(supervisor, caplog):
 def test_the_ban_log_is_capped(supervisor, monkeypatch):
     monkeypatch.setattr(ban_log, "MAX_BYTES", 1000)
     for number in range(30):
-        supervisor.hear(offences=[HONEST | {"address": f"198.18.0.{number}"}])
+        supervisor.receive(offences=[HONEST | {"address": f"198.18.0.{number}"}])
     sizes = [path.stat().st_size for path in supervisor.ban_log.parent.glob("ban.log*")]
     assert 1000 < sum(sizes) < 2500
 
 
 def test_a_ban_log_that_is_a_link_is_refused_and_the_ban_still_made(supervisor, tmp_path):
     supervisor.ban_log.symlink_to(tmp_path / "precious")
-    assert supervisor.hear(offences=[HONEST]) == [HOME]
+    assert supervisor.receive(offences=[HONEST]) == [HOME]
     assert not (tmp_path / "precious").exists()
     assert (supervisor.penalties.unlogged, "ban.log" in supervisor.penalties.ban_log_fault) == (1, True)
 

@@ -47,7 +47,7 @@ class Offence(NamedTuple):
         return {**penalty, **texts, "address": str(self.client.address)}
 
 
-class Outbox:
+class MessageBuffer:
     def __init__(self, capacity: int) -> None:
         self.counts: Counter[str] = Counter()
         self.wants_reports = False
@@ -61,7 +61,7 @@ class Outbox:
     def is_urgent(self) -> bool:
         return bool(self._offences or self._reports or self._unbans)
 
-    def accuse(self, offence: Offence, now: float) -> None:
+    def request_ban(self, offence: Offence, now: float) -> None:
         pause = offence.penalty.seconds if self.report_only else REPEAT_SECONDS
         if len(self._offences) >= MAX_WAITING_OFFENCES:
             self.counts["lost_offences"] += 1

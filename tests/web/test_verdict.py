@@ -1,22 +1,22 @@
 import pytest
 
 from inline.web.gate.answers import Reason
-from inline.web.gate.http_server import Request
-from tests.web.visits import AWAY, HASH, HOME, MARKUP, NOW, Door, header
+from inline.web.gate.http_server import HttpRequest
+from tests.web.offline import AWAY, HASH, HOME, MARKUP, NOW, OfflineGate, header
 
 SITE = '[[http.site]]\nnames = ["example.test"]\n'
 PROTECTED = f'{SITE}protected_paths = ["wp-admin/"]\npassword_hash = "{HASH}"\n'
 
 
 def test_a_stranger_is_granted_in_banjax_terms():
-    answer = Door().get()
+    answer = OfflineGate().get()
     assert (answer.status, answer.body) == (200, b"")
     assert header(answer, "X-Accel-Redirect") == "@access_granted"
     assert header(answer, "X-Banjax-Decision") == "NoMention"
 
 
 def test_a_denial_is_in_banjax_terms():
-    answer = Door(f'decisions.block = ["{HOME}"]').get()
+    answer = OfflineGate(f'decisions.block = ["{HOME}"]').get()
     assert answer.status == 403
     assert header(answer, "X-Accel-Redirect") == "@access_denied"
     assert header(answer, "X-Banjax-Decision") == "GlobalBlock"
@@ -27,7 +27,7 @@ def door_with(site=None, site_agent=None, everywhere=None, agent=None, runtime=N
     def entry(kind, value):
         return f'{kind} = ["{value}"]' if kind else ""
 
-    door = Door(f"""
+    gate = OfflineGate(f"""
         [decisions]
         {entry(everywhere, "192.0.2.0/24")}
         [[decisions.site]]
@@ -41,8 +41,8 @@ def door_with(site=None, site_agent=None, everywhere=None, agent=None, runtime=N
         {entry(site_agent, "^F.*x$")}
     """)
     if runtime:
-        door.decide(runtime, origin="log")
-    return door
+        gate.decide(runtime, origin="log")
+    return gate
 
 
 @pytest.mark.parametrize(
@@ -76,18 +76,18 @@ def test_a_sites_lists_leave_other_sites_alone():
 
 
 def test_the_harshest_agent_list_wins_and_case_matters():
-    door = Door('[http.user_agents]\nallow = ["bot"]\ndeny = ["Badbot", "^$", "é"]')
-    assert door.says(agent="a Badbot/1") == Reason.GLOBAL_AGENT_DENY
-    assert door.says(agent="a badbot/1") == Reason.GLOBAL_AGENT_ALLOW
-    assert door.says(agent=None) == Reason.GLOBAL_AGENT_DENY
-    assert door.says(agent="\xff Badbot") == Reason.GLOBAL_AGENT_DENY
-    assert door.says(agent="é".encode().decode("latin-1")) == Reason.GLOBAL_AGENT_DENY
+    gate = OfflineGate('[http.user_agents]\nallow = ["bot"]\ndeny = ["Badbot", "^$", "é"]')
+    assert gate.says(agent="a Badbot/1") == Reason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="a badbot/1") == Reason.GLOBAL_AGENT_ALLOW
+    assert gate.says(agent=None) == Reason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="\xff Badbot") == Reason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="é".encode().decode("latin-1")) == Reason.GLOBAL_AGENT_DENY
 
 
 def test_a_run_time_decision_ends_on_time():
-    door = Door()
-    door.decide("deny")
-    assert [door.says(at=59), door.says(at=60), door.says(ip=AWAY)] == [
+    gate = OfflineGate()
+    gate.decide("deny")
+    assert [gate.says(at=59), gate.says(at=60), gate.says(ip=AWAY)] == [
         "ExpiringBlock",
         "NoMention",
         "NoMention",
@@ -96,19 +96,19 @@ def test_a_run_time_decision_ends_on_time():
 
 @pytest.mark.parametrize(("ignore", "expected"), [("true", "NoMention"), ("false", "ExpiringBlock")])
 def test_ignoring_baskerville_goes_by_the_value(ignore, expected):
-    door = Door(f"{SITE}ignore_baskerville = {ignore}")
-    door.decide("deny", origin="baskerville")
-    door.decide("deny", AWAY, origin="log")
-    assert (door.says(), door.says(ip=AWAY)) == (expected, "ExpiringBlock")
+    gate = OfflineGate(f"{SITE}ignore_baskerville = {ignore}")
+    gate.decide("deny", origin="baskerville")
+    gate.decide("deny", AWAY, origin="log")
+    assert (gate.says(), gate.says(ip=AWAY)) == (expected, "ExpiringBlock")
 
 
 @pytest.mark.parametrize("host", ["EXAMPLE.test", "example.test.", "example.test:8443", "Example.Test.:80"])
 def test_host_spellings(host):
-    assert Door(PROTECTED).says("/wp-admin/", host=host) == Reason.PASSWORD_PAGE
+    assert OfflineGate(PROTECTED).says("/wp-admin/", host=host) == Reason.PASSWORD_PAGE
 
 
 def test_an_exact_host_wins_and_then_the_longest_wildcard():
-    door = Door("""
+    gate = OfflineGate("""
         [http]
         site = [
             { names = ["*.example.test"], challenge = "block" },
@@ -116,7 +116,7 @@ def test_an_exact_host_wins_and_then_the_longest_wildcard():
         ]
     """)
     hosts = ["a.b.example.test", "x" * 300 + ".example.test", "a.open.example.test", "www.example.test"]
-    assert [door.get(host=host).status for host in hosts] == [429, 429, 200, 200]
+    assert [gate.get(host=host).status for host in hosts] == [429, 429, 200, 200]
 
 
 @pytest.mark.parametrize(
@@ -132,68 +132,70 @@ def test_an_exact_host_wins_and_then_the_longest_wildcard():
     ],
 )
 def test_every_spelling_of_a_protected_path_needs_the_password(path):
-    door = Door(f'{PROTECTED}protected_path_exceptions = ["wp-admin/ajax.php"]')
-    assert door.says(path) == Reason.PASSWORD_PAGE
+    gate = OfflineGate(f'{PROTECTED}protected_path_exceptions = ["wp-admin/ajax.php"]')
+    assert gate.says(path) == Reason.PASSWORD_PAGE
 
 
 @pytest.mark.parametrize(
     "path", ["/wp-admin/ajax.php", "/wp-admin//%61jax.php/?a=1", "/x/../wp-admin/ajax.php"]
 )
 def test_spellings_of_an_exception(path):
-    door = Door(f'{PROTECTED}protected_path_exceptions = ["/wp-admin/ajax.php/"]')
-    assert door.says(path) == Reason.PASSWORD_EXCEPTION
+    gate = OfflineGate(f'{PROTECTED}protected_path_exceptions = ["/wp-admin/ajax.php/"]')
+    assert gate.says(path) == Reason.PASSWORD_EXCEPTION
 
 
 @pytest.mark.parametrize("path", ["/", "/blog/wp-admin", "/?/wp-admin", "/%2577p-admin", "/wp-admin/../a"])
 def test_other_paths_are_open(path):
-    assert Door(PROTECTED).says(path) == Reason.NO_MENTION
+    assert OfflineGate(PROTECTED).says(path) == Reason.NO_MENTION
 
 
 def test_a_configured_path_is_spelt_as_requests_are():
-    door = Door(f'{SITE}protected_paths = ["/café", "/a%20b"]')
-    assert [door.get(path).status for path in ("/caf%C3%A9/x", "/caf\xc3\xa9", "/a b", "/cafe")] == [
+    gate = OfflineGate(f'{SITE}protected_paths = ["/café", "/a%20b"]')
+    assert [gate.get(path).status for path in ("/caf%C3%A9/x", "/caf\xc3\xa9", "/a b", "/cafe")] == [
         401
     ] * 3 + [200]
 
 
 def test_challenge_exceptions_spare_run_time_and_site_wide_challenges_but_no_listed_address():
-    door = Door(
+    gate = OfflineGate(
         f'decisions.challenge = ["198.18.0.1"]\n{SITE}challenge = "block"\nchallenge_exceptions = ["/feed/"]'
     )
-    door.decide("challenge")
-    assert door.says("/%66eed/rss") == Reason.CHALLENGE_EXCEPTION
-    assert door.says("/feed/rss", ip=AWAY) == Reason.SITE_WIDE_EXCEPTION
-    assert door.says("/feed/rss", ip="198.18.0.1") == Reason.CHALLENGE_PAGE
+    gate.decide("challenge")
+    assert gate.says("/%66eed/rss") == Reason.CHALLENGE_EXCEPTION
+    assert gate.says("/feed/rss", ip=AWAY) == Reason.SITE_WIDE_EXCEPTION
+    assert gate.says("/feed/rss", ip="198.18.0.1") == Reason.CHALLENGE_PAGE
     for path in ("/feed/../search", "/feed/%2e%2e/search", "/feed/..;/search", "/feed/..\\search", "/feeds"):
-        assert (door.says(path), door.says(path, ip=AWAY)) == (Reason.CHALLENGE_PAGE,) * 2
+        assert (gate.says(path), gate.says(path, ip=AWAY)) == (Reason.CHALLENGE_PAGE,) * 2
 
 
 def test_other_headers_cannot_choose_the_path_or_the_client():
-    door = Door(f'decisions.allow = ["{AWAY}"]\n{SITE}challenge = "block"\nchallenge_exceptions = ["/feed"]')
+    gate = OfflineGate(
+        f'decisions.allow = ["{AWAY}"]\n{SITE}challenge = "block"\nchallenge_exceptions = ["/feed"]'
+    )
     claims = {
         "x_original_uri": "/feed",
         "x_forwarded_uri": "/feed",
         "x_forwarded_for": AWAY,
         "x_real_ip": AWAY,
     }
-    assert door.says("/search", **claims) == Reason.CHALLENGE_PAGE
+    assert gate.says("/search", **claims) == Reason.CHALLENGE_PAGE
 
 
 @pytest.mark.parametrize("address", [None, "", "unix:", "192.0.2.0/24", "192.0.2.1, 192.0.2.2", MARKUP])
 def test_without_an_address_the_gate_says_why_and_fails_open_but_not_on_a_protected_path(address):
-    door = Door(PROTECTED)
-    answer = door.get(ip=address)
+    gate = OfflineGate(PROTECTED)
+    answer = gate.get(ip=address)
     assert (answer.status, header(answer, "X-Accel-Redirect")) == (500, "@fail_open")
     assert "proxy_set_header X-Client-IP $remote_addr" in header(answer, "X-Banjax-Error")
-    answer = door.get("/wp-admin/", ip=address)
+    answer = gate.get("/wp-admin/", ip=address)
     assert (answer.status, header(answer, "X-Accel-Redirect")) == (403, "@access_denied")
 
 
 def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
-    door = Door(f'decisions.deny = ["{AWAY}"]\n{PROTECTED}')
-    assert door.says(None) == door.says("/wp-admin", host=None) == Reason.FAILED_CLOSED
-    assert door.says("/", host=None) == door.says(None, host="other.test") == Reason.NO_MENTION
-    assert door.says("/", host=None, ip=AWAY) == Reason.GLOBAL_DENY
+    gate = OfflineGate(f'decisions.deny = ["{AWAY}"]\n{PROTECTED}')
+    assert gate.says(None) == gate.says("/wp-admin", host=None) == Reason.FAILED_CLOSED
+    assert gate.says("/", host=None) == gate.says(None, host="other.test") == Reason.NO_MENTION
+    assert gate.says("/", host=None, ip=AWAY) == Reason.GLOBAL_DENY
     assert [message.partition("proxy_set_header ")[2] for message in caplog.messages] == [
         "X-Requested-Path $request_uri",
         "X-Requested-Host $host",
@@ -201,28 +203,28 @@ def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
 
 
 def test_a_bug_fails_open_but_not_on_a_protected_path(caplog):
-    door = Door(PROTECTED)
-    door.state.index.global_lists = object()
-    assert [door.says("/"), door.says("/wp-admin")] == [Reason.FAILED_OPEN, Reason.FAILED_CLOSED]
+    gate = OfflineGate(PROTECTED)
+    gate.state.index.global_lists = object()
+    assert [gate.says("/"), gate.says("/wp-admin")] == [Reason.FAILED_OPEN, Reason.FAILED_CLOSED]
     assert caplog.text.count("a bug in Inline") == 1
 
 
 @pytest.mark.parametrize("target", ["/info", "/unban", "/decision_lists", "/"])
 def test_the_gate_has_no_admin_routes(target):
-    assert Door().gate.answer(Request("GET", target, "HTTP/1.1", {}), NOW).status == 404
+    assert OfflineGate().gate.answer(HttpRequest("GET", target, "HTTP/1.1", {}), NOW).status == 404
 
 
 def test_report_only_grants_all_but_protected_paths():
-    door = Door(f'report_only = true\ndecisions.deny = ["{AWAY}"]\n{PROTECTED}challenge = "block"')
-    assert {door.says(ip=ip) for ip in (HOME, AWAY)} == {Reason.REPORT_ONLY}
-    assert {door.says("/wp-admin", ip=ip) for ip in (HOME, AWAY) * 50} == {Reason.PASSWORD_PAGE}
-    told = door.told()
+    gate = OfflineGate(f'report_only = true\ndecisions.deny = ["{AWAY}"]\n{PROTECTED}challenge = "block"')
+    assert {gate.says(ip=ip) for ip in (HOME, AWAY)} == {Reason.REPORT_ONLY}
+    assert {gate.says("/wp-admin", ip=ip) for ip in (HOME, AWAY) * 50} == {Reason.PASSWORD_PAGE}
+    told = gate.message()
     assert (told["counts"]["ReportOnly"], told["offences"]) == (2, [])
 
 
 def test_a_session_is_issued_once_and_bound_to_client_and_host():
-    door = Door()
-    first = door.get()
+    gate = OfflineGate()
+    first = gate.get()
     session = header(first, "X-Deflect-Session")
     assert header(first, "X-Deflect-Session-New") == "true"
     assert header(first, "Set-Cookie").startswith(
@@ -230,7 +232,7 @@ def test_a_session_is_issued_once_and_bound_to_client_and_host():
     )
 
     def is_new(**details):
-        answer = door.get(cookie=f"a=b; deflect_session={session}", **details)
+        answer = gate.get(cookie=f"a=b; deflect_session={session}", **details)
         return header(answer, "X-Deflect-Session-New") == "true"
 
     assert [is_new(), is_new(ip=AWAY), is_new(host="other.test"), is_new(at=3600)] == [
@@ -242,46 +244,46 @@ def test_a_session_is_issued_once_and_bound_to_client_and_host():
 
 
 def test_a_session_decision_spares_the_neighbours_and_follows_the_cookie():
-    door = Door()
-    sessions = [header(door.get(), "X-Deflect-Session") for _ in range(2)]
-    door.decide("deny", None, session=sessions[0])
-    assert [door.get(cookie=f"deflect_session={each}").status for each in sessions] == [403, 200]
-    assert door.get(cookie=f"deflect_session={sessions[0]}", ip=AWAY).status == 403
+    gate = OfflineGate()
+    sessions = [header(gate.get(), "X-Deflect-Session") for _ in range(2)]
+    gate.decide("deny", None, session=sessions[0])
+    assert [gate.get(cookie=f"deflect_session={each}").status for each in sessions] == [403, 200]
+    assert gate.get(cookie=f"deflect_session={sessions[0]}", ip=AWAY).status == 403
 
 
 @pytest.mark.parametrize("decided", ["a+b/c==", "a%2Bb%2Fc%3D%3D"])
 @pytest.mark.parametrize("sent", ["a+b/c==", "a%2Bb%2Fc%3D%3D", "a b/c=="])
 def test_a_session_id_matches_escaped_or_plain(decided, sent):
-    door = Door("[http.session]\nverify = false")
-    door.decide("deny", None, session=decided)
-    answer = door.get(cookie=f"deflect_session={sent}")
+    gate = OfflineGate("[http.session]\nverify = false")
+    gate.decide("deny", None, session=decided)
+    answer = gate.get(cookie=f"deflect_session={sent}")
     assert (answer.status, header(answer, "X-Deflect-Session")) == (403, "a+b/c==")
 
 
 def test_a_mild_session_decision_does_not_hide_a_harsh_one_on_the_address():
-    door = Door()
-    door.decide("challenge", None, session="abc")
-    door.decide("block")
-    assert door.says(cookie="deflect_session=abc") == Reason.RUNTIME_DENY
+    gate = OfflineGate()
+    gate.decide("challenge", None, session="abc")
+    gate.decide("block")
+    assert gate.says(cookie="deflect_session=abc") == Reason.RUNTIME_DENY
 
 
 @pytest.mark.parametrize("value", [MARKUP, "a%0d%0aX-Accel-Redirect:%20/x", "a" * 5000, "%ff%00"])
 def test_a_hostile_session_cookie_is_never_echoed(value):
-    answer = Door("[http.session]\nverify = false").get(cookie=f"deflect_session={value}")
+    answer = OfflineGate("[http.session]\nverify = false").get(cookie=f"deflect_session={value}")
     assert header(answer, "X-Deflect-Session-New") == "true"
     assert header(answer, "X-Deflect-Session").isalnum()
 
 
 def test_sessions_can_be_off_and_are_secure_over_https():
-    assert "ession" not in Door("[http.session]\nenabled = false").get().headers
-    assert header(Door().get(x_forwarded_proto="https"), "Set-Cookie").endswith("; Secure")
-    assert "Secure" not in header(Door().get(), "Set-Cookie")
+    assert "ession" not in OfflineGate("[http.session]\nenabled = false").get().headers
+    assert header(OfflineGate().get(x_forwarded_proto="https"), "Set-Cookie").endswith("; Secure")
+    assert "Secure" not in header(OfflineGate().get(), "Set-Cookie")
 
 
 @pytest.mark.parametrize("path", ["/", "/wp-admin/"])
 def test_markup_stays_text_in_both_pages(path):
-    door = Door('[[http.site]]\nnames = ["*"]\nchallenge = "block"\nprotected_paths = ["wp-admin"]')
-    answer = door.get(path + MARKUP, host=MARKUP, agent=MARKUP, cookie=f"deflect_challenge3={MARKUP}")
+    gate = OfflineGate('[[http.site]]\nnames = ["*"]\nchallenge = "block"\nprotected_paths = ["wp-admin"]')
+    answer = gate.get(path + MARKUP, host=MARKUP, agent=MARKUP, cookie=f"deflect_challenge3={MARKUP}")
     page = answer.body.decode()
     assert "&lt;script&gt;alert(&quot;x&quot;)&lt;/script&gt;&#x27;$host&amp;" in page
     assert page.count("alert(") == page.count("<script") == 1

@@ -10,10 +10,10 @@ from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
 from inline.web.gate.answers import Answer
-from inline.web.gate.http_server import Request
+from inline.web.gate.http_server import HttpRequest
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
-from inline.web.settings import Setup
+from inline.web.setup import Setup
 
 NOW = 2_000_000_000
 PASSWORD = "corréct horse"
@@ -22,20 +22,20 @@ HOME, AWAY = "192.0.2.1", "203.0.113.9"
 MARKUP = '<script>alert("x")</script>\'$host&'
 
 
-class Door:
+class OfflineGate:
     def __init__(self, toml="", secret="a secret for tests", **pages):
         rules = parse_rules(toml if "[http" in toml else f"{toml}\n[http]")
         self.state = GateState(DecisionIndex(rules), rules.http.max_table_size)
         self.setup = Setup(rules, rules.http, secret, **pages)
-        self.state.outbox.wants_reports = True
-        self.state.outbox.report_only = self.setup.report_only
+        self.state.pending.wants_reports = True
+        self.state.pending.report_only = self.setup.report_only
         self.gate = Gate(self.setup, self.state)
 
     def ask(self, path="/", *, ip=HOME, host="example.test", agent="Firefox", at=0, **more):
         described = {"x_client_ip": ip, "x_requested_host": host, "x_requested_path": path}
         headers = {**described, "x_client_user_agent": agent, **more}
         headers = {name.replace("_", "-"): value for name, value in headers.items() if value is not None}
-        return self.gate.answer(Request("GET", "/auth_request?", "HTTP/1.1", headers), NOW + at)
+        return self.gate.answer(HttpRequest("GET", "/auth_request?", "HTTP/1.1", headers), NOW + at)
 
     def get(self, *path, **details):
         reply = self.ask(*path, **details)
@@ -56,8 +56,8 @@ class Door:
     def log_in(self, password=PASSWORD, **details):
         return header(self.guess(password, **details), "Set-Cookie").partition(";")[0]
 
-    def told(self):
-        return self.state.outbox.take()
+    def message(self):
+        return self.state.pending.take()
 
 
 def header(answer, name):

@@ -2,8 +2,8 @@ import pytest
 
 from inline.errors import BadInputError, InlineError
 from inline.rules.load import parse_rules
-from inline.web.settings import SECRET_FILE, prepare
-from tests.web.visits import HASH
+from inline.web.setup import SECRET_FILE, prepare
+from tests.web.offline import HASH
 
 SITE = '[[http.site]]\nnames = ["a.test"]\n'
 
@@ -72,6 +72,6 @@ def test_a_page_without_the_marker_is_refused(tmp_path):
         setup_in(tmp_path, f'[http.challenge]\npage = "{tmp_path}/page.html"')
 
 
-def test_the_web_process_is_not_given_kafkas_settings(tmp_path):
+def test_the_web_process_is_not_given_kafkas_rules(tmp_path):
     setup = setup_in(tmp_path, '[http]\n[kafka]\nbrokers = ["127.0.0.1:9"]')
     assert (setup.rules.kafka, setup.wants_reports) == (None, True)
