@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterator
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import Annotated, Self
 
 from pydantic import model_validator
@@ -29,7 +29,7 @@ Lifetime = Annotated[int, seconds(1, 400 * 86400)]  # browsers keep no cookie fo
 Count = Annotated[int, whole(0, 1_000_000_000)]
 
 
-class RuleDecision(Enum):
+class RuleDecision(StrEnum):
     ALLOW = "allow"
     CHALLENGE = "challenge"
     DENY = "deny"

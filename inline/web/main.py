@@ -65,10 +65,11 @@ class WebProcess:
         )
         while chunk := await reader.read(LOG_SLICE_BYTES):
             now = time.time()
-            for hit in self._log_rules.run(cutter.whole_lines(chunk), now):
+            for match in self._log_rules.run(cutter.whole_lines(chunk), now):
                 self._pending.counts["rule_matches"] += 1
-                if hit.fired:
-                    self._pending.request_ban(hit.offence(), now)
+                if match.fired:
+                    request = match.line.host, *match.line.request()
+                    self._pending.request_ban(match.rule.penalty, match.client, request, now)
             await asyncio.sleep(0)
 
     async def speak(self, writer: asyncio.StreamWriter) -> None:

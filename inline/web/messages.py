@@ -1,28 +1,41 @@
-"""What the web process has to tell the supervisor, gathered between messages. All of it is bounded."""
+"""What the web process tells the supervisor, and the buffer in which that gathers between two messages.
+
+The web process handles hostile input, so the supervisor does not trust it. A message is JSON, every list and
+text in it is bounded, and it holds requests for bans, never decisions: `penalties` checks and makes those.
+"""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+from pydantic import BaseModel, ConfigDict, Field
+
+from inline.decisions import model
+from inline.decisions.model import Decision, host_or_nothing
 from inline.rules.http import HttpRules, LogRule, RuleDecision
 from inline.web.clients import Client
 from inline.web.windows import Windows
 
-MAX_WAITING_OFFENCES = 20_000
+MAX_WAITING_BANS = 20_000
 MAX_ITEMS = 250  # of each kind in one message
 MAX_TEXT = 255
-# Until its decision comes back from the supervisor, an offender would be named again and again.
+# Until its decision comes back from the supervisor, a client's ban would be asked for again and again.
 REPEAT_SECONDS = 1.0
 
 FAILED_CHALLENGE = "failed challenge sha_inv"
 FAILED_PASSWORD = "failed challenge password"
 PASSED, FAILED = "ip_passed_challenge", "ip_failed_challenge"
 
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Number = Annotated[int, Field(ge=0, lt=1 << 53)]
+
 
 class Penalty(NamedTuple):
-    trigger: str  # a rule's label, or the kind of failure
+    """What the rules prescribe for one kind of misbehaviour."""
+
+    trigger: Text  # a rule's label, or the kind of failure
     from_log: bool
     decision: RuleDecision
-    seconds: int
+    seconds: Number
 
     @classmethod
     def of_rule(cls, http: HttpRules, rule: LogRule) -> "Penalty":
@@ -32,19 +45,41 @@ class Penalty(NamedTuple):
     def of_failure(cls, http: HttpRules, trigger: str) -> "Penalty":
         return cls(trigger, False, RuleDecision.BLOCK, http.block_duration)
 
+    def decision_on(self, client: Client, host: str, now: float) -> Decision:
+        return Decision.make(
+            client.network,
+            self.decision.value,
+            now=now,
+            seconds=self.seconds,
+            origin=model.LOG if self.from_log else model.FAILED_CHALLENGE,
+            reason=self.trigger,
+            seen_on=site_name(host),
+        )
 
-class Offence(NamedTuple):
+
+class BanRequest(NamedTuple):
+    """A penalty, and the request that earned it."""
+
     penalty: Penalty
-    client: Client
-    host: str
-    method: str
-    path: str
-    agent: str
+    address: Text
+    host: Text
+    method: Text
+    path: Text
+    agent: Text
 
-    def to_json(self) -> dict[str, Any]:
-        texts = {name: getattr(self, name)[:MAX_TEXT] for name in ("host", "method", "path", "agent")}
-        penalty = self.penalty._asdict() | {"decision": self.penalty.decision.value}
-        return {**penalty, **texts, "address": str(self.client.address)}
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    edition: Number = 0  # how many setups the process has put into effect
+    error: Text = ""  # why it cannot start
+    bans: list[BanRequest] = Field([], max_length=MAX_ITEMS)
+    reports: list[tuple[Literal["ip_passed_challenge", "ip_failed_challenge"], Text, Text]] = Field(
+        [], max_length=MAX_ITEMS
+    )
+    unbans: list[Text] = Field([], max_length=MAX_ITEMS)
+    counts: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # since the last message
+    tables: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # entries in use
 
 
 class MessageBuffer:
@@ -52,21 +87,24 @@ class MessageBuffer:
         self.counts: Counter[str] = Counter()
         self.wants_reports = False
         self.report_only = False
-        self._offences: list[Offence] = []
+        self._bans: list[BanRequest] = []
         self._reports: list[tuple[str, str, str]] = []
         self._unbans: list[str] = []
         self._recent = Windows(capacity)
 
     @property
     def is_urgent(self) -> bool:
-        return bool(self._offences or self._reports or self._unbans)
+        return bool(self._bans or self._reports or self._unbans)
 
-    def request_ban(self, offence: Offence, now: float) -> None:
-        pause = offence.penalty.seconds if self.report_only else REPEAT_SECONDS
-        if len(self._offences) >= MAX_WAITING_OFFENCES:
+    def request_ban(self, penalty: Penalty, client: Client, request: tuple[str, ...], now: float) -> None:
+        """`request` is the host, method, path and User-Agent of the request that earned it."""
+        pause = penalty.seconds if self.report_only else REPEAT_SECONDS
+        if len(self._bans) >= MAX_WAITING_BANS:
             self.counts["lost_offences"] += 1
-        elif self._recent.hit((offence.client.name, offence.penalty, self.report_only), now, pause) == 1:
-            self._offences.append(offence)
+        elif self._recent.hit((client.name, penalty, self.report_only), now, pause) == 1:
+            self._bans.append(
+                BanRequest(penalty, str(client.address), *(each[:MAX_TEXT] for each in request))
+            )
 
     def report(self, name: str, client: Client, host: str) -> None:
         if not self.wants_reports:
@@ -80,13 +118,19 @@ class MessageBuffer:
         self._unbans = [*self._unbans, str(client.address)][:MAX_ITEMS]
 
     def take(self) -> dict[str, Any]:
+        """The fields of the next message."""
         message = {
-            "offences": [offence.to_json() for offence in self._offences[:MAX_ITEMS]],
+            "bans": self._bans[:MAX_ITEMS],
             "reports": self._reports,
             "unbans": self._unbans,
             "counts": dict(self.counts),
         }
-        del self._offences[:MAX_ITEMS]
+        del self._bans[:MAX_ITEMS]
         self._reports, self._unbans = [], []
         self.counts.clear()
         return message
+
+
+def site_name(host: str) -> str:
+    """Empty unless the text is a host name. A log writes `-` for none."""
+    return "" if host == "-" else host_or_nothing(host)

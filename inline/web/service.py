@@ -15,10 +15,10 @@ from inline.web import metrics
 from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
 from inline.web.logs.follow import LogFollower
+from inline.web.messages import Message
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup, prepare
 from inline.web.web_process import Child
-from inline.web.web_socket import Message
 
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from inline.child import ending_of, frame_command, relay_errors, start_module
 from inline.errors import InlineError
 from inline.text import printable
-from inline.web.web_socket import BEAT_SECONDS, MAX_MESSAGE_BYTES, MESSAGE_SECONDS, Message
+from inline.web.messages import Message
+from inline.web.web_socket import BEAT_SECONDS, MAX_MESSAGE_BYTES, MESSAGE_SECONDS
 
 MAX_UNSENT_COMMANDS = 50_000
 # Counted in beats, not by the clock, so that a pause of the supervisor is not blamed on the process.

@@ -115,9 +115,15 @@ def test_too_many_failures_earn_one_block():
     gate = challenging("max_failures = 6\nfailure_interval = 10")
     assert [gate.get("/a/../b?c", agent=MARKUP).status for _ in range(9)] == [429] * 6 + [403] * 3
     assert gate.says() == "TooManyFailedChallenges"
-    assert gate.message()["offences"] == [
-        {"trigger": "failed challenge sha_inv", "from_log": False, "decision": "block", "seconds": 300}
-        | {"address": HOME, "host": "example.test", "method": "GET", "path": "/b", "agent": MARKUP}
+    assert gate.message()["bans"] == [
+        (
+            ("failed challenge sha_inv", False, "block", 300),
+            HOME,
+            "example.test",
+            "GET",
+            "/b",
+            MARKUP,
+        )
     ]
     assert gate.says(ip=AWAY) == gate.says(at=11) == PAGE
 
@@ -144,7 +150,7 @@ def test_sub_requests_are_refused_but_earn_no_block(path, headers):
     gate = challenging("max_failures = 3")
     assert {gate.says(path, **headers) for _ in range(50)} == {PAGE}
     assert gate.says(accept="text/html") == PAGE
-    assert gate.message()["offences"] == []
+    assert gate.message()["bans"] == []
 
 
 @pytest.mark.parametrize(
@@ -166,7 +172,7 @@ def test_pages_and_plain_clients_do_earn_one(headers):
 )
 def test_who_is_never_blocked(gate):
     assert {gate.says() for _ in range(30)} == {PAGE}
-    assert gate.message()["offences"] == []
+    assert gate.message()["bans"] == []
 
 
 def test_people_behind_one_address_are_not_blocked_for_arriving_together():

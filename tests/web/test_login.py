@@ -114,7 +114,7 @@ def test_right_passwords_use_up_no_guesses():
 def test_persistent_guessing_earns_a_block():
     gate = protecting(top="[http.challenge]\nmax_failures = 7")
     assert [gate.guess("wrong").status for _ in range(8)] == [401] * 5 + [429] * 2 + [403]
-    assert [each["trigger"] for each in gate.message()["offences"]] == ["failed challenge password"]
+    assert [each.penalty.trigger for each in gate.message()["bans"]] == ["failed challenge password"]
 
 
 def test_a_botnets_guesses_are_shed_and_others_are_answered_meanwhile():

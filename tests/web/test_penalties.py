@@ -13,14 +13,19 @@ from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
 from inline.web.logs import ban_log
+from inline.web.messages import Message, Penalty
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup
 from inline.web.web_process import Child
-from inline.web.web_socket import Message
 from tests.web.offline import HOME, MARKUP
 
 HONEST = {"trigger": "scraper", "from_log": True, "decision": "deny", "seconds": 300, "address": HOME}
 HONEST |= {"host": "example.test", "method": "GET", "path": "/", "agent": "curl"}
+
+
+def ban(fields):
+    penalty = [fields[name] for name in Penalty._fields]
+    return [penalty, *(fields[name] for name in ("address", "host", "method", "path", "agent"))]
 
 
 class Recording(DecisionService):
@@ -39,7 +44,8 @@ class Supervisor:
         self.decisions = Recording(rules, kernel=False)
         self.penalties = Penalties(Setup(rules, rules.http, "secret"), self.decisions)
 
-    def receive(self, **message):
+    def receive(self, bans=(), **message):
+        message["bans"] = [ban(each) for each in bans]
         asyncio.run(self.penalties.receive(Message.model_validate_json(json.dumps(message))))
         return [each.subject for each in self.decisions.in_force()]
 
@@ -64,8 +70,8 @@ def supervisor(tmp_path):
     ids=str,
 )
 def test_it_gets_only_penalties_that_the_rules_hold(supervisor, lie):
-    assert supervisor.receive(offences=[HONEST | lie]) == []
-    assert supervisor.receive(offences=[HONEST]) == [HOME]
+    assert supervisor.receive(bans=[HONEST | lie]) == []
+    assert supervisor.receive(bans=[HONEST]) == [HOME]
 
 
 def test_it_cannot_unban_while_the_admin_routes_are_off(supervisor):
@@ -77,7 +83,7 @@ def test_it_cannot_unban_while_the_admin_routes_are_off(supervisor):
 def test_reports_hold_only_parsed_addresses_and_host_names(supervisor):
     failure = {"trigger": "failed challenge sha_inv", "from_log": False, "decision": "block"}
     reports = [("ip_passed_challenge", "'; DROP TABLE ips", "a.test"), ("ip_failed_challenge", HOME, MARKUP)]
-    supervisor.receive(offences=[HONEST | failure, HONEST], reports=reports)
+    supervisor.receive(bans=[HONEST | failure, HONEST], reports=reports)
     assert supervisor.decisions.reports == [
         {"name": "ip_banned", "value_ip": HOME, "value_site": "example.test"},
         {"name": "ip_failed_challenge", "value_ip": HOME, "value_site": ""},
@@ -87,7 +93,7 @@ def test_reports_hold_only_parsed_addresses_and_host_names(supervisor):
 def test_text_stays_text_in_the_ban_log_and_the_daemons_log(supervisor, caplog):
     caplog.set_level("INFO")
     hostile = '"}\n{"client_ip": "203.0.113.1"}\x1b[2J'
-    supervisor.receive(offences=[HONEST | {"agent": hostile, "host": hostile}])
+    supervisor.receive(bans=[HONEST | {"agent": hostile, "host": hostile}])
     (written,) = supervisor.ban_log.read_text().splitlines()
     assert (json.loads(written)["client_ua"], written.isprintable()) == (hostile, True)
     assert caplog.messages == [f"deny {HOME} for 300 s: scraper"]
@@ -96,14 +102,14 @@ def test_text_stays_text_in_the_ban_log_and_the_daemons_log(supervisor, caplog):
 def test_the_ban_log_is_capped(supervisor, monkeypatch):
     monkeypatch.setattr(ban_log, "MAX_BYTES", 1000)
     for number in range(30):
-        supervisor.receive(offences=[HONEST | {"address": f"198.18.0.{number}"}])
+        supervisor.receive(bans=[HONEST | {"address": f"198.18.0.{number}"}])
     sizes = [path.stat().st_size for path in supervisor.ban_log.parent.glob("ban.log*")]
     assert 1000 < sum(sizes) < 2500
 
 
 def test_a_ban_log_that_is_a_link_is_refused_and_the_ban_still_made(supervisor, tmp_path):
     supervisor.ban_log.symlink_to(tmp_path / "precious")
-    assert supervisor.receive(offences=[HONEST]) == [HOME]
+    assert supervisor.receive(bans=[HONEST]) == [HOME]
     assert not (tmp_path / "precious").exists()
     assert (supervisor.penalties.unlogged, "ban.log" in supervisor.penalties.ban_log_fault) == (1, True)
 
@@ -116,8 +122,8 @@ def test_a_ban_log_that_is_a_link_is_refused_and_the_ban_still_made(supervisor, 
         b"a" * (9 << 20),
         b'{"counts": {"NoMention": -1}}\n',
         b'{"reports": [["status", "192.0.2.1", ""]]}\n',
-        json.dumps({"offences": [HONEST] * 251}).encode() + b"\n",
-        json.dumps({"offences": [HONEST | {"agent": "a" * 256}]}).encode() + b"\n",
+        json.dumps({"bans": [ban(HONEST)] * 251}).encode() + b"\n",
+        json.dumps({"bans": [ban(HONEST | {"agent": "a" * 256})]}).encode() + b"\n",
     ],
     ids=len,
 )

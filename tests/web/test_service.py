@@ -157,6 +157,14 @@ def test_the_admin_routes_list_and_lift_a_ban(shared):
     assert admin("/unban", **unban).status == 400
 
 
+def test_unban_takes_a_multipart_form(shared):
+    shared.run(shared.decisions.add([decision("198.18.78.1")]))
+    shared.wait_for_status(403, "198.18.78.1")
+    body = '--b\r\nContent-Disposition: form-data; name="ip"\r\n\r\n198.18.78.1\r\n--b--\r\n'
+    form = {"method": "POST", "body": body, "Content_Type": "multipart/form-data; boundary=b"}
+    assert fetch(shared.admin, "/unban", **form).json()["unban"] is True
+
+
 def test_unban_leaves_a_wider_decision_alone(shared):
     shared.run(shared.decisions.add([decision("198.18.77.0/24")]))
     shared.wait_for_status(403, "198.18.77.1")

@@ -219,7 +219,7 @@ def test_report_only_grants_all_but_protected_paths():
     assert {gate.says(ip=ip) for ip in (HOME, AWAY)} == {Reason.REPORT_ONLY}
     assert {gate.says("/wp-admin", ip=ip) for ip in (HOME, AWAY) * 50} == {Reason.PASSWORD_PAGE}
     told = gate.message()
-    assert (told["counts"]["ReportOnly"], told["offences"]) == (2, [])
+    assert (told["counts"]["ReportOnly"], told["bans"]) == (2, [])
 
 
 def test_a_session_is_issued_once_and_bound_to_client_and_host():

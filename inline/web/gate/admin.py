@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import re
 from collections.abc import Callable, Iterable
+from email.parser import Parser
 from itertools import islice
 from urllib.parse import parse_qsl
 
@@ -21,7 +21,6 @@ from inline.web.windows import Windows
 BANJAX_NAMES = dict(zip(DecisionType, ("Allow", "Challenge", "NginxBlock", "IptablesBlock"), strict=True))
 MAX_LISTED = 10_000  # the gate waits while a list is written
 UNBAN_SECONDS = 5
-MULTIPART_FIELD = re.compile(r'name="(\w+)"\r\n\r\n([^\r]*)\r\n')
 # Set by a proxy or a web page, neither of which has any business here.
 FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
 Fields = dict[str, str]
@@ -61,9 +60,8 @@ class Admin:
         path, _, query = request.target.partition("?")
         if not (route := self._routes.get((request.method, path))):
             return _json(404, error="no such route", routes=[" ".join(each) for each in self._routes])
-        body = request.body.decode("latin-1")
         try:
-            return route(dict(parse_qsl(query) + (MULTIPART_FIELD.findall(body) or parse_qsl(body))), now)
+            return route(dict(parse_qsl(query)) | _form(request), now)
         except _BadRequestError as error:
             return _json(400, error=str(error))
 
@@ -143,6 +141,17 @@ class Admin:
     def _blocks(self, now: float) -> list[str]:
         blocks = (each for each in self._in_force(now) if each.for_packets and each.type.refuses)
         return [f"{each.subject} timeout {int(each.expires - now)}" for each in islice(blocks, MAX_LISTED)]
+
+
+def _form(request: HttpRequest) -> Fields:
+    body = request.body.decode("latin-1")
+    form = Parser().parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
+    if not form.is_multipart():
+        return dict(parse_qsl(body))
+    return {
+        str(part.get_param("name", header="content-disposition")): str(part.get_payload())
+        for part in form.walk()
+    }
 
 
 def _required(fields: Fields, name: str) -> str:

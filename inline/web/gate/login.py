@@ -1,4 +1,9 @@
-"""Password-protected paths."""
+"""Password-protected paths.
+
+The password page sends the password in a header, because nginx gives the gate no request bodies. The right
+one is answered with a signed cookie, bound to the client, the host and the stored hash. Checking a password
+is slow on purpose, so it is done in a thread, and each client has only so many guesses.
+"""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

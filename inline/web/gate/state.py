@@ -4,7 +4,7 @@ from inline.decisions.index import DecisionIndex
 from inline.rules.http import HttpRules
 from inline.web.gate.request import GateRequest
 from inline.web.gate.urls import normal_path
-from inline.web.messages import FAILED, MessageBuffer, Offence, Penalty
+from inline.web.messages import FAILED, MessageBuffer, Penalty
 from inline.web.windows import Windows
 
 TABLES = ("web_failures", "web_guesses", "web_solutions", "web_rule_hits")
@@ -36,8 +36,6 @@ class GateState:
             return False
         if self.failures.hit(client.name, request.now, limits.failure_interval) <= limits.max_failures:
             return False
-        penalty, path = Penalty.of_failure(http, trigger), normal_path(request.target)
-        self.pending.request_ban(
-            Offence(penalty, client, request.host, request.method, path, request.agent), request.now
-        )
+        described = request.host, request.method, normal_path(request.target), request.agent
+        self.pending.request_ban(Penalty.of_failure(http, trigger), client, described, request.now)
         return True

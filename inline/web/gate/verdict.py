@@ -1,4 +1,16 @@
-"""The gate's verdict on one request. No I/O and no clock."""
+"""The gate's verdict on one request. No I/O and no clock.
+
+The first of these that has something to say decides:
+
+1. a denial of the address or the session;
+2. the password, on a site that has one: a login grants everything, and a protected path needs one;
+3. the site's address lists, and then its User-Agent lists;
+4. the global address lists, and then the global User-Agent lists;
+5. run-time decisions;
+6. the site-wide challenge.
+
+A request that cannot be judged goes to the origin, unless it might be for a protected path.
+"""
 
 import logging
 from collections.abc import Coroutine

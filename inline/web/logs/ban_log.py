@@ -11,7 +11,7 @@ from inline.decisions.model import DecisionType
 from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules
 from inline.web.gate.admin import BANJAX_NAMES
-from inline.web.web_socket import BanRequest
+from inline.web.messages import BanRequest
 
 MAX_BYTES = 64 << 20
 
@@ -26,25 +26,25 @@ class BanLog:
         """Raises OSError."""
         if not (usual := self._http.ban_log):
             return
-        entries = [self._entry(offence, kind, now) for offence, kind in bans]
+        entries = [self._entry(ban, kind, now) for ban, kind in bans]
         for disabled, path in enumerate((usual, self._http.ban_log_temp or Path(f"{usual}.tmp"))):
             if lines := [json.dumps(each) + "\n" for each in entries if each["disable_logging"] == disabled]:
                 _append(path, "".join(lines).encode())
 
-    def _entry(self, offence: BanRequest, kind: DecisionType, now: float) -> dict[str, Any]:
+    def _entry(self, ban: BanRequest, kind: DecisionType, now: float) -> dict[str, Any]:
         return {
-            "path": offence.path,
+            "path": ban.path,
             "timestring": time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)),
-            "trigger": offence.trigger,
-            "client_ua": offence.agent,
-            "client_ip": offence.address,
-            "rule_type": "regex" if offence.from_log else "failed_challenge",
-            "client_request_method": offence.method,
+            "trigger": ban.penalty.trigger,
+            "client_ua": ban.agent,
+            "client_ip": ban.address,
+            "rule_type": "regex" if ban.penalty.from_log else "failed_challenge",
+            "client_request_method": ban.method,
             "http_request_scheme": "https",
-            "client_request_host": offence.host,
+            "client_request_host": ban.host,
             "action": BANJAX_NAMES[kind],
-            "number_of_fails": 1 if offence.from_log else self._http.challenge.max_failures,
-            "disable_logging": int(bool(for_host(self._unlogged, offence.host))),
+            "number_of_fails": 1 if ban.penalty.from_log else self._http.challenge.max_failures,
+            "disable_logging": int(bool(for_host(self._unlogged, ban.host))),
         } | ({"report_only": True} if self._report_only else {})
 
 

@@ -1,4 +1,9 @@
-"""Following a log through both kinds of rotation, and cutting its bytes into whole lines."""
+"""Following a log through both kinds of rotation, and cutting its bytes into whole lines.
+
+After a rename, the old file is still read until it has been quiet for a while, and the new one is read from
+its start. After a truncation, which shows as a change in the last bytes read, the same file is read from its
+start.
+"""
 
 import os
 import stat

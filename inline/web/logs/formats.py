@@ -1,7 +1,7 @@
 """Reading one line of an access log, in whichever known format it is.
 
 Rules see what follows the address in Banjax's line. Other formats are rewritten into that shape, so that
-one set of rules serves them all.
+one set of rules serves them all. Text here is Latin-1, so that each character is one byte of the request.
 """
 
 import codecs
@@ -124,16 +124,8 @@ def _field(record: dict[str, Any], names: tuple[str, ...]) -> str:
         if isinstance(value, list) and value:
             value = value[0]
         if value and isinstance(value, str | int | float):
-            text = str(value)
-            return text if text.isascii() else _as_bytes(text)
+            return str(value).encode(errors="surrogateescape").decode("latin-1")
     return ""
-
-
-def _as_bytes(text: str) -> str:
-    try:
-        return text.encode(errors="surrogateescape").decode("latin-1")
-    except UnicodeEncodeError:
-        return text.encode(errors="replace").decode("latin-1")
 
 
 def _rewritten(time: float, address: str, host: str, request: str, agent: str, status: str) -> LogLine:

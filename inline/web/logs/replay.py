@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from inline.decisions.model import LOG, Decision, time_text
+from inline.decisions.model import time_text
 from inline.decisions.table import DecisionTable
 from inline.errors import BadInputError
 from inline.rules import Rules
@@ -95,15 +95,7 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
 
 def _decide(match: RuleMatch, table: DecisionTable, summary: LogSummary) -> None:
     now, penalty, result = match.line.time, match.rule.penalty, summary.rules[match.rule.number]
-    decision = Decision.make(
-        match.client.network,
-        penalty.decision.value,
-        now=now,
-        seconds=penalty.seconds,
-        origin=LOG,
-        reason=penalty.trigger,
-        seen_on=match.line.host,
-    )
+    decision = penalty.decision_on(match.client, match.line.host, now)
     result.fired += 1
     table.expire(now)
     for taken in table.propose([decision], now).added.values():

@@ -1,4 +1,9 @@
-"""Running the rate rules on lines of an access log. No I/O, and windows run on the log's own clock."""
+"""Running the rate rules on lines of an access log. No I/O, and windows run on the log's own clock.
+
+All the rules' patterns are searched for in one pass over a line. Each rule that matches counts the line
+against its client, in a fixed window that opens with the first hit. With `hits_per_interval = 2`, the third
+hit in a window fires the rule, and the count starts again from zero in the same window.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +14,7 @@ from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules, LogRule, Site
 from inline.web.clients import Client, client_at
 from inline.web.logs.formats import NO_HOST, LogLine, read_line
-from inline.web.messages import Offence, Penalty
+from inline.web.messages import Penalty
 from inline.web.windows import Windows
 
 
@@ -27,9 +32,6 @@ class RuleMatch(NamedTuple):
     line: LogLine
     client: Client
     fired: bool
-
-    def offence(self) -> Offence:
-        return Offence(self.rule.penalty, self.client, self.line.host, *self.line.request())
 
 
 class LogRules:
