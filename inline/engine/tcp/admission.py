@@ -12,7 +12,7 @@ from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.known_good import KnownGood
 from inline.engine.tcp.policy import ALWAYS, Policy
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.service import DIRECT, NO_ROOM, RETRIED
+from inline.engine.tcp.service import DIRECT, OVER_QUOTA, RETRIED
 from inline.engine.tcp.syn_cache import SynCache
 from inline.units import SECOND
 from inline.wire.address import full_length
@@ -56,7 +56,7 @@ class Admission:
                 return outcome
         is_vouched_for = is_trusted or self.passed_as != DIRECT
         if drop_rate > 0 and (policy.drop_packet == ALWAYS or not is_vouched_for):
-            return self._drop_a_share(segment, now)
+            return self._drop_one_in_n(segment, now)
         return ACCEPTED
 
     def refuse(self, segment: Segment, reason: Reason, rate: i64, limit: i64, now: i64) -> Outcome:
@@ -74,11 +74,11 @@ class Admission:
         if syn_cache.count > 0 and now - syn_cache.seen_at >= SOONEST_REPEAT:
             tries = syn_cache.count + 1
             service.refused.take(syn_cache.seen_at)
-        self.passed_as = service.room_for_repeat(tries, limit) if tries > 1 else NO_ROOM
+        self.passed_as = service.quota_for_repeat(tries, limit) if tries > 1 else OVER_QUOTA
         if self._journal.explaining:
             self._explain_repeat(segment, tries, now)
         syn_cache.note(tries, now)
-        if self.passed_as != NO_ROOM:
+        if self.passed_as != OVER_QUOTA:
             return ACCEPTED
         service.refused.add(1)
         return self.refuse(segment, reasons.SYN_RETRY if tries == 1 else reasons.HALF_OPEN, 0, 0, now)
@@ -100,13 +100,13 @@ class Admission:
             )
         else:
             self._journal.trace(f"syn_retry saw this SYN {gap} ago; this is try {tries}")
-            room = service.persisted if tries > 2 and self.passed_as != RETRIED else service.retried
+            quota = service.persisted if tries > 2 and self.passed_as != RETRIED else service.retried
             self._journal.trace(
-                f"{room.half_open.total} such repeats are still half-open, and the cap is {room.size(limit)}:"
-                f" it is {'refused' if self.passed_as == NO_ROOM else 'admitted'}"
+                f"{quota.half_open.total} such repeats are still half-open, and the cap is {quota.size(limit)}:"
+                f" it is {'refused' if self.passed_as == OVER_QUOTA else 'admitted'}"
             )
 
-    def _drop_a_share(self, segment: Segment, now: i64) -> Outcome:
+    def _drop_one_in_n(self, segment: Segment, now: i64) -> Outcome:
         is_taken = self._ipvs.takes_next()
         if self._journal.explaining:
             self._journal.trace(

@@ -41,7 +41,7 @@ class Connections:
         size = policy.max_table_size
         self.policy = policy
         self.table = Table(size, ipvs_states.STATE_COUNT)
-        self.waiting = column(size)
+        self.handshake = column(size)
         self.opened = column(size)
         self.first = column(size)  # the client's initial sequence number
         self.client_next = column(size)
@@ -76,7 +76,7 @@ class Connections:
             slot = self.table.insert(key, ipvs_states.NONE)
         else:
             self.table.touch(slot, ipvs_states.NONE)
-        self.waiting[slot] = SETTLED
+        self.handshake[slot] = SETTLED
         self.opened[slot] = self._touched[slot] = now
         self.first[slot] = self.client_next[slot] = UNKNOWN
         self.server_next[slot] = self.earlier_answer[slot] = UNKNOWN

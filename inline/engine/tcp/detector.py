@@ -1,4 +1,4 @@
-"""Watches each service: when to defend it, whether it is attacked, and whether its replies are seen.
+"""Decides for each service when to defend it, whether it is attacked, and whether its replies are seen.
 
 A service is *alert*, and defended, from the moment that it has too many unfinished handshakes, because a
 backlog fills in milliseconds. It is *attacked* only once they have stayed unfinished, which takes seconds.
@@ -13,14 +13,14 @@ from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table
 from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Policy
 from inline.engine.tcp.service import LATE, LONG_AGO, OVERDUE, Service
-from inline.engine.tcp.sliding_counter import BEAT_BITS
+from inline.engine.tcp.sliding_counter import BUCKET_BITS
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, prefix_text
 from inline.wire.hashing import mix, mix_address
 
 MAX_SERVICES: Final = 4096
 QUIET: Final = 0
-WATCHED: Final = 1  # assessed at every beat, even when no packet comes
+ACTIVE: Final = 1  # assessed at every tick, even when no packet comes
 REVIEWS_PER_TICK: Final = 256
 
 LEASE_SECONDS: Final = 6
@@ -54,7 +54,7 @@ class Detector:
             self._starts_alert = True
         if policy.syn_proxy == TRIGGERED != before.syn_proxy:
             self._starts_alert = True
-        for service in self.watched():
+        for service in self.active():
             service.proxy_until = LONG_AGO  # a reload may have remade the sets
 
     def key_of(self, address: Address, port: i64) -> u64:
@@ -63,22 +63,22 @@ class Detector:
     def service(self, key: u64, address: Address, port: i64, now: i64) -> Service:
         slot = self.table.find(key)
         if slot == ABSENT:
-            slot = self._enrol(key, address, port, now)
+            slot = self._insert(key, address, port, now)
         service = self._services[slot]
-        if now >> BEAT_BITS > service.beat:
+        if now >> BUCKET_BITS > service.bucket:
             self._assess(service, now)
         return service
 
-    def watched(self) -> list[Service]:
-        return [each for each in self._services if self.table.lane_of(each.slot) == WATCHED]
+    def active(self) -> list[Service]:
+        return [each for each in self._services if self.table.lane_of(each.slot) == ACTIVE]
 
-    def keep_watching(self, service: Service) -> None:
-        self.table.touch(service.slot, WATCHED)
+    def keep_active(self, service: Service) -> None:
+        self.table.touch(service.slot, ACTIVE)
 
     def tick(self, now: i64) -> None:
         # Assessing a service makes it the newest of its lane, so they take turns.
-        for _ in range(min(self.table.count(WATCHED), REVIEWS_PER_TICK)):
-            self._assess(self._services[self.table.oldest(WATCHED)], now)
+        for _ in range(min(self.table.count(ACTIVE), REVIEWS_PER_TICK)):
+            self._assess(self._services[self.table.oldest(ACTIVE)], now)
 
     def check_level(self, service: Service, now: i64) -> None:
         """Call after counting a half-open connection."""
@@ -98,14 +98,14 @@ class Detector:
             detail = f"over {limit * self._context.share} packets a second belong to no connection"
             self._journal.attack_started("stray_flood", service.name(), detail, now)
             self._drop_strays(service, now)
-            self.keep_watching(service)
+            self.keep_active(service)
 
     def drops_strays(self, service: Service, now: i64) -> bool:
         return now < service.strays_dropped_until and self.policy.drop_strays and not service.is_one_way
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
+    def receive(self, update: PeerUpdate, now: i64) -> None:
         """Each worker sees its own clients. What one finds about a service holds for them all."""
-        high, low, port, is_busy, is_one_way = news.values
+        high, low, port, is_busy, is_one_way = update.values
         address = (u64(high), u64(low))
         service = self.service(self.key_of(address, port), address, port, now)
         if is_one_way:
@@ -115,11 +115,11 @@ class Detector:
             service.busy_at = now
         self._assess(service, now)
 
-    def _enrol(self, key: u64, address: Address, port: i64, now: i64) -> i64:
+    def _insert(self, key: u64, address: Address, port: i64, now: i64) -> i64:
         table = self.table
         if table.is_full():
-            slot = table.expendable(QUIET, WATCHED)
-            self._stand_down(self._services[slot], now)
+            slot = table.expendable(QUIET, ACTIVE)
+            self._end_alert(self._services[slot], now)
             self._end_stray_flood(self._services[slot], now)
             table.remove(slot)
             self.evictions += 1
@@ -130,7 +130,7 @@ class Detector:
         return slot
 
     def _assess(self, service: Service, now: i64) -> None:
-        if now >> BEAT_BITS > service.beat:
+        if now >> BUCKET_BITS > service.bucket:
             service.advance(self.policy, now)
         self._assess_route(service, now)
         self._assess_handshakes(service, now)
@@ -138,7 +138,7 @@ class Detector:
         if service.has_stray_flood and now - service.strays_dropped_until > self.policy.hold:
             self._end_stray_flood(service, now)
         is_watched = service.is_alert or service.is_one_way or service.has_stray_flood
-        self.table.touch(service.slot, WATCHED if is_watched or service.unseen.total > 0 else QUIET)
+        self.table.touch(service.slot, ACTIVE if is_watched or service.unseen.total > 0 else QUIET)
 
     def _assess_route(self, service: Service, now: i64) -> None:
         """Silence proves nothing, since a full backlog is silent too. It takes ACKs that follow no reply."""
@@ -169,14 +169,14 @@ class Detector:
                 detail = f"{service.unfinished_for(0) * self._context.share} recent handshakes are unfinished"
                 self._journal.attack_started("syn_flood", service.name(), detail, now)
         elif service.is_alert:
-            self._stand_down(service, now)
-        self._tell_others(service, is_busy, now)
+            self._end_alert(service, now)
+        self._update_peers(service, is_busy, now)
 
-    def _tell_others(self, service: Service, is_busy: bool, now: i64) -> None:
+    def _update_peers(self, service: Service, is_busy: bool, now: i64) -> None:
         """Only first-hand findings travel, so workers cannot keep each other alert."""
         is_one_way = service.unseen.total >= ONE_WAY_HANDSHAKES and service.is_one_way
-        if self._context.share > 1 and (is_busy or is_one_way) and now - service.told_at > SECOND // 2:
-            service.told_at = now
+        if self._context.share > 1 and (is_busy or is_one_way) and now - service.announced_at > SECOND // 2:
+            service.announced_at = now
             high, low = service.address
             flags = (int(is_busy), int(is_one_way))
             self._journal.announce(
@@ -224,7 +224,7 @@ class Detector:
             self._journal.record(Event(now, "defence_on", defence, service.name(), detail))
         service.defence = defence
 
-    def _stand_down(self, service: Service, now: i64) -> None:
+    def _end_alert(self, service: Service, now: i64) -> None:
         if service.is_attacked:
             self._journal.attack_ended("syn_flood", service.name(), "handshakes are finishing again", now)
         service.is_alert = service.is_attacked = False

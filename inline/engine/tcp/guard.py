@@ -76,9 +76,9 @@ class TcpGuard(Guard):
         tracker.ipvs.tick(now, elapsed)
         tracker.detector.tick(now)
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
-        if news.topic == SERVICE_TOPIC:
-            self._tracker.detector.receive(news, now)
+    def receive(self, update: PeerUpdate, now: i64) -> None:
+        if update.topic == SERVICE_TOPIC:
+            self._tracker.detector.receive(update, now)
 
     def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)
@@ -120,9 +120,9 @@ class TcpGuard(Guard):
     def _introduce(self, to_server: bool) -> None:
         service, client = self._segment.service, address_text(self._segment.client)
         ends = f"{client} to the service {service.name()}" if to_server else f"{service.name()} to {client}"
-        mood = "under attack" if service.is_attacked else "alert" if service.is_alert else "calm"
+        condition = "under attack" if service.is_attacked else "alert" if service.is_alert else "calm"
         self.context.journal.trace(f"TCP from {ends}")
         self.context.journal.trace(
-            f"the service is {mood}, with {service.half_open()} handshakes half-open;"
+            f"the service is {condition}, with {service.half_open()} handshakes half-open;"
             f" max_half_open is {self._policy.max_half_open}"
         )

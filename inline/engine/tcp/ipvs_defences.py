@@ -30,11 +30,11 @@ class Switch:
     def is_on(self) -> bool:
         return self.mode >= TRIGGERED
 
-    def follow(self, pressed: bool) -> bool:
+    def follow(self, is_short_of_room: bool) -> bool:
         """Whether the mode changed."""
         before = self.mode
         if before not in (OFF, ALWAYS):
-            self.mode = TRIGGERED if pressed else AUTO
+            self.mode = TRIGGERED if is_short_of_room else AUTO
         return self.mode != before
 
 

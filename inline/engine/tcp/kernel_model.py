@@ -1,4 +1,4 @@
-"""The kernel's part, for replay: which packets `kernel.tcp_chains` would queue, and which are strays.
+"""The kernel's part, for replay: which packets `tcp_chains` would queue, and which are strays.
 
 Flows follow the recording, whatever the verdicts, because recorded hosts cannot react to a drop.
 """

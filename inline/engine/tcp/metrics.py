@@ -28,13 +28,13 @@ SWEPT = counter("inline_tcp_swept_entries_total", "Entries that `drop_entry` rem
 
 def read_metrics(tracker: Tracker) -> list[MetricSample]:
     connections, detector, admission = tracker.connections, tracker.detector, tracker.admission
-    watched = detector.watched()
+    active = detector.active()
     conditions = {
-        "alert": sum(each.is_alert for each in watched),
-        "attacked": sum(each.is_attacked for each in watched),
-        "proxied": sum(each.is_proxied for each in watched),
-        "stray_flood": sum(each.has_stray_flood for each in watched),
-        "asymmetric": sum(each.is_one_way for each in watched),
+        "alert": sum(each.is_alert for each in active),
+        "attacked": sum(each.is_attacked for each in active),
+        "proxied": sum(each.is_proxied for each in active),
+        "stray_flood": sum(each.has_stray_flood for each in active),
+        "asymmetric": sum(each.is_one_way for each in active),
     }
     return [
         *(

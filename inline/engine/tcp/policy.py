@@ -1,4 +1,4 @@
-"""The `[tcp]` table as the packet path reads it: native numbers, and one worker's share of each cap."""
+"""The `[tcp]` table as the packet path reads it: native numbers, and one worker's part of each cap."""
 
 from typing import Final, final
 
@@ -20,11 +20,11 @@ ALWAYS: Final = 3
 
 @final
 class Policy:
-    def __init__(self, rules: Rules, share: int) -> None:
+    def __init__(self, rules: Rules, workers: int) -> None:
         tcp = rules.tcp or TcpRules(ports=())
 
         def part(cap: int) -> i64:
-            return max(1, cap // share) if cap else 0
+            return max(1, cap // workers) if cap else 0
 
         self.ports = port_map(tcp.ports)
         self.only_reports = rules.only_reports(tcp)

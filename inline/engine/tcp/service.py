@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.sliding_counter import BEAT_BITS, BEATS, SlidingCounter
+from inline.engine.tcp.sliding_counter import BUCKET_BITS, BUCKETS, SlidingCounter
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, is_ipv4
 
@@ -15,13 +15,13 @@ OVERDUE: Final = 2 * SECOND  # time enough to repeat a SYN and finish
 LOST: Final = 4 * SECOND  # the same, for stacks that wait three seconds
 PROXY_SAMPLE: Final = 16  # the chains queue one in this many of SYNPROXY's answers
 
-# What an entry's handshake is waiting for, and so which of its service's tallies counts it.
+# Where an entry's handshake stands, and so which of its service's counters holds it.
 SETTLED: Final = 0
-DIRECT: Final = 1  # proof; its SYN passed at the first try
-RETRIED: Final = 2  # proof; its SYN passed `syn_retry`
-PERSISTED: Final = 3  # proof; its SYN passed `syn_retry` into the room that is kept for third tries
+DIRECT: Final = 1  # unfinished; its SYN passed at the first try
+RETRIED: Final = 2  # unfinished; its SYN passed `syn_retry`
+PERSISTED: Final = 3  # unfinished; its SYN passed `syn_retry` within the quota for third tries
 UNSEEN: Final = 4  # the client acknowledged a reply that did not come through the gateway
-NO_ROOM: Final = -1
+OVER_QUOTA: Final = -1
 
 
 @final
@@ -43,8 +43,8 @@ class Quota:
         """Only while it is well used, so that a flood finds no spare room saved up."""
         self.earned += 4 * self.half_open.total >= self.size(limit)
 
-    def shrink(self, beats: i64) -> None:
-        for _ in range(min(beats, BEATS) if self.earned else 0):
+    def shrink(self, buckets: i64) -> None:
+        for _ in range(min(buckets, BUCKETS) if self.earned else 0):
             self.earned = self.earned * 15 // 16
 
 
@@ -57,15 +57,15 @@ class Service:
         self.refused = SlidingCounter()  # kept from the server, and not heard from since
         self.finished = SlidingCounter()
         self.unseen = SlidingCounter()  # finished, says the client, though no reply came through
-        rooms = [self.retried.half_open, self.persisted.half_open]
-        self._tallies = [self.direct, *rooms, self.refused, self.finished, self.unseen]
+        quotas = [self.retried.half_open, self.persisted.half_open]
+        self._counters = [self.direct, *quotas, self.refused, self.finished, self.unseen]
         self.reset(0, (0, 0), 0)
 
     def reset(self, slot: i64, address: Address, port: i64) -> None:
         self.slot = slot
         self.address = address
         self.port = port
-        self.beat: i64 = LONG_AGO
+        self.bucket: i64 = LONG_AGO
         self.retried.earned = self.persisted.earned = 0
         self.is_doubted = False  # many handshakes are late, so a crowd is not given the benefit
         self.is_alert = False
@@ -75,7 +75,7 @@ class Service:
         self.is_sampled = False  # `refused` holds an estimate, from SYNPROXY's answers
         self.defence = ""  # as last logged
         self.busy_at: i64 = LONG_AGO
-        self.told_at: i64 = LONG_AGO
+        self.announced_at: i64 = LONG_AGO
         self.replied_at: i64 = LONG_AGO
         self.proven_at: i64 = LONG_AGO
         self.unseen_at: i64 = LONG_AGO
@@ -86,8 +86,8 @@ class Service:
         self.has_stray_flood = False
         self.strays_dropped_until: i64 = LONG_AGO
         self._name = ""
-        for tally in self._tallies:
-            tally.clear()
+        for counter in self._counters:
+            counter.clear()
 
     def name(self) -> str:
         if not self._name:
@@ -96,12 +96,12 @@ class Service:
         return self._name
 
     def advance(self, policy: Policy, now: i64) -> None:
-        beat = now >> BEAT_BITS
-        self.retried.shrink(beat - self.beat)
-        self.persisted.shrink(beat - self.beat)
-        self.beat = beat
-        for tally in self._tallies:
-            tally.advance(now, policy.memory)
+        bucket = now >> BUCKET_BITS
+        self.retried.shrink(bucket - self.bucket)
+        self.persisted.shrink(bucket - self.bucket)
+        self.bucket = bucket
+        for counter in self._counters:
+            counter.advance(now, policy.memory)
         self.is_sampled = now - self.sampled_at < policy.memory
         self.is_doubted = 2 * self.half_open_for(LATE) >= policy.max_half_open
 
@@ -109,12 +109,12 @@ class Service:
         self.refused.add(PROXY_SAMPLE)
         self.is_sampled, self.sampled_at = True, now
 
-    def tally_of(self, waiting: i64) -> SlidingCounter:
-        if waiting == DIRECT:
+    def counter_of(self, handshake: i64) -> SlidingCounter:
+        if handshake == DIRECT:
             return self.direct
-        if waiting == UNSEEN:
+        if handshake == UNSEEN:
             return self.unseen
-        return (self.retried if waiting == RETRIED else self.persisted).half_open
+        return (self.retried if handshake == RETRIED else self.persisted).half_open
 
     def half_open(self) -> i64:
         return self.direct.total + self.retried.half_open.total + self.persisted.half_open.total
@@ -137,18 +137,18 @@ class Service:
             return True
         return self.unfinished_for(LOST) >= limit
 
-    def room_for_repeat(self, tries: i64, limit: i64) -> i64:
-        """RETRIED, PERSISTED or NO_ROOM. A real client outlasts a flood that repeats each SYN only once."""
+    def quota_for_repeat(self, tries: i64, limit: i64) -> i64:
+        """RETRIED, PERSISTED or OVER_QUOTA. A real client outlasts a flood that repeats each SYN only once."""
         is_crowd = not (self.is_attacked or self.is_doubted) and 2 * self.finished.total >= limit
         if is_crowd or not self.retried.is_full(limit):
             return RETRIED
-        return PERSISTED if tries > 2 and not self.persisted.is_full(limit) else NO_ROOM
+        return PERSISTED if tries > 2 and not self.persisted.is_full(limit) else OVER_QUOTA
 
-    def reward(self, waiting: i64, limit: i64) -> None:
-        """A handshake that was waiting in this way has finished."""
-        if waiting == RETRIED:
+    def reward(self, handshake: i64, limit: i64) -> None:
+        """A handshake that stood here has finished."""
+        if handshake == RETRIED:
             self.retried.widen(limit)
-        elif waiting == PERSISTED:
+        elif handshake == PERSISTED:
             self.persisted.widen(limit)
 
     def hides_replies(self, now: i64) -> bool:

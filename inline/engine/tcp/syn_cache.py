@@ -7,7 +7,7 @@ from mypy_extensions import i64, u64
 from inline.engine.table import column
 from inline.units import SECOND
 
-WAYS: Final = 4  # cells that one key may use; a new sighting replaces the oldest of them
+WAYS: Final = 4  # cells that one key may use; a new packet replaces the oldest of them
 # A cell is a 31-bit fingerprint, a 28-bit time in units of 17 ms, and a 4-bit count.
 UNIT_BITS: Final = 24
 TIMES: Final = (1 << 28) - 1

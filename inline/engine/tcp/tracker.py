@@ -24,7 +24,7 @@ from inline.engine.tcp.service import DIRECT, RETRIED, SETTLED, UNSEEN, Service
 from inline.wire.packet import ACK, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
-# What the sighting of a SYN-ACK says about the SYN before it.
+# What a cached SYN-ACK says about the SYN before it.
 NOT_JUDGED: Final = 1
 REFUSED: Final = 2
 
@@ -107,15 +107,15 @@ class Tracker:
     def _is_proven_and_open(self, slot: i64) -> bool:
         return (
             self.connections.state(slot) == ipvs_states.ESTABLISHED
-            and self.connections.waiting[slot] == SETTLED
+            and self.connections.handshake[slot] == SETTLED
         )
 
     def _open(self, packet: Packet, segment: Segment, now: i64) -> None:
         table, service = self.connections, segment.service
         slot = table.open(segment.key, now)
         table.first[slot], table.client_next[slot] = packet.sequence, end_of(packet)
-        table.waiting[slot] = self.admission.passed_as
-        service.tally_of(table.waiting[slot]).add(1)
+        table.handshake[slot] = self.admission.passed_as
+        service.counter_of(table.handshake[slot]).add(1)
         self.opened += 1
         self._step(slot, self._side(service, slot, now) + ON_SYN, now)
         self.detector.check_level(service, now)
@@ -126,7 +126,7 @@ class Tracker:
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table, service, event = self.connections, segment.service, ipvs_states.event_of(packet.flags)
-        if table.waiting[slot] != SETTLED and packet.flags & (SYN | ACK) == ACK:
+        if table.handshake[slot] != SETTLED and packet.flags & (SYN | ACK) == ACK:
             if self._is_proof(packet, slot):
                 self._prove(segment, slot, now)
             elif table.server_next[slot] == UNKNOWN and is_near(packet.sequence, table.client_next[slot]):
@@ -146,7 +146,7 @@ class Tracker:
         return took_data and is_near(number, table.server_next[slot])
 
     def _prove(self, segment: Segment, slot: i64, now: i64) -> None:
-        segment.service.reward(self.connections.waiting[slot], self.policy.max_half_open)
+        segment.service.reward(self.connections.handshake[slot], self.policy.max_half_open)
         self._settle(segment.service, slot)
         self._count_proof(segment, now)
         self.admission.connection_rate.charge(segment.client, now)
@@ -165,15 +165,15 @@ class Tracker:
     def _take_on_trust(self, service: Service, slot: i64, now: i64) -> None:
         """Either the reply took another route, or this ACK is blind and the reply will give it away."""
         table = self.connections
-        if table.waiting[slot] == UNSEEN or self.policy.symmetric:
+        if table.handshake[slot] == UNSEEN or self.policy.symmetric:
             return
         self._journal.trace("no reply was seen, so the handshake counts as finished unless one turns up")
         if service.is_one_way:
-            service.reward(table.waiting[slot], self.policy.max_half_open)
+            service.reward(table.handshake[slot], self.policy.max_half_open)
         if service.is_one_way or service.replied_at < now - self.policy.memory:
             service.finished.add(1)
         self._recount(service, slot, UNSEEN, now)
-        self.detector.keep_watching(service)
+        self.detector.keep_active(service)
 
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
         if packet.flags & (SYN | RST):
@@ -208,13 +208,13 @@ class Tracker:
     def _server_answer(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table = self.connections
         if slot == ABSENT or not self._answers(packet, slot):
-            if slot != ABSENT and table.waiting[slot] == SETTLED:
+            if slot != ABSENT and table.handshake[slot] == SETTLED:
                 table.remove(slot)  # its ports are in use again
             self._expect_untracked(packet, segment, now)
             return
-        if table.waiting[slot] == SETTLED:
+        if table.handshake[slot] == SETTLED:
             return  # a late copy, of an answer that was already acknowledged
-        if table.waiting[slot] == UNSEEN:
+        if table.handshake[slot] == UNSEEN:
             self._recount(segment.service, slot, RETRIED if segment.service.is_alert else DIRECT, now)
             self.detector.check_level(segment.service, now)
         if table.server_next[slot] != end_of(packet):
@@ -242,11 +242,11 @@ class Tracker:
 
     def _server_with_entry(self, packet: Packet, service: Service, slot: i64, now: i64) -> None:
         table, event = self.connections, ipvs_states.event_of(packet.flags)
-        if table.waiting[slot] == UNSEEN:
+        if table.handshake[slot] == UNSEEN:
             self._recount(service, slot, DIRECT, now)
         if event == ON_ACK:
             return
-        if event == ON_RST and table.waiting[slot] != SETTLED:
+        if event == ON_RST and table.handshake[slot] != SETTLED:
             # A blind ACK draws a reset too, yet the half-open connection stays in the server's backlog.
             fits = self._answers(packet, slot) or packet.sequence == table.server_next[slot]
         else:
@@ -262,14 +262,14 @@ class Tracker:
 
     def _settle(self, service: Service, slot: i64) -> None:
         table = self.connections
-        waiting, table.waiting[slot] = table.waiting[slot], SETTLED
-        if waiting != SETTLED:
-            service.tally_of(waiting).take(table.opened[slot])
+        handshake, table.handshake[slot] = table.handshake[slot], SETTLED
+        if handshake != SETTLED:
+            service.counter_of(handshake).take(table.opened[slot])
 
-    def _recount(self, service: Service, slot: i64, waiting: i64, now: i64) -> None:
+    def _recount(self, service: Service, slot: i64, handshake: i64, now: i64) -> None:
         self._settle(service, slot)
-        self.connections.waiting[slot], self.connections.opened[slot] = waiting, now
-        service.tally_of(waiting).add(1)
+        self.connections.handshake[slot], self.connections.opened[slot] = handshake, now
+        service.counter_of(handshake).add(1)
 
     def _side(self, service: Service, slot: i64, now: i64) -> i64:
         return ONLY if service.hides_replies(now) and self.connections.server_next[slot] == UNKNOWN else IN

@@ -20,8 +20,8 @@ SMALL = {"max_table_size": 4096, "syn_retry_table_size": 65536, "known_good_size
 class Call:
     """The packets of one connection, with the numbers that real hosts would use."""
 
-    def __init__(self, client=CLIENT, port=40000, *, service=80, first=1000, answer=5_000_000):
-        self.client, self.server = (client, port), (server_for(client), service)
+    def __init__(self, client=CLIENT, port=40000, *, server_port=80, first=1000, answer=5_000_000):
+        self.client, self.server = (client, port), (server_for(client), server_port)
         self.first, self.answer = first, answer
 
     def to_server(self, flags, sent=0, received=0, payload=b""):

@@ -20,7 +20,7 @@ def test_random_packets_under_random_rules(seed):
     plain, explained = Gateway(**keys), Gateway(**keys)
     for _ in range(2000):
         call = Call(
-            f"192.0.2.{random.randrange(20)}", random.choice([1, 2]), service=random.choice([80, 443])
+            f"192.0.2.{random.randrange(20)}", random.choice([1, 2]), server_port=random.choice([80, 443])
         )
         is_reply, flags = random.random() < 0.3, random.choice(FLAGS)
         offsets = (-1 if "S" in flags else random.choice([0, 0, 2**31]), random.choice([0, 0, 2**31]))

@@ -26,7 +26,7 @@ def test_the_defence_starts_at_once_and_the_attack_is_logged_once(live, version)
 def test_only_the_attacked_service_is_defended():
     gateway = Gateway()
     gateway.flood(3)
-    gateway.connect(Call("203.0.113.1", service=443))
+    gateway.connect(Call("203.0.113.1", server_port=443))
     gateway.connect(Call("2001:db8:1::1"))
     assert [event.target for event in gateway.engine.journal.attacks.values()] == [f"{SERVER}:80"]
 
@@ -233,9 +233,9 @@ class TestRepliesAroundTheGateway:
 
 class TestWorkers:
     @staticmethod
-    def pass_news(source, destination):
-        for news in source.engine.take_peer_updates():
-            destination.engine.receive(news, destination.now)
+    def pass_updates(source, destination):
+        for update in source.engine.take_peer_updates():
+            destination.engine.receive(update, destination.now)
 
     def test_they_share_each_cap(self):
         worker = Gateway(share=4)
@@ -248,18 +248,18 @@ class TestWorkers:
             flooded.flood(1, rate=100 * (second < 25))
             flooded.wait(0)
             other.wait(1)
-            self.pass_news(flooded, other)
-            self.pass_news(other, flooded)
+            self.pass_updates(flooded, other)
+            self.pass_updates(other, flooded)
             if second < 25:
                 assert other.mode("syn_retry") == 2
         assert flooded.log() == ATTACK + CALM
         assert other.log() == ["defence_on syn_retry", "defence_off syn_retry"]
 
     def test_none_drops_strays_when_one_knows_that_replies_go_around(self):
-        witness, other = Gateway(share=2), Gateway(share=2)
-        TestRepliesAroundTheGateway.connect_unseen(witness, 5)
-        witness.wait(2)
-        self.pass_news(witness, other)
+        informed, other = Gateway(share=2), Gateway(share=2)
+        TestRepliesAroundTheGateway.connect_unseen(informed, 5)
+        informed.wait(2)
+        self.pass_updates(informed, other)
         other.flood(5)
         assert (other.log(), other.actions()) == (ATTACK, set())
 

@@ -79,7 +79,7 @@ def test_known_sources_and_repeats_skip_the_automatic_drop_packet():
     assert gateway.metric("inline_tcp_drop_rate") == 1
     gateway.connect(Call(port=40001))
     gateway.connect(stranger)
-    assert gateway.send(Call("203.0.113.2", service=443).syn()) == DROPPED
+    assert gateway.send(Call("203.0.113.2", server_port=443).syn()) == DROPPED
 
 
 def test_drop_entry_takes_a_thirty_second_of_the_half_open_each_second():

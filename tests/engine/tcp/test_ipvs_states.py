@@ -140,6 +140,6 @@ def test_other_ports_other_servers_and_allowed_clients_are_not_tracked():
     gateway = Gateway('[decisions]\nallow = ["203.0.113.0/24"]', syn_retry=3)
     elsewhere = Call()
     elsewhere.server = ("192.0.2.80", 80)
-    gateway.passes(Call(service=22).syn(), elsewhere.syn(), Call("203.0.113.9").syn())
+    gateway.passes(Call(server_port=22).syn(), elsewhere.syn(), Call("203.0.113.9").syn())
     assert gateway.states() == {}
     assert gateway.engine.matched() == 1

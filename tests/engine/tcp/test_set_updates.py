@@ -1,4 +1,4 @@
-"""What the watch asks of the kernel: dropping strays, and SYNPROXY."""
+"""What the detector asks of the kernel: dropping strays, and SYNPROXY."""
 
 import pytest
 

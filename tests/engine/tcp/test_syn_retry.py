@@ -8,7 +8,7 @@ from tests.engine.tcp.talk import RETRY, Call, Gateway
 from tests.packets import CLIENT, CLIENT6
 from tests.script import ACCEPT, drop, ms, play, sec
 
-NO_ROOM = drop("tcp_half_open")
+OVER_QUOTA = drop("tcp_half_open")
 TOO_FAST = drop("tcp_connection_rate")
 ALWAYS = 'tcp = { syn_retry = "always", max_table_size = 16, syn_retry_table_size = 16 }'
 
@@ -28,7 +28,7 @@ def test_a_stranger_repeats_one_syn_and_is_then_known(client):
         (ms(1001), Call(client, 40001).syn(), RETRY),
         (ms(1010), call.syn_ack(), ACCEPT),
         (ms(1020), call.ack(), ACCEPT),
-        (ms(1030), Call(client, 40002, service=443).syn(), ACCEPT),
+        (ms(1030), Call(client, 40002, server_port=443).syn(), ACCEPT),
     )
 
 
@@ -71,8 +71,8 @@ def test_a_flood_that_repeats_itself_is_capped_and_a_third_try_outlasts_it(mode)
     gateway.offer(flood)
     assert gateway.send(client.syn()) == RETRY
     gateway.wait(1)
-    assert gateway.offer(flood[16:]) == {ACCEPT: 8, NO_ROOM: 476}
-    assert gateway.send(client.syn()) == NO_ROOM
+    assert gateway.offer(flood[16:]) == {ACCEPT: 8, OVER_QUOTA: 476}
+    assert gateway.send(client.syn()) == OVER_QUOTA
     gateway.wait(1)
     gateway.connect(client)
 
