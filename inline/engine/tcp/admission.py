@@ -27,7 +27,6 @@ class Admission:
         self.syn_cache = SynCache(policy.syn_retry_table_size)
         self.known_good = KnownGood(policy, context.journal)
         self.connection_rate = ConnectionRate(context, policy)
-        self.passed_as: i64 = DIRECT  # how the last SYN was admitted
         self._ipvs = ipvs
         self._journal = context.journal
         self._is_live = context.live
@@ -35,29 +34,30 @@ class Admission:
     def apply(self, policy: Policy) -> None:
         self.policy = self.known_good.policy = self.connection_rate.policy = policy
 
-    def judge(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
+    def judge(self, segment: Segment, sequence: i64, now: i64) -> tuple[Outcome, i64]:
+        """The verdict, and where the handshake stands if the SYN is admitted."""
         policy, service = self.policy, segment.service
-        self.passed_as = DIRECT
         if service.is_proxied and not self._is_live:
-            return self._proxy(segment, sequence, now)
+            return self._proxy(segment, sequence, now), DIRECT
         if policy.connections_per_second > 0:
             attempts = self.connection_rate.refuse(segment.client, now)
             if attempts > 0:
-                return self._refuse_prefix(segment, attempts, now)
+                return self._refuse_prefix(segment, attempts, now), DIRECT
         # A SYN that is queued is bound for the server, so `syn_retry` also covers for a proxy not yet on.
         must_repeat = policy.syn_retry == ALWAYS or (service.is_alert and policy.defends)
         drop_rate = self._ipvs.rate
         is_trusted = (must_repeat or drop_rate > 0) and self.known_good.spend(segment.client_key, now)
+        handshake: i64 = DIRECT
         if must_repeat and is_trusted:
-            self._strike_off(segment, sequence, now)
+            self.strike_off(segment, sequence, now)
         elif must_repeat:
-            outcome = self._ask_for_repeat(segment, sequence, now)
+            outcome, handshake = self._ask_for_repeat(segment, sequence, now)
             if outcome is not ACCEPTED:
-                return outcome
-        is_vouched_for = is_trusted or self.passed_as != DIRECT
+                return outcome, handshake
+        is_vouched_for = is_trusted or handshake != DIRECT
         if drop_rate > 0 and (policy.drop_packet == ALWAYS or not is_vouched_for):
-            return self._drop_one_in_n(segment, now)
-        return ACCEPTED
+            return self._drop_one_in_n(segment, now), handshake
+        return ACCEPTED, handshake
 
     def refuse(self, segment: Segment, reason: Reason, rate: i64, limit: i64, now: i64) -> Outcome:
         outcome, client = self.policy.outcome(reason), segment.client
@@ -67,32 +67,33 @@ class Admission:
         )
         return outcome
 
-    def _ask_for_repeat(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        syn_cache, service, limit = self.syn_cache, segment.service, self.policy.max_half_open
-        syn_cache.look(segment.syn_key(sequence), now)
+    def _ask_for_repeat(self, segment: Segment, sequence: i64, now: i64) -> tuple[Outcome, i64]:
+        service, key = segment.service, segment.syn_key(sequence)
+        count, seen_at = self.syn_cache.look(key, now)
         tries: i64 = 1
-        if syn_cache.count > 0 and now - syn_cache.seen_at >= SOONEST_REPEAT:
-            tries = syn_cache.count + 1
-            service.refused.take(syn_cache.seen_at)
-        self.passed_as = service.quota_for_repeat(tries, limit) if tries > 1 else OVER_QUOTA
+        if count > 0 and now - seen_at >= SOONEST_REPEAT:
+            tries = count + 1
+            service.refused.take(seen_at)
+        handshake = service.quota_for_repeat(tries, self.policy.max_half_open) if tries > 1 else OVER_QUOTA
         if self._journal.explaining:
-            self._explain_repeat(segment, tries, now)
-        syn_cache.note(tries, now)
-        if self.passed_as != OVER_QUOTA:
-            return ACCEPTED
+            self._explain_repeat(segment, tries, handshake, now - seen_at if count else -1)
+        self.syn_cache.note(key, tries, now, now)
+        if handshake != OVER_QUOTA:
+            return ACCEPTED, handshake
         service.refused.add(1)
-        return self.refuse(segment, reasons.SYN_RETRY if tries == 1 else reasons.HALF_OPEN, 0, 0, now)
+        reason = reasons.SYN_RETRY if tries == 1 else reasons.HALF_OPEN
+        return self.refuse(segment, reason, 0, 0, now), handshake
 
-    def _strike_off(self, segment: Segment, sequence: i64, now: i64) -> None:
+    def strike_off(self, segment: Segment, sequence: i64, now: i64) -> None:
         """The source may have been a stranger when it first sent this SYN."""
-        self.syn_cache.look(segment.syn_key(sequence), now)
-        if self.syn_cache.count > 0:
-            segment.service.refused.take(self.syn_cache.seen_at)
+        count, seen_at = self.syn_cache.look(segment.syn_key(sequence), now)
+        if count > 0:
+            segment.service.refused.take(seen_at)
 
-    def _explain_repeat(self, segment: Segment, tries: i64, now: i64) -> None:
+    def _explain_repeat(self, segment: Segment, tries: i64, handshake: i64, waited: i64) -> None:
         service, limit = segment.service, self.policy.max_half_open
-        gap = f"{(now - self.syn_cache.seen_at) / SECOND:.1f} s"
-        if self.syn_cache.count == 0:
+        gap = f"{waited / SECOND:.1f} s"
+        if waited < 0:
             self._journal.trace("syn_retry is on, and this SYN has not been seen lately: it must be repeated")
         elif tries == 1:
             self._journal.trace(
@@ -100,10 +101,10 @@ class Admission:
             )
         else:
             self._journal.trace(f"syn_retry saw this SYN {gap} ago; this is try {tries}")
-            quota = service.persisted if tries > 2 and self.passed_as != RETRIED else service.retried
+            quota = service.persisted if tries > 2 and handshake != RETRIED else service.retried
             self._journal.trace(
-                f"{quota.half_open.total} such repeats are still half-open, and the cap is {quota.size(limit)}:"
-                f" it is {'refused' if self.passed_as == OVER_QUOTA else 'admitted'}"
+                f"{quota.half_open.total} such repeats are still half-open, and the cap is"
+                f" {quota.size(limit)}: it is {'refused' if handshake == OVER_QUOTA else 'admitted'}"
             )
 
     def _drop_one_in_n(self, segment: Segment, now: i64) -> Outcome:
@@ -139,8 +140,7 @@ class Admission:
         return outcome
 
     def _proxy(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        self.syn_cache.look(segment.syn_key(sequence), now)
-        self.syn_cache.note(1, now)
+        self.syn_cache.note(segment.syn_key(sequence), 1, now, now)
         segment.service.refused.add(1)
         if self._journal.explaining:
             self._journal.trace("syn_proxy is on: the kernel would answer, and connect a real client at once")

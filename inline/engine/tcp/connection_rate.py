@@ -4,6 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine import gcra
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table, column
 from inline.engine.tcp.policy import Policy
@@ -23,7 +24,7 @@ class ConnectionRate:
         self.table = Table(MAX_PREFIXES)
         self.evictions: i64 = 0
         self._context = context
-        self._clear_at = column(MAX_PREFIXES)  # when the prefix will owe nothing
+        self._booked_until = column(MAX_PREFIXES)
         self._second = column(MAX_PREFIXES)
         self._attempts = column(MAX_PREFIXES)  # in that second
 
@@ -40,13 +41,13 @@ class ConnectionRate:
         key = self.key_of(client)
         slot = self.table.find(key)
         if slot == ABSENT:
-            self.evictions += self.table.is_full() and self._clear_at[self.table.oldest()] > now
+            self.evictions += self.table.is_full() and self._booked_until[self.table.oldest()] > now
             slot = self.table.insert(key)
-            self._clear_at[slot] = self._attempts[slot] = 0
+            self._booked_until[slot] = self._attempts[slot] = 0
         if limit > 0:
-            cost = SECOND // limit
-            deepest = now + self.policy.connection_burst * cost + MAX_DEBT
-            self._clear_at[slot] = min(max(self._clear_at[slot], now) + cost, deepest)
+            gap = SECOND // limit
+            deepest = now + self.policy.connection_burst * gap + MAX_DEBT
+            self._booked_until[slot] = min(gcra.book(self._booked_until[slot], gap, now), deepest)
         rate = self._count(slot, now)
         if meter is not None:
             meter.measure(CONNECTION_RATE, key, client, b"", rate, limit, now)
@@ -54,8 +55,8 @@ class ConnectionRate:
     def refuse(self, client: Address, now: i64) -> i64:
         """0 if the prefix may connect; otherwise how many times it has tried in this second."""
         slot = self.table.find(self.key_of(client))
-        cost = SECOND // self.policy.connections_per_second
-        if slot == ABSENT or self._clear_at[slot] + cost - now <= self.policy.connection_burst * cost:
+        gap = SECOND // self.policy.connections_per_second
+        if slot == ABSENT or gcra.conforms(self._booked_until[slot], gap, self.policy.connection_burst, now):
             return 0
         return self._count(slot, now)
 

@@ -12,8 +12,7 @@ from inline.engine.events import Action, Event, PeerUpdate, SetUpdate
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT, Table
 from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Policy
-from inline.engine.tcp.service import LATE, LONG_AGO, OVERDUE, Service
-from inline.engine.tcp.sliding_counter import BUCKET_BITS
+from inline.engine.tcp.service import BUCKET_BITS, LATE, LONG_AGO, OVERDUE, Service
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, prefix_text
 from inline.wire.hashing import mix, mix_address

@@ -7,6 +7,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine import gcra
 from inline.engine.table import ABSENT, Table, column
 from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
 from inline.units import SECOND
@@ -36,7 +37,7 @@ class KernelModel:
         self._client_next = column(size)
         self._server_next = column(size)
         self._sent_invalid = column(size)
-        self._adoptions_clear_at: i64 = 0
+        self._adoptions_booked_until: i64 = 0
 
     def is_stray(self, packet: Packet, key: u64, now: i64) -> bool:
         """For a client's packet, while strays are being dropped."""
@@ -107,8 +108,8 @@ class KernelModel:
         self._table.touch(slot, ASSURED if phase == OPEN and not flags & (FIN | RST) else UNSURE)
 
     def _may_adopt(self, now: i64) -> bool:
-        clear_at = max(self._adoptions_clear_at, now) + SECOND // ADOPTIONS_PER_SECOND
-        if clear_at - now > SECOND:
+        gap = SECOND // ADOPTIONS_PER_SECOND
+        if not gcra.conforms(self._adoptions_booked_until, gap, ADOPTIONS_PER_SECOND, now):
             return False
-        self._adoptions_clear_at = clear_at
+        self._adoptions_booked_until = gcra.book(self._adoptions_booked_until, gap, now)
         return True

@@ -4,6 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine import gcra
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.engine.journal import Journal
 from inline.engine.table import ABSENT, Table, column
@@ -32,7 +33,7 @@ class KnownGood:
         self._journal = journal
         self._proven = column(size)
         self._announced = column(size)
-        self._clear_at = column(size)  # when the source will owe nothing
+        self._booked_until = column(size)
         self._updates_left: i64 = UPDATES_PER_TICK
 
     def learn(self, segment: Segment, now: i64) -> None:
@@ -40,10 +41,10 @@ class KnownGood:
         if slot == ABSENT:
             self.evictions += self.table.is_full()
             slot = self.table.insert(segment.client_key)
-            self._clear_at[slot] = self._announced[slot] = LONG_AGO
+            self._booked_until[slot] = self._announced[slot] = LONG_AGO
         else:
             self.table.touch(slot)
-            self._clear_at[slot] -= COST
+            self._booked_until[slot] -= COST
         self._proven[slot] = now
         if self._updates_left > 0 and now - self._announced[slot] >= UPDATE_INTERVAL:
             self._updates_left -= 1
@@ -57,10 +58,9 @@ class KnownGood:
         slot = self.table.find(key)
         if slot == ABSENT or self._has_expired(slot, now):
             return False
-        clear_at = max(self._clear_at[slot], now) + COST
-        can_pay = clear_at - now <= self.policy.known_good_budget * COST
+        can_pay = gcra.conforms(self._booked_until[slot], COST, self.policy.known_good_budget, now)
         if can_pay:
-            self._clear_at[slot] = clear_at
+            self._booked_until[slot] = gcra.book(self._booked_until[slot], COST, now)
         if self._journal.explaining:
             self._journal.trace(
                 f"the source proved a handshake {(now - self._proven[slot]) // SECOND} s ago, and"

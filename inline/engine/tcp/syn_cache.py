@@ -18,44 +18,42 @@ LIFETIME: Final = 13 * SECOND // 2
 
 @final
 class SynCache:
-    """Call `look`, read `count` and `seen_at`, and then `note` or `forget` what was looked for."""
-
     def __init__(self, size: i64) -> None:
         buckets = 1 << max(int(size) // WAYS - 1, 0).bit_length()
-        self.count: i64 = 0
-        self.seen_at: i64 = 0
         self._cells = column(buckets * WAYS)
         self._mask = u64(buckets - 1)
         self._prefetched: i64 = 0
-        self._at: i64 = 0
-        self._fingerprint: i64 = 0
 
     def prefetch(self, key: u64) -> None:
         """Cache misses are most of a SYN's cost. Started early, this one overlaps the other tables'."""
         self._prefetched = self._cells[i64(key & self._mask) * WAYS]
 
-    def look(self, key: u64, now: i64) -> None:
-        cells = self._cells
+    def look(self, key: u64, now: i64) -> tuple[i64, i64]:
+        """The count and the time that were noted for the key. The count is 0 if it is not remembered."""
         first = i64(key & self._mask) * WAYS
-        fingerprint = i64(key >> 33)
-        clock = now >> UNIT_BITS
-        self._fingerprint = fingerprint
-        self.count = 0
+        for at in range(first, first + WAYS):
+            cell = self._cells[at]
+            if cell >> 32 == i64(key >> 33):
+                seen_at = ((now >> UNIT_BITS) - _age(cell, now)) << UNIT_BITS
+                return (cell & MAX_COUNT if now - seen_at <= LIFETIME else 0), seen_at
+        return 0, 0
+
+    def note(self, key: u64, count: i64, when: i64, now: i64) -> None:
+        """A count of 0 forgets the key."""
+        first, fingerprint = i64(key & self._mask) * WAYS, i64(key >> 33)
+        chosen = first
         greatest: i64 = -1
         for at in range(first, first + WAYS):
-            cell = cells[at]
-            age = (clock - (cell >> 4)) & TIMES if cell else TIMES
+            cell = self._cells[at]
             if cell >> 32 == fingerprint:
-                self._at = at
-                self.seen_at = (clock - age) << UNIT_BITS
-                self.count = cell & MAX_COUNT if now - self.seen_at <= LIFETIME else 0
-                return
+                chosen = at
+                break
+            age = _age(cell, now) if cell else TIMES
             if age > greatest:
-                self._at, greatest = at, age
-
-    def note(self, count: i64, when: i64) -> None:
+                chosen, greatest = at, age
         time = (when >> UNIT_BITS) & TIMES
-        self._cells[self._at] = self._fingerprint << 32 | time << 4 | min(count, MAX_COUNT)
+        self._cells[chosen] = fingerprint << 32 | time << 4 | min(count, MAX_COUNT) if count else 0
 
-    def forget(self) -> None:
-        self._cells[self._at] = 0
+
+def _age(cell: i64, now: i64) -> i64:
+    return ((now >> UNIT_BITS) - (cell >> 4)) & TIMES

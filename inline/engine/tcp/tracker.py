@@ -85,14 +85,14 @@ class Tracker:
             table.packets[slot] += 1
             self._step(slot, self._side(service, slot, now) + ON_SYN, now)
             return ACCEPTED
-        outcome = self.admission.judge(segment, packet.sequence, now)
+        outcome, handshake = self.admission.judge(segment, packet.sequence, now)
         if outcome is not ACCEPTED:
             return outcome
         if slot != ABSENT and self._is_proven_and_open(slot):
             # Anyone can send a SYN. If the server answers it, the old connection is really gone.
             self._journal.trace("the connection is established, so its entry waits for the server's answer")
         else:
-            self._open(packet, segment, now)
+            self._open(packet, segment, handshake, now)
         return ACCEPTED
 
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:
@@ -110,11 +110,11 @@ class Tracker:
             and self.connections.handshake[slot] == SETTLED
         )
 
-    def _open(self, packet: Packet, segment: Segment, now: i64) -> None:
+    def _open(self, packet: Packet, segment: Segment, handshake: i64, now: i64) -> None:
         table, service = self.connections, segment.service
         slot = table.open(segment.key, now)
         table.first[slot], table.client_next[slot] = packet.sequence, end_of(packet)
-        table.handshake[slot] = self.admission.passed_as
+        table.handshake[slot] = handshake
         service.counter_of(table.handshake[slot]).add(1)
         self.opened += 1
         self._step(slot, self._side(service, slot, now) + ON_SYN, now)
@@ -178,32 +178,29 @@ class Tracker:
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
         if packet.flags & (SYN | RST):
             self.detector.count_stray(segment.service, now)
-        elif packet.flags & ACK and self._finishes_untracked(packet, segment, now):
-            slot = self.connections.open(segment.key, now)
-            self.connections.client_next[slot] = end_of(packet)
-            self.connections.server_next[slot] = packet.acknowledgement
-            self._step(slot, IN + ON_ACK, now)
-            return
+        elif packet.flags & ACK:
+            # A SYN reaches the server without an entry by proxy, fail-open or report-only, or in a recording.
+            answer, began = self.admission.syn_cache.look(segment.answer_key(packet.acknowledgement), now)
+            if answer > 0:
+                self._prove_untracked(packet, segment, answer, began, now)
+                return
+            if segment.service.is_one_way and (self.policy.only_reports or not self._is_live):
+                self.admission.strike_off(segment, after(packet.sequence, -1), now)
         self._journal.trace("the connection has no entry, and needs none to pass")
 
-    def _finishes_untracked(self, packet: Packet, segment: Segment, now: i64) -> bool:
-        """A SYN reaches the server without an entry by proxy, fail-open or report-only, or in a recording."""
-        syn_cache, service = self.admission.syn_cache, segment.service
-        syn_cache.look(segment.answer_key(packet.acknowledgement), now)
-        if syn_cache.count == 0:
-            if service.is_one_way and (self.policy.only_reports or not self._is_live):
-                syn_cache.look(segment.syn_key(after(packet.sequence, -1)), now)
-                if syn_cache.count > 0:
-                    service.refused.take(syn_cache.seen_at)
-            return False
-        syn_cache.forget()
-        if syn_cache.count == REFUSED:
-            service.refused.take(syn_cache.seen_at)
+    def _prove_untracked(self, packet: Packet, segment: Segment, answer: i64, began: i64, now: i64) -> None:
+        service = segment.service
+        self.admission.syn_cache.note(segment.answer_key(packet.acknowledgement), 0, now, now)
+        if answer == REFUSED:
+            service.refused.take(began)
             self.admission.connection_rate.charge(segment.client, now)
         if service.is_sampled:
             service.refused.add(-1)
         self._count_proof(segment, now)
-        return True
+        slot = self.connections.open(segment.key, now)
+        self.connections.client_next[slot] = end_of(packet)
+        self.connections.server_next[slot] = packet.acknowledgement
+        self._step(slot, IN + ON_ACK, now)
 
     def _server_answer(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table = self.connections
@@ -232,10 +229,9 @@ class Tracker:
 
     def _expect_untracked(self, packet: Packet, segment: Segment, now: i64) -> None:
         syn_cache = self.admission.syn_cache
-        syn_cache.look(segment.syn_key(after(packet.acknowledgement, -1)), now)
-        was_refused, began = syn_cache.count > 0, syn_cache.seen_at
-        syn_cache.look(segment.answer_key(end_of(packet)), now)
-        syn_cache.note(REFUSED if was_refused else NOT_JUDGED, began if was_refused else now)
+        refusals, began = syn_cache.look(segment.syn_key(after(packet.acknowledgement, -1)), now)
+        key = segment.answer_key(end_of(packet))
+        syn_cache.note(key, REFUSED if refusals else NOT_JUDGED, began if refusals else now, now)
         self._journal.trace(
             "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
         )
