@@ -1,6 +1,5 @@
 """Where the daemon is, for a command that must reach it even when the rules file is broken."""
 
-import re
 from pathlib import Path
 
 import tomli
@@ -10,8 +9,6 @@ from inline.rules import find_rules
 from inline.rules.gateway import GatewayRules
 from inline.rules.load import MAX_MIB
 from inline.text import read_text
-
-STATE_DIR_LINE = re.compile(r"""^[ \t]*(?:gateway\.)?state[-_]dir[ \t]*=[ \t]*(".*"|'.*')""", re.MULTILINE)
 
 
 def find_state_dir(given: Path | None) -> Path:
@@ -24,13 +21,10 @@ def find_state_dir(given: Path | None) -> Path:
 
 
 def _named_in(text: str) -> Path | None:
-    """Only this key is read, so a fault anywhere else in the file does not matter."""
-    line = STATE_DIR_LINE.search(text)
-    for candidate in (text, f"gateway.state_dir = {line[1]}" if line else ""):
-        try:
-            gateway = tomli.loads(candidate)["gateway"]
-            keys = {name: gateway[name] for name in ("state_dir", "state-dir") if name in gateway}
-            return GatewayRules.model_validate(keys).state_dir if keys else None
-        except (ValueError, KeyError, TypeError, RecursionError):
-            continue
-    return None
+    """Only this key is checked, so a wrong value anywhere else in the file does not matter."""
+    try:
+        gateway = tomli.loads(text)["gateway"]
+        keys = {name: gateway[name] for name in ("state_dir", "state-dir") if name in gateway}
+        return GatewayRules.model_validate(keys).state_dir if keys else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None

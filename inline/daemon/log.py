@@ -6,10 +6,11 @@ import os
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from inline.metrics import counter
+from inline.throttle import Throttle
 
 BURST_LINES = 200
 LINES_PER_SECOND = 1
@@ -21,41 +22,25 @@ PRIORITIES = {logging.INFO: "<6>", logging.WARNING: "<4>"}
 LINES_LEFT_OUT = counter("inline_log_lines_dropped_total", "Log lines left out to keep the log bounded.")
 
 
-@dataclass
-class _Ration:
-    lines: float
-    counted_at: float
-    refused: int = 0
-
-    def take(self, now: float) -> bool:
-        earned = max(0.0, now - self.counted_at) * LINES_PER_SECOND
-        self.lines, self.counted_at = min(BURST_LINES, self.lines + earned), now
-        if self.lines < 1:
-            return False
-        self.lines -= 1
-        return True
-
-
 class BoundedLog(logging.Handler):
-    """Each logger has its own ration, so that a flood of attacks cannot crowd out a worker's crash."""
+    """Each logger is throttled by itself, so that a flood of attacks cannot crowd out a worker's crash."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self.left_out = 0
         self._descriptor = descriptor
         self._to_journal = _is_journal(descriptor)
-        self._rations: dict[str, _Ration] = {}
+        self._throttle = Throttle(1 / LINES_PER_SECOND, BURST_LINES)
+        self._skipped: Counter[str] = Counter()
         self._lines: queue.Queue[str | None] = queue.Queue(BACKLOG_LINES)
         self._writer = threading.Thread(target=self._write_lines, name="log", daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        ration = self._rations.setdefault(record.name, _Ration(BURST_LINES, record.created))
-        if ration.take(record.created) and not self._lines.full():
-            self._lines.put_nowait(self._line(record, ration.refused))
-            ration.refused = 0
+        if self._throttle.allows(record.name, record.created) and not self._lines.full():
+            self._lines.put_nowait(self._line(record, self._skipped.pop(record.name, 0)))
         else:
-            ration.refused += 1
+            self._skipped[record.name] += 1
             self.left_out += 1
 
     def finish(self, patience: float = 1) -> None:

@@ -1,4 +1,8 @@
-"""The Prometheus endpoint."""
+"""The Prometheus endpoint.
+
+prometheus-client writes the text, but its HTTP server is not used. That starts a thread for each
+connection and sets no timeout, so idle connections could take all the daemon's threads and descriptors.
+"""
 
 import asyncio
 import contextlib
@@ -25,11 +29,11 @@ Family = CounterMetricFamily | GaugeMetricFamily
 
 class _Snapshot(Collector):
     def __init__(self, samples: Iterable[MetricSample]) -> None:
-        self._readings = samples
+        self._samples = samples
 
     def collect(self) -> Iterator[Family]:
         families: dict[str, Family] = {}
-        for name, labels, value in sorted(self._readings):
+        for name, labels, value in sorted(self._samples):
             if name not in families:
                 metric = METRICS[name]
                 family = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily

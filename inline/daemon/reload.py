@@ -1,4 +1,17 @@
-"""Which rules are in force: reloading, and undoing what nobody confirmed."""
+"""Which rules are in force: reloading, and undoing what nobody confirmed.
+
+A reload holds `Reloader.changing` throughout, and goes from what is likeliest to refuse to what cannot:
+
+1. The file is read and checked. A fault, or a change that needs a restart, ends it with nothing touched.
+2. The web layer takes the new rules. It may refuse over a port or a page.
+3. Workers are started for new queues, so that a queue is bound before any rule points at it.
+4. The new chains replace the old. Their counters start again, so they are read before and after.
+5. Workers left without a queue stop, and the others take the new rules and keep their tables.
+6. The decisions take the new static lists.
+
+If a step fails, steps 2 to 6 run again with the old rules. So they do when a trial (`--confirm`) runs out.
+`Supervisor._apply` holds the order of the layers, and `Dataplane.apply` that of steps 3 to 5.
+"""
 
 import asyncio
 import hashlib

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from inline import __version__
@@ -22,10 +22,10 @@ from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.privileges import Capability
 from inline.rules import Rules
+from inline.tasks import repeat
 from inline.web.service import WebService
 
 STOP_SECONDS = 10
-RETRY_SECONDS = 1
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +72,15 @@ class Supervisor:
             await self._start(started)
             if confirm:
                 self._reloader.start_trial(confirm, None)
-            chores = [asyncio.create_task(chore) for chore in self._chores()]
+            tasks = self._start_tasks()
             self._say_ready()
             await self._stopping.wait()
             self._notifier.stopping()
             # Held to the end, so that no reload or repair puts back what is being removed.
             await self._reloader.changing.acquire()
-            for chore in chores:
-                chore.cancel()
-            await asyncio.wait(chores)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
         log.info("stopped; the chains are removed")
         if self._parting_error:
             raise self._parting_error
@@ -111,24 +111,24 @@ class Supervisor:
         await self._dataplane.apply(rules)
         await self._decisions.apply(rules)
 
-    def _chores(self) -> list[Coroutine[Any, Any, None]]:
+    def _start_tasks(self) -> list[asyncio.Task[None]]:
         return [
-            _repeat(0, self._dataplane.set_updates.apply),
-            _repeat(0, self._reload_on_hangup),
-            _repeat(0.1, self._end_overdue_trial),
-            _repeat(0.5, self._dataplane.set_updates.charge_offloads),
-            _repeat(0.5, self._show_life),
-            _repeat(1, self._status.poll_metrics),
-            _repeat(1, self._dataplane.pool.keep_a_spare),
-            _repeat(1, self._control.keep_open),
-            _repeat(1, self._check_chains),
-            _repeat(2, self._dataplane.count),
+            repeat(self._dataplane.set_updates.apply, 0),
+            repeat(self._reload_on_hangup, 0),
+            repeat(self._end_overdue_trial, 0.1),
+            repeat(self._dataplane.set_updates.charge_offloads, 0.5),
+            repeat(self._show_life, 0.5),
+            repeat(self._status.poll_metrics, 1),
+            repeat(self._dataplane.pool.keep_a_spare, 1),
+            repeat(self._control.keep_open, 1),
+            repeat(self._check_chains, 1),
+            repeat(self._dataplane.count, 2),
         ]
 
     async def _reload_on_hangup(self) -> None:
         await self._hung_up.wait()
         self._hung_up.clear()
-        with contextlib.suppress(InlineError):  # the rulebook has logged it
+        with contextlib.suppress(InlineError):  # the reloader has logged it
             await self._reloader.reload()
 
     async def _end_overdue_trial(self) -> None:
@@ -164,21 +164,6 @@ class Supervisor:
             *(__version__, self._status.mode().replace("_", " "), loaded.version, loaded.file, workers),
         )
         self._reloader.announce()
-
-
-async def _repeat(pause: float, chore: Callable[[], Awaitable[None]]) -> None:
-    """No chore's failure ends the daemon, or the chore. A lasting fault is logged once."""
-    last_fault = None
-    while True:
-        await asyncio.sleep(pause)
-        try:
-            await chore()
-            last_fault = None
-        except Exception as error:
-            if repr(error) != last_fault:
-                log.error("%s", error, exc_info=not isinstance(error, InlineError))
-            last_fault = repr(error)
-            await asyncio.sleep(RETRY_SECONDS)
 
 
 async def _without_fail(stop: Callable[[], Awaitable[None]]) -> None:

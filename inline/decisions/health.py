@@ -1,7 +1,12 @@
 """Whether a part that is tried again and again works, for the log, `status` and the metrics."""
 
+import logging
+
 from inline.errors import InlineError
-from inline.tasks import Complaints, log
+from inline.text import printable
+from inline.throttle import Throttle
+
+log = logging.getLogger(__name__)
 
 
 class Health:
@@ -9,7 +14,7 @@ class Health:
         self.failures = 0
         self.fault = ""  # why the last attempt failed
         self._subject = subject
-        self._complaints = Complaints(subject)
+        self._throttle = Throttle()
 
     def failed(self, error: InlineError) -> None:
         self.failures += 1
@@ -22,4 +27,5 @@ class Health:
         self.fault = ""
 
     def warn(self, kind: str, details: str) -> None:
-        self._complaints.add(kind, details)
+        if self._throttle.allows(kind):
+            log.warning("%s: %s", self._subject, printable(details, 400))

@@ -147,7 +147,7 @@ class DecisionService:
                 "connected": feed.connected,
                 "caught_up": feed.caught_up,
                 "unsent": feed.unsent,
-                "last_fault": feed.complaints.latest or None,
+                "last_fault": feed.last_fault,
             },
         }
 

@@ -1,6 +1,7 @@
 """Keeps the store in step with the table, in a thread, so that the event loop never waits for the disk."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +14,11 @@ from inline.decisions.model import Key
 from inline.decisions.record import Record
 from inline.decisions.store import Position, Store, StoreError, Transaction
 from inline.decisions.table import Changes, DecisionTable
-from inline.tasks import log
 
 T = TypeVar("T")
 MAX_UNDELETED = 100_000
+
+log = logging.getLogger(__name__)
 
 
 class StoreSync:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.text import printable
+from inline.throttle import Throttle
 from inline.web import messages
 from inline.web.clients import Client, client_at
 from inline.web.gate.admin import liftable
@@ -27,6 +28,7 @@ class Penalties:
         self._decisions = decisions
         self.earned: Counter[tuple[str, DecisionType]] = Counter()
         self.unlogged = 0
+        self._throttle = Throttle()
         self.ban_log_fault: str | None = None
         self.apply(setup)
 
@@ -81,7 +83,7 @@ class Penalties:
             self.ban_log_fault = None
         except OSError as error:
             fault = printable(f"{error.filename or self._http.ban_log}: {error.strerror}")
-            if fault != self.ban_log_fault:
+            if self._throttle.allows(fault):
                 log.warning("cannot write the ban log: %s", fault)
             self.ban_log_fault = fault
             self.unlogged += len(bans)

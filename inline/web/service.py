@@ -11,6 +11,7 @@ from inline.decisions.service import DecisionService
 from inline.errors import InlineError
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
 from inline.rules import Rules
+from inline.throttle import Throttle
 from inline.web import metrics
 from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
@@ -207,13 +208,13 @@ class _Layer:
 
     async def _feed_log(self) -> None:
         """The supervisor reads the log, because the web process may not, and parses none of it."""
-        problem = None
+        throttle = Throttle()
         while True:
             lines, child = b"", self.child
             async with self._reading:
                 if (follower := self._follower) and self._is_up:
                     lines = await asyncio.to_thread(follower.read, time.monotonic())
-            if follower and follower.problem != problem and (problem := follower.problem):
+            if follower and (problem := follower.problem) and throttle.allows(problem):
                 log.warning("cannot read the access log %s: %s; still trying", follower.path, problem)
             if child and lines:
                 await child.feed(lines)

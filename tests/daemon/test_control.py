@@ -7,7 +7,8 @@ import stat
 
 import pytest
 
-from inline.daemon.control_client import NotRunningError, ask
+from inline.daemon import locate
+from inline.daemon.control_client import Beacon, NotRunningError, ask
 from inline.daemon.control_server import ControlServer
 from inline.daemon.locate import find_state_dir
 from inline.daemon.metrics_server import MAX_CLIENTS, serving_metrics
@@ -81,13 +82,19 @@ def test_second_server_leaves_the_first_ones_socket_alone(tmp_path):
     "text",
     [
         '[gateway]\nstate_dir = "/srv/x"\nworkers = "many"',
-        "[gateway]\n  state-dir = '/srv/x'  # here\n[dns\n",
+        "[gateway]\n  state-dir = '/srv/x'  # here\n[dnss]\n",
         'gateway = { state_dir = "/srv/x" }',
     ],
 )
 def test_state_dir_is_found_in_a_broken_file(tmp_path, text):
     (tmp_path / "rules.toml").write_text(text)
     assert str(find_state_dir(tmp_path / "rules.toml")) == "/srv/x"
+
+
+def test_the_daemon_says_where_it_is_when_the_file_is_not_even_toml(tmp_path, monkeypatch):
+    (tmp_path / "rules.toml").write_text("[dns\n")
+    monkeypatch.setattr(locate, "find_beacon", lambda: Beacon(1, tmp_path / "state", tmp_path / "other.toml"))
+    assert find_state_dir(tmp_path / "rules.toml") == tmp_path / "state"
 
 
 def scrape(request, idle_clients=0):

@@ -5,6 +5,7 @@ message that comes twice changes nothing.
 """
 
 import asyncio
+import logging
 import socket
 import time
 from collections import Counter, OrderedDict
@@ -23,12 +24,16 @@ from inline.decisions.model import BASKERVILLE, Decision, Key
 from inline.decisions.record import Record
 from inline.decisions.table import Changes, DecisionTable
 from inline.rules.kafka import KafkaRules
-from inline.tasks import Complaints, repeat
+from inline.tasks import repeat
+from inline.text import printable
+from inline.throttle import Throttle
 
 STATUS_SECONDS = 19  # as Banjax sends it
 RESEND_SECONDS = 86400  # so that a decision outlives the topic's retention
 RETRY_SECONDS = 2
 MAX_REPORTS_WAITING = 10_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,13 +47,14 @@ class Feed:
     def __init__(self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None]) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
-        self.complaints = Complaints("kafka")
+        self.last_fault: str | None = None
         self.caught_up = False
+        self._throttle = Throttle()
         self._rules = rules
         self._table = table
         self._commit = commit
         self._commands = messages.CommandReader(rules)
-        self._producer, self._reader = connect(rules, self.name, self.complaints.add)
+        self._producer, self._reader = connect(rules, self.name, self._fault)
         self._thread = ThreadPoolExecutor(1, "kafka")
         self._outbox: OrderedDict[Key, None] = OrderedDict()
         # What we held at the start waits until the topic has been read, since most of it is there.
@@ -120,6 +126,11 @@ class Feed:
     def _ours(self) -> list[Key]:
         return [key for key, record in self._table.records.items() if self._is_ours(record)]
 
+    def _fault(self, kind: str, details: str) -> None:
+        self.last_fault = printable(details, 400)
+        if self._throttle.allows(kind):
+            log.warning("kafka: %s", self.last_fault)
+
     async def _receive(self) -> None:
         heard = await asyncio.get_running_loop().run_in_executor(self._thread, self._listen)
         self.outcomes += heard.outcomes
@@ -152,7 +163,7 @@ class Feed:
                     heard.records.append(Record.after(None, decision, at))
             except ValueError as error:
                 outcome = "invalid"
-                self.complaints.add(kind, f"skipped a message on {topic}: {error}")
+                self._fault(kind, f"skipped a message on {topic}: {error}")
             heard.outcomes[kind, outcome] += 1
         return heard
 
@@ -179,7 +190,7 @@ class Feed:
         except BufferError:
             return False
         except KafkaException as error:
-            self.complaints.add("send", f"cannot send to {topic}: {error.args[0].str()}")
+            self._fault("send", f"cannot send to {topic}: {error.args[0].str()}")
             return False
         self._in_flight["decision" if record else "report"] += 1
         return True
@@ -190,7 +201,7 @@ class Feed:
         self.outcomes[kind, "failed" if error else "sent"] += 1
         if error is None or error.code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
             return
-        self.complaints.add("send", f"cannot send to {message.topic()}: {error.str()}")
+        self._fault("send", f"cannot send to {message.topic()}: {error.str()}")
         if record and record.decision.key in self._table.records:
             self._outbox[record.decision.key] = None
             self._retry_at = time.monotonic() + RETRY_SECONDS

@@ -20,6 +20,7 @@ from inline.decisions.index import Ruling
 from inline.decisions.model import DecisionType
 from inline.rules.http import SiteChallenge
 from inline.rules.http_values import bare_host
+from inline.throttle import Throttle
 from inline.web.clients import client_at
 from inline.web.gate.answers import Answer, Reason, deny, failure, grant, text
 from inline.web.gate.challenge import Challenges
@@ -62,7 +63,7 @@ class Gate:
         self._sessions = Sessions(setup)
         self._challenges = Challenges(setup, state)
         self._logins = Logins(setup, state, self._sites)
-        self._logged: set[str] = set()
+        self._throttle = Throttle()
 
     def answer(self, sent: HttpRequest, now: float) -> Reply:
         if not sent.target.startswith(ROUTE):
@@ -85,7 +86,7 @@ class Gate:
             if self._sites.may_protect(host, target):
                 return self._failure(sent, problem)
             # A visitor can make either empty, so failing open would be a way round every denial.
-            self._log_once(problem)
+            self._log_fault(problem)
         method = headers.get("x-requested-method", sent.method)
         agent = headers.get("x-client-user-agent", "")
         cookies = read_cookies(headers.get("cookie", ""))
@@ -144,13 +145,12 @@ class Gate:
         return self._challenges.answer(request, may_block=may_block)
 
     def _failure(self, sent: HttpRequest, problem: str, error: Exception | None = None) -> Answer:
-        self._log_once(problem, error)
+        self._log_fault(problem, error)
         target = sent.headers.get("x-requested-path", "")
         return failure(problem, closed=self._sites.may_protect(_host(sent), target))
 
-    def _log_once(self, problem: str, error: Exception | None = None) -> None:
-        if problem not in self._logged:
-            self._logged.add(problem)
+    def _log_fault(self, problem: str, error: Exception | None = None) -> None:
+        if self._throttle.allows(problem):
             log.error("the gate could not fully judge a request: %s", problem, exc_info=error)
 
     def _counted(self, answer: Answer) -> Answer:
