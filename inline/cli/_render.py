@@ -30,8 +30,8 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
         "Packets": _packets(status),
         "Unjudged": _unjudged(status),
         "Reasons": [f"{reason} {count:,}" for reason, count in status["reasons"].items()],
-        "Attacks": _incidents(status["attacks"], now) or ["none"],
-        "Defences": _incidents(status["defences"], now),
+        "Attacks": _events(status["attacks"], now) or ["none"],
+        "Defences": _events(status["defences"], now),
         "Tables": _tables(status["tables"]),
         "Workers": map(_worker, status["workers"]),
         "Firewall": _firewall(status["firewall"]),
@@ -80,13 +80,13 @@ def _unjudged(status: Json) -> Iterator[str]:
     yield f"{status['unjudged']['passed']:,} passed, {status['unjudged']['dropped']:,} dropped{rate}"
 
 
-def _incidents(incidents: list[Json], now: float) -> list[str]:
+def _events(events: list[Json], now: float) -> list[str]:
     lines = [
         f"{each['kind']} on {each['target'] or 'the gateway'} for {duration(now - each['since'])}"
         + (f": {each['detail']}" if each["detail"] else "")
-        for each in incidents[:MAX_LISTED]
+        for each in events[:MAX_LISTED]
     ]
-    return lines + [f"and {len(incidents) - MAX_LISTED} more; see --json"] * (len(incidents) > MAX_LISTED)
+    return lines + [f"and {len(events) - MAX_LISTED} more; see --json"] * (len(events) > MAX_LISTED)
 
 
 def _tables(tables: Json) -> Iterator[str]:

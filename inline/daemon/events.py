@@ -31,7 +31,7 @@ class OpenEvents:
     def __init__(self) -> None:
         self._open: dict[tuple[str, str, str], tuple[Event, set[str]]] = {}
 
-    def hear(self, worker: str, event: Event) -> bool:
+    def receive(self, worker: str, event: Event) -> bool:
         """Whether the event is new for the gateway as a whole."""
         key = OPENED_BY.get(event.what, event.what), event.kind, event.target
         _, workers = self._open.get(key, (event, set()))
@@ -54,7 +54,7 @@ class OpenEvents:
             for event, workers in self._open.values()
             if worker in workers
         ]
-        return [event for event in endings if self.hear(worker, event)]
+        return [event for event in endings if self.receive(worker, event)]
 
     def attacks(self) -> list[Event]:
         return [event for event, _ in self._open.values() if event.what == "attack_started"]
@@ -65,7 +65,7 @@ class OpenEvents:
 
 class EventLog:
     def __init__(self, rules: Rules) -> None:
-        self.incidents = OpenEvents()
+        self.open = OpenEvents()
         self._rules = rules
         self._captures: set[asyncio.Task[None]] = set()
 
@@ -73,7 +73,7 @@ class EventLog:
         self._rules = rules
 
     def hear(self, slot: WorkerSlot, event: Event) -> None:
-        if not self.incidents.hear(slot.name, event):
+        if not self.open.receive(slot.name, event):
             return
         _log(event)
         has_room = len(self._captures) < MAX_CAPTURES_AT_ONCE
@@ -83,7 +83,7 @@ class EventLog:
             capture.add_done_callback(self._captures.discard)
 
     def forget(self, slot: WorkerSlot) -> None:
-        for event in self.incidents.forget(slot.name, time.monotonic_ns()):
+        for event in self.open.forget(slot.name, time.monotonic_ns()):
             _log(event)
 
     async def _capture(self, slot: WorkerSlot, event: Event) -> None:

@@ -46,13 +46,13 @@ class Status:
     def __init__(
         self,
         reloader: Reloader,
-        path: Dataplane,
+        dataplane: Dataplane,
         decisions: DecisionService,
         web: WebService,
         log: BoundedLog,
     ) -> None:
         self._reloader = reloader
-        self._dataplane = path
+        self._dataplane = dataplane
         self._decisions = decisions
         self._web = web
         self._log = log
@@ -76,7 +76,7 @@ class Status:
             *self._web.metrics(),
             *(REPORT_ONLY.sample(mode == "report_only", name) for name, mode in self._modes().items()),
             *self._memory(),
-            ATTACKS.sample(len(self._dataplane.events.incidents.attacks())),
+            ATTACKS.sample(len(self._dataplane.events.open.attacks())),
             LINES_LEFT_OUT.sample(self._log.left_out),
             BUILD_INFO.sample(1, __version__),
             START_TIME.sample(self._started),
@@ -86,7 +86,7 @@ class Status:
         samples = await self._fresh_metrics()
         heaviest, _ = await self._episodes("heaviest", since=time.monotonic_ns() - HEAVIEST_WITHIN_NS)
         reasons = totals(samples, VERDICT_COUNTS.name, "reason")
-        incidents = self._dataplane.events.incidents
+        events = self._dataplane.events.open
         return {
             "version": __version__,
             "pid": os.getpid(),
@@ -99,8 +99,8 @@ class Status:
             "verdicts": _verdicts(samples),
             "reasons": {reason: count for reason, count in reasons.items() if reason and count},
             "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
-            "attacks": [_event_json(event) for event in incidents.attacks()],
-            "defences": [_event_json(event) for event in incidents.defences()],
+            "attacks": [_event_json(event) for event in events.attacks()],
+            "defences": [_event_json(event) for event in events.defences()],
             "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
             "tables": _tables(samples),
             "workers": [slot.status() for slot in self._dataplane.pool.slots],

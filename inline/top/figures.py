@@ -12,7 +12,7 @@ from inline.wire.packet import ACK, NXDOMAIN, SYN, TCP, UDP, Packet
 Json = dict[str, Any]
 FATES = ("accept", "slip", "drop", "unjudged")
 RANKINGS = ("dns_clients", "tcp_clients", "names")
-HISTORY = 500  # readings, which is more than a terminal has columns
+HISTORY = 500  # updates, which is more than a terminal has columns
 RECENT_SAMPLES = 5
 LISTED = 50
 

@@ -16,7 +16,7 @@ BARS = " ▁▂▃▄▅▆▇█"
 PLAIN_BARS = " .:-=+*#@"  # for a terminal without Unicode
 TITLES = {"dns_clients": "DNS clients", "names": "Names", "tcp_clients": "SYNs from"}
 FIGURES_WIDTH = 38
-MAX_INCIDENTS = 4
+MAX_EVENTS = 4
 MAX_REASONS = 4
 
 
@@ -25,7 +25,7 @@ def frame(figures: Figures, width: int, height: int, now: float, unicode: bool =
     status = figures.status
     lines = [_heading(status), *_alarms(status), Text()]
     lines += [*_verdicts(figures, width, BARS if unicode else PLAIN_BARS), *_reasons(figures), Text()]
-    lines += [*_incidents(status, now), Text()]
+    lines += [*_events(status, now), Text()]
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis" if unicode else "crop"
     spare = max(1, height - len(lines) - 1)
@@ -80,20 +80,20 @@ def _reasons(figures: Figures) -> Iterator[Text]:
         yield Text(f"{label:10}{rate:>10}{counts[reason]:>16,}  {reason}", "dim")
 
 
-def _incidents(status: Json, now: float) -> Iterator[Text]:
+def _events(status: Json, now: float) -> Iterator[Text]:
     if not status["attacks"]:
         yield Text("No attack.", "dim")
-    for label, style, incidents in (
+    for label, style, events in (
         ("ATTACK", "red", status["attacks"]),
         ("DEFENCE", "cyan", status["defences"]),
     ):
-        shown = incidents if len(incidents) <= MAX_INCIDENTS else incidents[: MAX_INCIDENTS - 1]
+        shown = events if len(events) <= MAX_EVENTS else events[: MAX_EVENTS - 1]
         for each in shown:
             what = f"{each['kind']} on {each['target']} for {duration(now - each['since'])}"
             detail = (f"  {printable(each['detail'])}", "dim")
             yield Text.assemble((f"{label:8}", f"bold {style}"), printable(what), detail)
-        if len(shown) < len(incidents):
-            yield Text(f"{'':8}and {len(incidents) - len(shown)} more", "dim")
+        if len(shown) < len(events):
+            yield Text(f"{'':8}and {len(events) - len(shown)} more", "dim")
 
 
 def _limited(episodes: list[Json], unicode: bool) -> Table:

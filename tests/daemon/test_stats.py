@@ -1,4 +1,4 @@
-"""The supervisor's arithmetic: merged readings, unjudged packets, rates and incidents."""
+"""The supervisor's arithmetic: merged samples, unjudged packets, rates and events."""
 
 from random import Random
 
@@ -8,7 +8,7 @@ from inline.engine.events import Event
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
 
 
-def test_workers_readings_are_summed_or_the_highest_is_taken(monkeypatch):
+def test_workers_samples_are_summed_or_the_highest_is_taken(monkeypatch):
     mode = Metric("mode", "gauge", "", (), "max")
     monkeypatch.setitem(METRICS, mode.name, mode)
     metrics = WorkerMetrics()
@@ -80,23 +80,21 @@ ENDED = STARTED._replace(what="attack_ended")
 
 
 def test_attack_starts_with_the_first_worker_and_ends_with_the_last():
-    incidents = OpenEvents()
-    assert [incidents.hear(worker, STARTED) for worker in ("tcp-0", "tcp-1")] == [True, False]
-    assert not incidents.hear("tcp-0", ENDED)
-    assert incidents.attacks() == [STARTED]
-    assert incidents.hear("tcp-1", ENDED)
-    assert incidents.attacks() == []
+    events = OpenEvents()
+    assert [events.receive(worker, STARTED) for worker in ("tcp-0", "tcp-1")] == [True, False]
+    assert not events.receive("tcp-0", ENDED)
+    assert events.attacks() == [STARTED]
+    assert events.receive("tcp-1", ENDED)
+    assert events.attacks() == []
 
 
 def test_what_only_a_dead_worker_knew_ends_with_it():
-    incidents = OpenEvents()
-    incidents.hear("tcp-0", STARTED)
-    incidents.hear("tcp-1", STARTED)
-    incidents.hear("tcp-0", Event(2, "defence_on", "syn_retry", "", ""))
-    assert [(event.what, event.kind) for event in incidents.forget("tcp-0", 9)] == [
-        ("defence_off", "syn_retry")
-    ]
-    assert (incidents.attacks(), incidents.defences()) == ([STARTED], [])
+    events = OpenEvents()
+    events.receive("tcp-0", STARTED)
+    events.receive("tcp-1", STARTED)
+    events.receive("tcp-0", Event(2, "defence_on", "syn_retry", "", ""))
+    assert [(event.what, event.kind) for event in events.forget("tcp-0", 9)] == [("defence_off", "syn_retry")]
+    assert (events.attacks(), events.defences()) == ([STARTED], [])
 
 
 def test_longest_turn_is_remembered_for_half_a_minute_at_least():
