@@ -33,7 +33,7 @@ def repeat(
                     log.error("%s", error)
                 await asyncio.sleep(RETRY_SECONDS)
             except Exception as error:
-                if throttle.allows(type(error)):
+                if throttle.allows(type(error).__name__):
                     log.exception("a bug in %s", work.__qualname__)
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(rest)
