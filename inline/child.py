@@ -1,52 +1,353 @@
-"""Starting one of Inline's modules as a process of its own, and sending it commands."""
+"""Child processes: how the supervisor starts one, talks to it, notices that it has hung, and replaces it.
+
+The packet workers and the web process are all run this way. The supervisor holds a `Child`, the child
+holds a `Parent`, and a socket pair carries frames between them. Commands go down as pickles, because they
+are typed values that carry whole `Rules`. Everything that comes up is JSON of a bounded size: a child
+reads hostile bytes with few privileges, and must not be able to make the supervisor run code.
+
+A child sends a beat several times a second, with whatever it has to tell. One that falls silent is killed,
+which frees its queue or its ports, and `keep_running` starts another.
+"""
 
 import asyncio
+import contextlib
+import itertools
+import json
 import logging
 import os
 import pickle
+import signal
 import socket
 import struct
 import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from inline.errors import InlineError
 from inline.text import printable
 
-LENGTH = struct.Struct("!I")
+HEADER = struct.Struct("!BQI")  # kind, ticket, size of the body
+NO_TICKET = 0  # of a command that wants no answer, and of a beat
+READ_BYTES = 1 << 16
+MAX_OFFERED_COMMANDS = 256
+MAX_UNSENT_COMMANDS = 50_000
+CHECK_SECONDS = 0.1
+START_SECONDS = 60  # for the first command, while the child does its imports and is not yet watched
+# A child that keeps failing is restarted ever more slowly, until one has lasted this long.
+SETTLED_SECONDS = 5
+RESTART_DELAYS = (0, 0, 0, 0.5, 1, 2, 5)
+
+BeatT = TypeVar("BeatT")
+
+log = logging.getLogger(__name__)
 
 
-async def start_module(
-    module: str, link: socket.socket, stdin: int = asyncio.subprocess.DEVNULL
-) -> asyncio.subprocess.Process:
-    """Its one argument is the descriptor of `link`, which is closed here. Raises OSError."""
-    with link:
-        return await asyncio.create_subprocess_exec(
-            # -P: a root process must not import from whatever folder it was started in.
-            *(sys.executable, "-P", "-m", module, str(link.fileno())),
-            stdin=stdin,
-            stdout=asyncio.subprocess.DEVNULL,
-            stderr=asyncio.subprocess.PIPE,
-            pass_fds=[link.fileno()],
-            env=_environment(),
-            start_new_session=True,  # the terminal's signals are for the supervisor alone
-        )
+class Frame(IntEnum):
+    COMMAND = 0
+    BEAT = 1
+    PIECE = 2  # the first items of an answer that is a long list
+    ANSWER = 3
+    REFUSAL = 4
+
+    def pack(self, ticket: int, body: bytes) -> bytes:
+        return HEADER.pack(self, ticket, len(body)) + body
 
 
-async def relay_errors(process: asyncio.subprocess.Process, log: logging.Logger, name: str) -> None:
-    """Copy its standard error to the log, until it ends."""
-    assert process.stderr is not None
-    while chunk := await process.stderr.read(4096):
-        for line in chunk.decode(errors="replace").splitlines():
-            log.error("%s %d: %s", name, process.pid, printable(line, 400))
-        await asyncio.sleep(0)
+class ChildGoneError(InlineError):
+    """The child ended, or took too long, before it answered."""
 
 
-def frame_command(command: tuple[object, ...]) -> bytes:
-    body = pickle.dumps(command)
-    return LENGTH.pack(len(body)) + body
+@dataclass(frozen=True)
+class Role(Generic[BeatT]):
+    """One kind of child, and how far it is trusted."""
+
+    name: str
+    module: str  # run with one argument, the descriptor of its socket
+    parse_beat: Callable[[bytes], BeatT]  # raises ValueError
+    hung_seconds: float
+    max_bytes: int  # of one beat, or of all the pieces of one answer
+    rest_seconds: float = 0  # after each frame, so that it gets only so much of the supervisor's time
 
 
-def ending_of(code: int) -> str:
-    return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+@dataclass
+class _Question:
+    answer: asyncio.Future[Any]
+    pieces: list[Any] = field(default_factory=list)
+    size: int = 0
+
+
+class Child(Generic[BeatT]):
+    """The supervisor's end."""
+
+    def __init__(
+        self,
+        role: Role[BeatT],
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self.pid = process.pid
+        self.on_beat: Callable[[BeatT], Awaitable[None]] | None = None
+        self._role = role
+        self._process = process
+        self._writer = writer
+        self._unsent: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
+        self._tickets = itertools.count(NO_TICKET + 1)
+        self._questions: dict[int, _Question] = {}
+        self._fault = ""
+        self._silent_checks = 0
+        self._is_handling_beat = False
+        self._receiving = asyncio.create_task(self._receive(reader))
+        self._receiving.add_done_callback(self._fail_questions)
+        self._sending = asyncio.create_task(self._send_unsent())
+        self._relaying = asyncio.create_task(self._relay_errors())
+
+    @classmethod
+    async def spawn(cls, role: Role[BeatT]) -> Self:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    # -P: a root process must not import from whatever folder it was started in.
+                    *(sys.executable, "-P", "-m", role.module, str(theirs.fileno())),
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.DEVNULL,
+                    stderr=asyncio.subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    env=_environment(),
+                    start_new_session=True,  # the terminal's signals are for the supervisor alone
+                )
+        except OSError as error:
+            raise InlineError(f"cannot start the {role.name}: {error.strerror}") from None
+        return cls(role, process, *await asyncio.open_connection(sock=ours))
+
+    @property
+    def is_gone(self) -> bool:
+        return self._receiving.done()
+
+    def send(self, command: object, ticket: int = NO_TICKET) -> None:
+        """A child that cannot keep up with these is given up, because it would be out of date."""
+        if self._unsent.qsize() < MAX_UNSENT_COMMANDS:
+            self._unsent.put_nowait((ticket, command))
+        else:
+            self._fault = "stopped taking commands"
+            self._receiving.cancel()
+
+    def offer(self, command: object) -> None:
+        """Send a command that can be spared: it is left out if the child is behind."""
+        if self._unsent.qsize() < MAX_OFFERED_COMMANDS:
+            self.send(command)
+
+    async def ask(self, command: object, within: float) -> Any:
+        """Raises InlineError with the child's refusal, or ChildGoneError."""
+        if self.is_gone:
+            raise ChildGoneError(f"the {self._role.name} has ended")
+        ticket = next(self._tickets)
+        question = self._questions[ticket] = _Question(asyncio.get_running_loop().create_future())
+        self.send(command, ticket)
+        try:
+            async with asyncio.timeout(within):
+                return await question.answer
+        except TimeoutError:
+            raise ChildGoneError(f"the {self._role.name} did not answer in {within:g} s") from None
+        finally:
+            del self._questions[ticket]
+
+    async def feed(self, chunk: bytes) -> None:
+        """Write to its standard input, and wait while it is behind."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(ConnectionError):
+            self._process.stdin.write(chunk)
+            await self._process.stdin.drain()
+
+    async def watch(self) -> None:
+        """Return when the child has gone, has broken the protocol, or has been silent for too long."""
+        # Counted in checks, not by the clock, so that a pause of the supervisor is not blamed on the child.
+        self._silent_checks = 0
+        while not self.is_gone:
+            if self._silent_checks * CHECK_SECONDS >= self._role.hung_seconds:
+                self._fault = f"was silent for {self._role.hung_seconds:g} s, and has been killed"
+                return
+            await asyncio.wait([self._receiving], timeout=CHECK_SECONDS)
+            self._silent_checks += not self._is_handling_beat
+
+    async def stop(self) -> None:
+        """Let the child finish what it holds, if it can do so promptly."""
+        self.signal(signal.SIGTERM)
+        await asyncio.wait([self._receiving], timeout=self._role.hung_seconds)
+        await self.reap()
+
+    async def reap(self) -> str:
+        """Kill the child. Once this returns, its queue or ports are free. The result says how it ended."""
+        self.signal(signal.SIGKILL)
+        self._writer.transport.abort()
+        self._sending.cancel()
+        self._receiving.cancel()
+        # Bounded, because a process that it forked could hold the pipes open for ever.
+        waits = [asyncio.create_task(self._process.wait()), self._relaying]
+        for late in (await asyncio.wait(waits, timeout=2))[1]:
+            late.cancel()
+        code = self._process.returncode or 0
+        return self._fault or (f"was ended by signal {-code}" if code < 0 else f"exited with status {code}")
+
+    def signal(self, number: signal.Signals) -> None:
+        # Not Process.send_signal, which may reap the child behind asyncio's back and lose its status.
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    async def _send_unsent(self) -> None:
+        """One at a time, so that pickling a long list of decisions never pauses the supervisor."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                ticket, command = await self._unsent.get()
+                self._writer.write(Frame.COMMAND.pack(ticket, pickle.dumps(command)))
+                await self._writer.drain()
+                await asyncio.sleep(0)
+
+    async def _receive(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                kind, ticket, size = HEADER.unpack(await reader.readexactly(HEADER.size))
+                if size > self._role.max_bytes:
+                    raise ValueError
+                body = await reader.readexactly(size)
+                self._silent_checks = 0
+                if kind == Frame.BEAT:
+                    await self._handle_beat(self._role.parse_beat(body))
+                else:
+                    self._settle(Frame(kind), ticket, body)
+                await asyncio.sleep(self._role.rest_seconds)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        except (ValueError, TypeError, RecursionError):
+            self._fault = "sent a message that breaks the protocol"
+
+    async def _handle_beat(self, beat: BeatT) -> None:
+        self._is_handling_beat = True  # a slow disk here is not the child's silence
+        try:
+            if self.on_beat:
+                await self.on_beat(beat)
+        except Exception:
+            log.exception("%s %d sent a message that could not be used", self._role.name, self.pid)
+            raise ValueError from None
+        finally:
+            self._is_handling_beat = False
+
+    def _settle(self, kind: Frame, ticket: int, body: bytes) -> None:
+        question = self._questions.get(ticket)
+        if question is None or question.answer.done():  # it came too late
+            return
+        question.size += len(body)
+        if question.size > self._role.max_bytes:
+            raise ValueError
+        value = json.loads(body)
+        if kind == Frame.REFUSAL:
+            question.answer.set_exception(InlineError(printable(str(value), 500)))
+        elif kind == Frame.PIECE:
+            question.pieces += value
+        else:
+            question.answer.set_result(question.pieces + value if question.pieces else value)
+
+    def _fail_questions(self, _: object) -> None:
+        ending = self._fault or "ended; the lines above may say why"
+        for question in self._questions.values():
+            if not question.answer.done():
+                question.answer.set_exception(ChildGoneError(f"the {self._role.name} {ending}"))
+
+    async def _relay_errors(self) -> None:
+        assert self._process.stderr is not None
+        while chunk := await self._process.stderr.read(4096):
+            for line in chunk.decode(errors="replace").splitlines():
+                log.error("%s %d: %s", self._role.name, self.pid, printable(line, 400))
+            await asyncio.sleep(0)
+
+
+async def keep_running(
+    child: Child[BeatT],
+    reap: Callable[[Child[BeatT]], Awaitable[None]],
+    replace: Callable[[], Awaitable[Child[BeatT]]],
+) -> NoReturn:
+    """Whenever the child ends or hangs, reap it, and try to replace it until that raises no InlineError."""
+    failures = 0
+    while True:
+        since = time.monotonic()
+        await child.watch()
+        failures = 0 if time.monotonic() - since > SETTLED_SECONDS else failures + 1
+        await reap(child)
+        while True:
+            await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS) - 1)])
+            try:
+                child = await replace()
+                break
+            except InlineError as error:
+                log.error("%s", error)
+                failures += 1
+
+
+class Parent:
+    """The child's end. Each method raises ConnectionError if the supervisor is gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def wait_for_command(self) -> tuple[int, Any]:
+        """The first command, with its ticket. This is the only method that blocks."""
+
+        def exactly(size: int) -> bytes:
+            if len(received := self._socket.recv(size, socket.MSG_WAITALL)) < size:
+                raise ConnectionResetError
+            return received
+
+        _, ticket, size = HEADER.unpack(exactly(HEADER.size))
+        return ticket, pickle.loads(exactly(size))
+
+    def receive(self) -> Iterator[tuple[int, Any]]:
+        """The commands that have arrived whole, with their tickets."""
+        with contextlib.suppress(BlockingIOError):
+            if not (received := self._socket.recv(READ_BYTES, socket.MSG_DONTWAIT)):
+                raise ConnectionResetError
+            self._incoming += received
+        while len(self._incoming) >= HEADER.size:
+            _, ticket, size = HEADER.unpack_from(self._incoming)
+            end = HEADER.size + size
+            if len(self._incoming) < end:
+                return
+            command = pickle.loads(self._incoming[HEADER.size : end])
+            del self._incoming[:end]
+            yield ticket, command
+
+    def beat(self, beat: object) -> None:
+        self._send(Frame.BEAT, NO_TICKET, beat)
+
+    def answer(self, ticket: int, value: object = None, more: bool = False) -> None:
+        """A long list can go up in pieces, all but the last with `more`."""
+        if ticket != NO_TICKET:
+            self._send(Frame.PIECE if more else Frame.ANSWER, ticket, value)
+
+    def refuse(self, ticket: int, reason: str) -> None:
+        self._send(Frame.REFUSAL, ticket, reason)
+
+    def flush(self) -> bool:
+        """Whether all has been sent. Until it has, the caller holds back whatever nobody asked for."""
+        if self._outgoing:
+            with contextlib.suppress(BlockingIOError):
+                del self._outgoing[: self._socket.send(self._outgoing, socket.MSG_DONTWAIT)]
+        return not self._outgoing
+
+    def _send(self, kind: Frame, ticket: int, value: object) -> None:
+        self._outgoing += kind.pack(ticket, json.dumps(value, separators=(",", ":")).encode())
+        self.flush()
 
 
 def _environment() -> dict[str, str]:

@@ -8,9 +8,8 @@ import time
 from inline.daemon.events import EventLog
 from inline.daemon.pool import WorkerPool
 from inline.daemon.set_updates import SetUpdates
+from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
-from inline.daemon.worker_socket import Message
-from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.kernel.firewall.install import Firewall, remove_firewall
 from inline.metrics import MetricSample, counter, gauge
@@ -29,7 +28,7 @@ class Dataplane:
     def __init__(self, rules: Rules, parser: str) -> None:
         self.set_updates = SetUpdates()
         self.events = EventLog(rules)
-        self.pool = WorkerPool(rules, parser, self._hear, self.events.forget)
+        self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
         self.repairs = 0
         self.is_intact = True
         self._rules = rules
@@ -44,7 +43,7 @@ class Dataplane:
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
         noted = self._firewall.notes if self._firewall else []
         async with self._counting:
-            # New chains count from zero, so the books are closed before and opened again after.
+            # New chains count from zero, so they are read before and again after.
             await self._count_unjudged()
             await asyncio.to_thread(firewall.install)
             self._firewall, self._rules = firewall, rules
@@ -106,7 +105,7 @@ class Dataplane:
                 if slot in before and slot.queue in sent:
                     slot.unjudged[fate] += slot.shortfall.growth(before[slot], sent[slot.queue], after)
 
-    def _hear(self, slot: WorkerSlot, beat: Message) -> None:
-        self.set_updates.receive(slot, beat["set_updates"])
-        for event in beat["events"]:
-            self.events.hear(slot, Event(*event))
+    def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
+        self.set_updates.receive(slot, beat.set_updates)
+        for event in beat.events:
+            self.events.hear(slot, event)

@@ -6,8 +6,9 @@ import contextlib
 import logging
 import time
 
+from inline.child import ChildGoneError
 from inline.daemon.evidence import Evidence
-from inline.daemon.worker_process import WorkerGoneError
+from inline.daemon.worker_messages import GetPackets
 from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Event
 from inline.errors import InlineError
@@ -91,8 +92,8 @@ class EventLog:
             return
         count, deadline = self._rules.evidence.packets, time.monotonic_ns() + SAMPLE_SECONDS * SECOND
         try:
-            with contextlib.suppress(WorkerGoneError):
-                rows = await slot.process.ask("sample", DELIVERY_SECONDS, count=count, deadline=deadline)
+            with contextlib.suppress(ChildGoneError):
+                rows = await slot.process.ask(GetPackets(count, deadline), DELIVERY_SECONDS)
                 sample = [(at, base64.b64decode(datagram), size) for at, datagram, size in rows]
                 if path := await asyncio.to_thread(Evidence(self._rules).save, event, sample):
                     log.info("saved a sample of the %s on %s in %s", event.kind, event.target, path)

@@ -3,9 +3,7 @@
 import base64
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol
-
-from inline.daemon.worker_socket import Message
+from typing import NamedTuple, Protocol
 
 # A large sample goes up in pieces, so that encoding it never pauses the loop for long.
 PIECE_PACKETS = 200
@@ -18,6 +16,12 @@ Sampled = tuple[int, bytes, int]  # wall time in ns, the IP datagram, its size o
 class Source(Protocol):
     def start_sample(self, count: int) -> None: ...
     def take_sample(self) -> list[Sampled]: ...
+
+
+class Piece(NamedTuple):
+    ticket: int
+    packets: list[tuple[int, str, int]]  # as sampled, with the datagram in base64
+    more: bool
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Sampler:
                 self.finished.append(request)
         self._source.start_sample(max((request.missing for request in self._open), default=0))
 
-    def next_piece(self) -> Message:
+    def next_piece(self) -> Piece:
         """Part of the answer to the oldest finished request."""
         request = self.finished[0]
         piece: list[tuple[int, str, int]] = []
@@ -65,4 +69,4 @@ class Sampler:
             size += len(datagram)
         if not request.packets:
             self.finished.popleft()
-        return {"ticket": request.ticket, "answer": piece, "more": bool(request.packets)}
+        return Piece(request.ticket, piece, bool(request.packets))

@@ -1,4 +1,4 @@
-"""Keeps a worker at every queue, and speaks to them all as one."""
+"""Keeps a worker at every queue, and sends commands to them all."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,30 @@ import functools
 import logging
 import secrets
 import signal
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
 from inline.daemon.stats import WorkerMetrics
-from inline.daemon.worker_process import HUNG_SECONDS, WorkerGoneError, WorkerProcess
+from inline.daemon.worker_messages import (
+    WORKER,
+    Apply,
+    Beat,
+    Command,
+    GetCounts,
+    ReceivePeerUpdates,
+    SetTracking,
+    Start,
+    WorkerProcess,
+)
 from inline.daemon.worker_slot import WorkerSlot
-from inline.daemon.worker_socket import Message
 from inline.errors import InlineError
 from inline.kernel.firewall.install import queue_numbers
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.metrics import MetricSample
 from inline.rules import Rules
 
-START_SECONDS = 60
 ANSWER_SECONDS = 0.5
-# A worker that keeps failing is restarted ever more slowly, until one has lasted this long.
-SETTLED_SECONDS = 5
-RESTART_DELAYS = (0, 0, 0, 0.5, 1, 2, 5)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +39,7 @@ class WorkerPool:
         self,
         rules: Rules,
         parser: str,
-        on_beat: Callable[[WorkerSlot, Message], None],
+        on_beat: Callable[[WorkerSlot, Beat], None],
         on_loss: Callable[[WorkerSlot], None],
     ) -> None:
         self.slots: list[WorkerSlot] = []
@@ -58,23 +63,23 @@ class WorkerPool:
             if queue not in bound
         ]
         results = await asyncio.gather(*(self._fill(slot, rules) for slot in slots), return_exceptions=True)
-        if faults := [result for result in results if result is not None]:
+        if faults := [result for result in results if isinstance(result, BaseException)]:
             await asyncio.gather(*map(self._release, slots))
             raise faults[0]
         self.slots += slots
         self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in slots}
 
     async def apply(self, rules: Rules) -> None:
-        """Give the workers new rules, and stop_slots those that the rules leave without work."""
+        """Give the workers new rules, and stop those that the rules leave without work."""
         needed = {queue for queues in queue_numbers(rules).values() for queue in queues}
         await self.stop_slots([slot for slot in self.slots if slot.queue not in needed])
         self._rules = rules
 
         async def hand_over(slot: WorkerSlot) -> None:
             # One that does not answer is replaced, and its successor starts with these rules.
-            with contextlib.suppress(WorkerGoneError):
+            with contextlib.suppress(ChildGoneError):
                 if slot.process:
-                    await slot.process.ask("apply", HUNG_SECONDS, rules=slot.share_of(rules))
+                    await slot.process.ask(Apply(slot.share_of(rules)), WORKER.hung_seconds)
 
         await asyncio.gather(*map(hand_over, self.slots))
 
@@ -82,7 +87,7 @@ class WorkerPool:
         self._dns_is_tracked = dns_is_tracked
         for slot in self.slots:
             if slot.process and slot.is_up:
-                slot.process.tell("tracking", dns_is_tracked=dns_is_tracked)
+                slot.process.send(SetTracking(dns_is_tracked))
 
     async def stop_slots(self, slots: list[WorkerSlot]) -> None:
         keepers = [self._keepers.pop(slot) for slot in slots]
@@ -93,7 +98,7 @@ class WorkerPool:
         await asyncio.gather(*map(self._release, slots))
         if not self.slots and (spare := self._spare):
             self._spare = None
-            await spare.kill()
+            await spare.reap()
 
     async def stop(self) -> None:
         await self.stop_slots(self.slots)
@@ -102,18 +107,16 @@ class WorkerPool:
         """A process that has done its imports takes over a queue in a fraction of the time."""
         if self.slots and (self._spare is None or self._spare.is_gone):
             if dead := self._spare:
-                await dead.kill()
-            self._spare = await WorkerProcess.spawn()
+                await dead.reap()
+            self._spare = await Child.spawn(WORKER)
 
-    async def ask_all(
-        self, name: str, within: float = ANSWER_SECONDS, **arguments: Any
-    ) -> dict[WorkerSlot, Any]:
+    async def ask_all(self, command: Command, within: float = ANSWER_SECONDS) -> dict[WorkerSlot, Any]:
         """The answers of those who gave one in time."""
         answers = {}
 
         async def ask(slot: WorkerSlot, process: WorkerProcess) -> None:
-            with contextlib.suppress(WorkerGoneError):
-                answers[slot] = await process.ask(name, within, **arguments)
+            with contextlib.suppress(ChildGoneError):
+                answers[slot] = await process.ask(command, within)
 
         await asyncio.gather(*(ask(slot, slot.process) for slot in self.slots if slot.process and slot.is_up))
         return answers
@@ -121,7 +124,7 @@ class WorkerPool:
     async def poll(self, *, with_metrics: bool) -> dict[WorkerSlot, int]:
         """How many packets each queue has taken in, for each one whose figure is certain just now."""
         taken = {slot: slot.taken(0) for slot in self.slots if slot.process is None}
-        for slot, report in (await self.ask_all("report", with_metrics=with_metrics)).items():
+        for slot, report in (await self.ask_all(GetCounts(with_metrics))).items():
             if slot.is_up:
                 taken[slot] = slot.taken(report["received"] + report["waiting"])
                 slot.received = max(slot.received, report["received"])
@@ -137,49 +140,44 @@ class WorkerPool:
             samples += slot.metrics(self._rules)
         return samples
 
-    async def _fill(self, slot: WorkerSlot, rules: Rules | None = None) -> None:
+    async def _fill(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
         spare, self._spare = self._spare, None
-        process = slot.process = spare if spare and not spare.is_gone else await WorkerProcess.spawn()
-        process.on_beat = functools.partial(self._hear_beat, slot, process)
+        process = slot.process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
+        process.on_beat = functools.partial(self._receive_beat, slot, process)
         process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
-        share = slot.share_of(rules or self._rules)
-        assignment = {"kind": slot.kind, "number": slot.queue, "seed": self._seed, "parser": self._parser}
+        start = Start(slot.kind, slot.queue, slot.share_of(rules), self._seed, self._parser)
         try:
-            await process.ask("start", START_SECONDS, rules=share, **assignment)
-        except WorkerGoneError as error:
+            await process.ask(start, START_SECONDS)
+        except ChildGoneError as error:
             raise InlineError(f"worker {slot.name} did not start: {error}") from None
         slot.is_up = True
         self.set_tracking(self._dns_is_tracked)
+        return process
 
     async def _keep(self, slot: WorkerSlot) -> None:
-        failures = 0
-        while True:
-            if slot.process and slot.is_up:
-                since = time.monotonic()
-                await slot.process.watch()
-                failures = 0 if time.monotonic() - since > SETTLED_SECONDS else failures + 1
-                await self._reap(slot, slot.process)
-            await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS) - 1)])
-            try:
-                await self._fill(slot)
-                log.info("worker %s is judging again", slot.name)
-            except InlineError as error:
-                log.error("worker %s could not be replaced: %s", slot.name, error)
-                failures += 1
-                await self._release(slot)
+        assert slot.process is not None
+        reap, replace = functools.partial(self._reap, slot), functools.partial(self._replace, slot)
+        await keep_running(slot.process, reap, replace)
+
+    async def _replace(self, slot: WorkerSlot) -> WorkerProcess:
+        try:
+            process = await self._fill(slot, self._rules)
+        except InlineError as error:
+            await self._release(slot)
+            raise InlineError(f"worker {slot.name} could not be replaced: {error}") from None
+        log.info("worker %s is judging again", slot.name)
+        return process
 
     async def _reap(self, slot: WorkerSlot, process: WorkerProcess) -> None:
-        cause = "crashed" if process.is_gone else "hung"
-        slot.restarts[cause] += 1
+        slot.restarts["crashed" if process.is_gone else "hung"] += 1
         slot.read_kernel(queue_counters().get(slot.queue))
         self._vacate(slot)
-        ending = await asyncio.shield(process.kill())
-        fault = f"was silent for {HUNG_SECONDS:g} s, and has been killed" if cause == "hung" else ending
-        log.error("worker %s (process %d) %s; starting another", slot.name, process.pid, fault)
+        ending = await asyncio.shield(process.reap())
+        log.error("worker %s (process %d) %s; starting another", slot.name, process.pid, ending)
 
     async def _release(self, slot: WorkerSlot) -> None:
         if process := slot.process:
-            await (process.stop() if slot.is_up else process.kill())
+            await (process.stop() if slot.is_up else process.reap())
         self._vacate(slot)
 
     def _vacate(self, slot: WorkerSlot) -> None:
@@ -187,14 +185,14 @@ class WorkerPool:
         self._metrics.retire(slot.name)
         self._on_loss(slot)
 
-    def _hear_beat(self, slot: WorkerSlot, process: WorkerProcess, beat: Message) -> None:
+    async def _receive_beat(self, slot: WorkerSlot, process: WorkerProcess, beat: Beat) -> None:
         if slot.process is not process:
             return
-        slot.received = beat["received"]
-        if beat["news"]:
+        slot.received = beat.received
+        if beat.peer_updates:
             for other in self.slots:
                 if other is not slot and other.process:
-                    other.process.tell("hear", news=beat["news"])
+                    other.process.offer(ReceivePeerUpdates(beat.peer_updates))
         self._on_beat(slot, beat)
 
 

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
+from inline.daemon.worker_messages import Charge
 from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Action, SetUpdate
 from inline.kernel.firewall.set_updates import OFFLOADS, SetWriter
@@ -22,10 +22,8 @@ class SetUpdates:
         self._arrived = asyncio.Event()
         self._offloads: dict[tuple[Action, str], tuple[WorkerSlot, float]] = {}  # who asked, and until when
 
-    def receive(self, slot: WorkerSlot, rows: Iterable[list[Any]]) -> None:
-        """Take in a worker's updates, as JSON carried them."""
-        for action, *rest in rows:
-            update = SetUpdate(Action(action), *rest)
+    def receive(self, slot: WorkerSlot, updates: Iterable[SetUpdate]) -> None:
+        for update in updates:
             if len(self._waiting) < MAX_UPDATES:
                 self._waiting[update.action, update.prefix, update.port] = update
             if update.action in OFFLOADS and len(self._offloads) < MAX_UPDATES:
@@ -51,4 +49,4 @@ class SetUpdates:
                 charges[held[0]].append(dropped)
         for slot, counts in charges.items():
             if slot.process:
-                slot.process.tell("charge", counts=counts)
+                slot.process.offer(Charge(counts))

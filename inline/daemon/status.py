@@ -15,6 +15,7 @@ from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
 from inline.daemon.stats import Rates, totals
+from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets
 from inline.daemon.worker_slot import UNJUDGED
 from inline.decisions.service import DecisionService
 from inline.engine.engine import VERDICT_COUNTS
@@ -84,7 +85,7 @@ class Status:
 
     async def status(self) -> dict[str, Any]:
         samples = await self._fresh_metrics()
-        heaviest, _ = await self._episodes("heaviest", since=time.monotonic_ns() - HEAVIEST_WITHIN_NS)
+        heaviest, _ = await self._episodes(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
         reasons = totals(samples, VERDICT_COUNTS.name, "reason")
         events = self._dataplane.events.open
         return {
@@ -114,7 +115,7 @@ class Status:
             network = parse_network(address)
         except ValueError:
             raise BadInputError(f"{printable(str(address))} is not an IP address") from None
-        episodes, silent = await self._episodes("why", address=network.network_address)
+        episodes, silent = await self._episodes(GetEpisodes(network.network_address))
         decisions = [decision.to_json() for decision in self._decisions.about(str(network))]
         servers = self._reloader.loaded.rules.gateway.servers
         return {
@@ -128,7 +129,7 @@ class Status:
     async def sample(self) -> dict[str, Any]:
         """A few hundred of the next packets, each as its wall time in ns, its base64 and its size."""
         answers = await self._dataplane.pool.ask_all(
-            "sample", 2 * ANSWER_SECONDS, count=SAMPLE_PACKETS, deadline=time.monotonic_ns() + SAMPLE_NS
+            GetPackets(SAMPLE_PACKETS, time.monotonic_ns() + SAMPLE_NS), 2 * ANSWER_SECONDS
         )
         return {"packets": sorted(row for rows in answers.values() for row in rows)}
 
@@ -143,9 +144,9 @@ class Status:
         unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
         self._rates.mark(time.monotonic(), {**_verdicts(samples), "unjudged": unjudged})
 
-    async def _episodes(self, question: str, **arguments: Any) -> tuple[list[dict[str, Any]], list[str]]:
+    async def _episodes(self, question: GetHeaviest | GetEpisodes) -> tuple[list[dict[str, Any]], list[str]]:
         """What the workers remember, and the names of those that did not say."""
-        answers = await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS, **arguments)
+        answers = await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS)
         silent = [slot.name for slot in self._dataplane.pool.slots if slot not in answers]
         return [_episode_json(Episode(*row)) for rows in answers.values() for row in rows], silent
 

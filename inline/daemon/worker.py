@@ -1,32 +1,40 @@
 """A worker process: one queue, one engine, and a loop that waits for nothing but packets.
 
 The supervisor runs this module with one end of a socket pair. The process does its slow imports,
-then idles as a spare until the `start` command says which queue it is for.
+then idles as a spare until the `Start` command says which queue it is for.
 """
 
 import contextlib
 import gc
-import ipaddress
 import os
 import select
 import signal
-import socket
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
+from inline.child import Parent
 from inline.daemon.packet_sampler import Sampler
 from inline.daemon.stats import Turns
-from inline.daemon.worker_socket import Command, Message, Uplink, wait_for_command
+from inline.daemon.worker_messages import (
+    Apply,
+    Beat,
+    Charge,
+    Command,
+    GetCounts,
+    GetEpisodes,
+    GetHeaviest,
+    GetPackets,
+    ReceivePeerUpdates,
+    SetTracking,
+    Start,
+)
 from inline.engine.engine import Engine
-from inline.engine.events import DropCount, Episode, PeerUpdate
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
-from inline.rules import Rules
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
 
@@ -35,28 +43,20 @@ LAST_DRAIN_NS = SECOND // 2
 
 
 class Worker:
-    def __init__(self, uplink: Uplink, kind: str, number: int, rules: Rules, seed: int, parser: str) -> None:
-        self._uplink = uplink
-        self._number = number
-        self._engine = Engine(rules, seed=seed, parser=parser, share=rules.gateway.workers, live=True)
+    def __init__(self, parent: Parent, start: Start) -> None:
+        rules, gateway = start.rules, start.rules.gateway
+        self._parent = parent
+        self._number = start.queue
+        self._engine = Engine(rules, seed=start.seed, parser=start.parser, share=gateway.workers, live=True)
         # Left to the collector, everything imported so far would be walked in one long pause.
         gc.freeze()
         # Last, because a bound queue holds packets until the loop runs.
         self._queue = Queue(
-            number, rules.gateway.queue_length, rules.gateway.fail_open, whole_datagrams=kind == "dns"
+            start.queue, gateway.queue_length, gateway.fail_open, whole_datagrams=start.kind == "dns"
         )
         self._sampler = Sampler(self._queue)
         self._turns = Turns(time.thread_time_ns())
         self._stopping = False
-        self._handlers: dict[str, Callable[..., Any]] = {
-            "apply": self._apply,
-            "tracking": self._set_tracking,
-            "report": self._report,
-            "heaviest": self._engine.journal.history.heaviest,
-            "why": self._why,
-            "hear": self._hear,
-            "charge": self._charge,
-        }
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._stop_soon)
@@ -72,16 +72,16 @@ class Worker:
         self._stopping = True
 
     def _loop(self) -> None:
-        engine, queue, uplink = self._engine, self._queue, self._uplink
+        engine, queue, parent = self._engine, self._queue, self._parent
         poll = select.poll()
         poll.register(queue, select.POLLIN)
-        poll.register(uplink, select.POLLIN)
+        poll.register(parent, select.POLLIN)
         next_tick = wait_ms = 0
         while not self._stopping:
             for descriptor, _ in poll.poll(wait_ms):
-                if descriptor == uplink.fileno():
-                    for command in uplink.receive():
-                        self._execute(command)
+                if descriptor == parent.fileno():
+                    for ticket, command in parent.receive():
+                        self._apply(ticket, command)
                 else:
                     queue.drain(engine)
             now = time.monotonic_ns()
@@ -89,45 +89,56 @@ class Worker:
                 next_tick = now + TICK_NS
                 engine.tick(now)
                 self._sampler.collect(now)
-            is_behind = self._speak(ticked or engine.journal.is_urgent())
+            is_behind = self._send(ticked or engine.journal.is_urgent())
             wait_ms = 5 if is_behind else (next_tick - now) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
-    def _speak(self, beat_is_due: bool) -> bool:
-        """Whether more is waiting to be said. While nobody reads, it waits in the capped journal."""
-        if not self._uplink.flush():
+    def _send(self, beat_is_due: bool) -> bool:
+        """Whether more is waiting to be sent. While nobody reads, it waits in the capped journal."""
+        if not self._parent.flush():
             return True
         if beat_is_due:
-            self._uplink.send(self._beat())
+            self._parent.beat(self._beat())
         elif self._sampler.finished:
-            self._uplink.send(self._sampler.next_piece())
-        return bool(self._sampler.finished) or not self._uplink.flush()
+            self._parent.answer(*self._sampler.next_piece())
+        return bool(self._sampler.finished) or not self._parent.flush()
 
-    def _beat(self) -> Message:
+    def _beat(self) -> Beat:
         journal = self._engine.journal
-        return {
-            "received": self._queue.received,
-            "events": journal.take_events(),
-            "set_updates": journal.take_set_updates(),
-            "news": self._engine.take_peer_updates(),
-        }
+        return Beat(
+            self._queue.received,
+            journal.take_events(),
+            journal.take_set_updates(),
+            self._engine.take_peer_updates(),
+        )
 
-    def _execute(self, command: Command) -> None:
-        if command.name == "sample" and command.ticket is not None:
-            self._sampler.request(command.ticket, now=time.monotonic_ns(), **command.arguments)
-            return
-        answer = self._handlers[command.name](**command.arguments)
-        if command.ticket is not None:
-            self._uplink.send({"ticket": command.ticket, "answer": answer})
+    def _apply(self, ticket: int, command: Command) -> None:
+        engine, now = self._engine, time.monotonic_ns()
+        answer: object = None
+        match command:
+            case Apply(rules):
+                engine.apply(rules)
+                self._queue.set_fail_open(rules.gateway.fail_open)
+            case SetTracking(dns_is_tracked):
+                self._queue.dns_is_tracked = dns_is_tracked
+            case ReceivePeerUpdates(updates):
+                for update in updates:
+                    engine.receive(update, now)
+            case Charge(counts):
+                for dropped in counts:
+                    engine.charge(dropped, now)
+            case GetCounts(with_metrics):
+                answer = self._counts(with_metrics)
+            case GetHeaviest(since):
+                answer = engine.journal.history.heaviest(since)
+            case GetEpisodes(address):
+                answer = engine.journal.history.about(address_of(address))
+            case GetPackets(wanted, deadline):
+                self._sampler.request(ticket, wanted, deadline, now)
+                return  # answered once the packets have come
+        self._parent.answer(ticket, answer)
 
-    def _apply(self, rules: Rules) -> None:
-        self._engine.apply(rules)
-        self._queue.set_fail_open(rules.gateway.fail_open)
-
-    def _set_tracking(self, dns_is_tracked: bool) -> None:
-        self._queue.dns_is_tracked = dns_is_tracked
-
-    def _report(self, with_metrics: bool) -> Message:
+    def _counts(self, with_metrics: bool) -> dict[str, Any]:
         """Between two drains no packet is half answered, so `waiting` and `received` never overlap."""
         counters = queue_counters().get(self._number)
         return {
@@ -136,33 +147,19 @@ class Worker:
             "metrics": [*self._engine.metrics(), self._turns.sample()] if with_metrics else None,
         }
 
-    def _why(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> list[Episode]:
-        return self._engine.journal.history.about(address_of(address))
 
-    def _hear(self, news: list[tuple[str, list[int]]]) -> None:
-        now = time.monotonic_ns()
-        for topic, values in news:
-            self._engine.receive(PeerUpdate(topic, tuple(values)), now)
-
-    def _charge(self, counts: list[DropCount]) -> None:
-        now = time.monotonic_ns()
-        for dropped in counts:
-            self._engine.charge(dropped, now)
-
-
-def serve(connection: socket.socket) -> None:
-    start = wait_for_command(connection)
-    uplink = Uplink(connection)
+def serve(parent: Parent) -> None:
+    ticket, start = parent.wait_for_command()
     try:
-        worker = Worker(uplink, **start.arguments)
+        worker = Worker(parent, start)
     except MemoryError:
-        uplink.send({"ticket": start.ticket, "error": "no memory for the tables; lower max_table_size"})
+        parent.refuse(ticket, "no memory for the tables; lower max_table_size")
     except InlineError as error:
-        uplink.send({"ticket": start.ticket, "error": str(error)})
+        parent.refuse(ticket, str(error))
     else:
         privileges.keep_only(Capability.NET_ADMIN)  # the kernel checks it at every verdict
-        privileges.name_process(f"inline-{start.arguments['kind']}")
-        uplink.send({"ticket": start.ticket, "answer": None})
+        privileges.name_process(f"inline-{start.kind}")
+        parent.answer(ticket)
         worker.run()
 
 
@@ -173,7 +170,7 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.set_blocking(sys.stderr.fileno(), False)
     with contextlib.suppress(ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])))
+        serve(Parent(int(sys.argv[1])))
 
 
 if __name__ == "__main__":

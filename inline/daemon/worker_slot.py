@@ -1,10 +1,10 @@
-"""One queue and its books. Worker processes come and go; the slot, and what it has counted, stay."""
+"""One queue and its counts. Worker processes come and go; the slot, and what it has counted, stay."""
 
 from collections import Counter
 from typing import Any
 
 from inline.daemon.stats import Odometer, Shortfall
-from inline.daemon.worker_process import WorkerProcess
+from inline.daemon.worker_messages import WorkerProcess
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules

@@ -5,7 +5,6 @@ Everything is imported first, because the installation may be unreadable to the 
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import pwd
@@ -14,12 +13,14 @@ import socket
 import sys
 import time
 
+from inline.child import Parent
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.decisions.prefix import Prefix, Ranges
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.rules.values import Endpoint
+from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
 from inline.web.gate.answers import Answer, Reason, text
 from inline.web.gate.http_server import MAX_CONNECTIONS, Listener
@@ -27,9 +28,8 @@ from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
 from inline.web.logs.rules import LogRules
-from inline.web.messages import MAX_TEXT
+from inline.web.messages import BEAT_SECONDS, MESSAGE_SECONDS
 from inline.web.setup import Setup
-from inline.web.web_socket import BEAT_SECONDS, MESSAGE_SECONDS, read_command
 
 # About a millisecond of work, after which requests get their turn.
 LOG_SLICE_BYTES = 16 << 10
@@ -40,23 +40,25 @@ class WebProcess:
     def __init__(self, setup: Setup) -> None:
         self._state = GateState(DecisionIndex(setup.rules), setup.http.max_table_size)
         self._pending = self._state.pending
-        self._edition = 0
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
         self._apply(setup)
 
-    async def obey(self, reader: asyncio.StreamReader) -> None:
-        while True:
-            match await read_command(reader):
-                case "decisions", added, removed:
-                    self._mirror(added, removed)
-                case "setup", setup:
-                    self._apply(setup)
-                    self._edition += 1
-                case ("listen",):
-                    await self._listen()
-                    self._edition += 1
-            await asyncio.sleep(0)
+    async def receive_commands(self, parent: Parent) -> None:
+        readable = asyncio.Event()
+        asyncio.get_running_loop().add_reader(parent, readable.set)
+        while await readable.wait():
+            readable.clear()
+            for ticket, command in parent.receive():
+                match command:
+                    case MirrorDecisions(added, removed):
+                        self._mirror(added, removed)
+                    case Apply(setup):
+                        self._apply(setup)
+                    case Listen():
+                        await self._listen()
+                parent.answer(ticket)
+                await asyncio.sleep(0)
 
     async def run_rules_on(self, pipe: int) -> None:
         reader, cutter = asyncio.StreamReader(), LineCutter()
@@ -72,17 +74,17 @@ class WebProcess:
                     self._pending.request_ban(match.rule.penalty, match.client, request, now)
             await asyncio.sleep(0)
 
-    async def speak(self, writer: asyncio.StreamWriter) -> None:
-        told, due = 0, 0.0
+    async def send_messages(self, parent: Parent) -> None:
+        due = 0.0
         while True:
             await asyncio.sleep(MESSAGE_SECONDS)
-            if self._pending.is_urgent or told != self._edition or time.monotonic() >= due:
-                told, due = self._edition, time.monotonic() + BEAT_SECONDS
+            if parent.flush() and (self._pending.is_urgent or time.monotonic() >= due):
+                due = time.monotonic() + BEAT_SECONDS
                 tables = self._state.tables()
                 for name, table in tables.items():
                     self._pending.counts[name], table.evictions = table.evictions, 0
                 sizes = {name: len(table) for name, table in tables.items()}
-                await _send(writer, **self._pending.take(), edition=told, tables=sizes)
+                parent.beat(self._pending.take() | {"tables": sizes})
 
     def _apply(self, setup: Setup) -> None:
         state = self._state
@@ -146,22 +148,17 @@ def _give_up_privileges(user: str) -> None:
     os.chdir("/")
 
 
-async def _send(writer: asyncio.StreamWriter, **message: object) -> None:
-    writer.write(json.dumps(message).encode() + b"\n")
-    await writer.drain()
-
-
-async def _serve(link: socket.socket) -> None:
-    reader, writer = await asyncio.open_connection(sock=link)
-    _, setup = await read_command(reader)
+async def _serve(parent: Parent) -> None:
+    ticket, (setup,) = parent.wait_for_command()
     try:
         process = WebProcess(setup)
         _give_up_privileges(setup.http.user)
     except InlineError as error:
-        await _send(writer, error=str(error)[:MAX_TEXT])
-        await reader.read()
+        parent.refuse(ticket, str(error))
         return
-    jobs = [process.obey(reader), process.speak(writer), process.run_rules_on(sys.stdin.fileno())]
+    parent.answer(ticket)
+    log_pipe = sys.stdin.fileno()
+    jobs = [process.receive_commands(parent), process.send_messages(parent), process.run_rules_on(log_pipe)]
     done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
 
@@ -169,8 +166,8 @@ async def _serve(link: socket.socket) -> None:
 def main() -> None:
     privileges.name_process("inline-web")
     logging.basicConfig(format="%(message)s")
-    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-        asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    with contextlib.suppress(ConnectionError):
+        asyncio.run(_serve(Parent(int(sys.argv[1]))))
 
 
 if __name__ == "__main__":

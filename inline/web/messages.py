@@ -9,12 +9,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from inline.child import Role
 from inline.decisions import model
 from inline.decisions.model import Decision, host_or_nothing
 from inline.rules.http import HttpRules, LogRule, RuleDecision
 from inline.web.clients import Client
 from inline.web.windows import Windows
 
+MESSAGE_SECONDS = 0.025  # the least time between two messages
+BEAT_SECONDS = 0.25  # and the most
 MAX_WAITING_BANS = 20_000
 MAX_ITEMS = 250  # of each kind in one message
 MAX_TEXT = 255
@@ -71,8 +74,6 @@ class BanRequest(NamedTuple):
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
-    edition: Number = 0  # how many setups the process has put into effect
-    error: Text = ""  # why it cannot start
     bans: list[BanRequest] = Field([], max_length=MAX_ITEMS)
     reports: list[tuple[Literal["ip_passed_challenge", "ip_failed_challenge"], Text, Text]] = Field(
         [], max_length=MAX_ITEMS
@@ -80,6 +81,16 @@ class Message(BaseModel):
     unbans: list[Text] = Field([], max_length=MAX_ITEMS)
     counts: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # since the last message
     tables: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # entries in use
+
+
+WEB = Role(
+    "web process",
+    "inline.web.main",
+    Message.model_validate_json,
+    hung_seconds=5,
+    max_bytes=4 << 20,
+    rest_seconds=MESSAGE_SECONDS / 2,
+)
 
 
 class MessageBuffer:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from inline.child import START_SECONDS, Child, keep_running
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError
@@ -13,18 +14,17 @@ from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, Metri
 from inline.rules import Rules
 from inline.throttle import Throttle
 from inline.web import metrics
+from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
 from inline.web.logs.follow import LogFollower
-from inline.web.messages import Message
+from inline.web.messages import WEB, Message
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup, prepare
-from inline.web.web_process import Child
 
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000
 LOG_POLL_SECONDS = 0.05
-LONGEST_RESTART_PAUSE = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -71,14 +71,15 @@ class WebService:
 
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
         if self._layer and self._layer.child:
-            self._layer.child.tell("decisions", added, removed)
+            self._layer.child.send(MirrorDecisions(added, removed))
 
 
 class _Layer:
     """The web layer while it is on."""
 
     def __init__(self, setup: Setup, decisions: DecisionService) -> None:
-        self.child: Child | None = None
+        self.child: Child[Message] | None = None
+        self._is_listening = False
         self._setup = setup
         self._decisions = decisions
         self._penalties = Penalties(setup, decisions)
@@ -92,8 +93,8 @@ class _Layer:
 
     async def start(self) -> None:
         await self._follow()
-        await self._launch()
-        self._tasks = [asyncio.create_task(job) for job in (self._keep_alive(), self._feed_log())]
+        keeping = keep_running(await self._launch(), self._reap, self._launch)
+        self._tasks = [asyncio.create_task(job) for job in (keeping, self._feed_log())]
 
     async def apply(self, setup: Setup) -> None:
         async with self._changing:
@@ -102,7 +103,7 @@ class _Layer:
             await self._follow()
             try:
                 if self.child:
-                    await self.child.order("setup", setup)
+                    await self.child.ask(Apply(setup), START_SECONDS)
             except InlineError as error:
                 log.error("%s; its successor gets the new rules", error)
 
@@ -112,7 +113,7 @@ class _Layer:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.child:
-            await self.child.end()
+            await self.child.reap()
         if self._follower:
             self._follower.close()
 
@@ -162,36 +163,33 @@ class _Layer:
 
     @property
     def _is_up(self) -> bool:
-        return self.child is not None and self.child.is_serving
+        return self._is_listening and self.child is not None and not self.child.is_gone
 
-    async def _launch(self) -> None:
-        self.child = child = await Child.spawn(self._hear)
-        child.tell("setup", self._setup)
-        in_force = self._decisions.in_force()
-        for start in range(0, len(in_force), DECISIONS_IN_A_COMMAND):
-            child.tell("decisions", in_force[start : start + DECISIONS_IN_A_COMMAND], [])
-        await child.order("listen")
-
-    async def _keep_alive(self) -> None:
-        pause = 0.0
-        while True:
-            started = time.monotonic()
-            if self.child and self.child.is_serving:
-                await self.child.watch()
-            if self.child:
-                log.error("the web process is being replaced: it %s", await self.child.end())
-            self.child = None
-            self._restarts += 1
-            was_brief = time.monotonic() - started < LONGEST_RESTART_PAUSE
-            pause = min(2 * pause + 0.1, LONGEST_RESTART_PAUSE) if was_brief else 0.0
-            await asyncio.sleep(pause)
+    async def _launch(self) -> Child[Message]:
+        async with self._changing:
+            child = await Child.spawn(WEB)
+            child.on_beat = self._receive
             try:
-                async with self._changing:
-                    await self._launch()
-            except InlineError as error:
-                log.error("%s", error)
+                await child.ask(Apply(self._setup), START_SECONDS)
+                # From here on it is sent each change, so the copy and the changes leave no gap.
+                self.child, in_force = child, self._decisions.in_force()
+                for start in range(0, len(in_force), DECISIONS_IN_A_COMMAND):
+                    child.send(MirrorDecisions(in_force[start : start + DECISIONS_IN_A_COMMAND], []))
+                await child.ask(Listen(), START_SECONDS)
+            except BaseException:
+                self.child = None
+                await child.reap()
+                raise
+            self._is_listening = True
+            return child
 
-    async def _hear(self, message: Message) -> None:
+    async def _reap(self, child: Child[Message]) -> None:
+        self._is_listening = False
+        log.error("the web process is being replaced: it %s", await child.reap())
+        self.child = None
+        self._restarts += 1
+
+    async def _receive(self, message: Message) -> None:
         for name in COUNTED:
             self._counts[name] += message.counts.get(name, 0)
         self._entries = message.tables

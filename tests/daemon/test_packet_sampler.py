@@ -36,7 +36,7 @@ def test_a_glance_from_top_takes_nothing_from_the_evidence():
     sampler.collect(20)
     tap.carry([21, 22, 23])
     sampler.collect(30)
-    times = {piece["ticket"]: [row[0] for row in piece["answer"]] for piece in pieces(sampler)}
+    times = {piece.ticket: [row[0] for row in piece.packets] for piece in pieces(sampler)}
     assert times == {1: [1, 2, 11, 12, 21, 22], 2: [11, 12]}
     assert tap.wanted == 0
 
@@ -48,6 +48,6 @@ def test_large_sample_goes_up_whole_in_small_pieces():
     tap.carry(range(100), size=4096)
     sampler.collect(1)
     sent = pieces(sampler)
-    sizes = [sum(len(base64.b64decode(row[1])) for row in piece["answer"]) for piece in sent]
+    sizes = [sum(len(base64.b64decode(row[1])) for row in piece.packets) for piece in sent]
     assert sum(sizes) == 100 * 4096 and max(sizes) <= PIECE_BYTES
-    assert [piece["more"] for piece in sent] == [True, True, True, False]
+    assert [piece.more for piece in sent] == [True, True, True, False]

@@ -9,14 +9,14 @@ import time
 
 import pytest
 
+from inline.child import Child, Frame
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
 from inline.web.logs import ban_log
-from inline.web.messages import Message, Penalty
+from inline.web.messages import WEB, Message, Penalty
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup
-from inline.web.web_process import Child
 from tests.web.offline import HOME, MARKUP
 
 HONEST = {"trigger": "scraper", "from_log": True, "decision": "deny", "seconds": 300, "address": HOME}
@@ -117,13 +117,13 @@ def test_a_ban_log_that_is_a_link_is_refused_and_the_ban_still_made(supervisor, 
 @pytest.mark.parametrize(
     "sent",
     [
-        pickle.dumps({"edition": 1}) + b"\n",
-        b"[" * 100_000 + b"\n",
+        pickle.dumps({"counts": {}}),
+        b"[" * 100_000,
         b"a" * (9 << 20),
-        b'{"counts": {"NoMention": -1}}\n',
-        b'{"reports": [["status", "192.0.2.1", ""]]}\n',
-        json.dumps({"bans": [ban(HONEST)] * 251}).encode() + b"\n",
-        json.dumps({"bans": [ban(HONEST | {"agent": "a" * 256})]}).encode() + b"\n",
+        b'{"counts": {"NoMention": -1}}',
+        b'{"reports": [["status", "192.0.2.1", ""]]}',
+        json.dumps({"bans": [ban(HONEST)] * 251}).encode(),
+        json.dumps({"bans": [ban(HONEST | {"agent": "a" * 256})]}).encode(),
     ],
     ids=len,
 )
@@ -139,11 +139,12 @@ def test_a_message_out_of_bounds_ends_the_process_unheard(sent):
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-Sc", "input()", stdin=pipe, stderr=pipe
         )
-        child = Child(process, await asyncio.open_connection(sock=ours, limit=4 << 20), hear)
+        child = Child(WEB, process, *await asyncio.open_connection(sock=ours))
+        child.on_beat = hear
         _, writer = await asyncio.open_connection(sock=theirs)
-        writer.write(b'{"edition": 1}\n' + sent)
+        writer.write(Frame.BEAT.pack(0, b"{}") + Frame.BEAT.pack(0, sent))
         await child.watch()
         writer.transport.abort()
-        return await child.end(), process.returncode, heard
+        return await child.reap(), process.returncode, heard
 
-    assert asyncio.run(scene()) == ("sent a message that breaks the protocol", -9, [Message(edition=1)])
+    assert asyncio.run(scene()) == ("sent a message that breaks the protocol", -9, [Message()])
