@@ -8,13 +8,17 @@ export PYTHONSAFEPATH := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: demo install test lint long soak bench docs clean packages-run packages-test packages-bench
+.PHONY: demo install quick test lint long soak bench docs clean packages-run packages-test packages-bench
 .NOTPARALLEL:
 
 demo: install
 	$(BIN)/inline lab demo
 
 install: packages-run .venv/installed
+
+# The checkout goes first on the import path, so nothing is compiled.
+quick: packages-test lint
+	PYTHONPATH="$(CURDIR)" $(BIN)/pytest -q -n 2 tests -m "not long" --ignore tests/test_installed.py
 
 test: packages-test .venv/installed lint
 	$(BIN)/pytest -q -n 2 tests -m "not long"
