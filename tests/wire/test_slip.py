@@ -66,7 +66,7 @@ def test_a_reply_to_a_query_is_one_that_its_sender_accepts(client, cookie, echoe
 
 
 @both_families
-def test_a_husk_is_an_empty_query_with_a_wrong_checksum(client):
+def test_an_emptied_query_has_a_wrong_checksum(client):
     sound, made = (
         datagram(client, server_for(client), b"", 40000, 53),
         emptied_query(read(query(client=client))),

@@ -1,4 +1,10 @@
-"""BIND's balance arithmetic (lib/dns/rrl.c), over a table that evicts the least recently used."""
+"""BIND's balance arithmetic (lib/dns/rrl.c), over a table that evicts the least recently used.
+
+An account is credited its allowance at each whole second, up to one second's worth, and is debited for every
+packet, limited or not. A packet that leaves the balance below zero is limited. Debt stops at `window`
+seconds' worth, and an account idle for longer than that starts afresh. Credit is worked out at the next
+charge, so an idle account costs no time.
+"""
 
 from typing import final
 
@@ -44,6 +50,11 @@ class Accounts:
         self.balance[slot] = balance if balance > -window * rate else -window * rate
         self.spent[slot] += cost
         return slot
+
+    def standing(self, key: u64) -> tuple[i64, i64]:
+        """The balance of an account that has just been charged, and what it has spent in this second."""
+        slot = self._table.find(key)
+        return self.balance[slot], self.spent[slot]
 
     def takes_slip(self, slot: i64, one_in: i64) -> bool:
         """BIND's phase: the first limited response slips, and then one in every `one_in`."""

@@ -1,4 +1,10 @@
-"""Server cookies (RFC 7873): a query that returns one comes from whoever holds its address."""
+"""Server cookies (RFC 7873): a query that returns one comes from whoever holds its address.
+
+A cookie in a response proves nothing, since a forged query earns one too. So the query is checked: its cookie
+must verify with the server's secret, or have been seen on its way to that very address. Then the exchange
+(address, port, ID and name) is remembered, and its one response is spared. A cookie that failed is
+remembered with its exchange too, so that a server which merely echoes it does not make it valid.
+"""
 
 from typing import Final, final
 
@@ -27,48 +33,51 @@ MAX_EXCHANGES: Final = 16_384  # queries that await their response
 class Cookies:
     def __init__(self, context: Context, capacity: i64) -> None:
         self._context = context
-        self.secrets: list[bytes] = []
         self._issued = TtlSet("dns_cookies", capacity, VALID_PAST * SECOND)
         self._exchanges = TtlSet("dns_cookie_queries", min(capacity, MAX_EXCHANGES), ANSWER_WAIT)
-        self._is_echo = False
 
-    def vouch_for_query(self, query: Packet, now: i64) -> bool:
+    def vouch_for_query(self, query: Packet, secrets: list[bytes], now: i64) -> bool:
         """Whether the query has a valid cookie. If so, its one response is vouched for as well."""
         cookie = query.dns.cookie
         if len(cookie) != COOKIE_SIZE:
             return False
         exchange = self._exchange(query, query.source, query.source_port)
-        if self._is_signed(query, now) or self._issued.holds(self._key(query.source, cookie), now):
+        if self._is_signed(query, secrets, now) or self._issued.holds(self._key(query.source, cookie), now):
             self._exchanges.add(exchange, now)
             return True
         self._exchanges.add(mix_bytes(exchange, cookie), now)
         return False
 
     def vouch_for_response(self, response: Packet, now: i64) -> bool:
-        """Whether the response's query had a valid cookie. Call this before `learn`."""
-        self._is_echo = False
+        """Whether the response's query had a valid cookie."""
         if len(response.dns.cookie) != COOKIE_SIZE or self._exchanges.is_empty():
             return False
         exchange = self._exchange(response, response.destination, response.destination_port)
-        if self._exchanges.holds(exchange, now):
-            self._exchanges.forget(exchange)
-            return True
-        # A server that echoes options would let a forger teach us a made-up cookie.
-        self._is_echo = self._exchanges.holds(mix_bytes(exchange, response.dns.cookie), now)
-        return False
+        if not self._exchanges.holds(exchange, now):
+            return False
+        self._exchanges.forget(exchange)
+        return True
 
     def learn(self, response: Packet, vouched: bool, now: i64) -> None:
         """Note a cookie that is on its way to a client."""
         cookie = response.dns.cookie
-        if len(cookie) == COOKIE_SIZE and not (self._is_echo or response.dns.truncated):
+        if len(cookie) != COOKIE_SIZE or response.dns.truncated:
+            return
+        if vouched or not self._is_echo(response, now):
             self._issued.add(self._key(response.destination, cookie), now, vouched)
 
     def metrics(self) -> list[MetricSample]:
         return self._issued.metrics() + self._exchanges.metrics()
 
-    def _is_signed(self, query: Packet, now: i64) -> bool:
+    def _is_echo(self, response: Packet, now: i64) -> bool:
+        if self._exchanges.is_empty():
+            return False
+        exchange = self._exchange(response, response.destination, response.destination_port)
+        return self._exchanges.holds(mix_bytes(exchange, response.dns.cookie), now)
+
+    def _is_signed(self, query: Packet, secrets: list[bytes], now: i64) -> bool:
         cookie = query.dns.cookie
-        if not self.secrets or cookie[8] != 1:
+        if not secrets or cookie[8] != 1:
             return False
         wall_clock = (now + self._context.epoch) // SECOND
         age = (wall_clock - i64(read_u32_be(cookie, 12)) + VALID_AHEAD) & 0xFFFF_FFFF  # serial arithmetic
@@ -76,7 +85,7 @@ class Cookies:
             return False
         first, last = (12, 16) if query.version == 4 else (8, 24)
         signed = cookie[:16] + query.data[query.start + first : query.start + last]
-        return any(siphash(secret, signed) == read_u64_le(cookie, 16) for secret in self.secrets)
+        return any(siphash(secret, signed) == read_u64_le(cookie, 16) for secret in secrets)
 
     def _key(self, client: Address, cookie: bytes) -> u64:
         return mix_bytes(mix_address(self._context.seed, client), cookie)

@@ -4,11 +4,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.dns.rate_limiter import RateLimiter
+from inline.engine.dns.rate_limiter import Client
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
 from inline.units import SECOND
-from inline.wire.address import Address, address_text, prefix_text
+from inline.wire.address import Address, address_text
 
 ATTACK: Final = "dns_flood"
 LEVEL: Final = 50  # limited packets in a second; fewer is a noisy client
@@ -36,11 +36,12 @@ class FloodDetector:
             self._holds_until = self._second + HOLD_SECONDS
         return self._in_second >= LEVEL and len(self._target) == 0
 
-    def start(self, server: Address, outcome: Outcome, limiter: RateLimiter, now: i64) -> None:
+    def start(self, server: Address, outcome: Outcome, client: Client) -> None:
         self._target = address_text(server)
         self._in_attack = self._in_second
-        client = prefix_text(limiter.client, limiter.prefix_length)
-        self._journal.attack_started(ATTACK, self._target, f"{outcome.reason}, first for {client}", now)
+        self._journal.attack_started(
+            ATTACK, self._target, f"{outcome.reason}, first for {client.prefix()}", client.now
+        )
 
     def tick(self, now: i64) -> None:
         if self._target and now // SECOND > self._holds_until:

@@ -7,14 +7,14 @@ from mypy_extensions import i64, u64
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
 from inline.engine.dns.offload import Offload
-from inline.engine.dns.policy import Allowance, Policies
-from inline.engine.dns.rate_limiter import RateLimiter
+from inline.engine.dns.policy import Allowance, Policy, Settings
+from inline.engine.dns.rate_limiter import Client, RateLimiter
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
 from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate
-from inline.engine.guard import Context, Guard, port_map
+from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter, gauge
@@ -43,44 +43,30 @@ MAX_SIDE_TABLE: Final = 131_072  # allocated at first use, which must not pause 
 class DnsGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        dns = rules.dns or DnsRules()
-        capacity = max(16, dns.max_table_size // context.share)
-        self._policies = Policies(dns, rules.report_only, context.seed)
+        self._settings = Settings(rules, context.seed)
+        capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.share)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
         self._resolvers = Resolvers(context.seed, side_capacity)
-        self._limiter = RateLimiter(context, capacity, self._policies.default, self._resolvers)
+        self._limiter = RateLimiter(context, capacity, self._resolvers)
         self._cookies = Cookies(context, side_capacity)
         self._surge = Surge(context, side_capacity, self._resolvers)
         self._questions = Questions(context, side_capacity)
         self._flood_detector = FloodDetector(context.journal)
-        self._offload = Offload(context.journal)
+        self._offload = Offload(context.journal, self._limiter.accounts)
         self._responses = column(len(CATEGORIES))
         self._responses_exceeded = column(len(CATEGORIES))
         self._requests_exceeded: i64 = 0
         self._vouched: i64 = 0
         self._offloaded: i64 = 0
-        self._ports = b""
-        self._exempts_cookies = False
-        self._drops_unsolicited = False
-        self._watches_surges = False
-        self._offloads = False
-        self.apply(rules)
 
     def apply(self, rules: Rules) -> None:
-        dns = rules.dns or DnsRules(ports=())
-        self._ports = port_map(dns.ports)
-        self._policies = Policies(dns, rules.report_only, self.context.seed)
-        self._exempts_cookies = dns.exempt_cookies
-        self._cookies.secrets = [bytes.fromhex(secret) for secret in dns.cookie_secrets]
-        self._drops_unsolicited = dns.drop_unsolicited
-        self._watches_surges = any(table.nxdomain_surge_per_second for table in (dns, *dns.zone))
-        self._offloads = self.context.live and dns.offload and self._policies.totals_are_uniform
+        self._settings = Settings(rules, self.context.seed)
         self._offload.withdraw()
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         context = self.context
-        from_port = self._ports[packet.source_port] != 0
-        to_port = self._ports[packet.destination_port] != 0
+        from_port = self._settings.ports[packet.source_port] != 0
+        to_port = self._settings.ports[packet.destination_port] != 0
         if not (from_port or to_port):
             return ACCEPTED
         context.reader.read_dns(packet)
@@ -91,7 +77,7 @@ class DnsGuard(Guard):
             return self._judge_inbound_response(packet, now)
         if to_port and context.protects(packet.destination, packet.version):
             return self._judge_query(packet, now)
-        if to_port and self._drops_unsolicited and context.protects(packet.source, packet.version):
+        if to_port and self._settings.drops_unsolicited and context.protects(packet.source, packet.version):
             self._questions.note(packet, now)
         return ACCEPTED
 
@@ -100,11 +86,11 @@ class DnsGuard(Guard):
         self._surge.tick(now)
         self._offload.tick(now)
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
-        if news.topic == PROVEN_CLIENT:
-            self._resolvers.prove((u64(news.values[0]), u64(news.values[1])), now)
-        elif self._watches_surges:
-            self._surge.receive(news, now)
+    def receive(self, update: PeerUpdate, now: i64) -> None:
+        if update.topic == PROVEN_CLIENT:
+            self._resolvers.prove((u64(update.values[0]), u64(update.values[1])), now)
+        elif self._settings.watches_surges:
+            self._surge.receive(update, now)
 
     def charge(self, dropped: DropCount, now: i64) -> None:
         """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
@@ -112,12 +98,11 @@ class DnsGuard(Guard):
         entry = self._offload.entries.get((dropped.action, dropped.prefix))
         if entry is None or packets <= 0:
             return
-        policy = self._policies.default
+        policy = self._settings.default
         self._offloaded += packets
         self._flood_detector.count(packets, now)
-        self._limiter.open(policy, entry.client, now)
         allowance = policy.requests if dropped.action is Action.DROP_QUERIES else policy.all
-        self._charge_total(Packet(), allowance, packets, now)
+        self._charge_total(self._client(entry.client, policy, now), Packet(), allowance, packets)
 
     def metrics(self) -> list[MetricSample]:
         samples = [
@@ -138,42 +123,40 @@ class DnsGuard(Guard):
             return ACCEPTED
         self._responses[message.category] += 1
         category = account_category(message)
-        policy = self._policies.for_name(message.name)
+        policy = self._settings.for_name(message.name)
         if policy.surge.rate:
-            self._surge.watch(packet, category, policy, now)
-        vouched = self._exempts_cookies and self._cookies.vouch_for_response(packet, now)
+            self._surge.note_response(packet, category, policy, now)
+        vouched = self._settings.exempts_cookies and self._cookies.vouch_for_response(packet, now)
+        client = self._client(packet.destination, policy, now)
         if vouched and category != ERROR:  # BIND limits errors to such clients too
             self._vouched += 1
             outcome = self._spared("its query had a valid server cookie")
         else:
-            limiter.open(policy, packet.destination, now)
-            outcome = charge_category(limiter, packet, category)
-            total = self._charge_total(packet, policy.all, 1, now)
+            outcome = charge_category(limiter, client, packet, category)
+            total = self._charge_total(client, packet, policy.all, 1)
             if total is not ACCEPTED:
                 outcome = total
             elif outcome is ACCEPTED:
-                outcome = charge_beyond_bind(limiter, packet, category, self._policies.wildcards)
+                outcome = charge_beyond_bind(limiter, client, packet, category, self._settings.wildcards)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
-            self._sound_alarm(packet.source, outcome, now)
-        if self._exempts_cookies and outcome.verdict <= SLIP:
+            self._count_limited(packet.source, client, outcome)
+        if self._settings.exempts_cookies and outcome.verdict <= SLIP:
             self._cookies.learn(packet, vouched, now)
         return outcome
 
     def _judge_query(self, packet: Packet, now: i64) -> Outcome:
-        message = packet.dns
+        message, settings = packet.dns, self._settings
         if self._is_allowed(packet.source, packet.version):
             return ACCEPTED
-        if self._exempts_cookies and self._cookies.vouch_for_query(packet, now):
+        if settings.exempts_cookies and self._cookies.vouch_for_query(packet, settings.cookie_secrets, now):
             self._resolvers.prove(packet.source, now)
             return self._spared("it has a valid server cookie")
-        policy = self._policies.for_name(message.name)
-        outcome = ACCEPTED
-        if policy.requests.rate:
-            self._limiter.open(policy, packet.source, now)
-            outcome = self._charge_total(packet, policy.requests, 1, now)
+        policy = self._settings.for_name(message.name)
+        client = self._client(packet.source, policy, now)
+        outcome = self._charge_total(client, packet, policy.requests, 1)
         if outcome is not ACCEPTED:
-            self._sound_alarm(packet.destination, outcome, now)
+            self._count_limited(packet.destination, client, outcome)
         elif policy.surge.rate and message.opcode == QUERY and not message.is_response:
             outcome = self._surge.judge(packet, policy, now)
         if outcome is not ACCEPTED:
@@ -181,21 +164,25 @@ class DnsGuard(Guard):
         return outcome
 
     def _judge_inbound_response(self, packet: Packet, now: i64) -> Outcome:
-        if not self._drops_unsolicited or not self.context.protects(packet.destination, packet.version):
+        if not self._settings.drops_unsolicited or not self.context.protects(
+            packet.destination, packet.version
+        ):
             return self._spared("it is not from a protected server")
         if self._is_allowed(packet.source, packet.version):
             return ACCEPTED
-        outcome = self._questions.judge(packet, self._policies.default.enforced, now)
+        outcome = self._questions.judge(packet, self._settings.default.enforced, now)
         if outcome is not ACCEPTED:
-            self._limiter.open(self._policies.default, packet.source, now)
-            self._sound_alarm(packet.destination, outcome, now)
+            client = self._client(packet.source, self._settings.default, now)
+            self._count_limited(packet.destination, client, outcome)
         return outcome
 
-    def _charge_total(self, packet: Packet, allowance: Allowance, packets: i64, now: i64) -> Outcome:
-        limiter = self._limiter
-        outcome = limiter.charge(packet, allowance, b"", 0, packets)
-        if self._offloads and outcome is allowance.reason.dropped:
-            self._offload.consider(limiter, allowance, allowance is limiter.policy.requests, packets, now)
+    def _client(self, address: Address, policy: Policy, now: i64) -> Client:
+        return Client(address, policy, self.context.seed, now)
+
+    def _charge_total(self, client: Client, packet: Packet, allowance: Allowance, packets: i64) -> Outcome:
+        outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)
+        if outcome is allowance.reason.dropped and self._settings.offloads and self.context.live:
+            self._offload.consider(client, allowance, packets)
         return outcome
 
     def _is_allowed(self, client: Address, version: i64) -> bool:
@@ -205,9 +192,9 @@ class DnsGuard(Guard):
         self._spared("the client is on the allow list")
         return True
 
-    def _sound_alarm(self, server: Address, outcome: Outcome, now: i64) -> None:
-        if self._flood_detector.count(1, now):
-            self._flood_detector.start(server, outcome, self._limiter, now)
+    def _count_limited(self, server: Address, client: Client, outcome: Outcome) -> None:
+        if self._flood_detector.count(1, client.now):
+            self._flood_detector.start(server, outcome, client)
 
     def _spared(self, why: str) -> Outcome:
         if self.context.journal.explaining:

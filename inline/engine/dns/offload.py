@@ -1,15 +1,21 @@
-"""Hands a prefix to the kernel for as long as each of its packets would be dropped anyway."""
+"""Hands a prefix to the kernel for as long as each of its packets would be dropped anyway.
+
+A prefix whose total is n seconds of allowance in debt has every packet dropped for n seconds, even if the
+flood stops now. So the kernel can drop them for a little less than that without changing a verdict. Its
+count of them is charged back to the account, which keeps the debt true and renews the entry.
+"""
 
 from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64
 
+from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance
-from inline.engine.dns.rate_limiter import RateLimiter
+from inline.engine.dns.rate_limiter import Client
 from inline.engine.events import Action, SetUpdate
 from inline.engine.journal import Journal
 from inline.units import SECOND
-from inline.wire.address import Address, prefix_text
+from inline.wire.address import Address
 
 MAX_PREFIXES: Final = 64
 LONGEST_SECONDS: Final = 3
@@ -25,25 +31,24 @@ class Entry(NamedTuple):
 
 @final
 class Offload:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, accounts: Accounts) -> None:
+        self._accounts = accounts
         self._journal = journal
         self.entries: dict[tuple[Action, str], Entry] = {}  # by action and prefix
 
-    def consider(
-        self, limiter: RateLimiter, allowance: Allowance, is_query: bool, cost: i64, now: i64
-    ) -> None:
+    def consider(self, client: Client, allowance: Allowance, cost: i64) -> None:
         """Call after a per-prefix total was charged `cost` and found in debt."""
-        spent = limiter.accounts.spent[limiter.slot]
+        balance, spent = self._accounts.standing(client.account(allowance))
         if spent // WORTH_IT == (spent - cost) // WORTH_IT:
             return
         # The debt must outlast the entry even if the flood stops now; one second covers the delay.
-        seconds = min(-limiter.accounts.balance[limiter.slot] // allowance.rate - 1, LONGEST_SECONDS)
-        action = Action.DROP_QUERIES if is_query else Action.DROP_RESPONSES
-        place = (action, prefix_text(limiter.client, limiter.prefix_length))
+        seconds = min(-balance // allowance.rate - 1, LONGEST_SECONDS)
+        action = Action.DROP_QUERIES if allowance is client.policy.requests else Action.DROP_RESPONSES
+        place, now = (action, client.prefix()), client.now
         entry = self.entries.get(place)
         has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.asked >= SECOND // 2
         if seconds > 0 and has_room:
-            self.entries[place] = Entry(limiter.client, now, now + seconds * SECOND)
+            self.entries[place] = Entry(client.address, now, now + seconds * SECOND)
             self._journal.update_set(SetUpdate(action, place[1], seconds))
 
     def tick(self, now: i64) -> None:

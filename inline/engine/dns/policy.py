@@ -6,7 +6,9 @@ from mypy_extensions import i64, u64
 
 from inline.engine.dns import reasons
 from inline.engine.dns.suffixes import Suffixes
+from inline.engine.guard import port_map
 from inline.engine.outcome import Reason
+from inline.rules import Rules
 from inline.rules.dns import DnsRules, Limits, SlipBy, SurgeAction, Zone
 from inline.wire.hashing import mix_bytes
 from inline.wire.names import name_from_text
@@ -84,8 +86,16 @@ class Policy:
 
 
 @final
-class Policies:
-    def __init__(self, rules: DnsRules, report_only: bool, seed: u64) -> None:
+class Settings:
+    """All that a reload replaces: a policy for each zone, and the keys that no zone can set."""
+
+    def __init__(self, whole: Rules, seed: u64) -> None:
+        rules, report_only = whole.dns or DnsRules(ports=()), whole.report_only
+        self.ports = port_map(rules.ports)
+        self.exempts_cookies = rules.exempt_cookies
+        self.cookie_secrets = [bytes.fromhex(secret) for secret in rules.cookie_secrets]
+        self.drops_unsolicited = rules.drop_unsolicited
+        self.watches_surges = any(table.nxdomain_surge_per_second for table in (rules, *rules.zone))
         self.default = Policy(rules, None, report_only, seed)
         self._by_zone: dict[bytes, Policy] = {}
         for zone in rules.zone:
@@ -94,7 +104,7 @@ class Policies:
         self._zones = Suffixes(self._by_zone)
         self.wildcards = Suffixes([name_from_text(name) for name in rules.wildcards])
         # The kernel cannot read names, so it can only stand in for totals that are the same in every zone.
-        self.totals_are_uniform = not any(
+        self.offloads = rules.offload and not any(
             zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone
         )
 

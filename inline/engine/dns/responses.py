@@ -4,7 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.rate_limiter import RateLimiter
+from inline.engine.dns.rate_limiter import Client, RateLimiter
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.wire.dns import BADCOOKIE, BADVERS, NOERROR, QUERY
@@ -32,37 +32,39 @@ def account_category(message: Message) -> i64:
     return message.category
 
 
-def charge_category(limiter: RateLimiter, packet: Packet, category: i64) -> Outcome:
+def charge_category(limiter: RateLimiter, client: Client, packet: Packet, category: i64) -> Outcome:
     """BIND's keys. NXDOMAINs and referrals go by zone, or each random name would have its own account."""
     if category < 0:
         return ACCEPTED
-    message, allowance = packet.dns, limiter.policy.by_category[category]
+    message, allowance = packet.dns, client.policy.by_category[category]
     if category == RESPONSE:
-        return limiter.charge(packet, allowance, message.name, _class_and_type(message))
+        return limiter.charge(client, packet, allowance, message.name, _class_and_type(message))
     if category == NODATA:
-        return limiter.charge(packet, allowance, message.name, u64(message.qclass))
+        return limiter.charge(client, packet, allowance, message.name, u64(message.qclass))
     if category == NXDOMAIN:
-        return limiter.charge(packet, allowance, message.owner)
+        return limiter.charge(client, packet, allowance, message.owner)
     if category == REFERRAL:
-        return limiter.charge(packet, allowance, message.owner, u64(message.qclass))
-    return limiter.charge(packet, allowance)
+        return limiter.charge(client, packet, allowance, message.owner, u64(message.qclass))
+    return limiter.charge(client, packet, allowance)
 
 
-def charge_beyond_bind(limiter: RateLimiter, packet: Packet, category: i64, wildcards: Suffixes) -> Outcome:
+def charge_beyond_bind(
+    limiter: RateLimiter, client: Client, packet: Packet, category: i64, wildcards: Suffixes
+) -> Outcome:
     """The accounts that catch floods spread over many names. Only what BIND's accounts pass comes here."""
-    message, policy = packet.dns, limiter.policy
+    message, policy = packet.dns, client.policy
     outcome = ACCEPTED
     if category == RESPONSE or category == NODATA:
         pool = message.wildcard if len(message.wildcard) else wildcards.longest(message.name)
         if len(pool):
             detail = _class_and_type(message) if category == RESPONSE else 0
-            outcome = limiter.charge(packet, policy.wildcard, pool, detail)
+            outcome = limiter.charge(client, packet, policy.wildcard, pool, detail)
         elif category == NODATA:
-            outcome = limiter.charge(packet, policy.zone_nodata, message.owner)
+            outcome = limiter.charge(client, packet, policy.zone_nodata, message.owner)
         elif message.answer_digest:  # zero if a short capture cut the answer off
-            outcome = limiter.charge(packet, policy.same_answer, b"", message.answer_digest)
+            outcome = limiter.charge(client, packet, policy.same_answer, b"", message.answer_digest)
     if outcome is ACCEPTED and category != SIGNAL:
-        outcome = limiter.charge(packet, policy.volume, b"", 0, packet.size)
+        outcome = limiter.charge(client, packet, policy.volume, b"", 0, packet.size)
     return outcome
 
 

@@ -1,7 +1,9 @@
 """Shields a server from random names that come from so many prefixes that no account fills.
 
 While a zone's NXDOMAINs surge, a query reaches the server only if its name is known to exist, or its
-sender is known to be real.
+sender is known to be real. Names are learned from the server's own answers. Anyone else is told to use TCP,
+and that handshake proves them. The queries that are stopped count as NXDOMAINs, or the defence would switch
+itself off. Each worker sees only its own prefixes, so workers tell each other their counts and their names.
 """
 
 from typing import Final, final
@@ -28,22 +30,22 @@ ATTACK: Final = "nxdomain_surge"
 MAX_ZONES: Final = 1024  # counted in any one second
 MAX_SURGES: Final = 64
 HOLD_SECONDS: Final = 10
-NAME_NEWS: Final = "dns_name"
-COUNT_NEWS: Final = "dns_nxdomains"
+KNOWN_NAME: Final = "dns_name"
+NXDOMAIN_COUNT: Final = "dns_nxdomains"
 # What a remembered key stands for.
 NAME: Final[u64] = 1
 DELEGATION: Final[u64] = 2
 
 
 @final
-class Tally:
+class ZoneCount:
     """One zone, in the current second."""
 
     def __init__(self, key: u64, level: i64) -> None:
         self.key = key
         self.level = level
         self.own: i64 = 0  # NXDOMAINs, and queries stopped before they could cause one
-        self.heard: i64 = 0  # the same, from the other workers' last second
+        self.peers: i64 = 0  # the same, from the other workers' last second
         self.familiar: i64 = 0  # queries let through on a sender's past alone
         self.holds_until: i64 = 0
 
@@ -56,13 +58,13 @@ class Surge:
         self._names = TtlSet("dns_names", capacity, DAY)
         self._resolvers = resolvers
         self._budgets: dict[int, int] = {}
-        self._tallies: dict[bytes, Tally] = {}
-        self._surges: dict[bytes, Tally] = {}
+        self._counts: dict[bytes, ZoneCount] = {}
+        self._surges: dict[bytes, ZoneCount] = {}
         self._zones = Suffixes([])
-        self._heard: dict[int, int] = {}
+        self._peer_counts: dict[int, int] = {}
         self._second: i64 = 0
 
-    def watch(self, response: Packet, category: i64, policy: Policy, now: i64) -> None:
+    def note_response(self, response: Packet, category: i64, policy: Policy, now: i64) -> None:
         self.tick(now)  # the second may have turned since the last one
         message = response.dns
         if category == NXDOMAIN and len(message.owner):
@@ -79,73 +81,75 @@ class Surge:
         zone = self._zones.longest(query.dns.name)
         if len(zone) == 0 or self._exists(query.dns.name, zone, now):
             return ACCEPTED
-        tally = self._surges[zone]
-        if self._is_real(query.source, tally, now):
+        count = self._surges[zone]
+        if self._is_real(query.source, count, now):
             return ACCEPTED
-        tally.own += 1
+        count.own += 1
         outcome = NXDOMAIN_SURGE.dropped
         if not policy.enforced:
             outcome = NXDOMAIN_SURGE.reported
         elif policy.surge_slips and can_slip(query):
             outcome = NXDOMAIN_SURGE.slipped
         client = query.source
-        key = mix_address(tally.key, client)
+        key = mix_address(count.key, client)
         self._journal.history.note(
-            key, client, full_length(client), outcome, zone, tally.own + tally.heard, tally.level, now
+            key, client, full_length(client), outcome, zone, count.own + count.peers, count.level, now
         )
         if self._journal.explaining:
             self._journal.trace(
-                f"{name_text(zone)} passed {tally.level} NXDOMAINs a second; this name has never been"
+                f"{name_text(zone)} passed {count.level} NXDOMAINs a second; this name has never been"
                 " answered, and this client is unknown or has used its budget"
             )
         return outcome
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
-        if news.topic == NAME_NEWS:
-            self._names.add(u64(news.values[0]), now)
-        elif news.topic == COUNT_NEWS and len(self._heard) < MAX_ZONES:
-            self._heard[news.values[0]] = self._heard.get(news.values[0], 0) + news.values[1]
+    def receive(self, update: PeerUpdate, now: i64) -> None:
+        if update.topic == KNOWN_NAME:
+            self._names.add(u64(update.values[0]), now)
+        elif update.topic == NXDOMAIN_COUNT and len(self._peer_counts) < MAX_ZONES:
+            self._peer_counts[update.values[0]] = (
+                self._peer_counts.get(update.values[0], 0) + update.values[1]
+            )
 
     def tick(self, now: i64) -> None:
         if now // SECOND == self._second:
             return
         self._second = now // SECOND
-        for zone, tally in (self._tallies | self._surges).items():
-            if self._context.share > 1 and tally.own * self._context.share * 4 >= tally.level:
-                self._journal.announce(PeerUpdate(COUNT_NEWS, (tally.key, tally.own)))
-            total = tally.own + self._heard.get(tally.key, 0)
-            if total >= tally.level:
-                self._start(zone, tally, now)
+        for zone, count in (self._counts | self._surges).items():
+            if self._context.share > 1 and count.own * self._context.share * 4 >= count.level:
+                self._journal.announce(PeerUpdate(NXDOMAIN_COUNT, (count.key, count.own)))
+            total = count.own + self._peer_counts.get(count.key, 0)
+            if total >= count.level:
+                self._start(zone, count, now)
             # It ends at half the level at which it starts, so that it does not flap.
-            if 2 * total >= tally.level:
-                tally.holds_until = self._second + HOLD_SECONDS
-            tally.heard = total - tally.own
-            tally.own = tally.familiar = 0
-        self._end([zone for zone, tally in self._surges.items() if self._second > tally.holds_until], now)
-        self._tallies, self._heard, self._budgets = {}, {}, {}
+            if 2 * total >= count.level:
+                count.holds_until = self._second + HOLD_SECONDS
+            count.peers = total - count.own
+            count.own = count.familiar = 0
+        self._end([zone for zone, count in self._surges.items() if self._second > count.holds_until], now)
+        self._counts, self._peer_counts, self._budgets = {}, {}, {}
 
     def metrics(self) -> list[MetricSample]:
         return self._names.metrics()
 
     def _count(self, zone: bytes, level: i64, now: i64) -> None:
-        tally = self._surges.get(zone) or self._tallies.get(zone)
-        if tally is None:
-            if len(self._tallies) >= MAX_ZONES:
+        count = self._surges.get(zone) or self._counts.get(zone)
+        if count is None:
+            if len(self._counts) >= MAX_ZONES:
                 return
-            tally = self._tallies[zone] = Tally(self._name_key(NAME, zone), level)
-        tally.level = level
-        tally.own += 1
+            count = self._counts[zone] = ZoneCount(self._name_key(NAME, zone), level)
+        count.level = level
+        count.own += 1
         if self._journal.meter is not None:
-            self._journal.meter.measure(NXDOMAIN_SURGE, tally.key, (0, 0), zone, tally.own, level, now)
-        if tally.own >= level:
-            self._start(zone, tally, now)
+            self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), zone, count.own, level, now)
+        if count.own >= level:
+            self._start(zone, count, now)
 
-    def _start(self, zone: bytes, tally: Tally, now: i64) -> None:
+    def _start(self, zone: bytes, count: ZoneCount, now: i64) -> None:
         if zone not in self._surges and len(self._surges) < MAX_SURGES:
-            tally.holds_until = now // SECOND + HOLD_SECONDS
-            self._surges[zone] = tally
+            count.holds_until = now // SECOND + HOLD_SECONDS
+            self._surges[zone] = count
             self._zones = Suffixes(self._surges)
-            self._journal.attack_started(ATTACK, name_text(zone), f"{tally.level} NXDOMAINs in a second", now)
+            self._journal.attack_started(ATTACK, name_text(zone), f"{count.level} NXDOMAINs in a second", now)
             self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
 
     def _end(self, zones: list[bytes], now: i64) -> None:
@@ -165,21 +169,21 @@ class Surge:
             name = parent(name)
         return False
 
-    def _is_real(self, client: Address, tally: Tally, now: i64) -> bool:
+    def _is_real(self, client: Address, count: ZoneCount, now: i64) -> bool:
         """Addresses can be forged, so each proven one has a budget, and the merely familiar share one."""
         if self._resolvers.is_proven(client, now):
             proven = self._resolvers.key_of(client)
             used = self._budgets.get(proven, 0)
             self._budgets[proven] = used + 1  # no larger than the table of clients, and emptied each second
-            return used < tally.level
+            return used < count.level
         if self._resolvers.is_familiar(client, now):
-            tally.familiar += 1
-            return tally.familiar * self._context.share <= tally.level
+            count.familiar += 1
+            return count.familiar * self._context.share <= count.level
         return False
 
     def _learn(self, key: u64, now: i64) -> None:
         if self._names.add(key, now) and self._context.share > 1 and self._journal.has_room_for_peers():
-            self._journal.announce(PeerUpdate(NAME_NEWS, (key,)))
+            self._journal.announce(PeerUpdate(KNOWN_NAME, (key,)))
 
     def _name_key(self, role: u64, name: bytes) -> u64:
         return mix_bytes(mix(self._context.seed, role), name)
