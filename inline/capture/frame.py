@@ -51,5 +51,5 @@ class Frame:
         return self.data[self.start : self.end]
 
     def ip(self) -> bytes:
-        """The innermost IP datagram, once `links.unwrap` has looked for it; empty if there is none."""
+        """The innermost IP datagram, once `decap.unwrap` has looked for it; empty if there is none."""
         return self.ip_data[self.ip_start : self.ip_end]

@@ -53,7 +53,7 @@ class Captures:
         self.warnings: list[str] = []
         self.frames: i64 = 0
         self.length: int | None = 0  # stored bytes in all; unknown for a pipe
-        self.links: set[int] = set()  # -1 stands for pcapng, where each interface has its own
+        self.link_types: set[int] = set()  # -1 stands for pcapng, where each interface has its own
         self.nanoseconds = False  # whether any clock may be finer than a microsecond
         self.stopped = False  # set it to end the reading early
         self._finished = 0
@@ -63,7 +63,7 @@ class Captures:
         files = expand(paths)
         for index, file in enumerate(files):
             self._admit(first if first and index == 0 else Source(file), len(files) > 1)
-        if not self.links:
+        if not self.link_types:
             raise BadInputError("every file is empty")
         self._waiting.sort(key=lambda waiting: waiting.first)
         self._waiting.reverse()
@@ -105,7 +105,7 @@ class Captures:
         except BadInputError:
             source.close()
             raise
-        self.links.add(file.format.link)
+        self.link_types.add(file.format.link)
         self.nanoseconds |= file.format.tick == 1
         self.length = None if self.length is None or source.length is None else self.length + source.length
         if one_of_many:

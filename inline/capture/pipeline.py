@@ -21,7 +21,7 @@ class Traffic:
         self.captures = captures
         self.order = TimeOrder()
         self.reassembly = Reassembly()
-        self.sightings: Deduplicator | None = None  # only a capture from several places pays for this
+        self.dedup: Deduplicator | None = None  # only a capture from several places pays for this
         self.unknown_link: i64 = 0  # the last one met
 
     def rounds(self) -> Iterator[tuple[list[Frame], list[Frame]]]:
@@ -33,15 +33,15 @@ class Traffic:
         yield [], ready
 
     def _prepare(self, arrived: list[Frame]) -> list[Frame]:
-        if self.sightings is None and _from_several_places(arrived):
-            self.sightings = Deduplicator()
-        sightings = self.sightings
+        if self.dedup is None and _from_several_places(arrived):
+            self.dedup = Deduplicator()
+        dedup = self.dedup
         ready: list[Frame] = []
         for frame in self.order.push(arrived):
             unwrap(frame)
             if frame.kind == UNKNOWN_LINK:
                 self.unknown_link = frame.link
-            elif sightings is not None and frame.kind == DATAGRAM and sightings.is_duplicate(frame):
+            elif dedup is not None and frame.kind == DATAGRAM and dedup.is_duplicate(frame):
                 frame.kind = DUPLICATE
             self.reassembly.push(frame, ready)
         return ready

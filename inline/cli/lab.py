@@ -74,7 +74,7 @@ def replay(
     """Send a capture through a real queue, in real time, with the lab's addresses. Needs root."""
     from inline.capture.writer import OutputFile
     from inline.lab import summary
-    from inline.lab.player import play, stage
+    from inline.lab.player import play, silent_lab
     from inline.lab.script import Script
 
     if verdicts and verdicts.resolve() in [path.resolve() for path in (*captures, rules_path(rules))]:
@@ -85,10 +85,10 @@ def replay(
         warn(warning)
     script.require_packets()
     with ExitStack() as stack:
-        lab, inline = stack.enter_context(stage(script, protected=not off))
+        lab, inline = stack.enter_context(silent_lab(script, protected=not off))
         lines = stack.enter_context(OutputFile(verdicts)) if verdicts else None
         err.print(f"Replaying {script.seconds:,.1f} s of traffic, with Inline {'off' if off else 'on'}.")
-        playback = play(lab, inline, script.cues)
+        playback = play(lab, inline, script.packets)
         if lines:
             for line in summary.frame_verdicts(script, playback):
                 lines.append(f"{json.dumps(line)}\n".encode())
@@ -109,20 +109,20 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Show what reaches the server and the victim of each attack, with Inline off and on. Needs root."""
-    from inline.lab.demo import render, run_scene
+    from inline.lab.demo import compare, render
 
     for kind in kinds or ():
         if kind not in ATTACK_KINDS:
             raise BadInputError(f"`{kind}` is not an attack; choose from {', '.join(ATTACK_KINDS)}")
     text = _rules_text(rules)
-    scenes = []
+    comparisons = []
     for kind in kinds or DEMO_KINDS:
         err.print(f"Replaying the {kind} flood for {seconds} s with Inline off, and again with it on.")
-        scenes.append(run_scene(kind, text, seconds))
+        comparisons.append(compare(kind, text, seconds))
     if as_json:
-        print_json([{"attack": kind, "off": asdict(off), "on": asdict(on)} for kind, off, on in scenes])
+        print_json([{"attack": kind, "off": asdict(off), "on": asdict(on)} for kind, off, on in comparisons])
     else:
-        out.print(*render(scenes), sep="\n")
+        out.print(*render(comparisons), sep="\n")
 
 
 def _rules_text(given: Path | None) -> str:

@@ -18,7 +18,7 @@ from inline.rules.load import MAX_MIB
 from inline.rules.values import IPNetwork, parse_network
 from inline.text import printable, read_text
 from inline.tune.document import write_rules
-from inline.tune.render import cautions, findings, to_json
+from inline.tune.render import findings, to_json, warnings
 from inline.tune.tuner import Options, tune
 
 
@@ -74,7 +74,7 @@ def command(
         sys.stdout.flush()
     for line in findings(tuning):
         print(line, file=sys.stderr)
-    for line in (*tuning.capture.warnings, *cautions(tuning)):
+    for line in (*tuning.capture.warnings, *warnings(tuning)):
         warn(line)
     if output:
         _replace(output, text)

@@ -17,7 +17,7 @@ from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.link import parts
 from inline.lab.network import Lab
-from inline.lab.player import BYSTANDERS, Playback, play, stage
+from inline.lab.player import BYSTANDERS, Playback, play, silent_lab
 from inline.lab.script import Script
 from inline.lab.summary import number_table
 from inline.lab.traffic.floods import WEB_PORT
@@ -32,7 +32,7 @@ VISITOR_PATIENCE = 10
 
 
 @dataclass
-class Take:
+class Result:
     """One playing of an attack."""
 
     attack_packets: int = 0
@@ -43,22 +43,22 @@ class Take:
     honest_served: int = 0
 
 
-class Scene(NamedTuple):
+class Comparison(NamedTuple):
     kind: Kind
-    off: Take
-    on: Take
+    off: Result
+    on: Result
 
 
-def run_scene(kind: Kind, rules_text: str, seconds: float) -> Scene:
+def compare(kind: Kind, rules_text: str, seconds: float) -> Comparison:
     script, forged = _script(kind, rules_text, seconds)
-    takes = []
+    results = []
     for protected in (False, True):
-        with stage(script, protected=protected) as (lab, inline):
+        with silent_lab(script, protected=protected) as (lab, inline):
             if kind in TCP_ATTACKS:
-                takes.append(_with_visitors(lab, inline, script, forged, seconds))
+                results.append(_with_visitors(lab, inline, script, forged, seconds))
             else:
-                takes.append(_count(script, forged, play(lab, inline, script.cues)))
-    return Scene(kind, *takes)
+                results.append(_count(script, forged, play(lab, inline, script.packets)))
+    return Comparison(kind, *results)
 
 
 def _script(kind: Kind, rules_text: str, seconds: float) -> tuple[Script, set[int]]:
@@ -76,29 +76,31 @@ def _script(kind: Kind, rules_text: str, seconds: float) -> tuple[Script, set[in
     return script, forged
 
 
-def _count(script: Script, forged: set[int], playback: Playback) -> Take:
-    take = Take()
+def _count(script: Script, forged: set[int], playback: Playback) -> Result:
+    result = Result()
     # A real server would not have sent the recorded answer to a packet that never reached it.
-    unheard = set()
-    for cue, verdict, size in zip(script.cues, playback.verdicts, playback.sizes, strict=True):
-        protocol, ends, _ = parts(cue.packet)
-        if not cue.from_server and verdict != ACCEPT:
-            unheard.add(ends)
-        if cue.frame not in forged:
-            if cue.from_server and protocol == UDP:
-                take.honest += 1
-                take.honest_served += verdict == ACCEPT and ends not in unheard
-        elif cue.from_server:
-            take.victim_bytes += 0 if ends in unheard else size
+    stopped = set()
+    for packet, verdict, size in zip(script.packets, playback.verdicts, playback.sizes, strict=True):
+        protocol, ends, _ = parts(packet.data)
+        if not packet.from_server and verdict != ACCEPT:
+            stopped.add(ends)
+        if packet.frame not in forged:
+            if packet.from_server and protocol == UDP:
+                result.honest += 1
+                result.honest_served += verdict == ACCEPT and ends not in stopped
+        elif packet.from_server:
+            result.victim_bytes += 0 if ends in stopped else size
         else:
-            take.attack_packets += 1
-            take.attack_bytes += len(cue.packet)
-            take.server_packets += verdict == ACCEPT
-            take.victim_bytes += 0 if verdict == ACCEPT else size
-    return take
+            result.attack_packets += 1
+            result.attack_bytes += len(packet.data)
+            result.server_packets += verdict == ACCEPT
+            result.victim_bytes += 0 if verdict == ACCEPT else size
+    return result
 
 
-def _with_visitors(lab: Lab, inline: Inline | None, script: Script, forged: set[int], seconds: float) -> Take:
+def _with_visitors(
+    lab: Lab, inline: Inline | None, script: Script, forged: set[int], seconds: float
+) -> Result:
     """A recorded client cannot repeat a dropped SYN, so these are real sockets."""
 
     def visit(number: int) -> bool:
@@ -113,12 +115,12 @@ def _with_visitors(lab: Lab, inline: Inline | None, script: Script, forged: set[
 
     with lab.server.listen(plan.SERVER.v4, WEB_PORT), ThreadPoolExecutor(VISITORS) as visitors:
         visits = visitors.map(visit, range(VISITORS))
-        take = _count(script, forged, play(lab, inline, script.cues))
-        take.honest, take.honest_served = VISITORS, sum(visits)
-    return take
+        result = _count(script, forged, play(lab, inline, script.packets))
+        result.honest, result.honest_served = VISITORS, sum(visits)
+    return result
 
 
-def render(scenes: list[Scene]) -> Iterator[Table | str]:
+def render(comparisons: list[Comparison]) -> Iterator[Table | str]:
     table = number_table(
         "Attack",
         "Inline",
@@ -127,15 +129,15 @@ def render(scenes: list[Scene]) -> Iterator[Table | str]:
         "For each\nbyte sent",
         "Real clients\nserved",
     )
-    for kind, off, on in scenes:
-        for name, state, take in ((kind.value, "off", off), ("", "on", on)):
+    for kind, off, on in comparisons:
+        for name, state, result in ((kind.value, "off", off), ("", "on", on)):
             table.add_row(
                 name,
                 state,
-                f"{take.server_packets:,}",
-                f"{take.victim_bytes:,}",
-                f"{take.victim_bytes / take.attack_bytes:.2f}",
-                f"{take.honest_served:,} of {take.honest:,}",
+                f"{result.server_packets:,}",
+                f"{result.victim_bytes:,}",
+                f"{result.victim_bytes / result.attack_bytes:.2f}",
+                f"{result.honest_served:,} of {result.honest:,}",
             )
     yield table
     yield "The victim is whoever holds the addresses that the attacker forged."

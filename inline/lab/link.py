@@ -103,11 +103,11 @@ class Flood:
             raise ValueError(f"a flood needs packets, a rate and at most {LONGEST_FLOOD_SECONDS} seconds")
         for packet in packets:
             require_lab_addresses(packet)
-        order = host.folder / f"{host.name}-{len(host.processes)}.flood"
-        order.write_bytes(pickle.dumps((list(packets), rate, seconds)))
+        job = host.folder / f"{host.name}-{len(host.processes)}.flood"
+        job.write_bytes(pickle.dumps((list(packets), rate, seconds)))
         self.sent = 0
         self._seconds = seconds
-        self._process = host.start(sys.executable, "-m", __name__, order)
+        self._process = host.start(sys.executable, "-m", __name__, job)
         self._process.wait_until(lambda: "flooding" in self._process.log, "the flood to start")
 
     def __enter__(self) -> Self:
@@ -148,8 +148,8 @@ def _paced(packets: Iterable[bytes], rate: float | None, seconds: float) -> Iter
         yield packet
 
 
-def _flood(order: Path) -> None:
-    packets, rate, seconds = pickle.loads(order.read_bytes())
+def _flood(job: Path) -> None:
+    packets, rate, seconds = pickle.loads(job.read_bytes())
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
     sent = 0

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from inline.lab import plan, reaper
+from inline.lab import cleanup, plan
 from inline.lab.host import Host
 from inline.lab.plan import Pair
 
@@ -33,7 +33,7 @@ class Lab:
             self.client = self._host("client", undo)
             self.gateway = self._host("gateway", undo)
             self.server = self._host("server", undo)
-            undo.callback(self._reap, self._start_reaper())
+            undo.callback(self._finish_cleanup, self._start_cleanup())
             self._wire(mtu)
             self._undo = undo.pop_all()
 
@@ -66,17 +66,17 @@ class Lab:
         undo.callback(os.close, host.namespace)
         return host
 
-    def _start_reaper(self) -> subprocess.Popen[bytes]:
+    def _start_cleanup(self) -> subprocess.Popen[bytes]:
         namespaces = [host.namespace for host in self.hosts]
         arguments = [str(word) for word in (os.getpid(), self.folder, *namespaces)]
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__, *arguments],
+            [sys.executable, "-I", "-S", cleanup.__file__, *arguments],
             stdin=subprocess.PIPE,
             pass_fds=namespaces,
             start_new_session=True,
         )
 
-    def _reap(self, process: subprocess.Popen[bytes]) -> None:
+    def _finish_cleanup(self, process: subprocess.Popen[bytes]) -> None:
         process.communicate()
         for host in self.hosts:
             for child in host.processes:

@@ -14,7 +14,7 @@ from inline.kernel.nfqueue.counters import QUEUES_FILE
 from inline.lab.gateway import Inline
 from inline.lab.link import Link, parts
 from inline.lab.network import Lab
-from inline.lab.script import MTU, Cue, Script
+from inline.lab.script import MTU, Scheduled, Script
 from inline.units import SECOND
 
 # No capture is mapped here, so real clients can use these while one plays.
@@ -33,7 +33,7 @@ _Exchange = tuple[frozenset[bytes], bytes]
 
 @dataclass
 class Playback:
-    """Each list has one entry for each cue."""
+    """Each list has one entry for each packet."""
 
     verdicts: list[int]
     sizes: list[int]  # of what arrived: the packet, its slip or nothing
@@ -42,7 +42,7 @@ class Playback:
 
 
 @contextmanager
-def stage(script: Script, *, protected: bool) -> Iterator[tuple[Lab, Inline | None]]:
+def silent_lab(script: Script, *, protected: bool) -> Iterator[tuple[Lab, Inline | None]]:
     """A lab whose hosts answer nothing in the script, since the capture already holds the answers."""
     with Lab(mtu=MTU) as lab:
         for host, end in ((lab.client, "-d"), (lab.server, "-s")):
@@ -51,13 +51,17 @@ def stage(script: Script, *, protected: bool) -> Iterator[tuple[Lab, Inline | No
         yield lab, Inline(lab.gateway, script.lab_rules()).start() if protected else None
 
 
-def play(lab: Lab, inline: Inline | None, cues: Sequence[Cue]) -> Playback:
-    with Link(lab.client) as client, Link(lab.server) as server, closing(_Schedule(lab, cues[0])) as schedule:
-        arrivals = _Arrivals(cues)
-        for index, cue in enumerate(cues):
-            schedule.wait_for_turn(cue)
+def play(lab: Lab, inline: Inline | None, packets: Sequence[Scheduled]) -> Playback:
+    with (
+        Link(lab.client) as client,
+        Link(lab.server) as server,
+        closing(_Schedule(lab, packets[0])) as schedule,
+    ):
+        arrivals = _Arrivals(packets)
+        for index, packet in enumerate(packets):
+            schedule.wait_for_turn(packet)
             arrivals.expect(index)
-            (server if cue.from_server else client).send(cue.packet)
+            (server if packet.from_server else client).send(packet.data)
             if index % TAKE_EVERY == 0:
                 arrivals.note(client.take() + server.take())
         schedule.settle()
@@ -71,7 +75,7 @@ def play(lab: Lab, inline: Inline | None, cues: Sequence[Cue]) -> Playback:
 class _Schedule:
     """Keeps the capture's timing, and its order: no TCP segment overtakes one that waits for a verdict."""
 
-    def __init__(self, lab: Lab, first: Cue) -> None:
+    def __init__(self, lab: Lab, first: Scheduled) -> None:
         # Whole seconds only: an account's seconds must begin where they did in the capture.
         self._shift = ((time.monotonic_ns() + LEAD_IN - first.time) // SECOND + 1) * SECOND
         self._queues: int | None = None
@@ -85,9 +89,9 @@ class _Schedule:
         if self._queues is not None:
             os.close(self._queues)
 
-    def wait_for_turn(self, cue: Cue) -> None:
-        due = cue.time + self._shift
-        protocol, ends, _ = parts(cue.packet)
+    def wait_for_turn(self, packet: Scheduled) -> None:
+        due = packet.time + self._shift
+        protocol, ends, _ = parts(packet.data)
         if due // SECOND != self._second or ends in self._connections or self._unsettled >= TAKE_EVERY:
             self.settle()
         while (left := due - time.monotonic_ns()) > 0:
@@ -117,13 +121,13 @@ class _Schedule:
 class _Arrivals:
     """Matches what comes out of the gateway with what went in."""
 
-    def __init__(self, cues: Sequence[Cue]) -> None:
-        self._cues = cues
+    def __init__(self, packets: Sequence[Scheduled]) -> None:
+        self._packets = packets
         self._missing: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         self._slips: list[bytes] = []
 
     def expect(self, index: int) -> None:
-        self._missing[_identity(self._cues[index].packet)].append(index)
+        self._missing[_identity(self._packets[index].data)].append(index)
 
     def note(self, packets: list[bytes]) -> None:
         for packet in packets:
@@ -133,15 +137,15 @@ class _Arrivals:
                 self._slips.append(packet)
 
     def outcomes(self) -> tuple[list[int], list[int]]:
-        verdicts, sizes = [ACCEPT] * len(self._cues), [len(cue.packet) for cue in self._cues]
+        verdicts, sizes = [ACCEPT] * len(self._packets), [len(packet.data) for packet in self._packets]
         limited: dict[_Exchange, list[int]] = defaultdict(list)
         for index in sorted(index for indexes in self._missing.values() for index in indexes):
             verdicts[index], sizes[index] = DROP, 0
-            limited[_exchange(self._cues[index].packet)].append(index)
+            limited[_exchange(self._packets[index].data)].append(index)
         for slip in self._slips:
             if candidates := limited[_exchange(slip)]:
                 # A slip may have kept the tag of the response that it replaces.
-                tagged = (each for each in candidates if _tag(self._cues[each].packet) == _tag(slip))
+                tagged = (each for each in candidates if _tag(self._packets[each].data) == _tag(slip))
                 index = next(tagged, candidates[0])
                 candidates.remove(index)
                 verdicts[index], sizes[index] = SLIP, len(slip)

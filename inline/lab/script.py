@@ -36,11 +36,11 @@ NOT_CROSSING = "not to or from a server"
 TOO_LARGE = "too large for a link"
 
 
-class Cue(NamedTuple):
+class Scheduled(NamedTuple):
     frame: int
     time: int  # nanoseconds on the capture's clock
     from_server: bool
-    packet: bytes
+    data: bytes
 
 
 class Script:
@@ -52,7 +52,7 @@ class Script:
         self._reader, self._packet = FastReader(), Packet()
         self._bytes = self._padded = 0
         self.map = AddressMap(rules)
-        self.cues: list[Cue] = []
+        self.packets: list[Scheduled] = []
         self.frames = 0
         self.leaders: dict[int, int] = {}  # for a fragment, the frame that stands for its datagram
         self.left_out: Counter[str] = Counter()
@@ -77,10 +77,10 @@ class Script:
 
     @property
     def seconds(self) -> float:
-        return (self.cues[-1].time - self.cues[0].time) / SECOND
+        return (self.packets[-1].time - self.packets[0].time) / SECOND
 
     def require_packets(self) -> None:
-        if not self.cues:
+        if not self.packets:
             where = "gateway.servers" if self._servers.ranges else "a port that the rules list"
             raise BadInputError(f"none of the {self.frames:,} frames is TCP or UDP to or from {where}")
 
@@ -105,7 +105,7 @@ class Script:
         ]
 
     def _limit_reached(self, frame: Frame, seconds: int) -> str:
-        if self.cues and frame.now - self.cues[0].time > seconds * SECOND:
+        if self.packets and frame.now - self.packets[0].time > seconds * SECOND:
             return f"the rest come after --seconds {seconds}"
         if self.frames >= MAX_FRAMES or self._bytes >> 20 >= MAX_MIB:
             return f"the lab's limit is {MAX_FRAMES:,} frames or {MAX_MIB} MiB"
@@ -132,7 +132,7 @@ class Script:
         elif packet.size > MTU:
             self.left_out[TOO_LARGE] += 1
         else:
-            self.cues.append(Cue(frame, time, from_server, self._rewritten(packet, from_server)))
+            self.packets.append(Scheduled(frame, time, from_server, self._rewritten(packet, from_server)))
             self._bytes += packet.size
 
     def _is_from_server(self, packet: Packet) -> bool | None:
@@ -163,4 +163,4 @@ class Script:
             segment += bytes(missing)
             self._padded += packet.protocol == UDP  # No verdict depends on TCP's payload.
         # The tag tells a flood's identical packets apart when they arrive.
-        return datagram(*ends, packet.protocol, segment, tag=len(self.cues) % 0xFFFF + 1)
+        return datagram(*ends, packet.protocol, segment, tag=len(self.packets) % 0xFFFF + 1)

@@ -18,7 +18,7 @@ def summarise(script: Script, playback: Playback) -> dict[str, Any]:
     verdicts = Counter(VERDICTS[verdict] for verdict in playback.verdicts)
     return {
         "frames": script.frames,
-        "sent": len(script.cues),
+        "sent": len(script.packets),
         "left_out": dict(script.left_out),
         "mapped": {
             "servers": len(script.map.servers),
@@ -33,19 +33,21 @@ def summarise(script: Script, playback: Playback) -> dict[str, Any]:
 
 
 def _direction(script: Script, playback: Playback, from_server: bool) -> dict[str, int]:
-    indexes = [index for index, cue in enumerate(script.cues) if cue.from_server == from_server]
+    indexes = [index for index, packet in enumerate(script.packets) if packet.from_server == from_server]
     verdicts = Counter(VERDICTS[playback.verdicts[index]] for index in indexes)
     return {
         "sent": len(indexes),
         **{verdict: verdicts[verdict] for verdict in VERDICTS},
-        "bytes_sent": sum(len(script.cues[index].packet) for index in indexes),
+        "bytes_sent": sum(len(script.packets[index].data) for index in indexes),
         "bytes_passed": sum(playback.sizes[index] for index in indexes),
     }
 
 
 def frame_verdicts(script: Script, playback: Playback) -> Iterator[dict[str, Any]]:
     """One for each frame that was sent, in the capture's order. A fragment shares its datagram's."""
-    verdicts = {cue.frame: verdict for cue, verdict in zip(script.cues, playback.verdicts, strict=True)}
+    verdicts = {
+        packet.frame: verdict for packet, verdict in zip(script.packets, playback.verdicts, strict=True)
+    }
     verdicts |= {frame: verdicts[leader] for frame, leader in script.leaders.items() if leader in verdicts}
     return ({"frame": frame, "verdict": VERDICTS[verdicts[frame]]} for frame in sorted(verdicts))
 

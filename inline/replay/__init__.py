@@ -1,5 +1,5 @@
 """Judging captures on their own clock. Nothing here needs root or sends a packet.
 
-source > formats > captures > order > links, sightings, fragments > judge > outputs
- bytes    frames    one file    time        IP datagrams           verdicts
+`run.replay` is the way in. It takes datagrams from `inline.capture`, has `judge` put each through the
+engine, and returns a `summary`, which `render` prints as text and `report` as a page.
 """

@@ -41,7 +41,7 @@ class Observer:
 class Judge:
     def __init__(self, rules: Rules, parser: str, seed: int, observers: list[Observer]) -> None:
         self.engine = Engine(rules, seed=seed, parser=parser)
-        self.census = Counts(rules, self.engine.reader)
+        self.counts = Counts(rules, self.engine.reader)
         self.outcomes = column(len(OUTCOMES))  # frames with each
         self.sizes = column(len(OUTCOMES))  # their bytes on the wire
         self.kinds = column(KINDS)
@@ -76,7 +76,7 @@ class Judge:
             outcome = leader.outcome or ACCEPTED
         elif frame.kind == DUPLICATE:
             self.engine.reader.read(self._spare, frame.ip_data, frame.ip_start, frame.ip_end)
-            self.census.count(self._spare)
+            self.counts.count(self._spare)
         frame.outcome = outcome
         self.outcomes[outcome.index] += 1
         self.sizes[outcome.index] += frame.size
@@ -97,7 +97,7 @@ class Judge:
         packet = engine.packet
         if self.keeps_slips and outcome.verdict == SLIP:
             frame.slip = engine.slip()
-        self.census.count(packet)
+        self.counts.count(packet)
         if packet.protocol == TCP:
             self._follow_handshake(packet, outcome)
         if self._observed:
@@ -128,7 +128,7 @@ class Judge:
 
     def _tick(self, now: i64) -> None:
         self.engine.tick(now)
-        self.engine.take_peer_updates()  # there is no other worker to hear it
+        self.engine.take_peer_updates()  # there is no other worker to receive them
         self.collect_events()
         for observer in self._observers:
             observer.ticked(now)

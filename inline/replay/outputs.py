@@ -67,6 +67,6 @@ def _line_ending(outcome: Outcome) -> str:
 def _writer(path: Path | None, captures: Captures, stack: ExitStack) -> CaptureWriter | None:
     if path is None:
         return None
-    link = min(captures.links)
-    shared = link if len(captures.links) == 1 and link >= 0 else None
+    link = min(captures.link_types)
+    shared = link if len(captures.link_types) == 1 and link >= 0 else None
     return stack.enter_context(CaptureWriter(path, shared, nanoseconds=captures.nanoseconds))

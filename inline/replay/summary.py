@@ -10,7 +10,7 @@ from inline.engine.engine import FAULT
 from inline.engine.events import Episode, Event
 from inline.engine.outcome import OUTCOMES, VERDICTS
 from inline.replay.judge import Judge
-from inline.replay.warnings import cautions
+from inline.replay.warnings import warnings_about
 from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.packet import CATEGORIES
@@ -72,7 +72,7 @@ class Summary:
 
 def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
     judge.collect_events()
-    census, kinds = judge.census, list(judge.kinds)
+    counts, kinds = judge.counts, list(judge.kinds)
     verdicts, sizes, outcomes = dict.fromkeys(VERDICTS, 0), dict.fromkeys(VERDICTS, 0), {}
     for outcome, frames, size in zip(OUTCOMES, judge.outcomes, judge.sizes, strict=False):
         verdict = VERDICTS[outcome.verdict]
@@ -85,21 +85,21 @@ def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
         frames=traffic.captures.frames,
         seen={
             "ip": kinds[DATAGRAM] + kinds[FRAGMENT] + kinds[DUPLICATE] + kinds[TOO_DEEP],
-            "dns_queries": census.queries,
-            "dns_responses": census.responses,
-            "tcp": census.tcp,
-            "tcp_syns": census.syns,
+            "dns_queries": counts.queries,
+            "dns_responses": counts.responses,
+            "tcp": counts.tcp,
+            "tcp_syns": counts.syns,
         },
-        categories=dict(zip(CATEGORIES, census.categories, strict=True)),
+        categories=dict(zip(CATEGORIES, counts.categories, strict=True)),
         verdicts=verdicts,
         sizes=sizes,
         outcomes=outcomes,
         delayed=judge.delayed,
         duplicates=kinds[DUPLICATE],
-        unreadable=unreadable + census.cut_headers + traffic.reassembly.headless,
+        unreadable=unreadable + counts.cut_headers + traffic.reassembly.headless,
         start=max(judge.first, 0),
         end=judge.now,
         events=judge.events,
         heaviest=judge.engine.journal.history.heaviest(0),
-        warnings=[*traffic.captures.warnings, *cautions(traffic, judge, rules)],
+        warnings=[*traffic.captures.warnings, *warnings_about(traffic, judge, rules)],
     )

@@ -16,7 +16,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def cautions(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str]:
+def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str]:
     if not traffic.captures.frames:
         yield "the capture holds no frames"
         return
@@ -33,7 +33,7 @@ def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
         (judge.kinds[UNKNOWN_LINK], f"link type {traffic.unknown_link} is not supported"),
         (judge.kinds[TOO_DEEP], f"nested deeper than the limit of {MAX_DEPTH} headers"),
         (judge.kinds[TOO_SHORT], "the link or IP header is malformed, or cut by the snap length"),
-        (judge.census.cut_headers, "the snap length cut the TCP or UDP header"),
+        (judge.counts.cut_headers, "the snap length cut the TCP or UDP header"),
         (judge.outcomes[FAULT.reported.index], "Inline failed on them; please report this"),
     ]
     for count, cause in causes:
@@ -49,7 +49,7 @@ def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
             f"judged {counted(count, 'fragmented datagram')} by the beginning alone, as fragments are"
             " missing; a capture filter such as `port 53` keeps only the first"
         )
-    if (count := judge.census.cut_messages - traffic.reassembly.partial) > 0:
+    if (count := judge.counts.cut_messages - traffic.reassembly.partial) > 0:
         yield (
             f"the snap length cut {counted(count, 'DNS message')} short, so categories and verdicts may"
             " differ from a gateway's; capture with `tcpdump -s 0`"
@@ -73,7 +73,7 @@ def _disorder(traffic: Traffic, judge: Judge) -> Iterator[str]:
             f"found {counted(count, 'duplicate frame')}: packets seen twice, on two interfaces or going in"
             " and out, as `tcpdump -i any` records them; each packet was judged once"
         )
-    if traffic.sightings and traffic.sightings.pairs * 4 > judge.kinds[DATAGRAM]:
+    if traffic.dedup and traffic.dedup.pairs * 4 > judge.kinds[DATAGRAM]:
         yield (
             "many packets appear twice, as on a bond or a bridge, but this link type names no interface, so"
             " both were judged; capture one interface, or use `tcpdump -i any -y LINUX_SLL2`"
@@ -81,13 +81,13 @@ def _disorder(traffic: Traffic, judge: Judge) -> Iterator[str]:
 
 
 def _one_sided(judge: Judge, rules: Rules) -> Iterator[str]:
-    census = judge.census
-    if census.queries and not census.responses:
+    counts = judge.counts
+    if counts.queries and not counts.responses:
         yield (
             "the capture has DNS queries but no responses, so no response limit could act;"
             " capture both directions"
         )
-    if rules.tcp and census.syns and not census.syn_acks:
+    if rules.tcp and counts.syns and not counts.syn_acks:
         yield "the capture has SYNs but no SYN+ACKs, so no handshake could complete; capture both directions"
 
 

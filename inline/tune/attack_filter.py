@@ -110,14 +110,14 @@ class Score:
 
 @final
 class Trial(Observer):
-    """How much of an attack some rules stop. With an empty sieve, everything counts as the attack."""
+    """How much of an attack some rules stop. With an empty filter, everything counts as the attack."""
 
-    def __init__(self, sieve: AttackFilter, rules: Rules) -> None:
+    def __init__(self, attack: AttackFilter, rules: Rules) -> None:
         self.responses = Score()
         self.queries = Score()
         self.syns = Score()
         self.others = Score()  # packets that are no part of it
-        self._sieve = sieve
+        self._attack = attack
         self._engine: Engine | None = None
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
@@ -135,7 +135,7 @@ class Trial(Observer):
         if not direction:
             return
         is_stopped = outcome.verdict != ACCEPT
-        if not self._sieve.is_empty and not self._sieve.holds(packet, frame.now):
+        if not self._attack.is_empty and not self._attack.holds(packet, frame.now):
             self.others.count(is_stopped and outcome is not BLOCKED.dropped)
         elif packet.protocol == TCP:
             if direction == TO_SERVER and packet.flags & SYN:

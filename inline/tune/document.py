@@ -11,7 +11,7 @@ from tomlkit.items import AoT, Item, Table
 from inline.errors import InlineError
 from inline.rules import Rules, parse_rules
 from inline.rules.section import Section
-from inline.tune.render import about_fit, cautions, findings
+from inline.tune.render import about_fit, findings, warnings
 from inline.tune.tuner import Fit, Tuning
 
 MARK = "#|"  # our own comments, which the next tuning replaces
@@ -36,8 +36,8 @@ class Entry(NamedTuple):
 def write_rules(tuning: Tuning, original: str) -> str:
     text = "\n".join(line for line in original.split("\n") if not line.lstrip().startswith(MARK)).strip("\n")
     header = [OPENING, "", *findings(tuning)]
-    if warnings := list(cautions(tuning)):
-        header += ["", *warnings]
+    if doubts := list(warnings(tuning)):
+        header += ["", *doubts]
     try:
         document = tomlkit.parse(_with_tables(f"{text}\n" if text else NEW_FILE, tuning.rules))
         homeless = [line for entry in _entries(tuning) for line in _place(document, entry, tuning.rules)]

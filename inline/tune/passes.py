@@ -37,11 +37,11 @@ class Passes:
 
     def replay(self, rules: Rules, observers: list[Observer], without: Sequence[Suspect] = ()) -> Summary:
         self._count += 1
-        sieve = AttackFilter(list(without), rules)
+        attacks = AttackFilter(list(without), rules)
         with closing(Captures(self._paths)) as captures:
             traffic, judge = Traffic(captures), Judge(rules, "fast", 0, observers)
             for _, ready in traffic.rounds():
-                judge.judge_all(sieve.ordinary(ready))
+                judge.judge_all(attacks.ordinary(ready))
                 if self._progress:
                     self._progress(f"{self._name} {self._count}, ", captures)
             return summarise(traffic, judge, rules)
@@ -65,11 +65,11 @@ class Passes:
         return survey, suspects
 
     def _search(self, rules: Rules, survey: Survey, known: list[Suspect]) -> list[Suspect]:
-        levels = [threshold(gauge, survey) for gauge in survey.gauges]
+        levels = [threshold(peaks, survey) for peaks in survey.rates]
         if not any(levels):
             return []
         armed = Survey(rules)
-        for gauge, level in zip(armed.gauges, levels, strict=True):
-            arm(gauge, level)
+        for peaks, level in zip(armed.rates, levels, strict=True):
+            arm(peaks, level)
         self.survey(armed, known)
         return suspects_in(armed)

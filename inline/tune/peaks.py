@@ -27,7 +27,7 @@ class Peak:
 
 @final
 class Run:
-    """A stretch of time in which one prefix was above a gauge's threshold."""
+    """A stretch of time in which one prefix was above the threshold."""
 
     def __init__(self, who: Address, subject: bytes, second: i64) -> None:
         self.peak = Peak(who, subject, 0, second)

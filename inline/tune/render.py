@@ -42,7 +42,7 @@ def findings(tuning: Tuning) -> Iterator[str]:
         yield _defence(defence)
 
 
-def cautions(tuning: Tuning) -> Iterator[str]:
+def warnings(tuning: Tuning) -> Iterator[str]:
     """What the operator should look at before trusting the rules."""
     for attack in tuning.attacks[:LISTED_ATTACKS]:
         yield f"Left out of the fit as an attack: {_attack(attack, tuning.rules)}."
@@ -167,7 +167,7 @@ def to_json(tuning: Tuning, text: str) -> dict[str, Any]:
             | {"strict": _trial_json(each.strict) if each.strict else None}
             for each in tuning.defences
         ],
-        "warnings": [*tuning.capture.warnings, *cautions(tuning)],
+        "warnings": [*tuning.capture.warnings, *warnings(tuning)],
     }
 
 

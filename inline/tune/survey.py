@@ -51,34 +51,34 @@ class Prefixes:
 
 @final
 class _Meter(Meter):
-    def __init__(self, gauges: list[Peaks], rules: Rules) -> None:
-        self._gauges = gauges
-        self._is_service = [gauge.place.limit.scope == "service" for gauge in gauges]
-        self._prefixes = [Prefixes(rules, gauge.place.limit.table) for gauge in gauges]
+    def __init__(self, rates: list[Peaks], rules: Rules) -> None:
+        self._rates = rates
+        self._is_service = [peaks.place.limit.scope == "service" for peaks in rates]
+        self._prefixes = [Prefixes(rules, peaks.place.limit.table) for peaks in rates]
 
     def measure(
         self, reason: Reason, account: u64, client: Address, subject: bytes, rate: i64, limit: i64, now: i64
     ) -> None:
         index = limit - BEYOND_REACH
-        if 0 <= index < len(self._gauges):
+        if 0 <= index < len(self._rates):
             who = client if self._is_service[index] else self._prefixes[index].of(client)
-            self._gauges[index].note(who, subject, rate, now)
+            self._rates[index].note(who, subject, rate, now)
 
 
 @final
 class Survey(Observer):
-    """Replay with `rules`, which limit nothing, and then read the gauges."""
+    """Replay with `rules`, which limit nothing, and then read the peaks."""
 
     def __init__(self, rules: Rules) -> None:
         self.fitted = [Peaks(place) for place in places(rules)]
         self.rules = with_values(
-            rules, {gauge.place: BEYOND_REACH + index for index, gauge in enumerate(self.fitted)}
+            rules, {peaks.place: BEYOND_REACH + index for index, peaks in enumerate(self.fitted)}
         )
         self._large = Peaks(Place(LARGE_ANSWERS))
         self._errors = Peaks(Place(ERRORS))
         self._unanswered = Peaks(Place(UNANSWERED))
         self._unfinished = Peaks(Place(UNFINISHED))
-        self.gauges = [*self.fitted, self._large, self._errors, self._unanswered, self._unfinished]
+        self.rates = [*self.fitted, self._large, self._errors, self._unanswered, self._unfinished]
         self.engine: Engine | None = None
         self.queries = 0
         self.responses = 0

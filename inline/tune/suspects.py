@@ -47,31 +47,31 @@ class Attack(NamedTuple):
     last: int
 
 
-def threshold(gauge: Peaks, survey: Survey) -> int:
-    """The rate from which this gauge's traffic looks like an attack, or 0 if none of it does."""
-    limit, peak = gauge.place.limit, gauge.peak()
+def threshold(peaks: Peaks, survey: Survey) -> int:
+    """The rate from which this traffic looks like an attack, or 0 if none of it does."""
+    limit, peak = peaks.place.limit, peaks.peak()
     if not 0 < limit.suspicious <= peak:
         return 0
-    usual = gauge.usual(survey.seconds, USUAL_SHARE["short" if survey.seconds < SHORT_SECONDS else "long"])
+    usual = peaks.usual(survey.seconds, USUAL_SHARE["short" if survey.seconds < SHORT_SECONDS else "long"])
     if peak >= ABOVE_USUAL * usual:
         return max(limit.suspicious, ABOVE_USUAL * usual)
     if limit.scope == "everyone":
-        return limit.suspicious if _share(gauge, survey) >= OVERWHELMING else 0
-    return _gap(gauge)
+        return limit.suspicious if _share(peaks, survey) >= OVERWHELMING else 0
+    return _gap(peaks)
 
 
-def _share(gauge: Peaks, survey: Survey) -> float:
-    if gauge.place.limit is UNFINISHED:
+def _share(peaks: Peaks, survey: Survey) -> float:
+    if peaks.place.limit is UNFINISHED:
         return 1 - survey.finished / survey.connections
-    if gauge.place.limit is UNANSWERED:
+    if peaks.place.limit is UNANSWERED:
         # With no response at all, only one direction was captured.
         return 1 - survey.responses / survey.queries if survey.responses else 0
-    return gauge.readings / max(1, survey.responses)
+    return peaks.readings / max(1, survey.responses)
 
 
-def _gap(gauge: Peaks) -> int:
+def _gap(peaks: Peaks) -> int:
     """For an attack that lasts for most of the capture: a cliff between some prefixes and the rest."""
-    limit, rates = gauge.place.limit, [int(peak.rate) for peak in gauge.leaders()]
+    limit, rates = peaks.place.limit, [int(peak.rate) for peak in peaks.leaders()]
     if len(rates) < LEADERS:
         rates.append(0)
     for rank, (above, below) in enumerate(pairwise(rates), start=1):
@@ -82,30 +82,30 @@ def _gap(gauge: Peaks) -> int:
     return 0
 
 
-def arm(gauge: Peaks, level: int) -> None:
-    gauge.threshold = level
-    gauge.least_volume = LASTING * max(level, 2 * gauge.place.limit.suspicious)
+def arm(peaks: Peaks, level: int) -> None:
+    peaks.threshold = level
+    peaks.least_volume = LASTING * max(level, 2 * peaks.place.limit.suspicious)
 
 
 def suspects_in(survey: Survey) -> list[Suspect]:
-    """From a survey whose gauges were armed."""
+    """From a survey whose thresholds were set."""
     found = [
         Suspect(
-            gauge.place.limit,
+            peaks.place.limit,
             run.peak.who,
             run.peak.subject,
             run.first - MARGIN_SECONDS,
             run.last + MARGIN_SECONDS,
             run.peak.rate,
         )
-        for gauge in survey.gauges
-        for run in gauge.runs()
+        for peaks in survey.rates
+        for run in peaks.runs()
     ]
     return _distinct(found)
 
 
 def _distinct(found: list[Suspect]) -> list[Suspect]:
-    """One flood moves several gauges. The first tells most; the rest are read again without its traffic."""
+    """One flood raises several rates. The first tells most; the rest are read again without its traffic."""
     kept: list[Suspect] = []
     by_client: dict[Address, list[Suspect]] = {}
     for suspect in found:

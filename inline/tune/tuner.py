@@ -99,7 +99,7 @@ def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progres
     survey = Survey(rules)
     capture = passes.survey(survey)
     survey, suspects = (survey, []) if options.fit_all else passes.separate(rules, survey)
-    fits = [_fit(gauge, survey, rules, options) for gauge in survey.fitted]
+    fits = [_fit(peaks, survey, rules, options) for peaks in survey.fitted]
     settings |= _table_size(survey, rules, options)
     rules = with_values(_with_settings(rules, settings), {fit.place: fit.value for fit in fits if fit.is_on})
     return Tuning(
@@ -151,20 +151,20 @@ def _spared(base: Rules) -> list[Place]:
     ]
 
 
-def _fit(gauge: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
-    place, limit = gauge.place, gauge.place.limit
+def _fit(peaks: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
+    place, limit = peaks.place, peaks.place.limit
     if limit.key == "requests_per_second":
         # A capture can lack queries, but each response shows that there was one.
-        gauge = max(
-            [gauge, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
+        peaks = max(
+            [peaks, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
             key=Peaks.peak,
         )
     highest = MAX_BYTE_RATE if limit.unit == "bytes" else MAX_RATE
     written = place.written(rules)
     # The server's backlog decides how many may be half-open, and the user knows that better than we do.
     floor = (written or limit.floor) if limit.scope == "service" else limit.floor
-    value = min(fitted(gauge.peak(), options.headroom, floor), highest)
-    return Fit(place, gauge.peak(), value, _is_on(limit, written, options), gauge.leaders()[:NEAREST])
+    value = min(fitted(peaks.peak(), options.headroom, floor), highest)
+    return Fit(place, peaks.peak(), value, _is_on(limit, written, options), peaks.leaders()[:NEAREST])
 
 
 def _is_on(limit: Limit, written: int | None, options: Options) -> bool:

@@ -10,9 +10,9 @@ import pytest
 
 from inline.errors import InlineError
 from inline.lab import plan
+from inline.lab.cleanup import processes_in
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, send
-from inline.lab.reaper import inhabitants
 from inline.lab.stamp import udp
 from netns import forged
 from netns.servers import dig, start_bind, start_nginx
@@ -67,7 +67,7 @@ def test_a_lab_vanishes_when_its_owner_is_killed():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", OWNER], text=True, **pipes) as owner:
         folder, namespace = owner.stdout.readline().split()
-        assert inhabitants({namespace})
+        assert processes_in({namespace})
         owner.kill()
     wait_for(lambda: not Path(folder).exists(), "the folder to go")
-    assert not inhabitants({namespace})
+    assert not processes_in({namespace})

@@ -78,8 +78,8 @@ def test_without_servers_the_end_on_a_listed_port_is_the_server():
         tcp(SERVER, CLIENT, "SA"),
         tcp(CLIENT, ("10.0.0.53", 22), "S"),
     )
-    assert [cue.from_server for cue in script.cues] == [False, True, False, True, True]
-    assert addresses(script.cues[0].packet) == (packed("198.18.0.9"), packed(plan.SERVER.v4))
+    assert [packet.from_server for packet in script.packets] == [False, True, False, True, True]
+    assert addresses(script.packets[0].data) == (packed("198.18.0.9"), packed(plan.SERVER.v4))
     assert script.left_out == {NOT_CROSSING: 1}
 
 
@@ -87,9 +87,9 @@ def test_nothing_that_could_hold_an_original_address_is_sent():
     query = IP(src=CLIENT[0], dst=SERVER[0], options=[IPOption_LSRR(routers=[SERVER[0]])]) / UDP() / QUERY
     unreachable = IP(src=SERVER[0], dst=CLIENT[0]) / ICMP(type=3) / query
     script = script_of('gateway.servers = ["10.0.0.0/8"]', bytes(query), bytes(unreachable), b"\x45\0")
-    [cue] = script.cues
-    assert cue.packet[28:] == QUERY
-    assert packed(SERVER[0]) not in cue.packet
+    [packet] = script.packets
+    assert packet.data[28:] == QUERY
+    assert packed(SERVER[0]) not in packet.data
     assert script.left_out == {NOT_TCP_OR_UDP: 2}
 
 
@@ -111,7 +111,7 @@ def test_a_long_capture_and_a_short_snap_length_are_warned_of(tmp_path):
     write_capture(tmp_path / "cut.pcap", [(second * 10**9, response[:50]) for second in (1, 2, 9)])
     script = Script("")
     script.read([tmp_path / "cut.pcap"], seconds=5)
-    assert [len(cue.packet) for cue in script.cues] == [len(response)] * 2
+    assert [len(packet.data) for packet in script.packets] == [len(response)] * 2
     assert "only the first 2 frames" in script.warnings[0]
     assert "cut 2 packets short" in script.warnings[1]
 
@@ -122,8 +122,8 @@ def test_every_packet_of_other_projects_captures_gets_lab_addresses():
     for capture in captures:
         script = Script("")
         script.read([capture], seconds=3600)
-        for cue in script.cues:
-            require_lab_addresses(cue.packet)
+        for packet in script.packets:
+            require_lab_addresses(packet.data)
             sent[capture] += 1
     assert len(sent) > len(captures) * 3 // 4
 
@@ -132,10 +132,10 @@ def test_every_packet_of_other_projects_captures_gets_lab_addresses():
 def test_mapping_changes_no_verdict(case, tmp_path):
     script = Script(case.rules.read_text())
     script.read([case.capture], seconds=60)
-    write_capture(tmp_path / "mapped.pcap", [(cue.time, cue.packet) for cue in script.cues])
+    write_capture(tmp_path / "mapped.pcap", [(packet.time, packet.data) for packet in script.packets])
     summary = replay([tmp_path / "mapped.pcap"], parse_rules(script.lab_rules()))
     expected = case.expected()
     wanted = Counter(
-        (reason, verdict) for verdict, reason in (expected[cue.frame - 1] for cue in script.cues)
+        (reason, verdict) for verdict, reason in (expected[packet.frame - 1] for packet in script.packets)
     )
     assert summary.outcomes == {outcome: count for outcome, count in wanted.items() if outcome[0]}

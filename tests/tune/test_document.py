@@ -84,7 +84,7 @@ def test_a_name_from_a_packet_cannot_add_a_key_or_drive_the_terminal(tmp_path):
     name = r"x\010report_only\061true\027[2J.example.test"
     tuned = Tuned(capture(tmp_path, steady(response(name), 700)))
     assert tuned.json["left_out"] and r"x\010report_only" in tuned.text
-    assert not tuned.rules.report_only and "\x1b" not in tuned.text + tuned.cautions
+    assert not tuned.rules.report_only and "\x1b" not in tuned.text + tuned.warnings
 
 
 def test_the_command_prints_rules_and_says_the_rest_on_standard_error(path):

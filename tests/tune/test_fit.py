@@ -76,7 +76,7 @@ def test_too_little_traffic_keeps_the_floors_and_says_so(tmp_path):
 def test_an_empty_capture_still_gives_valid_rules(tmp_path):
     tuned = Tuned(capture(tmp_path), original="")
     assert (tuned.rules.dns.responses_per_second, tuned.rules.tcp) == (20, None)
-    assert "Found no DNS or TCP server" in tuned.cautions
+    assert "Found no DNS or TCP server" in tuned.warnings
 
 
 def test_limits_that_can_hurt_bystanders_are_only_suggested(tmp_path):
@@ -118,10 +118,10 @@ def test_limits_are_rounded_up(peak, limit):
     assert fitted(peak, 3, 20) == limit
 
 
-def test_a_gauge_keeps_the_heaviest_of_any_number_of_prefixes():
-    gauge = Peaks(Place(LIMITS[0]))
-    gauge.threshold = 1
+def test_peaks_keep_the_heaviest_of_any_number_of_prefixes():
+    peaks = Peaks(Place(LIMITS[0]))
+    peaks.threshold = 1
     for number in range(20_000):
-        gauge.note(address_of(number.to_bytes(4)), b"", 900 if number == 77 else 1 + number % 50, sec(number))
-    assert (gauge.peak(), gauge.leaders()[0].who) == (900, address_of("0.0.0.77"))
-    assert len(gauge.leaders()) == LEADERS and len(gauge.runs()) <= 2 * MAX_RUNS
+        peaks.note(address_of(number.to_bytes(4)), b"", 900 if number == 77 else 1 + number % 50, sec(number))
+    assert (peaks.peak(), peaks.leaders()[0].who) == (900, address_of("0.0.0.77"))
+    assert len(peaks.leaders()) == LEADERS and len(peaks.runs()) <= 2 * MAX_RUNS

@@ -41,7 +41,7 @@ def test_servers_and_ports_are_those_that_answered(tmp_path):
 def test_the_hosts_that_our_server_asks_are_named_but_not_protected(tmp_path):
     found = tuned(tmp_path, [*lookup(), *lookup(SERVER, UPSTREAM), *handshake(25, SERVER, UPSTREAM)])
     assert (found.json["servers"], found.json["ports"]) == (["198.51.100.53/32"], {"dns": [53]})
-    assert f"are not protected: {UPSTREAM}/32" in found.cautions
+    assert f"are not protected: {UPSTREAM}/32" in found.warnings
 
 
 def test_a_capture_of_responses_alone_is_enough(tmp_path):
@@ -49,14 +49,14 @@ def test_a_capture_of_responses_alone_is_enough(tmp_path):
 
 
 def test_a_capture_taken_at_a_client_is_questioned(tmp_path):
-    assert "taken at a client" in tuned(tmp_path, [*lookup(), *lookup(server=UPSTREAM)]).cautions
+    assert "taken at a client" in tuned(tmp_path, [*lookup(), *lookup(server=UPSTREAM)]).warnings
 
 
 def test_the_users_servers_and_ports_are_kept(tmp_path):
     original = f'[gateway]\nservers = ["198.51.100.0/24"]\n{SMALL_DNS}ports = [53]\n'
     found = tuned(tmp_path, [*lookup(port=5300), *lookup(server=UPSTREAM)], original)
     assert (found.json["servers"], found.json["ports"]) == (["198.51.100.0/24"], {"dns": [53]})
-    assert "dns.ports does not list: 5300" in found.cautions
+    assert "dns.ports does not list: 5300" in found.warnings
 
 
 def test_servers_can_be_named(tmp_path):

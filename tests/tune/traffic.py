@@ -7,7 +7,7 @@ from inline.lab.traffic.generate import EPOCH as GENERATED_EPOCH
 from inline.lab.traffic.generate import generate
 from inline.rules import parse_rules
 from inline.tune.document import write_rules
-from inline.tune.render import cautions, to_json
+from inline.tune.render import to_json, warnings
 from inline.tune.tuner import Options, tune
 from tests.replay.files import pcap, save
 from tests.script import sec
@@ -39,6 +39,6 @@ class Tuned:
         self.text = write_rules(self.tuning, original)
         self.rules = parse_rules(self.text)
         self.json = to_json(self.tuning, self.text)
-        self.cautions = "\n".join(cautions(self.tuning))
+        self.warnings = "\n".join(warnings(self.tuning))
         self.limits = {limit["key"]: limit for limit in self.json["limits"] if not limit["zone"]}
         self.values = {key: limit["value"] for key, limit in self.limits.items()}

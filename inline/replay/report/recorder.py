@@ -12,11 +12,11 @@ from inline.engine.journal import Meter
 from inline.engine.outcome import ACCEPT, DROP, SLIP, Outcome, Reason
 from inline.engine.table import column
 from inline.replay.judge import Observer
-from inline.replay.report.series import MILLISECOND, Series
+from inline.replay.report.series import Series
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
-from inline.units import SECOND
+from inline.units import MILLISECOND, SECOND
 from inline.wire.address import Address, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import NXDOMAIN, TCP, UDP, Packet

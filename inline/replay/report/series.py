@@ -5,10 +5,9 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.table import column
-from inline.units import SECOND
+from inline.units import MILLISECOND
 
 BUCKETS: Final = 360
-MILLISECOND: Final = SECOND // 1000
 # Each divides the next, so that buckets merge exactly. After the last, widths double.
 WIDTHS_MS: Final = (
     10,

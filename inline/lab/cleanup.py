@@ -15,7 +15,7 @@ from pathlib import Path
 ROUNDS = 500
 
 
-def inhabitants(namespaces: set[str]) -> list[int]:
+def processes_in(namespaces: set[str]) -> list[int]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -24,12 +24,12 @@ def inhabitants(namespaces: set[str]) -> list[int]:
     return found
 
 
-def reap(owner: int, folder: str, descriptors: list[str]) -> None:
+def clean_up(owner: int, folder: str, descriptors: list[str]) -> None:
     namespaces = {str(Path("/proc/self/fd", descriptor).readlink()) for descriptor in descriptors}
     sys.stdin.buffer.read()
     # A supervisor may start a new child while we kill its old one, so look again until none is left.
     for _ in range(ROUNDS):
-        if not (left := [pid for pid in inhabitants(namespaces) if pid != owner]):
+        if not (left := [pid for pid in processes_in(namespaces) if pid != owner]):
             break
         for pid in left:
             with suppress(ProcessLookupError):
@@ -39,4 +39,4 @@ def reap(owner: int, folder: str, descriptors: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    reap(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    clean_up(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
