@@ -39,6 +39,10 @@ def decode(raw: bytes, source: str, errors: str = "strict") -> str:
         ) from None
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def printable(text: str, limit: int = 200) -> str:
     """Escape control characters and cut to length, so that outside text cannot drive a terminal."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])

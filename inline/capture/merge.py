@@ -1,13 +1,12 @@
 """Many captures as one: rotated files in the order of their clocks, and overlapping ones merged."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.capture.decap import unwrap
 from inline.capture.formats import open_format
 from inline.capture.frame import Frame
 from inline.capture.source import STANDARD_INPUT, Source
@@ -187,15 +186,3 @@ def _files_at(folder: Path) -> list[Path]:
     if not found:
         raise BadInputError(f"{folder}: is a folder with no .pcap, .pcapng or .cap file in it")
     return found
-
-
-def read_frames(captures: Captures | Sequence[Path]) -> Iterator[Frame]:
-    """Every frame in the order of the files, with `ip()` ready. Fragments are left as they are."""
-    opened = captures if isinstance(captures, Captures) else Captures(captures)
-    try:
-        while frames := opened.batch():
-            for frame in frames:
-                unwrap(frame)
-                yield frame
-    finally:
-        opened.close()

@@ -21,6 +21,14 @@ FLUSH_AT = 1 << 16
 RECORD = struct.Struct("<IIII")
 
 
+def pcap_header(link: int, nanoseconds: bool = True) -> bytes:
+    return struct.pack("<IHHiIII", 0xA1B23C4D if nanoseconds else 0xA1B2C3D4, 2, 4, 0, 0, SNAP_LENGTH, link)
+
+
+def pcap_record(time: int, data: bytes, size: int, nanoseconds: bool = True) -> bytes:
+    return RECORD.pack(time // SECOND, time % SECOND // (1 if nanoseconds else 1000), len(data), size) + data
+
+
 def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
     """Refuse, before any file is touched, an output that cannot be written or that would destroy another."""
     taken = {_identity(path): "an input" for path in inputs if path != STANDARD_INPUT} if outputs else {}
@@ -102,14 +110,13 @@ class CaptureWriter(OutputFile):
     def __init__(self, path: Path, link: int | None = ETHERNET, *, nanoseconds: bool = True) -> None:
         super().__init__(path)
         self._link = ETHERNET if link is None else link
-        self._tick = 1 if nanoseconds else 1000
+        self._nanoseconds = nanoseconds
         self._is_pcapng = link is None or ".pcapng" in path.suffixes
         self._interfaces: dict[int, int] = {}
         if self._is_pcapng:
             self._block(formats.SECTION_BLOCK, struct.pack("<IHHq", formats.BYTE_ORDER_MARK, 1, 0, -1))
         else:
-            magic = 0xA1B23C4D if nanoseconds else 0xA1B2C3D4
-            self.append(struct.pack("<IHHiIII", magic, 2, 4, 0, 0, SNAP_LENGTH, link))
+            self.append(pcap_header(self._link, nanoseconds))
 
     def write(self, time: int, data: bytes, size: int = 0, link: int | None = None) -> None:
         """`time` is in nanoseconds since 1970, and `size` is the length on the wire if `data` is cut."""
@@ -119,7 +126,7 @@ class CaptureWriter(OutputFile):
             header = struct.pack("<IIIII", interface, time >> 32, time & 0xFFFF_FFFF, len(data), size)
             self._block(formats.PACKET_BLOCK, header + data)
         else:
-            self.append(RECORD.pack(time // SECOND, time % SECOND // self._tick, len(data), size) + data)
+            self.append(pcap_record(time, data, size, self._nanoseconds))
 
     def close(self) -> None:
         if self._is_pcapng and not self._interfaces:

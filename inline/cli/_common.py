@@ -11,6 +11,8 @@ from rich.console import Console
 
 from inline.errors import BadInputError
 from inline.rules import Rules, find_rules, load_rules
+from inline.rules.values import IPNetwork, parse_network
+from inline.text import printable
 
 
 class Parser(StrEnum):
@@ -50,6 +52,15 @@ def optional_rules(given: Path | None) -> Rules:
     """The rules if there is a file, and otherwise the defaults."""
     path = find_rules(given)
     return load_rules(path) if path else Rules()
+
+
+def server_network(text: str) -> IPNetwork:
+    try:
+        return parse_network(text)
+    except ValueError:
+        raise BadInputError(
+            f"--server {printable(text)}: must be an address or a network, such as 192.0.2.0/24"
+        ) from None
 
 
 def warn(message: str) -> None:

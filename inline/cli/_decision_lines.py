@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from inline.cli._render import duration
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.safeguards import Refusal
+from inline.units import duration_text
 
 HARMS = {Refusal.SERVER: "covers a protected server", Refusal.GATEWAY: "covers an address of this gateway"}
 HEADINGS = ("ADDRESS", "TYPE", "SITE", "LEFT", "ORIGIN", "REASON")
@@ -13,7 +13,7 @@ HEADINGS = ("ADDRESS", "TYPE", "SITE", "LEFT", "ORIGIN", "REASON")
 
 def described(decision: Decision, now: float) -> str:
     where = f" on {decision.site}" if decision.site else ""
-    return f"{decision.type} {decision.subject}{where} for {duration(int(decision.expires - now))}"
+    return f"{decision.type} {decision.subject}{where} for {duration_text(int(decision.expires - now))}"
 
 
 def is_overruled(decision: Decision, index: DecisionIndex, now: float) -> bool:
@@ -24,13 +24,13 @@ def is_overruled(decision: Decision, index: DecisionIndex, now: float) -> bool:
 
 
 def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> Iterator[str]:
-    """Padded by hand, because a library's table takes a minute over 100,000 rows."""
+    """Padded by hand, because `inline.columns` takes a minute over 100,000 rows."""
     rows = [HEADINGS] + [
         (
             decision.subject,
             f"{decision.type} (overruled)" if is_overruled(decision, index, now) else decision.type.value,
             decision.site or "all",
-            duration(int(decision.expires - now)),
+            duration_text(int(decision.expires - now)),
             f"{decision.origin} at {decision.gateway}" if decision.gateway else decision.origin,
             decision.reason,
         )

@@ -1,51 +1,55 @@
 """Progress through long captures, on standard error."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Self
+
+import rich.progress
 
 from inline.capture.merge import Captures
+from inline.cli._common import err
+from inline.units import duration_text
 
 TERMINAL_PAUSE = 0.5
 LOG_PAUSE = 2.0  # and it doubles, so that a long run cannot fill a log
-ERASE_LINE = "\r\x1b[K"
 
 
 class Progress:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.stage = ""  # goes in front, for a command that reads its input more than once
-        self._clock = clock
-        self._in_place = sys.stderr.isatty()
-        self._pause = TERMINAL_PAUSE if self._in_place else LOG_PAUSE
-        self._started = self._shown = clock()
+    """A bar on a terminal, and otherwise a line now and then. A short run shows neither."""
 
-    def __call__(self, captures: Captures) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._pause = TERMINAL_PAUSE if err.is_interactive else LOG_PAUSE
+        self._started = self._shown = clock()
+        self._bar = rich.progress.Progress(
+            console=err, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def __call__(self, captures: Captures, stage: str = "") -> None:
+        """`stage` goes in front, for a command that reads its input more than once."""
         now = self._clock()
         if now - self._shown < self._pause:
             return
         self._shown = now
-        share = f"{min(captures.progress() / captures.length, 1):.0%}: " if captures.length else ""
-        line = f"{self.stage}{share}{captures.frames:,} frames read in {now - self._started:.0f} s"
-        if self._in_place:
-            print(ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+        read = f"{captures.frames:,} frames read in {duration_text(now - self._started)}"
+        if err.is_interactive:
+            self._bar.start()
+            done, total = captures.progress(), captures.length or None
+            self._bar.update(self._task, description=stage + read, completed=done, total=total, refresh=True)
         else:
-            print(line, file=sys.stderr)
+            share = f"{min(captures.progress() / captures.length, 1):.0%}: " if captures.length else ""
+            err.print(stage + share + read)
             self._pause *= 2
-
-    def erase(self) -> None:
-        if self._in_place and self._shown > self._started:
-            print(ERASE_LINE, end="", file=sys.stderr, flush=True)
-
-
-@contextmanager
-def show_progress() -> Iterator[Progress]:
-    progress = Progress()
-    try:
-        yield progress
-    finally:
-        progress.erase()
 
 
 @contextmanager

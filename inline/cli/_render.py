@@ -1,29 +1,18 @@
 """The answers of `status` and `why`, as lines for a person."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from inline.text import printable
+from inline.units import duration_text, time_text
 
 Json = dict[str, Any]
-UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 HEADING_WIDTH = 11
 MAX_LISTED = 10
 
 
-def duration(seconds: float) -> str:
-    """The two largest units, such as "3h12m"."""
-    left, parts = max(0, round(seconds)), []
-    for unit, size in UNITS:
-        count, left = divmod(left, size)
-        parts.append(f"{count}{unit}" if count else "")
-    first = next((index for index, part in enumerate(parts) if part), None)
-    return "0s" if first is None else "".join(parts[first : first + 2])
-
-
 def status_lines(status: Json, now: float) -> Iterator[str]:
-    yield f"Inline {status['version']}, process {status['pid']}, up {duration(status['uptime_seconds'])}"
+    yield f"Inline {status['version']}, process {status['pid']}, up {duration_text(status['uptime_seconds'])}"
     blocks = {
         "Mode": _mode(status),
         "Rules": _rules(status["rules"], now),
@@ -63,9 +52,9 @@ def _mode(status: Json) -> Iterator[str]:
 
 
 def _rules(rules: Json, now: float) -> Iterator[str]:
-    yield f"{rules['version']} from {rules['file']}, read {duration(now - rules['loaded'])} ago"
+    yield f"{rules['version']} from {rules['file']}, read {duration_text(now - rules['loaded'])} ago"
     if (left := rules["confirm_within_seconds"]) is not None:
-        yield f"UNCONFIRMED: undone in {duration(left)}, unless you run `inline confirm`"
+        yield f"UNCONFIRMED: undone in {duration_text(left)}, unless you run `inline confirm`"
     for line in (rules["last_reload_error"] or "").splitlines():
         yield f"LAST RELOAD FAILED: {line}"
 
@@ -82,7 +71,7 @@ def _unjudged(status: Json) -> Iterator[str]:
 
 def _events(events: list[Json], now: float) -> list[str]:
     lines = [
-        f"{each['kind']} on {each['target'] or 'the gateway'} for {duration(now - each['since'])}"
+        f"{each['kind']} on {each['target'] or 'the gateway'} for {duration_text(now - each['since'])}"
         + (f": {each['detail']}" if each["detail"] else "")
         for each in events[:MAX_LISTED]
     ]
@@ -148,8 +137,8 @@ def _decision(decision: Json) -> str:
 
 
 def _episode(episode: Json, now: float) -> Iterator[str]:
-    start = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(episode["first"]))
-    length, ago = duration(episode["last"] - episode["first"]), duration(now - episode["last"])
+    start = time_text(episode["first"])
+    length, ago = duration_text(episode["last"] - episode["first"]), duration_text(now - episode["last"])
     subject = f" for {episode['subject']}" if episode["subject"] else ""
     done = "limited" if episode["enforced"] else "would have been limited (report only)"
     yield f"{start}, for {length}, last {ago} ago: {episode['network']}{subject}"

@@ -7,7 +7,7 @@ import typer
 
 from inline.capture.merge import Captures
 from inline.cli._common import JsonOption, Parser, ParserOption, RulesOption, print_json
-from inline.cli._progress import show_progress
+from inline.cli._progress import Progress
 from inline.cli.replay import rules_for_replay
 from inline.replay.explain import explain
 
@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Show one frame of a capture, the account or connection that it touched, and its verdict."""
     loaded = rules_for_replay(rules)
-    with show_progress() as progress:
+    with Progress() as progress:
         explanation = explain(Captures(captures), frame, loaded, parser.value, progress)
     if as_json:
         print_json(explanation.to_json())

@@ -72,13 +72,12 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Send a capture through a real queue, in real time, with the lab's addresses. Needs root."""
-    from inline.capture.writer import OutputFile
+    from inline.capture.writer import OutputFile, check_outputs
     from inline.lab import summary
     from inline.lab.player import play, silent_lab
     from inline.lab.script import Script
 
-    if verdicts and verdicts.resolve() in [path.resolve() for path in (*captures, rules_path(rules))]:
-        raise BadInputError(f"{verdicts}: is an input, and --verdicts would overwrite it")
+    check_outputs([verdicts] if verdicts else [], [*captures, rules_path(rules)])
     script = Script(_rules_text(rules))
     script.read(captures, seconds)
     for warning in script.warnings:

@@ -2,7 +2,7 @@
 
 from inline.cli._common import JsonOption, RulesOption, print_json, warn
 from inline.cli._control import ConfirmOption, ask_daemon, trial_seconds
-from inline.cli._render import duration
+from inline.units import duration_text
 
 
 def command(rules: RulesOption = None, confirm: ConfirmOption = None, as_json: JsonOption = False) -> None:
@@ -18,4 +18,4 @@ def command(rules: RulesOption = None, confirm: ConfirmOption = None, as_json: J
     change = "unchanged" if before == result["version"] else f"was {before}"
     print(f"Reloaded {result['file']}: rules {result['version']} ({change}).")
     if (left := result["confirm_within_seconds"]) is not None:
-        print(f"This will be undone in {duration(left)}, unless you run `inline confirm`.")
+        print(f"This will be undone in {duration_text(left)}, unless you run `inline confirm`.")

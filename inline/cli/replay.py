@@ -19,7 +19,7 @@ from inline.cli._common import (
     required_rules,
     warn,
 )
-from inline.cli._progress import show_progress, stopping_on_interrupt
+from inline.cli._progress import Progress, stopping_on_interrupt
 from inline.errors import BadInputError
 from inline.replay.compare import Comparison
 from inline.replay.judge import Observer
@@ -91,7 +91,7 @@ def command(
     with (
         closing(Captures(paths, first)) as opened,
         stopping_on_interrupt(opened),
-        show_progress() as progress,
+        Progress() as progress,
     ):
         outputs = Outputs(verdicts, accepted, dropped)
         summary = replay(

@@ -5,11 +5,8 @@ from typing import Annotated
 
 import typer
 
-from inline.cli._common import Parser, ParserOption, RulesOption, rules_path
+from inline.cli._common import Parser, ParserOption, RulesOption, rules_path, server_network
 from inline.cli._control import ConfirmOption, trial_seconds
-from inline.errors import BadInputError
-from inline.rules.values import IPNetwork, parse_network
-from inline.text import printable
 
 
 def command(
@@ -28,17 +25,8 @@ def command(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from inline.daemon.reload import Overrides, load_rules_file
 
-    overrides = Overrides(tuple(map(_network, server or ())), report_only)
+    overrides = Overrides(tuple(map(server_network, server or ())), report_only)
     loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)
     from inline.daemon.supervisor import run_daemon
 
     run_daemon(loaded, overrides, parser.value, seconds)
-
-
-def _network(text: str) -> IPNetwork:
-    try:
-        return parse_network(text)
-    except ValueError:
-        raise BadInputError(
-            f"--server {printable(text)}: must be an address or a network, such as 192.0.2.0/24"
-        ) from None

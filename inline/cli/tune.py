@@ -7,16 +7,14 @@ from typing import Annotated
 
 import typer
 
-from inline.capture.merge import Captures
 from inline.capture.writer import STANDARD_OUTPUT, check_outputs
-from inline.cli._common import JsonOption, print_json, warn
-from inline.cli._progress import show_progress
+from inline.cli._common import JsonOption, print_json, server_network, warn
+from inline.cli._progress import Progress
 from inline.errors import BadInputError
 from inline.files import write_atomically
 from inline.rules import parse_rules
 from inline.rules.load import MAX_MIB
-from inline.rules.values import IPNetwork, parse_network
-from inline.text import printable, read_text
+from inline.text import read_text
 from inline.tune.document import write_rules
 from inline.tune.render import findings, to_json, warnings
 from inline.tune.tuner import Options, tune
@@ -57,14 +55,9 @@ def command(
     check_outputs([output] if output else [], [*captures, *(attack or ())])
     original = _read_rules(rules) if rules else ""
     base = parse_rules(original, str(rules))
-    options = Options(headroom, strict, fit_all, tuple(map(_network, server or ())), attack or ())
-    with show_progress() as progress:
-
-        def show(stage: str, reading: Captures) -> None:
-            progress.stage = stage
-            progress(reading)
-
-        tuning = tune(captures, base, options, show)
+    options = Options(headroom, strict, fit_all, tuple(map(server_network, server or ())), attack or ())
+    with Progress() as progress:
+        tuning = tune(captures, base, options, progress)
 
     text = write_rules(tuning, original)
     if as_json:
@@ -90,13 +83,6 @@ def _read_rules(path: Path) -> str:
             " use --output to rewrite a file in place"
         )
     return text
-
-
-def _network(text: str) -> IPNetwork:
-    try:
-        return parse_network(text)
-    except ValueError:
-        raise BadInputError(f"--server must be an address or a network, not {printable(text)}") from None
 
 
 def _replace(path: Path, text: str) -> None:

@@ -3,12 +3,13 @@
 import contextlib
 import re
 import shutil
-import struct
 import threading
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from inline.capture.decap import RAW
+from inline.capture.writer import pcap_header, pcap_record
 from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.files import write_atomically
@@ -24,7 +25,6 @@ SPARE_DISK_BYTES = 64 * MEBIBYTE
 # An operator keeps a capture by renaming it: no other name is counted or deleted.
 OUR_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[\w.-]+\.pcap", re.ASCII)
 UNFINISHED = ".unfinished"
-NANOSECOND_PCAP_OF_RAW_IP = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 262144, 101)
 
 _one_writer = threading.Lock()
 
@@ -74,9 +74,9 @@ def _file_name(event: Event, wall_ns: int) -> str:
 
 
 def _capture(sample: Sample, limit: int) -> bytes:
-    capture = bytearray(NANOSECOND_PCAP_OF_RAW_IP)
+    capture = bytearray(pcap_header(RAW))
     for wall_ns, datagram, size in sample:
-        record = struct.pack("<IIII", *divmod(wall_ns, 10**9), len(datagram), size) + datagram
+        record = pcap_record(wall_ns, datagram, size)
         if len(capture) + len(record) > limit:
             break
         capture += record

@@ -5,12 +5,12 @@ import logging
 import os
 import queue
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
 
 from inline.metrics import counter
 from inline.throttle import Throttle
+from inline.units import time_text
 
 BURST_LINES = 200
 LINES_PER_SECOND = 1
@@ -55,8 +55,7 @@ class BoundedLog(logging.Handler):
             text += f" ({skipped} lines before this one were left out)"
         if self._to_journal:
             return f"{PRIORITIES.get(record.levelno, '<3>')}{text}\n"
-        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
-        return f"{moment} {record.levelname.lower()}: {text}\n"
+        return f"{time_text(record.created)} {record.levelname.lower()}: {text}\n"
 
     def _write_lines(self) -> None:
         while (line := self._lines.get()) is not None:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from contextlib import suppress
 from datetime import datetime
 from enum import StrEnum
@@ -13,6 +12,7 @@ from inline.decisions.prefix import Prefix
 from inline.rules.decisions import MAX_SECONDS
 from inline.rules.http_values import HOST, bare_host
 from inline.text import printable
+from inline.units import time_text
 
 MAX_TEXT = 200
 MAX_HOST = 253
@@ -180,10 +180,6 @@ def host_or_nothing(text: str) -> str:
 def session_id(text: str) -> str:
     """One spelling for a cookie's value, which arrives URL-escaped, plain, or with `+` turned to a space."""
     return unquote(text).replace(" ", "+")
-
-
-def time_text(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def _tame(text: str) -> str:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from ipaddress import ip_network
 from typing import NamedTuple
 
 import tomli
 import tomlkit
-from rich.table import Table
 
+from inline.columns import columns
 from inline.engine.outcome import ACCEPT
 from inline.lab import plan
 from inline.lab.gateway import Inline
@@ -19,7 +20,6 @@ from inline.lab.link import parts
 from inline.lab.network import Lab
 from inline.lab.player import BYSTANDERS, Playback, play, silent_lab
 from inline.lab.script import Script
-from inline.lab.summary import number_table
 from inline.lab.traffic.floods import WEB_PORT
 from inline.lab.traffic.generate import generate
 from inline.lab.traffic.kinds import Kind
@@ -120,26 +120,22 @@ def _with_visitors(
     return result
 
 
-def render(comparisons: list[Comparison]) -> Iterator[Table | str]:
-    table = number_table(
-        "Attack",
-        "Inline",
-        "Packets at\nthe server",
-        "Bytes at\nthe victim",
-        "For each\nbyte sent",
-        "Real clients\nserved",
-    )
-    for kind, off, on in comparisons:
-        for name, state, result in ((kind.value, "off", off), ("", "on", on)):
-            table.add_row(
-                name,
-                state,
-                f"{result.server_packets:,}",
-                f"{result.victim_bytes:,}",
-                f"{result.victim_bytes / result.attack_bytes:.2f}",
-                f"{result.honest_served:,} of {result.honest:,}",
-            )
-    yield table
+def render(comparisons: list[Comparison]) -> Iterator[str]:
+    headings = ("Attack", "Inline", "Packets at the server", "Bytes at the victim", "Per byte sent")
+    rows = [
+        (
+            name,
+            state,
+            result.server_packets,
+            result.victim_bytes,
+            Decimal(f"{result.victim_bytes / result.attack_bytes:.2f}"),
+            f"{result.honest_served:,} of {result.honest:,}",
+        )
+        for kind, off, on in comparisons
+        for name, state, result in ((kind.value, "off", off), ("", "on", on))
+    ]
+    yield from columns((*headings, "Clients served"), rows)
+    yield ""
     yield "The victim is whoever holds the addresses that the attacker forged."
     yield "Response limits spare the victim. To keep DNS floods from the server too, set"
     yield "dns.requests_per_second or dns.nxdomain_surge_per_second."

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
+from inline.columns import columns
 from inline.engine.outcome import VERDICTS
 from inline.lab.player import Playback
 from inline.lab.script import Script
@@ -52,7 +50,7 @@ def frame_verdicts(script: Script, playback: Playback) -> Iterator[dict[str, Any
     return ({"frame": frame, "verdict": VERDICTS[verdicts[frame]]} for frame in sorted(verdicts))
 
 
-def render(summary: dict[str, Any]) -> Iterator[Table | str]:
+def render(summary: dict[str, Any]) -> Iterator[str]:
     mapped = summary["mapped"]
     yield (
         f"Sent {summary['sent']:,} packets from {summary['frames']:,} frames."
@@ -60,20 +58,9 @@ def render(summary: dict[str, Any]) -> Iterator[Table | str]:
     )
     for why, count in summary["left_out"].items():
         yield f"Left out {count:,}: {why}."
-    table = number_table("Direction", "Sent", "Accepted", "Slipped", "Dropped", "Bytes sent", "Bytes passed")
-    for name in DIRECTIONS:
-        table.add_row(name.replace("_", " "), *(f"{count:,}" for count in summary[name].values()))
-    yield table
+    headings = ("Direction", "Sent", "Accepted", "Slipped", "Dropped", "Bytes sent", "Bytes passed")
+    yield ""
+    yield from columns(headings, [(name.replace("_", " "), *summary[name].values()) for name in DIRECTIONS])
     if summary["reasons"]:
-        table = number_table("Reason", "Packets")
-        for reason, count in summary["reasons"].items():
-            table.add_row(reason, f"{count:,}")
-        yield table
-
-
-def number_table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column(first, no_wrap=True)
-    for heading in others:
-        table.add_column(heading, justify="right")
-    return table
+        yield ""
+        yield from columns(("Reason", "Packets"), list(summary["reasons"].items()))

@@ -14,11 +14,9 @@ from inline.engine.outcome import ACCEPT, ACCEPTED, REASONS, VERDICTS, Outcome
 from inline.errors import BadInputError
 from inline.replay.dissect import dissect
 from inline.replay.judge import Judge
-from inline.replay.render import moment
-from inline.replay.warnings import counted
 from inline.rules import Rules
-from inline.text import printable
-from inline.units import SECOND
+from inline.text import counted, printable
+from inline.units import SECOND, time_text
 
 UNJUDGED = {
     kinds.NOT_IP: "this frame holds no IP packet",
@@ -53,9 +51,10 @@ class Explanation:
         frame = self.frame
         captured = frame.end - frame.start
         size = counted(frame.size, "byte") + (f", {captured:,} captured" if captured < frame.size else "")
+        seconds, nanoseconds = divmod(int(frame.time), SECOND)
         return "\n".join(
             [
-                f"Frame {frame.number}: {size}, at {moment(frame.time)}.{frame.time % SECOND // 1000:06} UTC",
+                f"Frame {frame.number}: {size}, at {time_text(seconds, nanoseconds // 1000)}",
                 "",
                 *self.dissection,
                 "",

@@ -1,14 +1,13 @@
 """A replay's result as plain text."""
 
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator
 
+from inline.columns import columns
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.replay.compare import Comparison
 from inline.replay.summary import Summary
-from inline.replay.warnings import counted
-from inline.text import printable
-from inline.units import SECOND
+from inline.text import counted
+from inline.units import SECOND, duration_text, time_text
 
 LISTED_EVENTS = 10
 LISTED_CLIENTS = 50
@@ -44,48 +43,45 @@ def render_comparison(comparison: Comparison, ours: str, theirs: str) -> str:
     lines = [
         f"{ours} and {theirs} treat {clients} differently, in {counted(comparison.packets, 'packet')}.",
         "",
-        *_table(["Rules", *(verdict.capitalize() for verdict in VERDICTS)], totals),
+        *columns(["Rules", *(verdict.capitalize() for verdict in VERDICTS)], totals),
         "",
-        *_table(["Client", "Packets", f"{ours} -> {theirs}", "Reasons"], rows),
+        *columns(["Client", "Packets", f"{ours} -> {theirs}", "Reasons"], rows),
     ]
     if len(differences) > LISTED_CLIENTS:
         lines.append(f"and {len(differences) - LISTED_CLIENTS:,} more, which --json lists")
     return "\n".join(lines)
 
 
-def moment(time: int) -> str:
-    return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%d %H:%M:%S}"
-
-
 def _heading(summary: Summary) -> Iterator[str]:
-    span = f" over {(summary.end - summary.start) / SECOND:,.1f} s, from {moment(summary.start)} UTC"
+    length = duration_text((summary.end - summary.start) / SECOND)
+    span = f" over {length}, from {time_text(summary.start // SECOND)}"
     yield counted(summary.frames, "frame") + (span if summary.frames else "")
 
 
-def _seen(summary: Summary) -> Iterator[str]:
+def _seen(summary: Summary) -> list[str]:
     rows: list[list[object]] = []
     for name, count in summary.seen.items():
         rows.append([SEEN[name], count])
         if name == "dns_responses":
             rows += [[f"  {category}", count] for category, count in summary.categories.items() if count]
-    return _table(["Seen", "Count"], rows)
+    return columns(["Seen", "Count"], rows)
 
 
-def _verdicts(summary: Summary) -> Iterator[str]:
+def _verdicts(summary: Summary) -> list[str]:
     rows = [
         [verdict, count, count / max(summary.frames, 1), summary.sizes[verdict]]
         for verdict, count in summary.verdicts.items()
     ]
-    return _table(["Verdict", "Frames", "Share", "Bytes"], rows)
+    return columns(["Verdict", "Frames", "Share", "Bytes"], rows)
 
 
-def _reasons(summary: Summary) -> Iterator[str]:
+def _reasons(summary: Summary) -> list[str]:
     shown = {"slip": "Slipped", "drop": "Dropped"} | ({"accept": "Reported"} if summary.reported else {})
     rows = [
         [reason, *(summary.outcomes.get((reason, verdict), 0) for verdict in shown), REASONS[reason].rule]
         for reason in summary.reasons
     ]
-    return _table(["Reason", *shown.values(), "Rule"], rows)
+    return columns(["Reason", *shown.values(), "Rule"], rows)
 
 
 def _remarks(summary: Summary) -> Iterator[str]:
@@ -98,39 +94,19 @@ def _remarks(summary: Summary) -> Iterator[str]:
         )
 
 
-def _most_limited(summary: Summary) -> Iterator[str]:
+def _most_limited(summary: Summary) -> list[str]:
     rows = [
         [each.network, each.packets, each.peak_rate or None, each.limit or None, each.reason, each.subject]
         for each in summary.heaviest
     ]
-    return _table(["Most limited", "Packets", "Peak/s", "Limit", "Reason", "Subject"], rows)
+    return columns(["Most limited", "Packets", "Peak/s", "Limit", "Reason", "Subject"], rows)
 
 
 def _events(summary: Summary) -> Iterator[str]:
     rows = [
-        [moment(event.at), event.what.replace("_", " "), event.kind, event.target, event.detail]
+        [time_text(event.at // SECOND), event.what.replace("_", " "), event.kind, event.target, event.detail]
         for event in summary.events[:LISTED_EVENTS]
     ]
-    yield from _table(["Time (UTC)", "Event", "Kind", "Target", "Detail"], rows)
+    yield from columns(["Time", "Event", "Kind", "Target", "Detail"], rows)
     if len(summary.events) > LISTED_EVENTS:
         yield f"and {len(summary.events) - LISTED_EVENTS:,} more, which --json lists"
-
-
-def _table(headings: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    """Numbers go to the right. No cell is ever cut or wrapped, so that the output can be searched."""
-    if not rows:
-        return
-    lines = [[_cell(value) for value in row] for row in (headings, *rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    aligners = [str.ljust if isinstance(value, str) else str.rjust for value in rows[0]]
-    for line in lines:
-        cells = [align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True)]
-        yield "  ".join(cells).rstrip()
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, str):
-        return printable(value, 1100)  # the longest that a name can be, escaped
-    if value is None:
-        return "-"
-    return f"{value:.1%}" if isinstance(value, float) else f"{value:,}"

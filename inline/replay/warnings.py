@@ -8,12 +8,9 @@ from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
 from inline.replay.judge import MAX_EVENTS, Judge
 from inline.rules import Rules
+from inline.text import counted
 
 LISTED_SERVERS = 4
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str]:

@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from inline.cli._render import duration
 from inline.text import printable
 from inline.top.figures import FATES, Figures, Json, totals
+from inline.units import duration_text
 
 STYLES = {"accept": "green", "slip": "yellow", "drop": "red", "unjudged": "magenta"}
 BARS = " ▁▂▃▄▅▆▇█"
@@ -42,7 +42,7 @@ def _heading(status: Json) -> Text:
         (f"Inline {status['version']}", "bold"),
         "  ",
         (f" {mode} ", "reverse green" if mode == "enforcing" else "reverse yellow"),
-        f"  up {duration(status['uptime_seconds'])}, {waiting:,} waiting in queues",
+        f"  up {duration_text(status['uptime_seconds'])}, {waiting:,} waiting in queues",
     )
 
 
@@ -53,7 +53,7 @@ def _alarms(status: Json) -> Iterator[Text]:
     if status["rules"]["last_reload_error"]:
         alarms.append("the last reload failed")
     if (left := status["rules"]["confirm_within_seconds"]) is not None:
-        alarms.append(f"undone in {duration(left)} without `inline confirm`")
+        alarms.append(f"undone in {duration_text(left)} without `inline confirm`")
     if alarms:
         yield Text("; ".join(alarms), "bold red")
 
@@ -89,7 +89,7 @@ def _events(status: Json, now: float) -> Iterator[Text]:
     ):
         shown = events if len(events) <= MAX_EVENTS else events[: MAX_EVENTS - 1]
         for each in shown:
-            what = f"{each['kind']} on {each['target']} for {duration(now - each['since'])}"
+            what = f"{each['kind']} on {each['target']} for {duration_text(now - each['since'])}"
             detail = (f"  {printable(each['detail'])}", "dim")
             yield Text.assemble((f"{label:8}", f"bold {style}"), printable(what), detail)
         if len(shown) < len(events):

@@ -1,22 +1,21 @@
 """Tuning reads its captures several times, and keeps little of any reading."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 
 from inline.capture.merge import Captures
-from inline.capture.pipeline import Traffic
 from inline.capture.source import STANDARD_INPUT
 from inline.errors import BadInputError
-from inline.replay.judge import Judge, Observer
-from inline.replay.summary import Summary, summarise
+from inline.replay.judge import Observer
+from inline.replay.run import replay
+from inline.replay.summary import Summary
 from inline.rules import Rules
 from inline.text import printable
 from inline.tune.attack_filter import AttackFilter
 from inline.tune.survey import Survey
 from inline.tune.suspects import Suspect, arm, suspects_in, threshold
 
-Progress = Callable[[str, Captures], None]  # given which pass it is
+Progress = Callable[[Captures, str], None]  # also given which pass it is
 # A large attack hides a small one, so the search is repeated on what is left.
 MAX_ROUNDS = 4
 
@@ -37,14 +36,10 @@ class Passes:
 
     def replay(self, rules: Rules, observers: list[Observer], without: Sequence[Suspect] = ()) -> Summary:
         self._count += 1
-        attacks = AttackFilter(list(without), rules)
-        with closing(Captures(self._paths)) as captures:
-            traffic, judge = Traffic(captures), Judge(rules, "fast", 0, observers)
-            for _, ready in traffic.rounds():
-                judge.judge_all(attacks.ordinary(ready))
-                if self._progress:
-                    self._progress(f"{self._name} {self._count}, ", captures)
-            return summarise(traffic, judge, rules)
+        show, stage = self._progress, f"{self._name} {self._count}, "
+        progress = (lambda captures: show(captures, stage)) if show else None
+        ordinary = AttackFilter(list(without), rules).ordinary
+        return replay(self._paths, rules, observers=observers, progress=progress, select=ordinary)
 
     def survey(self, survey: Survey, without: Sequence[Suspect] = ()) -> Summary:
         summary = self.replay(survey.rules, [survey], without)

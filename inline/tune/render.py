@@ -1,19 +1,18 @@
 """A tuning's findings as sentences, and as JSON."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any
 
-from inline.replay.report.figures import duration, percent
-from inline.replay.warnings import counted
+from inline.columns import columns
+from inline.html.figures import percent
 from inline.rules import Rules
-from inline.text import printable
+from inline.text import counted, printable
 from inline.tune.attack_filter import Score, Trial
 from inline.tune.limits import Limit
 from inline.tune.survey import Prefixes
 from inline.tune.suspects import Attack
 from inline.tune.tuner import Defence, Fit, Tuning
-from inline.units import SECOND
+from inline.units import SECOND, duration_text, time_text
 from inline.wire.address import Address, address_text, prefix_text
 from inline.wire.names import name_text
 
@@ -27,9 +26,7 @@ GOOD_SHARE = 0.95
 def findings(tuning: Tuning) -> Iterator[str]:
     """What was measured and checked."""
     capture, ordinary = tuning.capture, tuning.ordinary
-    span = (
-        f" over {duration(_seconds(tuning))} from {moment(capture.start // SECOND)}" if capture.frames else ""
-    )
+    span = f" over {_length(tuning)} from {time_text(capture.start // SECOND)}" if capture.frames else ""
     yield (
         f"Read {counted(capture.frames, 'frame')}{span}, and fitted to"
         f" {counted(ordinary.responses, 'DNS response')} and {counted(ordinary.finished, 'TCP connection')}."
@@ -56,7 +53,7 @@ def warnings(tuning: Tuning) -> Iterator[str]:
             " day, or watch these rules with `inline run --report-only` first."
         )
     if not tuning.thin and _seconds(tuning) < MOST_OF_A_DAY:
-        yield f"The capture spans {duration(_seconds(tuning))}. Make sure that it holds your busiest hour."
+        yield f"The capture spans {_length(tuning)}. Make sure that it holds your busiest hour."
     yield from _about_servers(tuning)
     if tuning.lost:
         reasons = ", ".join(f"{count:,} for {reason}" for reason, count in tuning.limited.items())
@@ -87,7 +84,8 @@ def _attack(attack: Attack, rules: Rules) -> str:
     who = "from many sources" if worst.is_spread else f"in the name of {_listed(clients)}"
     subject = _subject(limit, worst.subject)
     return (
-        f"{limit.attack} {who}, for {duration(attack.last - attack.first + 1)} from {moment(attack.first)},"
+        f"{limit.attack} {who}, for {duration_text(attack.last - attack.first + 1)}"
+        f" from {time_text(attack.first)},"
         f" up to {worst.peak:,} {limit.unit} a second{f' for {subject}' if subject else ''}"
     )
 
@@ -134,17 +132,16 @@ def about_fit(fit: Fit, rules: Rules) -> list[str]:
     rate = f"{fit.peak:,}" if limit.scope == "service" else f"{fit.peak:,} a second"
     rows = [
         (
-            f"{peak.rate:,}",
+            peak.rate,
             _client(limit, peak.who, rules),
-            moment(peak.second),
+            time_text(int(peak.second)),
             _subject(limit, peak.subject),
         )
         for peak in fit.nearest
     ]
-    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     return [
         f"Peak {rate}, headroom {fit.value / fit.peak:.1f}x{floor}. Nearest:",
-        *(f"  {a:>{widths[0]}}  {b:<{widths[1]}}  {c}  {d}".rstrip() for a, b, c, d in rows),
+        *(f"  {line}" for line in columns(("",) * 4, rows)),
     ]
 
 
@@ -235,9 +232,9 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:LISTED]) + more
 
 
+def _length(tuning: Tuning) -> str:
+    return duration_text(_seconds(tuning))
+
+
 def _seconds(tuning: Tuning) -> float:
     return (tuning.capture.end - tuning.capture.start) / SECOND
-
-
-def moment(second: int) -> str:
-    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.capture.merge import Captures, read_frames
+from inline.capture.merge import Captures
 from inline.lab import plan
 from inline.lab.link import send
 from inline.lab.stamp import udp
@@ -10,6 +10,7 @@ from inline.replay.outputs import Outputs
 from inline.replay.run import replay
 from inline.rules import parse_rules
 from tests.packets import reply
+from tests.replay.files import read_frames
 
 COPIES = 40
 VICTIMS = ("198.19.0.9", "2001:db8:8000::9")

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from inline.capture.merge import Captures, read_frames
+from inline.capture.merge import Captures
 from inline.errors import BadInputError
 from inline.replay.run import replay
 from tests.packets import segment
@@ -22,6 +22,7 @@ from tests.replay.files import (
     interface,
     packet_block,
     pcap,
+    read_frames,
     save,
     section,
     spaced,

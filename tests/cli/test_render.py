@@ -1,13 +1,4 @@
-import pytest
-
-from inline.cli._render import duration, why_lines
-
-
-@pytest.mark.parametrize(
-    ("seconds", "words"), [(-1, "0s"), (59.6, "1m"), (125, "2m5s"), (3601, "1h"), (90_061, "1d1h")]
-)
-def test_duration_gives_the_two_largest_units(seconds, words):
-    assert duration(seconds) == words
+from inline.cli._render import why_lines
 
 
 def test_why_keeps_outside_text_inert_and_admits_a_silent_worker():

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from inline.capture.merge import read_frames
 from inline.daemon.evidence import Evidence
 from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.rules import parse_rules
 from inline.units import MEBIBYTE
 from tests.packets import response, segment
+from tests.replay.files import read_frames
 from tests.script import sec
 
 NOON = sec(1_767_268_800)

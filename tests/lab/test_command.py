@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from inline.capture.merge import read_frames
 from inline.lab.traffic.generate import generate
 from pcaps import CASES
-from tests.replay.files import inline
+from tests.replay.files import inline, read_frames
 
 
 def inline_lab(*words, **options):
@@ -35,7 +34,7 @@ def test_a_refused_option_leaves_an_existing_file_alone(tmp_path):
     ("words", "rules", "complaint"),
     [
         (["replay", "capture.pcap"], 'gateway.servers = ["10.0.0.0/8"]', "to or from gateway.servers"),
-        (["replay", "capture.pcap", "--verdicts", "./capture.pcap"], "", "would overwrite it"),
+        (["replay", "capture.pcap", "--verdicts", "./capture.pcap"], "", "is also an input"),
         (["demo", "day"], "", "`day` is not an attack"),
     ],
 )

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from inline.capture.decap import unwrap
+from inline.capture.merge import Captures
 from inline.replay.outputs import Outputs
 from inline.replay.run import replay
 from tests.packets import response
@@ -88,3 +90,15 @@ def command(*arguments):
 
 def inline(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, cwd=TOP, timeout=60, **options)
+
+
+def read_frames(captures):
+    """Every frame in the order of the files, with `ip()` ready. Fragments are left as they are."""
+    opened = captures if isinstance(captures, Captures) else Captures(captures)
+    try:
+        while frames := opened.batch():
+            for frame in frames:
+                unwrap(frame)
+                yield frame
+    finally:
+        opened.close()

@@ -119,4 +119,4 @@ def test_progress_is_silent_at_first_and_ever_rarer_in_a_log(tmp_path, capsys):
     progress = Progress(iter(range(100)).__next__)
     for _ in range(20):
         progress(captures)
-    assert capsys.readouterr().err.splitlines() == [f"100%: 6 frames read in {s} s" for s in (2, 6, 14)]
+    assert capsys.readouterr().err.splitlines() == [f"100%: 6 frames read in {s}s" for s in (2, 6, 14)]

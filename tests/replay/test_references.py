@@ -7,9 +7,8 @@ from scapy.layers.dns import DNS
 from scapy.layers.inet import UDP
 from scapy.layers.l2 import Ether
 
-from inline.capture.merge import read_frames
 from inline.rules import parse_rules
-from tests.replay.files import LIMIT, SMALL, TRACK, Replayed
+from tests.replay.files import LIMIT, SMALL, TRACK, Replayed, read_frames
 from tests.shared import SHARED, shared_path
 
 PARSERS = ["fast", "scapy"]

@@ -6,7 +6,6 @@ import pytest
 from scapy.layers.dns import DNS
 from scapy.utils import rdpcap
 
-from inline.capture.merge import read_frames
 from inline.capture.writer import CaptureWriter
 from inline.replay.compare import Comparison
 from inline.replay.render import render
@@ -22,6 +21,7 @@ from tests.replay.files import (
     Replayed,
     ethernet,
     pcap,
+    read_frames,
     spaced,
 )
 from tests.script import ms, rules_of, sec

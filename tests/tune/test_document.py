@@ -119,7 +119,7 @@ def test_a_redirection_onto_the_rules_is_explained(path):
     [
         (["-"], "needs a file, not a pipe"),
         (["--attack", "absent.pcap"], "absent.pcap: cannot be read"),
-        (["--server", "rack4"], "--server must be an address"),
+        (["--server", "rack4"], "--server rack4: must be an address"),
         (["--headroom", "nan"], "--headroom must be from 1"),
     ],
 )

@@ -7,10 +7,11 @@ from email.parser import Parser
 from itertools import islice
 from urllib.parse import parse_qsl
 
-from inline.decisions.model import BASKERVILLE, Decision, DecisionType, time_text
+from inline.decisions.model import BASKERVILLE, Decision, DecisionType
 from inline.decisions.static_lists import StaticLists
 from inline.rules.http_values import bare_host
 from inline.text import printable
+from inline.units import time_text
 from inline.web.clients import Client, client_at
 from inline.web.gate.answers import NO_CACHE, Answer, text
 from inline.web.gate.http_server import HttpRequest, Reply

@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from inline.decisions.model import time_text
+from inline.columns import columns
 from inline.decisions.table import DecisionTable
 from inline.errors import BadInputError
 from inline.rules import Rules
 from inline.text import printable
+from inline.units import time_text
 from inline.web.logs.follow import CHUNK_BYTES, LineCutter
 from inline.web.logs.rules import LogRules, RuleMatch
 from inline.web.windows import Windows
@@ -48,20 +49,17 @@ class LogSummary:
         lines = [f"{self.lines:,} lines{span}; {self.junk:,} could not be read"]
         if not self.rules:
             return "\n".join([*lines, "There are no log rules: add an [[http.rule]] table."])
-        lines += ["", f"{'Matches':>10} {'Fired':>8} {'Decisions':>10}  {'Decision':9}  Rule"]
-        lines += [
-            f"{rule.matches:10,} {rule.fired:8,} {rule.decisions:10,}  {rule.decision:9}"
-            f"  {printable(rule.name, 70)}"
+        rules = [
+            (rule.matches, rule.fired, rule.decisions, rule.decision, printable(rule.name, 70))
             for rule in self.rules
         ]
+        lines += ["", *columns(("Matches", "Fired", "Decisions", "Decision", "Rule"), rules)]
         if shown := self.decisions[:MAX_SHOWN]:
-            width = max(len("Client"), *(len(each["address"]) for each in shown))
-            lines += ["", f"{'Time':20}  {'Decision':9}  {'Client':{width}}  Rule"]
-            lines += [
-                f"{each['created']}  {each['type']:9}  {each['address']:{width}}"
-                f"  {printable(each['reason'], 70)}"
+            rows = [
+                (each["created"], each["type"], each["address"], printable(each["reason"], 70))
                 for each in shown
             ]
+            lines += ["", *columns(("Time", "Decision", "Client", "Rule"), rows)]
         if self.decision_count > MAX_SHOWN:
             lines.append(
                 f"and {self.decision_count - MAX_SHOWN:,} more; --json lists the first {MAX_LISTED:,}"

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from inline.replay.report.figures import duration, percent, size
+from inline.html.figures import percent, size
 from inline.replay.report.recorder import MAX_ROWS, Ranking
 from inline.replay.report.series import BUCKETS, Series
 from tests.script import ms, sec
@@ -32,5 +32,4 @@ def test_a_ranking_keeps_its_leader_through_a_flood_of_names():
 
 def test_figures_are_short_and_never_round_to_all_or_nothing():
     assert [percent(part, 10_000) for part in (0, 1, 9_999, 10_000)] == ["0%", "<0.1%", "99.9%", "100%"]
-    assert [duration(each) for each in (0.25, 59.6, 3605, 90_000)] == ["0.25 s", "1 min", "1 h", "1 d 1 h"]
     assert [size(each) for each in (0, 999, 999_600, 12_345_678)] == ["0 B", "999 B", "1 MB", "12.3 MB"]

@@ -74,7 +74,7 @@ def test_the_page_shows_what_happened_and_when(show):
     ]
     plot = page.locator("#verdicts .plot")
     plot.hover(position={"x": plot.bounding_box()["width"] * 0.255, "y": 50})
-    assert words(page, "#tip div") == ["2023-11-14 22:13:45", "55 dropped", "55 slipped", "2 accepted"]
+    assert words(page, "#tip div") == ["2023-11-14T22:13:45Z", "55 dropped", "55 slipped", "2 accepted"]
     painted = "([x, y]) => document.elementsFromPoint(x, y).find(e => e.tagName == 'path')?.classList[0]"
     box = plot.bounding_box()
     spots = [

@@ -13,11 +13,11 @@ function show(plot, data, event) {
   const box = plot.getBoundingClientRect();
   const share = Math.min(Math.max((event.clientX - box.left) / box.width, 0), 0.9999);
   const bucket = Math.floor((data.axis[0] + share * (data.axis[1] - data.axis[0])) / data.width);
-  const time = new Date(bucket * data.width).toISOString().replace("T", " ");
+  const time = new Date(bucket * data.width).toISOString();
   const values = Object.entries(data.values).map(([name, values]) =>
     line(name, `${(values[bucket - data.first] ?? 0).toLocaleString("en")} ${name}`),
   );
-  tip.replaceChildren(line("when", time.slice(0, data.width < 1000 ? 22 : 19)), ...values);
+  tip.replaceChildren(line("when", `${time.slice(0, data.width < 1000 ? 22 : 19)}Z`), ...values);
   tip.hidden = false;
   const fits = event.clientX + 14 + tip.offsetWidth < innerWidth;
   tip.style.left = `${Math.max(0, event.clientX + (fits ? 14 : -14 - tip.offsetWidth))}px`;

@@ -1,7 +1,5 @@
 """Numbers as people read them."""
 
-SPANS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
-
 
 def percent(part: float, whole: float) -> str:
     """Never rounds to all or to nothing, which would be a different claim."""
@@ -11,19 +9,6 @@ def percent(part: float, whole: float) -> str:
         return "100%"
     share = 100 * part / whole
     return "<0.1%" if share < 0.1 else f"{min(share, 99.9):.1f}%"
-
-
-def duration(seconds: float) -> str:
-    """In the two largest units."""
-    if seconds < 0.9995:
-        return f"{seconds:.2g} s"
-    rest = round(seconds)
-    parts: list[str] = []
-    for length, unit in SPANS:
-        count, rest = divmod(rest, length)
-        if count or parts:
-            parts.append(f"{count} {unit}" if count else "")
-    return " ".join(filter(None, parts[:2]))
 
 
 def compact(number: float) -> str:
