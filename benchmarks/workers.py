@@ -25,7 +25,7 @@ class Drain(NamedTuple):
 
 
 def work(listener, rules, number, gate, results):
-    argument = Engine(rules, share=rules.gateway.workers, live=True) if listener is InlineLoop else b"\0"
+    argument = Engine(rules, workers=rules.gateway.workers, live=True) if listener is InlineLoop else b"\0"
     with closing(listener(number, True, argument)) as loop:
         gate.wait(30)  # bound
         gate.wait(30)  # filled

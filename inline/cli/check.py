@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from inline.cli._common import JsonOption, RulesOption, print_json, rules_path, warn
+from inline.engine.guards import GUARDS
 from inline.errors import BadInputError
 from inline.rules import load_rules
 from inline.rules.schema import json_schema
 
-OPTIONAL_TABLES = ("dns", "tcp", "http", "kafka", "metrics")
+OPTIONAL_TABLES = (*GUARDS, "http", "kafka", "metrics")
 
 
 def command(

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from inline.daemon.systemd import Notifier
+from inline.engine.guards import guards_in
 from inline.errors import BadInputError, InlineError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules, parse_rules
@@ -69,7 +70,7 @@ def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
     if overrides.report_only:
         # Failing closed would drop packets under overload, and the flag promises that all pass.
         rules = rules.reporting_only().but(gateway=rules.gateway.but(fail_open=True))
-    if (rules.dns or rules.tcp) and not rules.gateway.servers:
+    if guards_in(rules) and not rules.gateway.servers:
         raise BadInputError(
             f"{file}: gateway.servers: is required; list what to protect there, or run with --server NETWORK"
         )

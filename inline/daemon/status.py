@@ -20,6 +20,7 @@ from inline.daemon.worker_slot import UNJUDGED
 from inline.decisions.service import DecisionService
 from inline.engine.engine import VERDICT_COUNTS
 from inline.engine.events import Episode, Event
+from inline.engine.guards import GUARDS
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.errors import BadInputError
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
@@ -152,7 +153,7 @@ class Status:
 
     def _modes(self) -> dict[str, str]:
         rules = self._reloader.loaded.rules
-        sections = {"dns": rules.dns, "tcp": rules.tcp, "http": rules.http, "decisions": rules.decisions}
+        sections = {name: getattr(rules, name) for name in (*GUARDS, "http", "decisions")}
         return {
             name: "report_only" if rules.only_reports(section) else "enforcing"
             for name, section in sections.items()

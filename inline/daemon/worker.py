@@ -30,6 +30,7 @@ from inline.daemon.worker_messages import (
     Start,
 )
 from inline.engine.engine import Engine
+from inline.engine.guards import GUARDS
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nfqueue.counters import queue_counters
@@ -37,6 +38,7 @@ from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
+from inline.wire.packet import UDP
 
 TICK_NS = SECOND // 10
 LAST_DRAIN_NS = SECOND // 2
@@ -47,12 +49,15 @@ class Worker:
         rules, gateway = start.rules, start.rules.gateway
         self._parent = parent
         self._number = start.queue
-        self._engine = Engine(rules, seed=start.seed, parser=start.parser, share=gateway.workers, live=True)
+        self._engine = Engine(rules, seed=start.seed, parser=start.parser, workers=gateway.workers, live=True)
         # Left to the collector, everything imported so far would be walked in one long pause.
         gc.freeze()
         # Last, because a bound queue holds packets until the loop runs.
         self._queue = Queue(
-            start.queue, gateway.queue_length, gateway.fail_open, whole_datagrams=start.kind == "dns"
+            start.queue,
+            gateway.queue_length,
+            gateway.fail_open,
+            whole_datagrams=GUARDS[start.kind].protocol == UDP,
         )
         self._sampler = Sampler(self._queue)
         self._turns = Turns(time.thread_time_ns())

@@ -5,6 +5,7 @@ from typing import Any
 
 from inline.daemon.stats import Odometer, Shortfall
 from inline.daemon.worker_messages import WorkerProcess
+from inline.engine.guards import GUARDS
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -47,8 +48,7 @@ class WorkerSlot:
     def share_of(self, rules: Rules) -> Rules:
         """The rules without what the worker never sees, so that a reload is quick however long the lists."""
         return rules.but(
-            dns=rules.dns if self.kind == "dns" else None,
-            tcp=rules.tcp if self.kind == "tcp" else None,
+            **{guard: None for guard in GUARDS if guard != self.kind},
             decisions=Rules().decisions,
             http=None,
             kafka=None,

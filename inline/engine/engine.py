@@ -1,23 +1,24 @@
 """Bytes and a time go in; a verdict and its reason come out. Live traffic and replay both come here."""
 
+import traceback
 from typing import Final, final
 
 from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.dns.guard import DnsGuard
-from inline.engine.events import PROVEN_CLIENT, DropCount, Event, PeerUpdate
+from inline.engine.events import BETWEEN_GUARDS, DropCount, Event, PeerUpdate
 from inline.engine.guard import Context, Guard
-from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
+from inline.engine.guards import GUARDS, guards_in
+from inline.engine.outcome import ACCEPT, ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
-from inline.engine.tcp.guard import TcpGuard
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
+from inline.throttle import Throttle
+from inline.units import SECOND
 from inline.wire.address import ALL, full_length
 from inline.wire.fast import FastReader
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import TCP, UDP, Packet, Reader
-from inline.wire.slip import truncated_reply, truncated_response
+from inline.wire.packet import Packet, Reader
 
 BLOCKED: Final = Reason("blocked", "decisions.block", "The source is on the block list.")
 FAULT: Final = Reason("internal_error", "", "Inline failed to judge the packet, so it passed.")
@@ -29,6 +30,8 @@ VERDICT_COUNTS: Final = counter(
 )
 MAX_PEER_UPDATES: Final = 2048
 MAX_OUTCOMES: Final = 256
+FAULT_PACKET_BYTES: Final = 600
+FAULT_FRAMES: Final = 6
 
 
 def make_reader(parser: str) -> Reader:
@@ -42,20 +45,21 @@ def make_reader(parser: str) -> Reader:
 @final
 class Engine:
     def __init__(
-        self, rules: Rules, seed: int = 0, parser: str = "fast", share: int = 1, live: bool = False
+        self, rules: Rules, seed: int = 0, parser: str = "fast", workers: int = 1, live: bool = False
     ) -> None:
-        """`share` workers divide the clients between them. A `live` engine leaves blocks to the kernel."""
+        """The `workers` divide the clients between them. A `live` engine leaves blocks to the kernel."""
         self.reader = make_reader(parser)
         self.packet = Packet()
-        self.context = Context(rules, self.reader, mix(u64(seed % (int(ALL) + 1)), 1), share, live)
+        self.context = Context(rules, self.reader, mix(u64(seed % (int(ALL) + 1)), 1), workers, live)
         self.journal = self.context.journal
-        self._dns = Guard(self.context)
-        self._tcp = Guard(self.context)
+        self.guards: dict[str, Guard] = {}
+        self._in_order: list[Guard] = []
+        self._decider = Guard(self.context)  # the guard that last limited a packet
         self._blocked = AddressSet([])
         self._block = BLOCKED.dropped
         self._counts = column(MAX_OUTCOMES)
         self._peer_updates: list[PeerUpdate] = []
-        self._has_failed = False
+        self._fault_reports = Throttle()
         self.apply(rules)
 
     def apply(self, rules: Rules) -> None:
@@ -63,28 +67,35 @@ class Engine:
         self.context.apply(rules)
         self._blocked = AddressSet(() if self.context.live else rules.decisions.block)
         self._block = BLOCKED.reported if rules.only_reports(rules.decisions) else BLOCKED.dropped
-        if rules.dns and not isinstance(self._dns, DnsGuard):
-            self._dns = DnsGuard(self.context, rules)
-        else:
-            self._dns.apply(rules)
-        if rules.tcp and not isinstance(self._tcp, TcpGuard):
-            self._tcp = TcpGuard(self.context, rules)
-        else:
-            self._tcp.apply(rules)
+        for guard in self.guards.values():
+            guard.apply(rules)
+        for name in guards_in(rules):
+            if name not in self.guards:
+                self.guards[name] = GUARDS[name].make(self.context, rules)
+                self.guards[name].protocol = GUARDS[name].protocol
+        self._in_order = list(self.guards.values())
 
     def judge(self, data: bytes, start: i64, end: i64, now: i64) -> Outcome:
         """Judge the IP datagram at `data[start:end]`. Never raises: a bug must not become an outage."""
         try:
             outcome = self._judge(data, start, end, now)
         except Exception as error:
-            outcome = self._fault(error, now)
+            outcome = self._fault(error, data[start : min(end, start + FAULT_PACKET_BYTES)], now)
         self._counts[outcome.index] += 1
         return outcome
 
     def slip(self) -> bytes:
-        """After a slip: what replaces the response, or goes back in place of the query."""
-        packet = self.packet
-        return truncated_response(packet) if packet.dns.is_response else truncated_reply(packet)
+        """After a slip: what the client gets."""
+        return self.replacement() or self.reply()
+
+    def replacement(self) -> bytes:
+        return self._decider.replacement(self.packet)
+
+    def reply(self) -> bytes:
+        return self._decider.reply(self.packet)
+
+    def placeholder(self) -> bytes:
+        return self._decider.placeholder(self.packet)
 
     def explain(self, data: bytes, start: i64, end: i64, now: i64) -> tuple[Outcome, list[str]]:
         """Judge as usual, and give each step in words."""
@@ -95,38 +106,38 @@ class Engine:
 
     def tick(self, now: i64) -> None:
         """Call ten times a second, with a `now` that never goes back."""
-        self._dns.tick(now)
-        self._tcp.tick(now)
-        for news in self.journal.take_peer_updates():
-            if news.topic == PROVEN_CLIENT:  # in replay one engine has both guards
-                self._dns.receive(news, now)
+        for guard in self._in_order:
+            guard.tick(now)
+        for update in self.journal.take_peer_updates():
+            if update.topic in BETWEEN_GUARDS:  # in replay one engine has them all
+                self.receive(update, now)
             if len(self._peer_updates) < MAX_PEER_UPDATES:
-                self._peer_updates.append(news)
+                self._peer_updates.append(update)
 
     def take_peer_updates(self) -> list[PeerUpdate]:
-        news, self._peer_updates = self._peer_updates + self.journal.take_peer_updates(), []
-        return news
+        updates, self._peer_updates = self._peer_updates + self.journal.take_peer_updates(), []
+        return updates
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
+    def receive(self, update: PeerUpdate, now: i64) -> None:
         """Take in what another worker announced."""
-        self._dns.receive(news, now)
-        self._tcp.receive(news, now)
+        for guard in self._in_order:
+            guard.receive(update, now)
 
     def charge(self, dropped: DropCount, now: int) -> None:
         """Debit the packets that the kernel dropped under one of our set updates."""
-        if isinstance(self._dns, DnsGuard):
-            self._dns.charge(dropped, now)
+        for guard in self._in_order:
+            guard.charge(dropped, now)
 
     def matched(self) -> int:
         """How many packets were to or from a protected service."""
-        return self._dns.matched + self._tcp.matched
+        return sum(guard.matched for guard in self._in_order)
 
     def metrics(self) -> list[MetricSample]:
         verdicts = [
             VERDICT_COUNTS.sample(self._counts[each.index], VERDICTS[each.verdict], each.reason or "")
             for each in OUTCOMES
         ]
-        return verdicts + self._dns.metrics() + self._tcp.metrics()
+        return verdicts + [sample for guard in self._in_order for sample in guard.metrics()]
 
     def _judge(self, data: bytes, start: i64, end: i64, now: i64) -> Outcome:
         packet = self.packet
@@ -134,12 +145,16 @@ class Engine:
         is_blocked = self._blocked.ranges > 0 and self._is_blocked(packet, now)
         if is_blocked and self._block is BLOCKED.dropped:
             return self._block
-        outcome = ACCEPTED
-        if packet.protocol == UDP:
-            outcome = self._dns.judge(packet, now)
-        elif packet.protocol == TCP:
-            outcome = self._tcp.judge(packet, now)
-        return self._block if is_blocked and outcome is ACCEPTED else outcome
+        outcome = self._block if is_blocked else ACCEPTED
+        for guard in self._in_order:
+            if guard.protocol == packet.protocol:
+                own = guard.judge(packet, now)
+                if own.verdict != ACCEPT:
+                    self._decider = guard
+                    return own
+                if own is not ACCEPTED:  # report-only, so the packet goes on to the next guard
+                    outcome = own
+        return outcome
 
     def _is_blocked(self, packet: Packet, now: i64) -> bool:
         source, version = packet.source, packet.version
@@ -156,9 +171,9 @@ class Engine:
             self.journal.trace("the source is on the block list, and not on the allow list")
         return True
 
-    def _fault(self, error: Exception, now: i64) -> Outcome:
-        if not self._has_failed:
-            self._has_failed = True
-            detail = f"a packet passed unjudged; please report this: {error!r}"
+    def _fault(self, error: Exception, datagram: bytes, now: i64) -> Outcome:
+        if self._fault_reports.allows(type(error).__name__, now / SECOND):
+            trace = "".join(traceback.format_exception(error, limit=-FAULT_FRAMES))
+            detail = f"a packet passed unjudged; please report this.\n{trace}The packet: {datagram.hex()}"
             self.journal.record(Event(now, "notice", FAULT.name, "", detail))
         return FAULT.reported

@@ -64,5 +64,7 @@ class DropCount(NamedTuple):
     size: int  # in bytes
 
 
-# News that the client at (high, low) finished a TCP handshake, and so holds its address.
+# The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.
 PROVEN_CLIENT = "proven_client"
+# The topics that one guard announces for another kind of guard.
+BETWEEN_GUARDS = (PROVEN_CLIENT,)

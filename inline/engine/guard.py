@@ -5,13 +5,13 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.events import PeerUpdate
+from inline.engine.events import DropCount, PeerUpdate
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.wire.address import Address
-from inline.wire.packet import Packet, Reader
+from inline.wire.packet import UNREAD, Packet, Reader
 
 # Which way a packet is going, for a protected service.
 UNRELATED: Final = 0
@@ -23,10 +23,10 @@ FROM_SERVER: Final = 2
 class Context:
     """What the guards of one engine share."""
 
-    def __init__(self, rules: Rules, reader: Reader, seed: u64, share: i64, live: bool) -> None:
+    def __init__(self, rules: Rules, reader: Reader, seed: u64, workers: i64, live: bool) -> None:
         self.reader = reader
-        self.seed = seed  # the same in every worker, so keys can travel as news
-        self.share = share  # this engine sees one in `share` of the client prefixes
+        self.seed = seed  # the same in every worker, so keys can travel in peer updates
+        self.workers = workers  # this engine sees one in so many of the client prefixes
         self.live = live  # false in replay, where the guards also play the kernel's part
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
         self.journal = Journal()
@@ -60,10 +60,11 @@ def port_map(ports: tuple[int, ...]) -> bytes:
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Guard:
-    """This base judges nothing, and stands in until the rules have the protocol's table."""
+    """A guard judges one kind of traffic, and is registered in `guards`. This base judges nothing."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.protocol: i64 = UNREAD  # of the packets that the engine shows it
         self.matched: i64 = 0  # packets to or from a protected service
 
     def apply(self, rules: Rules) -> None:
@@ -72,10 +73,27 @@ class Guard:
     def judge(self, packet: Packet, now: i64) -> Outcome:
         return ACCEPTED
 
+    def replacement(self, packet: Packet) -> bytes:
+        """After a slip: what goes on in the packet's place. Empty if a `reply` goes back instead."""
+        return b""
+
+    def reply(self, packet: Packet) -> bytes:
+        return b""
+
+    def placeholder(self, packet: Packet) -> bytes:
+        """What goes on beside a reply, and means nothing to the server.
+
+        Conntrack forgets a dropped packet, and could then neither know its reply nor undo DNAT on it.
+        """
+        return b""
+
+    def charge(self, dropped: DropCount, now: i64) -> None:
+        """Take in what the kernel dropped under a set update. Another guard's is ignored."""
+
     def tick(self, now: i64) -> None:
         """Do a bounded amount of timed work. Called ten times a second; a gap can be any length."""
 
-    def receive(self, news: PeerUpdate, now: i64) -> None:
+    def receive(self, update: PeerUpdate, now: i64) -> None:
         """Take in what another guard announced. Unknown topics are ignored."""
 
     def metrics(self) -> list[MetricSample]:

@@ -39,10 +39,15 @@ def test_new_rules_keep_the_accounts():
     script.play((ms(2), response(), ACCEPT))
 
 
-def test_a_fault_lets_the_packet_pass_and_is_reported_once():
+def test_a_fault_lets_the_packet_pass_and_is_reported_once_a_minute():
     engine = Script(ONE_A_SECOND).engine
     beyond_the_buffer = [engine.judge(b"\x45", 0, 100, 0) for _ in range(3)]
     assert [repr(outcome) for outcome in beyond_the_buffer] == [reported("internal_error")] * 3
+    [event] = engine.journal.take_events()
+    assert event.kind == "internal_error"
+    assert "Traceback" in event.detail
+    assert event.detail.endswith("The packet: 45")
+    engine.judge(b"\x45", 0, 100, sec(61))
     assert [event.kind for event in engine.journal.take_events()] == ["internal_error"]
 
 

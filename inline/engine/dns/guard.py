@@ -23,6 +23,7 @@ from inline.rules.dns import DnsRules
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
 from inline.wire.packet import CATEGORIES, ERROR, Packet
+from inline.wire.slip import emptied_query, truncated_reply, truncated_response
 
 RESPONSES: Final = counter("inline_dns_responses_total", "Responses from protected servers.", "category")
 RESPONSES_EXCEEDED: Final = counter(
@@ -44,7 +45,7 @@ class DnsGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
         self._settings = Settings(rules, context.seed)
-        capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.share)
+        capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.workers)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
         self._resolvers = Resolvers(context.seed, side_capacity)
         self._limiter = RateLimiter(context, capacity, self._resolvers)
@@ -80,6 +81,15 @@ class DnsGuard(Guard):
         if to_port and self._settings.drops_unsolicited and context.protects(packet.source, packet.version):
             self._questions.note(packet, now)
         return ACCEPTED
+
+    def replacement(self, packet: Packet) -> bytes:
+        return truncated_response(packet) if packet.dns.is_response else b""
+
+    def reply(self, packet: Packet) -> bytes:
+        return truncated_reply(packet)
+
+    def placeholder(self, packet: Packet) -> bytes:
+        return emptied_query(packet)
 
     def tick(self, now: i64) -> None:
         self._flood_detector.tick(now)

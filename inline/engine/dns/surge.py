@@ -115,7 +115,7 @@ class Surge:
             return
         self._second = now // SECOND
         for zone, count in (self._counts | self._surges).items():
-            if self._context.share > 1 and count.own * self._context.share * 4 >= count.level:
+            if self._context.workers > 1 and count.own * self._context.workers * 4 >= count.level:
                 self._journal.announce(PeerUpdate(NXDOMAIN_COUNT, (count.key, count.own)))
             total = count.own + self._peer_counts.get(count.key, 0)
             if total >= count.level:
@@ -178,11 +178,11 @@ class Surge:
             return used < count.level
         if self._resolvers.is_familiar(client, now):
             count.familiar += 1
-            return count.familiar * self._context.share <= count.level
+            return count.familiar * self._context.workers <= count.level
         return False
 
     def _learn(self, key: u64, now: i64) -> None:
-        if self._names.add(key, now) and self._context.share > 1 and self._journal.has_room_for_peers():
+        if self._names.add(key, now) and self._context.workers > 1 and self._journal.has_room_for_peers():
             self._journal.announce(PeerUpdate(KNOWN_NAME, (key,)))
 
     def _name_key(self, role: u64, name: bytes) -> u64:

@@ -94,7 +94,7 @@ class Detector:
         # The kernel's drops hide the flood. So the set update lapses, and a lower level renews it.
         if service.strays > (limit // 10 if service.has_stray_flood else limit):
             service.has_stray_flood = True
-            detail = f"over {limit * self._context.share} packets a second belong to no connection"
+            detail = f"over {limit * self._context.workers} packets a second belong to no connection"
             self._journal.attack_started("stray_flood", service.name(), detail, now)
             self._drop_strays(service, now)
             self.keep_active(service)
@@ -165,7 +165,9 @@ class Detector:
             service.is_alert = True
             if not service.is_attacked and service.shows_attack(policy.max_half_open):
                 service.is_attacked = True
-                detail = f"{service.unfinished_for(0) * self._context.share} recent handshakes are unfinished"
+                detail = (
+                    f"{service.unfinished_for(0) * self._context.workers} recent handshakes are unfinished"
+                )
                 self._journal.attack_started("syn_flood", service.name(), detail, now)
         elif service.is_alert:
             self._end_alert(service, now)
@@ -174,7 +176,7 @@ class Detector:
     def _update_peers(self, service: Service, is_busy: bool, now: i64) -> None:
         """Only first-hand findings travel, so workers cannot keep each other alert."""
         is_one_way = service.unseen.total >= ONE_WAY_HANDSHAKES and service.is_one_way
-        if self._context.share > 1 and (is_busy or is_one_way) and now - service.announced_at > SECOND // 2:
+        if self._context.workers > 1 and (is_busy or is_one_way) and now - service.announced_at > SECOND // 2:
             service.announced_at = now
             high, low = service.address
             flags = (int(is_busy), int(is_one_way))

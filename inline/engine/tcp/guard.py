@@ -29,14 +29,14 @@ EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
 class TcpGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self._policy = Policy(rules, context.share)
+        self._policy = Policy(rules, context.workers)
         self._tracker = Tracker(context, self._policy)
         self._conntrack = None if context.live else KernelModel(self._policy.max_table_size)
         self._segment = Segment()
         self._ticked: i64 = -1
 
     def apply(self, rules: Rules) -> None:
-        self._policy = Policy(rules, self.context.share)
+        self._policy = Policy(rules, self.context.workers)
         self._tracker.apply(self._policy)
 
     def judge(self, packet: Packet, now: i64) -> Outcome:

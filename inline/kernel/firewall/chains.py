@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Side = Literal["src", "dst"]
-Service = Literal["dns", "tcp"]
 Ports = Literal["sports", "dports", "ports"]
 
 SIDES: tuple[Side, ...] = ("src", "dst")
@@ -82,9 +81,9 @@ class Plan:
         self.sets.append(IpSet(self.family.set(stem), described))
 
 
-def queue_chain(service: Service, client: Side) -> str:
+def queue_chain(guard: str, client: Side) -> str:
     """The chain, in the JUDGING table, that hands a packet to the worker for the client on this side."""
-    return f"{CHAIN_PREFIX}{service.upper()}-BY-{client.upper()}"
+    return f"{CHAIN_PREFIX}{guard.upper()}-BY-{client.upper()}"
 
 
 def port_matches(which: Ports, ports: Iterable[int]) -> list[str]:

@@ -1,6 +1,7 @@
 """The chains that a rules file calls for. docs/firewall.md follows a packet through them."""
 
-from inline.kernel.firewall.chains import JUDGING, SIDES, Family, Plan, Service, queue_chain
+from inline.engine.guards import guards_in
+from inline.kernel.firewall.chains import JUDGING, SIDES, Family, Plan, queue_chain
 from inline.kernel.firewall.conntrack import starts_tracking
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
 from inline.kernel.firewall.steering import queue_rules
@@ -10,7 +11,6 @@ from inline.rules import Rules
 BLOCK = "INLINE-BLOCK"
 BLOCKED = "INLINE-BLOCKED"
 NEIGHBOUR_DISCOVERY = (133, 134, 135, 136)
-SERVICES: tuple[Service, ...] = ("dns", "tcp")
 
 
 def lay_out(rules: Rules, family: Family, *, may_untrack: bool) -> Plan:
@@ -47,6 +47,6 @@ def _plan_blocks(plan: Plan, rules: Rules) -> None:
 
 
 def _plan_queues(plan: Plan, rules: Rules) -> None:
-    for service in SERVICES:
-        for client in SIDES if getattr(rules, service) else ():
-            plan.add(JUDGING, queue_chain(service, client), *queue_rules(rules, plan.family, service, client))
+    for guard in guards_in(rules):
+        for client in SIDES:
+            plan.add(JUDGING, queue_chain(guard, client), *queue_rules(rules, plan.family, guard, client))

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from inline.kernel.firewall.chains import Family, Service, Side
+from inline.engine.guards import GUARDS
+from inline.kernel.firewall.chains import Family, Side
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
 
-FIRST_QUEUE: dict[Service, int] = {"dns": 5300, "tcp": 5400}
-QUEUES_PER_SERVICE = 100
+QUEUES_PER_GUARD = 100
+FIRST_QUEUE = {guard: 5300 + index * QUEUES_PER_GUARD for index, guard in enumerate(GUARDS)}
 ADDRESS_OFFSET = {(4, "src"): 12, (4, "dst"): 16, (6, "src"): 8, (6, "dst"): 24}
 # The u32 match compares against ten values at most.
 BUCKETS_PER_WORKER = 8
@@ -17,30 +18,28 @@ BUCKETS_PER_WORKER = 8
 def queue_numbers(rules: Rules) -> dict[str, list[int]]:
     """One queue for each worker; none for a table that is off."""
     return {
-        service: list(range(first, first + rules.gateway.workers)) if getattr(rules, service) else []
-        for service, first in FIRST_QUEUE.items()
+        guard: list(range(first, first + rules.gateway.workers)) if getattr(rules, guard) else []
+        for guard, first in FIRST_QUEUE.items()
     }
 
 
 def is_inline_queue(number: int) -> bool:
-    return any(first <= number < first + QUEUES_PER_SERVICE for first in FIRST_QUEUE.values())
+    return any(first <= number < first + QUEUES_PER_GUARD for first in FIRST_QUEUE.values())
 
 
-def steering_length(rules: Rules, family: Family, service: Service) -> int:
+def steering_length(rules: Rules, family: Family, guard: str) -> int:
     """The shortest prefix that shares an account. Every longer one lies inside it."""
     dns = rules.dns or DnsRules()
     # Whatever its own limit uses, the TCP engine also remembers good clients by the default prefix.
-    tables = (
-        (dns, *map(dns.limits_of, dns.zone)) if service == "dns" else (TcpRules(), rules.tcp or TcpRules())
-    )
+    tables = (dns, *map(dns.limits_of, dns.zone)) if guard == "dns" else (TcpRules(), rules.tcp or TcpRules())
     return min(each.ipv4_prefix_length if family.version == 4 else each.ipv6_prefix_length for each in tables)
 
 
-def queue_rules(rules: Rules, family: Family, service: Service, client: Side) -> Iterator[str]:
+def queue_rules(rules: Rules, family: Family, guard: str, client: Side) -> Iterator[str]:
     """One rule for each worker, in the words that iptables-save will use for it."""
-    queues = queue_numbers(rules)[service]
+    queues = queue_numbers(rules)[guard]
     bypass = " --queue-bypass" if rules.gateway.fail_open else ""
-    matches = _shares(family, client, steering_length(rules, family, service), len(queues))
+    matches = _shares(family, client, steering_length(rules, family, guard), len(queues))
     for match, queue in zip(matches, queues, strict=False):
         yield f"{match}-j NFQUEUE --queue-num {queue}{bypass}"
 

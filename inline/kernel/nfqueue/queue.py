@@ -20,7 +20,6 @@ from inline.kernel.nfqueue.messages import (
     write_verdict,
 )
 from inline.kernel.nfqueue.replies import Replies
-from inline.wire.slip import emptied_query
 
 WHOLE_DATAGRAM: Final = 65536
 HEADERS: Final = 2048  # more than a link's MTU, so extension headers cannot push TCP's out of the copy
@@ -130,10 +129,9 @@ class Queue:
 
     def _slip(self, engine: Engine) -> bytes:
         """What goes on in place of the packet; empty if nothing does."""
-        if engine.packet.dns.is_response:
-            return engine.slip()
+        if replacement := engine.replacement():
+            return replacement
         if self._full_batches > BACKED_UP and len(self._replies.waiting) >= REPLIES_WHEN_BACKED_UP:
             return b""
-        self._replies.waiting.append(engine.slip())
-        # Conntrack forgets a dropped query, and could then neither know its reply nor undo DNAT on it.
-        return emptied_query(engine.packet) if self.dns_is_tracked else b""
+        self._replies.waiting.append(engine.reply())
+        return engine.placeholder() if self.dns_is_tracked else b""

@@ -86,7 +86,7 @@ def test_clients_that_were_answered_before_the_surge_share_one_budget():
 
 
 def test_workers_add_up_a_surge_and_share_what_they_know():
-    one, other = (Script(RULES, share=2) for _ in range(2))
+    one, other = (Script(RULES, workers=2) for _ in range(2))
     one.play((0, response("www.example.test"), ACCEPT))
     for second in (0, 1):
         for worker in (one, other):

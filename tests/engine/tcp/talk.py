@@ -53,9 +53,9 @@ class Call:
 class Gateway(Script):
     """An engine with small tables, and a clock that the test moves."""
 
-    def __init__(self, more="", *, live=True, share=1, parser="fast", **keys):
+    def __init__(self, more="", *, live=True, workers=1, parser="fast", **keys):
         lines = "".join(f"{name} = {value}\n" for name, value in (SMALL | keys).items())
-        super().__init__(f"[tcp]\n{lines}{more}", live=live, share=share, parser=parser)
+        super().__init__(f"[tcp]\n{lines}{more}", live=live, workers=workers, parser=parser)
         self.now = 0
         self._events = []
         self._serials = count(1)

@@ -238,12 +238,12 @@ class TestWorkers:
             destination.engine.receive(update, destination.now)
 
     def test_they_share_each_cap(self):
-        worker = Gateway(share=4)
+        worker = Gateway(workers=4)
         assert worker.offer(worker.strangers(20)) == {ACCEPT: 4, RETRY: 16}
         assert worker.metric("inline_table_capacity_entries", "tcp_connections") == 1024
 
     def test_all_defend_when_one_is_flooded_and_all_stand_down(self):
-        flooded, other = Gateway(share=2), Gateway(share=2)
+        flooded, other = Gateway(workers=2), Gateway(workers=2)
         for second in range(50):
             flooded.flood(1, rate=100 * (second < 25))
             flooded.wait(0)
@@ -256,7 +256,7 @@ class TestWorkers:
         assert other.log() == ["defence_on syn_retry", "defence_off syn_retry"]
 
     def test_none_drops_strays_when_one_knows_that_replies_go_around(self):
-        informed, other = Gateway(share=2), Gateway(share=2)
+        informed, other = Gateway(workers=2), Gateway(workers=2)
         TestRepliesAroundTheGateway.connect_unseen(informed, 5)
         informed.wait(2)
         self.pass_updates(informed, other)
