@@ -3,6 +3,8 @@
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
+from inline.engine.floods.filter import Filter
+
 
 class Event(NamedTuple):
     """One line for the log, and one mark on a report's time line."""
@@ -55,6 +57,13 @@ class SetUpdate(NamedTuple):
     port: int = 0  # the server's, if the action is for a TCP service
 
 
+class FilterUpdate(NamedTuple):
+    """Asks the kernel for an automatic filter, which lapses by itself as a set update does."""
+
+    filter: Filter
+    seconds: int  # 0 ends it now
+
+
 class DropCount(NamedTuple):
     """What the kernel has dropped under one update since it was last asked."""
 
@@ -66,5 +75,9 @@ class DropCount(NamedTuple):
 
 # The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.
 PROVEN_CLIENT = "proven_client"
+# The address or network at (high, low, prefix length) gets more SYNs than `[floods]` allows.
+SYN_FLOOD_TOPIC = "syn_flood"
+# The replies of the server at (high, low) do not cross this gateway.
+ONE_WAY_TOPIC = "one_way"
 # The topics that one guard announces for another kind of guard.
-BETWEEN_GUARDS = (PROVEN_CLIENT,)
+BETWEEN_GUARDS = (PROVEN_CLIENT, SYN_FLOOD_TOPIC, ONE_WAY_TOPIC)

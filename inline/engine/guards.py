@@ -15,7 +15,7 @@ class GuardType(NamedTuple):
     protocol: int  # of the packets that it is shown
 
 
-# By the table of the rules file that switches each on. A new one goes last: the order gives the queue numbers.
+# By the rules' table that switches each on. A new one goes last: the order gives the queue numbers.
 GUARDS: Final = {
     "dns": GuardType(DnsGuard, UDP),
     "tcp": GuardType(TcpGuard, TCP),

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
-from inline.engine.events import Event, PeerUpdate, SetUpdate
+from inline.engine.events import Event, FilterUpdate, PeerUpdate, SetUpdate
 from inline.engine.history import History
 from inline.engine.outcome import Reason
 from inline.wire.address import Address
@@ -33,6 +33,7 @@ class Journal:
         self.explaining = False  # check this before building the text for `trace`
         self.steps: list[str] = []
         self._events: list[Event] = []
+        self._filter_updates: list[FilterUpdate] = []
         self._peer_updates: list[PeerUpdate] = []
         self._set_updates: list[SetUpdate] = []
 
@@ -65,9 +66,17 @@ class Journal:
         if len(self._set_updates) < MAX_UNCOLLECTED:
             self._set_updates.append(update)
 
+    def update_filter(self, update: FilterUpdate) -> None:
+        if len(self._filter_updates) < MAX_UNCOLLECTED:
+            self._filter_updates.append(update)
+
+    def take_filter_updates(self) -> list[FilterUpdate]:
+        updates, self._filter_updates = self._filter_updates, []
+        return updates
+
     def is_urgent(self) -> bool:
         """Whether an event or a set update is waiting, which should not wait for the next heartbeat."""
-        return len(self._events) + len(self._set_updates) > 0
+        return len(self._events) + len(self._filter_updates) + len(self._set_updates) > 0
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []

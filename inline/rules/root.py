@@ -3,6 +3,7 @@
 from inline.rules.decisions import DecisionRules
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
+from inline.rules.floods import FloodRules
 from inline.rules.gateway import GatewayRules, MetricsRules
 from inline.rules.http import HttpRules
 from inline.rules.kafka import KafkaRules
@@ -17,6 +18,7 @@ class Rules(Section):
     metrics: MetricsRules | None = key(None, "Prometheus metrics; off when absent.", restart=True)
     dns: DnsRules | None = key(None, "DNS response rate limiting; off when absent.")
     tcp: TcpRules | None = key(None, "TCP flood defences; off when absent.")
+    floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")
     decisions: DecisionRules = key(DecisionRules(), "Static decisions about addresses.")
     http: HttpRules | None = key(None, "The web gate and the log tailer; off when absent.")
     kafka: KafkaRules | None = key(None, "Decisions shared across a fleet; off when absent.", restart=True)

@@ -36,6 +36,8 @@ class FastReader(Reader):
             protocol = _read_ipv4(packet, data, start)
         elif first >> 4 == 6 and end - start >= IPV6_HEADER:
             protocol = _read_ipv6(packet, data, start)
+        if protocol != UNREAD:
+            packet.ip_protocol, packet.header_at = protocol, packet.transport_at
         if protocol == UDP and packet.transport_at + UDP_HEADER <= packet.end:
             _read_udp(packet, data, packet.transport_at)
         elif protocol == TCP and packet.transport_at + TCP_HEADER <= packet.end:
@@ -67,7 +69,8 @@ def _read_ipv4(packet: Packet, data: bytes, at: i64) -> i64:
     fragment = i64(read_u16_be(data, at + 6))
     packet.is_fragment = fragment & 0x3FFF != 0
     packet.transport_at = at + 4 * (i64(data[at]) & 15)
-    return UNREAD if fragment & 0x1FFF else i64(data[at + 9])
+    packet.ip_protocol = data[at + 9]
+    return UNREAD if fragment & 0x1FFF else packet.ip_protocol
 
 
 def _read_ipv6(packet: Packet, data: bytes, at: i64) -> i64:
@@ -89,6 +92,7 @@ def _read_ipv6(packet: Packet, data: bytes, at: i64) -> i64:
             fragment = i64(read_u16_be(data, at + 2))
             packet.is_fragment = packet.is_fragment or fragment & 0xFFF9 != 0
             if fragment & 0xFFF8:
+                packet.ip_protocol = data[at]
                 return UNREAD
             length = 8
         else:

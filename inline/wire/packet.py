@@ -10,8 +10,10 @@ from mypy_extensions import i64, mypyc_attr, u64
 from inline.wire.address import Address
 
 UNREAD: Final = -1
+ICMP: Final = 1
 TCP: Final = 6
 UDP: Final = 17
+ICMPV6: Final = 58
 
 FIN: Final = 0x01
 SYN: Final = 0x02
@@ -80,6 +82,8 @@ class Packet:
         self.is_fragment = False
         self.source: Address = (0, 0)
         self.destination: Address = (0, 0)
+        self.ip_protocol: i64 = UNREAD  # whatever the IP headers say comes next
+        self.header_at: i64 = 0  # where that begins; 0 in a later fragment, which does not hold it
         self.protocol: i64 = UNREAD  # TCP or UDP if its header could be read
         self.transport_at: i64 = 0
         self.source_port: i64 = 0
@@ -96,11 +100,11 @@ class Packet:
         self.start = start
         self.end = end
         self.size = end - start
-        self.version = self.transport_at = self.payload_size = 0
+        self.version = self.header_at = self.transport_at = self.payload_size = 0
         self.is_fragment = self.dns_is_read = False
         self.source = (0, 0)
         self.destination = (0, 0)
-        self.protocol = UNREAD
+        self.ip_protocol = self.protocol = UNREAD
         self.source_port = self.destination_port = 0
         self.flags = self.sequence = self.acknowledgement = 0
 

@@ -28,6 +28,8 @@ class ScapyReader(Reader):
             protocol, at = _read_ipv4(packet, IP(data[start : start + fast.IPV4_HEADER]))
         elif version == 6 and end - start >= fast.IPV6_HEADER:
             protocol, at = _read_ipv6(packet, IPv6(data[start : start + fast.IPV6_HEADER]))
+        if protocol != UNREAD:
+            packet.ip_protocol, packet.header_at = protocol, at
         if protocol == facts.UDP and at + fast.UDP_HEADER <= packet.end:
             _read_udp(packet, UDP(data[at : at + fast.UDP_HEADER]), at)
         elif protocol == facts.TCP and at + fast.TCP_HEADER <= packet.end:
@@ -54,6 +56,7 @@ def _read_ipv4(packet: Packet, header: Any) -> tuple[int, int]:
         return UNREAD, 0
     _read_addresses(packet, header, header.len)
     packet.is_fragment = bool(header.flags.MF or header.frag)
+    packet.ip_protocol = header.proto
     return UNREAD if header.frag else header.proto, packet.start + 4 * header.ihl
 
 
@@ -64,6 +67,7 @@ def _read_ipv6(packet: Packet, header: Any) -> tuple[int, int]:
         if kind == fast.FRAGMENT:
             fragment = IPv6ExtHdrFragment(packet.data[at : at + 8])
             packet.is_fragment |= bool(fragment.m or fragment.offset)
+            packet.ip_protocol = fragment.nh
             kind, at = UNREAD if fragment.offset else fragment.nh, at + 8
         else:
             extension = IPv6ExtHdrDestOpt(packet.data[at : at + 2])  # they all begin alike

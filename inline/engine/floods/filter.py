@@ -1,0 +1,76 @@
+"""A filter is a match and a limit. The fields of a match are BGP FlowSpec's, so an upstream can use them."""
+
+from typing import Any, Final, Literal, NamedTuple
+
+from inline.rules.values import IPNetwork
+
+Range = tuple[int, int]  # the first value and the last
+Ranges = tuple[Range, ...]  # in order, and apart; none at all matches every value
+Origin = Literal["automatic", "manual", "static"]
+
+PROTOCOLS: Final = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "sctp": 132}
+TCP_FLAGS: Final = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}
+
+# An automatic filter with a limit may be catching newcomers. Real ones try again and then give up, while a
+# flood's sources either never return or never stop. So the second to the fourth packet from one address and
+# port have a limit of their own. A source is forgotten once it has been silent for this long.
+RETRY_PACKETS: Final = 3
+RETRY_SECONDS: Final = 4
+
+
+class Match(NamedTuple):
+    """A packet must fit every field that is set."""
+
+    to: IPNetwork | None = None
+    source: IPNetwork | None = None
+    protocol: int | None = None
+    ports: Ranges = ()
+    source_ports: Ranges = ()
+    length: Ranges = ()  # of the IP datagram, with its header
+    flags_set: int = 0  # TCP flags that must be set
+    flags_clear: int = 0
+    icmp_types: tuple[int, ...] = ()
+    fragments: bool | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields that are set, as a `[[filter]]` table spells them."""
+        names = {number: name for name, number in PROTOCOLS.items()}
+        flags = [name for name, bit in TCP_FLAGS.items() if bit & self.flags_set]
+        flags += [f"!{name}" for name, bit in TCP_FLAGS.items() if bit & self.flags_clear]
+        fields: dict[str, Any] = {
+            "to": None if self.to is None else _network_text(self.to),
+            "from": None if self.source is None else _network_text(self.source),
+            "protocol": None if self.protocol is None else names.get(self.protocol, self.protocol),
+            "ports": _written(self.ports),
+            "source_ports": _written(self.source_ports),
+            "length": _written(self.length),
+            "tcp_flags": flags,
+            "icmp_types": list(self.icmp_types),
+            "fragments": self.fragments,
+        }
+        return {name: value for name, value in fields.items() if value is not None and value != []}
+
+    def text(self) -> str:
+        """Such as "to 198.51.100.50, protocol udp, source ports 123 1900"."""
+        return ", ".join(
+            f"{name.replace('_', ' ')} {' '.join(map(str, value)) if isinstance(value, list) else value}"
+            for name, value in self.to_json().items()
+        ).lower()
+
+
+class Filter(NamedTuple):
+    match: Match
+    limit: int  # packets a second that still pass
+    origin: Origin
+    reason: str  # for an automatic one, the vector
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.match.to_json(), "limit": self.limit, "origin": self.origin, "reason": self.reason}
+
+
+def _network_text(network: IPNetwork) -> str:
+    return str(network.network_address if network.num_addresses == 1 else network)
+
+
+def _written(ranges: Ranges) -> list[int | str]:
+    return [first if first == last else f"{first}-{last}" for first, last in ranges]
