@@ -29,9 +29,9 @@ class Family(StrEnum):
 
 @app.command()
 def generate(
-    kind: Annotated[Kind, typer.Argument(metavar="KIND", help="An attack, or ordinary traffic.")],
+    kind: Annotated[Kind, typer.Argument(metavar="KIND", help=f"One of {', '.join(Kind)}.")],
     output: Annotated[Path, typer.Argument(metavar="OUT.pcap", help="Or .pcapng or .gz; - is stdout.")],
-    rate: Annotated[float | None, typer.Option(help="Queries or connections a second.")] = None,
+    rate: Annotated[float | None, typer.Option(help="Packets, queries or connections a second.")] = None,
     seconds: Annotated[float | None, typer.Option(help="How long it lasts.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same file.")] = 0,
     family: Annotated[Family, typer.Option(help="The IP version.")] = Family.BOTH,
@@ -39,7 +39,13 @@ def generate(
         int | None, typer.Option(help="Prefixes of each family that an attack forges.")
     ] = None,
     mix: Annotated[float, typer.Option(metavar="RATE", help="Add ordinary traffic to an attack.")] = 0,
-    calm: Annotated[float, typer.Option(metavar="SECONDS", help="Of that alone, before and after.")] = 0,
+    beside: Annotated[
+        list[Kind] | None,
+        typer.Option("--with", metavar="KIND", help="Add game, ntp, download or upstream. Can be repeated."),
+    ] = None,
+    calm: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Of honest traffic alone, before and after.")
+    ] = 0,
     rules: Annotated[Path | None, typer.Option(hidden=True)] = None,  # Every command takes it.
     as_json: JsonOption = False,
 ) -> None:
@@ -50,7 +56,15 @@ def generate(
         raise BadInputError("the capture and --json cannot both go to standard output")
     versions = (4, 6) if family is Family.BOTH else (int(family),)
     packets = generate(
-        kind, rate=rate, seconds=seconds, seed=seed, versions=versions, prefixes=prefixes, mix=mix, calm=calm
+        kind,
+        rate=rate,
+        seconds=seconds,
+        seed=seed,
+        versions=versions,
+        prefixes=prefixes,
+        mix=mix,
+        calm=calm,
+        beside=beside or (),
     )
     with err.status(f"Writing {output}"):
         frames = write_capture(output, packets)

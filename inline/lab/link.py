@@ -15,12 +15,15 @@ from typing import Self
 from inline.errors import InlineError
 from inline.lab import plan
 from inline.lab.host import Host
+from inline.lab.stamp import addresses as addresses
 
 ETH_P_ALL, ETH_P_IP, ETH_P_IPV6 = 0x0003, 0x0800, 0x86DD
 SOL_PACKET, PACKET_STATISTICS, PACKET_IGNORE_OUTGOING = 263, 6, 23
 SO_RCVBUFFORCE = 33
 TAP_BYTES = 256 << 20
 LONGEST_FLOOD_SECONDS = 3600
+ICMP_OF = {4: socket.IPPROTO_ICMP, 6: socket.IPPROTO_ICMPV6}
+ICMP_ERRORS = {4: (3, 4, 5, 11, 12), 6: (1, 2, 3, 4)}
 
 _GATEWAY = bytes.fromhex(plan.GATEWAY_MAC.replace(":", ""))
 _TO_GATEWAY = {4: ("eth0", ETH_P_IP, 0, 0, _GATEWAY), 6: ("eth0", ETH_P_IPV6, 0, 0, _GATEWAY)}
@@ -30,11 +33,6 @@ _HELD = [
 ]
 
 
-def addresses(packet: bytes) -> tuple[bytes, bytes]:
-    """The source and the destination."""
-    return (packet[12:16], packet[16:20]) if packet[0] >> 4 == 4 else (packet[8:24], packet[24:40])
-
-
 def parts(packet: bytes) -> tuple[int, frozenset[bytes], bytes]:
     """The protocol, both ends in no order, and the segment, of a packet with a plain IP header."""
     protocol, segment = (packet[9], packet[20:]) if packet[0] >> 4 == 4 else (packet[6], packet[40:])
@@ -42,8 +40,19 @@ def parts(packet: bytes) -> tuple[int, frozenset[bytes], bytes]:
     return protocol, frozenset((source + segment[:2], destination + segment[2:4])), segment
 
 
+def quoted(packet: bytes) -> bytes:
+    """What an ICMP error with a plain IP header quotes, if that holds a whole IP header."""
+    version = packet[0] >> 4
+    protocol, at = (packet[9], 20) if version == 4 else (packet[6], 40)
+    if protocol != ICMP_OF[version] or len(packet) < 2 * at + 8 or packet[at] not in ICMP_ERRORS[version]:
+        return b""
+    return packet[at + 8 :] if packet[at + 8] >> 4 == version else b""
+
+
 def require_lab_addresses(packet: bytes) -> None:
-    for address in addresses(packet):
+    """Also in the packet that an ICMP error quotes."""
+    quote = quoted(packet)
+    for address in (*addresses(packet), *(addresses(quote) if quote else ())):
         number = int.from_bytes(address)
         if not any(first <= number <= last for first, last in _HELD):
             raise InlineError(f"refusing to send a packet with {ip_address(address)}: no lab host holds it")

@@ -9,11 +9,14 @@ import pytest
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 
-from inline.errors import BadInputError
+from inline.errors import BadInputError, InlineError
 from inline.lab import plan
-from inline.lab.link import addresses, require_lab_addresses
-from inline.lab.traffic.generate import EPOCH, generate
+from inline.lab.link import addresses, quoted, require_lab_addresses
+from inline.lab.stamp import packed, port_unreachable, udp
+from inline.lab.traffic.generate import EPOCH, flood_packets, generate
 from inline.lab.traffic.kinds import Kind
+from inline.wire.fast import FastReader
+from inline.wire.packet import Packet
 
 SERVERS = {ip_address(address).packed for address in plan.SERVER}
 
@@ -41,8 +44,10 @@ def test_scapy_would_fill_in_the_same_lengths_and_checksums(kind):
     for packet in packets:
         require_lab_addresses(packet)
         rebuilt = dissect(packet)
-        for layer in (rebuilt, rebuilt.payload):
-            for field in ("len", "plen", "chksum"):
+        is_fragment = packet[6:8] != bytes(2) if packet[0] >> 4 == 4 else packet[6] == 44
+        is_known = _is(TCP, packet) or _is(UDP, packet) or quoted(packet) or kind == "icmp"
+        for layer in (rebuilt, rebuilt.payload) if is_known and not is_fragment else (rebuilt,):
+            for field in ("len", "plen", "chksum", "cksum"):
                 layer.fields.pop(field, None)
             layer.raw_packet_cache = None
         assert bytes(rebuilt) == packet
@@ -113,6 +118,53 @@ def test_a_day_has_a_busy_afternoon_and_a_few_heavy_resolvers():
     assert sum(count for _, count in heaviest[:10]) > 0.4 * len(asked)
 
 
+def facts(kind, seed, count=4000):
+    """Each packet as the fast reader sees it."""
+    reader, packet = FastReader(), Packet()
+    for data in flood_packets(kind, count, seed=seed):
+        reader.read(packet, data, 0, len(data))
+        what = {6: f"tcp {packet.flags:#x}", 17: f"udp {packet.source_port}"}.get(packet.protocol)
+        yield what or ("fragment" if packet.is_fragment else "icmp"), packet.destination_port, len(data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shares"),
+    [
+        ("forged-syn-ecn", {"tcp 0xc2": 0.98, "tcp 0x4": 0.02}),
+        ("syn-ack-reflection", {"tcp 0x12": 0.83, "tcp 0x14": 0.13, "icmp": 0.02}),
+        ("dns-reflection", {"udp 53": 0.95, "icmp": 0.05}),
+        ("dns-fragments", {"udp 53": 0.44, "fragment": 0.56}),
+        ("snmp-reflection", {"udp 161": 0.93, "icmp": 0.07}),
+        ("bacnet-reflection", {"udp 47808": 0.64, "udp 37810": 0.34, "icmp": 0.02}),
+    ],
+)
+def test_a_published_shape_has_about_its_mix(kind, shares):
+    seen = Counter(what for what, _, _ in facts(kind, seed=1))
+    assert {what: seen[what] / 4000 for what in shares} == pytest.approx(shares, rel=0.45)
+
+
+def test_a_seed_moves_the_ports_and_the_sizes():
+    one, other = ({port for _, port, _ in facts("snmp-reflection", seed, 99) if port} for seed in (1, 2))
+    assert len(one) == len(other) == 3 and not one & other
+    [one], [other] = ({size for _, _, size in facts("isakmp-reflection", seed, 99)} for seed in (1, 2))
+    assert one != other
+
+
+def test_a_flood_changes_its_vector_twice():
+    kinds = [what for what, _, _ in facts("changing", seed=3, count=300)]
+    assert len({Counter(kinds[at : at + 100]).most_common(1)[0][0] for at in (0, 100, 200)}) == 3
+
+
+@pytest.mark.parametrize("ends", [("192.0.2.9", "10.0.0.1"), ("2001:db8::9", "fd00::1")])
+def test_a_strangers_address_is_refused_inside_an_icmp_error_too(ends):
+    error = port_unreachable(udp((ends[0], 9), (ends[1], 9), b""))
+    lab = packed(ends[0])
+    disguised = error.replace(packed(ends[1]), lab, 1)
+    assert addresses(disguised) == (lab, lab)
+    with pytest.raises(InlineError, match=f"with {ends[1]}: no lab host holds it"):
+        require_lab_addresses(disguised)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "complaint"),
     [
@@ -121,6 +173,8 @@ def test_a_day_has_a_busy_afternoon_and_a_few_heavy_resolvers():
         ("syn", {"rate": 1e6, "seconds": 51}, "the limit is 50,000,000"),
         ("syn", {"prefixes": 257}, "--prefixes must be from 1 to 256"),
         ("syn", {"calm": 5}, "needs --mix"),
+        ("udp", {"beside": ["icmp"]}, "`icmp` is an attack"),
+        ("udp", {"prefixes": 2}, "takes no --prefixes"),
         ("day", {"mix": 5}, "`day` is not one"),
     ],
 )

@@ -1,5 +1,6 @@
 """What a gateway sees of one lookup or one connection. Times are microseconds."""
 
+from collections.abc import Iterator
 from random import Random
 
 from inline.lab import plan
@@ -9,6 +10,8 @@ from inline.lab.traffic.messages import Question, Reply
 MICROSECONDS_PER_SECOND = 1_000_000
 SERVER_DELAY = 200
 DNS_PORT = 53
+NTP_PORT = 123
+GAME_PORTS = (7777, 19132, 25565, 27015, 28015, 30120)
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
 
 # The time and the IP packet.
@@ -17,9 +20,23 @@ Timed = tuple[int, bytes]
 _SERVER_BY_SIZE = {len(address): address for address in map(packed, plan.SERVER)}
 
 
+def any_port(random: Random) -> int:
+    return 1024 + random.getrandbits(16) % 64512
+
+
+def game_port(seed: int) -> int:
+    """Where a seed's players connect, and where its floods aim if they aim at the game."""
+    return GAME_PORTS[seed % len(GAME_PORTS)]
+
+
+def evenly(rate: float, start: int, end: int) -> Iterator[int]:
+    numbers = range(round((end - start) * rate / MICROSECONDS_PER_SECOND))
+    return (start + int(number * MICROSECONDS_PER_SECOND / rate) for number in numbers)
+
+
 def ends(client: bytes, port: int, random: Random) -> tuple[Endpoint, Endpoint]:
     """A fresh port of the client, and the server's `port` in the client's family."""
-    return (client, 1024 + random.getrandbits(16) % 64512), (_SERVER_BY_SIZE[len(client)], port)
+    return (client, any_port(random)), (_SERVER_BY_SIZE[len(client)], port)
 
 
 def label(random: Random, size: int = 10) -> str:

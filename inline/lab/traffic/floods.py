@@ -1,8 +1,8 @@
-"""Attacks. Each function gives one forged packet, and the server's answer if it has one."""
+"""Attacks through the server. Each function gives a forged packet, and the server's answer if it has one."""
 
 from collections.abc import Callable, Iterator
 from ipaddress import ip_network
-from itertools import islice
+from itertools import cycle, islice
 from random import Random
 
 from inline.lab import plan
@@ -10,10 +10,10 @@ from inline.lab.stamp import address_in, tcp, udp
 from inline.lab.traffic import messages
 from inline.lab.traffic.exchanges import (
     DNS_PORT,
-    MICROSECONDS_PER_SECOND,
     SERVER_DELAY,
     Timed,
     ends,
+    evenly,
     label,
     lookup,
 )
@@ -73,6 +73,5 @@ def flood(
     attack: Attack, prefixes: list[str], rate: float, start: int, end: int, random: Random
 ) -> Iterator[list[Timed]]:
     """Evenly spaced attacks from each prefix in turn, so that a count can be worked out by arithmetic."""
-    for number in range(round((end - start) * rate / MICROSECONDS_PER_SECOND)):
-        source = address_in(prefixes[number % len(prefixes)], random)
-        yield attack(start + int(number * MICROSECONDS_PER_SECOND / rate), source, random)
+    for at, prefix in zip(evenly(rate, start, end), cycle(prefixes)):
+        yield attack(at, address_in(prefix, random), random)

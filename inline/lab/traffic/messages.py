@@ -12,7 +12,7 @@ ZONE = "example.test"
 CHILD = f"child.{ZONE}"
 TTL = 300
 
-A, MX, TXT, AAAA, HTTPS = 1, 15, 16, 28, 65
+A, MX, TXT, AAAA, HTTPS, ANY = 1, 15, 16, 28, 65, 255
 NXDOMAIN, REFUSED = 3, 5
 CLASS_IN = 1
 COOKIE_OPTION = 10
