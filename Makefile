@@ -8,7 +8,7 @@ export PYTHONSAFEPATH := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: demo install quick test lint long soak bench docs clean packages-run packages-test packages-bench
+.PHONY: demo install quick test lint long harm soak bench docs clean packages-run packages-test packages-bench
 .NOTPARALLEL:
 
 demo: install
@@ -35,6 +35,9 @@ lint: .venv/ready
 
 long: packages-test .venv/installed
 	$(BIN)/pytest -s tests netns -m long
+
+harm: packages-test .venv/installed
+	$(BIN)/python -m netns.harm $(SCENARIOS)
 
 soak: packages-test .venv/installed
 	$(BIN)/python -m netns.soak

@@ -2,6 +2,7 @@ import pytest
 
 from inline.lab.gateway import Inline
 from inline.lab.network import Lab
+from netns.harm.scenario import logs_of
 
 
 @pytest.fixture
@@ -9,9 +10,7 @@ def lab():
     with Lab() as lab:
         yield lab
         # Pytest shows these only for a drill that failed.
-        for host in lab.hosts:
-            for process in host.processes:
-                print(f"--- {process.log_path.name}\n{process.log[-4000:]}")
+        print(logs_of(lab))
 
 
 @pytest.fixture

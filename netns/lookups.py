@@ -1,8 +1,13 @@
 """Real DNS clients for the drills."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import dns.exception
+import dns.flags
 import dns.message
+import dns.query
 
 from inline.lab import plan
 from inline.lab.host import wait_for
@@ -41,3 +46,26 @@ def run_into_debt(lab, inline, name, kind, version, server=None, count=100):
         lambda: inline.metric("inline_dns_responses_exceeded_total") >= before + count // 2,
         "the flood to be limited",
     )
+
+
+def look_up(host, sources, name, kind, server=plan.SERVER.v4, *, rate, follow=False):
+    """Ask once from each source, at a steady rate. Returns how many got the whole answer.
+
+    With `follow`, a client that gets a truncated reply asks again over TCP, as real ones do.
+    """
+    query = dns.message.make_query(name, kind, use_edns=0, payload=4096)
+
+    def is_answered(source):
+        wire = exchange(host, query.to_wire(), source, server, timeout=3)
+        reply = wire and dns.message.from_wire(wire)
+        if reply and follow and reply.flags & dns.flags.TC:
+            with suppress(OSError, dns.exception.Timeout), host.entered():
+                reply = dns.query.tcp(query, server, timeout=5, source=source)
+        return bool(reply and reply.answer)
+
+    with ThreadPoolExecutor(256) as clients:
+        start, lookups = time.monotonic(), []
+        for number, source in enumerate(sources):
+            time.sleep(max(0, start + number / rate - time.monotonic()))
+            lookups.append(clients.submit(is_answered, source))
+        return sum(lookup.result() for lookup in lookups)

@@ -33,7 +33,17 @@ SILENT = Pair("198.19.0.0/16", "2001:db8:8000::/33")
 SPARE_CLIENTS = "240.0.0.0/4"
 SPARE_SERVERS = "254.0.0.0/16"
 
-CLIENT_RANGES = ("192.0.2.0/24", "203.0.113.0/24", "198.18.0.0/15", SPARE_CLIENTS, "2001:db8::/32")
+# IPv4 clients as a translator shows them: 198.18.0.0/15 under the well-known prefix, and the local-use one.
+TRANSLATED = ("64:ff9b::c612:0/111", "64:ff9b:1::/48")
+
+CLIENT_RANGES = (
+    "192.0.2.0/24",
+    "203.0.113.0/24",
+    "198.18.0.0/15",
+    SPARE_CLIENTS,
+    "2001:db8::/32",
+    *TRANSLATED,
+)
 SERVER_RANGES = (*SERVERS, SPARE_SERVERS)
 
 # Each link joins two interfaces, so every link can use the same two hardware addresses.

@@ -1,0 +1,15 @@
+"""The quick scenario of each kind of harm. `make harm` runs them all."""
+
+import pytest
+
+from netns.harm.scenario import TOLERANCE, all_scenarios, is_harmed
+
+QUICK = [each for each in all_scenarios() if each.is_quick]
+
+
+@pytest.mark.parametrize("scenario", QUICK, ids=lambda each: each.name)
+def test_honest_clients_are_no_worse_off(scenario):
+    with_inline = scenario.run(with_inline=True)
+    if with_inline.percent < 100 - TOLERANCE:  # or else no bare gateway can do enough better
+        without = scenario.run(with_inline=False)
+        assert not is_harmed(without, with_inline), f"served {without} without Inline, {with_inline} with"
