@@ -1,5 +1,7 @@
 """The whole rules file."""
 
+from collections.abc import Iterator
+
 from inline.rules.decisions import DecisionRules
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
@@ -40,6 +42,17 @@ class Rules(Section):
             zones = tuple(zone.but(report_only=True) for zone in self.dns.zone)
             tables["dns"] = self.dns.but(report_only=True, zone=zones)
         return self.but(report_only=True, **tables)
+
+    def warnings(self) -> Iterator[str]:
+        if not self.report_only:
+            return
+        zones = self.dns.zone if self.dns else ()
+        tables = [(f"[{name}]", table) for name, table in self]
+        for name, table in (*tables, *((f"the zone {zone.names[0]}", zone) for zone in zones)):
+            if isinstance(table, Section) and not self.only_reports(table):
+                yield f"report_only is true, but {name} sets it to false and so will drop packets"
+        if not self.gateway.fail_open:
+            yield "report_only is true, but fail_open = false drops what no worker can judge"
 
     def all_warnings(self) -> list[str]:
         return [warning for section in self.sections() for warning in section.warnings()]
