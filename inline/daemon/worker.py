@@ -137,7 +137,7 @@ class Worker:
             case GetHeaviest(since):
                 answer = engine.journal.history.heaviest(since)
             case GetEpisodes(address):
-                answer = engine.journal.history.about(address_of(address))
+                answer = engine.journal.history.about(engine.context.nat64.client(address_of(address)))
             case GetPackets(wanted, deadline):
                 self._sampler.request(ticket, wanted, deadline, now)
                 return  # answered once the packets have come

@@ -65,7 +65,8 @@ class Engine:
     def apply(self, rules: Rules) -> None:
         """Take new rules, and keep every account and connection."""
         self.context.apply(rules)
-        self._blocked = AddressSet(() if self.context.live else rules.decisions.block)
+        blocked = () if self.context.live else rules.decisions.block
+        self._blocked = AddressSet(self.context.nat64.with_translations(blocked))
         self._block = BLOCKED.reported if rules.only_reports(rules.decisions) else BLOCKED.dropped
         for guard in self.guards.values():
             guard.apply(rules)
@@ -165,8 +166,9 @@ class Engine:
         is_outbound = servers.holds(source, version) and not servers.holds(packet.destination, version)
         if is_outbound or self.context.allowed.holds(source, version):
             return False
-        key = mix_address(self.context.seed ^ 1, source)
-        self.journal.history.note(key, source, full_length(source), self._block, "", 0, 0, now)
+        client = self.context.nat64.client(source)
+        key = mix_address(self.context.seed ^ 1, client)
+        self.journal.history.note(key, client, full_length(client), self._block, "", 0, 0, now)
         if self.journal.explaining:
             self.journal.trace("the source is on the block list, and not on the allow list")
         return True

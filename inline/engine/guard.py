@@ -31,11 +31,13 @@ class Context:
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
         self.journal = Journal()
         self.servers = AddressSet(rules.gateway.servers)
-        self.allowed = AddressSet(rules.decisions.allow)
+        self.nat64 = rules.gateway.nat64()
+        self.allowed = AddressSet(self.nat64.with_translations(rules.decisions.allow))
 
     def apply(self, rules: Rules) -> None:
         self.servers = AddressSet(rules.gateway.servers)
-        self.allowed = AddressSet(rules.decisions.allow)
+        self.nat64 = rules.gateway.nat64()
+        self.allowed = AddressSet(self.nat64.with_translations(rules.decisions.allow))
 
     def protects(self, address: Address, version: i64) -> bool:
         """With no servers listed, whoever is on a listed port is taken for one."""

@@ -1,11 +1,12 @@
 import re
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from random import Random
 
 import pytest
 
 from inline.kernel.firewall.chains import FAMILIES
 from inline.kernel.firewall.steering import queue_numbers, queue_rules, steering_length
+from inline.lab.link import addresses
 from inline.lab.stamp import address_in, udp
 from inline.rules import Rules
 
@@ -15,6 +16,9 @@ U32 = re.compile(r'--u32 "(\w+)>>(\w+)&(\w+)=([\w,]+)"')
 def queue_taken(specs, packet):
     """What the kernel's u32 match does with these rules."""
     for spec in specs:
+        within = re.match(r"-([sd]) (\S+)", spec)
+        if within and ip_address(addresses(packet)[within[1] == "d"]) not in ip_network(within[2]):
+            continue
         if found := U32.search(spec):
             offset, shift, mask = (int(number, 16) for number in found.groups()[:3])
             values = [int(value, 16) for value in found[4].split(",")]
@@ -43,6 +47,17 @@ def test_for_any_number_of_workers_and_any_length_a_prefix_has_one_queue(family)
                 queues |= {queue_taken(back, udp(server, client, b""))}
             assert len(queues) == 1
             assert queues <= set(queue_numbers(rules)["dns"])
+
+
+@pytest.mark.parametrize("form", ["64:ff9b::{}", "64:ff9b:1:7::{}", "2001:db8:64::{}"])
+def test_a_translated_client_goes_to_the_worker_of_its_ipv4_address(form):
+    gateway = {"workers": 3, "nat64_prefixes": ["64:ff9b::/96", "2001:db8:64::/96"]}
+    rules = Rules.model_validate({"gateway": gateway, "dns": {}})
+    ipv4, ipv6 = (list(queue_rules(rules, family, "dns", "src")) for family in FAMILIES)
+    clients = [f"198.18.{number}.{255 - number}" for number in range(32)]
+    plain = [queue_taken(ipv4, udp((each, 1), ("198.51.100.1", 53), b"")) for each in clients]
+    assert [queue_taken(ipv6, udp((form.format(each), 1), ("::1", 53), b"")) for each in clients] == plain
+    assert len(set(plain)) == 3
 
 
 def test_tcp_is_steered_by_its_own_prefix():

@@ -47,13 +47,13 @@ class DnsGuard(Guard):
         self._settings = Settings(rules, context.seed)
         capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.workers)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
-        self._resolvers = Resolvers(context.seed, side_capacity)
+        self._resolvers = Resolvers(context, side_capacity)
         self._limiter = RateLimiter(context, capacity, self._resolvers)
         self._cookies = Cookies(context, side_capacity)
         self._surge = Surge(context, side_capacity, self._resolvers)
         self._questions = Questions(context, side_capacity)
         self._flood_detector = FloodDetector(context.journal)
-        self._offload = Offload(context.journal, self._limiter.accounts)
+        self._offload = Offload(context, self._limiter.accounts)
         self._responses = column(len(CATEGORIES))
         self._responses_exceeded = column(len(CATEGORIES))
         self._requests_exceeded: i64 = 0
@@ -187,7 +187,7 @@ class DnsGuard(Guard):
         return outcome
 
     def _client(self, address: Address, policy: Policy, now: i64) -> Client:
-        return Client(address, policy, self.context.seed, now)
+        return Client(self.context, address, policy, now)
 
     def _charge_total(self, client: Client, packet: Packet, allowance: Allowance, packets: i64) -> Outcome:
         outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)

@@ -13,7 +13,7 @@ from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance
 from inline.engine.dns.rate_limiter import Client
 from inline.engine.events import Action, SetUpdate
-from inline.engine.journal import Journal
+from inline.engine.guard import Context
 from inline.units import SECOND
 from inline.wire.address import Address
 
@@ -31,9 +31,10 @@ class Entry(NamedTuple):
 
 @final
 class Offload:
-    def __init__(self, journal: Journal, accounts: Accounts) -> None:
+    def __init__(self, context: Context, accounts: Accounts) -> None:
         self._accounts = accounts
-        self._journal = journal
+        self._context = context
+        self._journal = context.journal
         self.entries: dict[tuple[Action, str], Entry] = {}  # by action and prefix
 
     def consider(self, client: Client, allowance: Allowance, cost: i64) -> None:
@@ -44,11 +45,12 @@ class Offload:
         # The debt must outlast the entry even if the flood stops now; one second covers the delay.
         seconds = min(-balance // allowance.rate - 1, LONGEST_SECONDS)
         action = Action.DROP_QUERIES if allowance is client.policy.requests else Action.DROP_RESPONSES
-        place, now = (action, client.prefix()), client.now
+        prefix = self._context.nat64.prefix_on_the_wire(client.on_the_wire, client.prefix_length)
+        place, now = (action, prefix), client.now
         entry = self.entries.get(place)
         has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.asked >= SECOND // 2
         if seconds > 0 and has_room:
-            self.entries[place] = Entry(client.address, now, now + seconds * SECOND)
+            self.entries[place] = Entry(client.on_the_wire, now, now + seconds * SECOND)
             self._journal.update_set(SetUpdate(action, place[1], seconds))
 
     def tick(self, now: i64) -> None:

@@ -34,11 +34,12 @@ PROVEN_DROPS: Final = 8
 class Client:
     """The client of one packet, with what all of its charges share."""
 
-    def __init__(self, address: Address, policy: Policy, seed: u64, now: i64) -> None:
-        self.address = address
+    def __init__(self, context: Context, on_the_wire: Address, policy: Policy, now: i64) -> None:
+        self.on_the_wire = on_the_wire
+        self.address = address = context.nat64.client(on_the_wire)
         self.policy = policy
         self.prefix_length = policy.ipv4_length if is_ipv4(address) else policy.ipv6_length
-        self.prefix_key = mix_address(seed, prefix_of(address, self.prefix_length))
+        self.prefix_key = mix_address(context.seed, prefix_of(address, self.prefix_length))
         self.now = now
 
     def prefix(self) -> str:

@@ -4,6 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.guard import Context
 from inline.engine.ttl_set import TtlSet
 from inline.metrics import MetricSample
 from inline.units import SECOND
@@ -17,13 +18,13 @@ DAY: Final = 86_400 * SECOND
 class Resolvers:
     """A proven address has finished a TCP handshake or shown a cookie. A familiar one was only answered."""
 
-    def __init__(self, seed: u64, capacity: i64) -> None:
-        self._seed = seed
+    def __init__(self, context: Context, capacity: i64) -> None:
+        self._context = context
         self._proven = TtlSet("dns_proven_clients", capacity, DAY)
         self._familiar = TtlSet("dns_familiar_clients", capacity, DAY)
 
     def key_of(self, client: Address) -> u64:
-        return mix_address(self._seed, client)
+        return mix_address(self._context.seed, self._context.nat64.client(client))
 
     def prove(self, client: Address, now: i64) -> None:
         self._proven.add(self.key_of(client), now)

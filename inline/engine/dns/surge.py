@@ -90,7 +90,7 @@ class Surge:
             outcome = NXDOMAIN_SURGE.reported
         elif policy.surge_slips and can_slip(query):
             outcome = NXDOMAIN_SURGE.slipped
-        client = query.source
+        client = self._context.nat64.client(query.source)
         key = mix_address(count.key, client)
         self._journal.history.note(
             key, client, full_length(client), outcome, zone, count.own + count.peers, count.level, now

@@ -22,6 +22,7 @@ class Questions:
     """The queries that protected hosts have sent out."""
 
     def __init__(self, context: Context, capacity: i64) -> None:
+        self._context = context
         self._seed = context.seed
         self._journal = context.journal
         self._asked = TtlSet("dns_questions", capacity, PATIENCE_SECONDS * SECOND)
@@ -35,6 +36,7 @@ class Questions:
         if self._asked.holds(key, now):
             return ACCEPTED
         outcome = UNSOLICITED.dropped if enforced else UNSOLICITED.reported
+        sender = self._context.nat64.client(sender)
         episode = mix_address(self._seed, sender)
         self._journal.history.note(episode, sender, full_length(sender), outcome, "", 0, 0, now)
         if self._journal.explaining:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from inline.engine.guards import GUARDS
-from inline.kernel.firewall.chains import Family, Side
+from inline.kernel.firewall.chains import IPV4, Family, Side
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
+from inline.wire.nat64 import LOCAL_USE, translated_length
 
 QUEUES_PER_GUARD = 100
 FIRST_QUEUE = {guard: 5300 + index * QUEUES_PER_GUARD for index, guard in enumerate(GUARDS)}
@@ -39,9 +40,17 @@ def queue_rules(rules: Rules, family: Family, guard: str, client: Side) -> Itera
     """One rule for each worker, in the words that iptables-save will use for it."""
     queues = queue_numbers(rules)[guard]
     bypass = " --queue-bypass" if rules.gateway.fail_open else ""
-    matches = _shares(family, client, steering_length(rules, family, guard), len(queues))
-    for match, queue in zip(matches, queues, strict=False):
-        yield f"{match}-j NFQUEUE --queue-num {queue}{bypass}"
+    translated = _translated(rules, guard, client) if family.version == 6 and len(queues) > 1 else []
+    for within, length in (*translated, ("", steering_length(rules, family, guard))):
+        for match, queue in zip(_shares(family, client, length, len(queues)), queues, strict=False):
+            yield f"{within}{match}-j NFQUEUE --queue-num {queue}{bypass}"
+
+
+def _translated(rules: Rules, guard: str, client: Side) -> list[tuple[str, int]]:
+    """A match for each translator's prefix, and where the IPv4 client's own prefix ends under it."""
+    layouts = [*((each, each.prefixlen) for each in rules.gateway.nat64().prefixes), (LOCAL_USE, 96)]
+    ipv4_length = steering_length(rules, IPV4, guard)
+    return [(f"-{client[0]} {prefix} ", translated_length(at, ipv4_length)) for prefix, at in layouts]
 
 
 def _shares(family: Family, client: Side, length: int, workers: int) -> list[str]:
