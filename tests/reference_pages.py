@@ -59,7 +59,7 @@ def allowed(field):
 def default(table, name, field):
     if field.default is PydanticUndefined and not field.default_factory:
         return "required"
-    value = table.model_construct().model_dump(mode="json", include={name})[name]
+    value = table.model_construct().model_dump(mode="json", include={name})[field.alias or name]
     return "" if value in (None, "", [], {}) else f"`{json.dumps(value)}`"
 
 
@@ -81,7 +81,9 @@ def describe(table, path="", heading="The top level", meaning="", described=None
         yield "| Key | Default | Meaning | Allowed |\n|---|---|---|---|"
     for name, field in keys.items():
         mark = " ↻" if field.json_schema_extra else ""
-        yield row(f"`{name}`{mark}", default(table, name, field), field.description, allowed(field))
+        yield row(
+            f"`{field.alias or name}`{mark}", default(table, name, field), field.description, allowed(field)
+        )
     for name, field in table.model_fields.items():
         if inner := table_in(field):
             origins = {get_origin(part) for part in parts_of(field.annotation)}

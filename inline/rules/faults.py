@@ -54,12 +54,12 @@ def _suggestion(location: Location, root: type[Section]) -> str:
         if isinstance(part, str) and part in table.model_fields:
             table = next(_tables_in(table.model_fields[part].annotation), table)
     written = str(location[-1])[:100].lower()
-    homes = [path or "the top level" for path, other in _all_tables(root) if written in other.model_fields]
-    if homes and written not in table.model_fields:
+    homes = [path or "the top level" for path, other in _all_tables(root) if written in other.key_names()]
+    if homes and written not in table.key_names():
         return f"it belongs in {' or '.join(homes)}"
-    if nearest := difflib.get_close_matches(written, table.model_fields, n=1):
+    if nearest := difflib.get_close_matches(written, table.key_names(), n=1):
         return f"did you mean {nearest[0]}?"
-    return f"the keys here are {', '.join(table.model_fields)}"
+    return f"the keys here are {', '.join(table.key_names())}"
 
 
 def _tables_in(annotation: Any) -> Iterator[type[Section]]:

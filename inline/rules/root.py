@@ -1,10 +1,14 @@
 """The whole rules file."""
 
 from collections.abc import Iterator
+from typing import Any
+
+from pydantic import field_validator
 
 from inline.rules.decisions import DecisionRules
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
+from inline.rules.filters import MAX_FILTERS, FilterRules
 from inline.rules.floods import FloodRules
 from inline.rules.gateway import GatewayRules, MetricsRules
 from inline.rules.http import HttpRules
@@ -21,10 +25,18 @@ class Rules(Section):
     dns: DnsRules | None = key(None, "DNS response rate limiting; off when absent.")
     tcp: TcpRules | None = key(None, "TCP flood defences; off when absent.")
     floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")
+    filter: tuple[FilterRules, ...] = key((), "A static filter, which the kernel enforces.")
     decisions: DecisionRules = key(DecisionRules(), "Static decisions about addresses.")
     http: HttpRules | None = key(None, "The web gate and the log tailer; off when absent.")
     kafka: KafkaRules | None = key(None, "Decisions shared across a fleet; off when absent.", restart=True)
     evidence: EvidenceRules = key(EvidenceRules(), "Captures saved when an attack starts.")
+
+    @field_validator("filter", mode="before")
+    @classmethod
+    def _filters_are_few(cls, tables: Any) -> Any:
+        if isinstance(tables, list) and len(tables) > MAX_FILTERS:
+            raise ValueError(f"has {len(tables):,} tables, and the most is {MAX_FILTERS}")
+        return tables
 
     def only_reports(self, section: Section | None) -> bool:
         """Whether a table counts without dropping: its own `report_only`, or else the top-level one."""

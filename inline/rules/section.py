@@ -14,7 +14,7 @@ def key(default: Any, meaning: str, *, restart: bool = False) -> Any:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -27,6 +27,11 @@ class Section(BaseModel):
             if earlier != written:
                 raise ValueError(f"has both {earlier} and {written}, which are one key; keep one")
         return {name: table[written] for name, written in spellings.items()}
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        """As a file spells them. A key that is a Python keyword has a field of another name."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     def warnings(self) -> Iterator[str]:
         """Settings of this table that are legal, but unlikely to do what was meant."""

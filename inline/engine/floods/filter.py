@@ -1,15 +1,14 @@
 """A filter is a match and a limit. The fields of a match are BGP FlowSpec's, so an upstream can use them."""
 
+from collections.abc import Iterable
 from typing import Any, Final, Literal, NamedTuple
 
+from inline.rules.filters import PROTOCOLS, TCP_FLAGS, FilterRules
 from inline.rules.values import IPNetwork
 
 Range = tuple[int, int]  # the first value and the last
 Ranges = tuple[Range, ...]  # in order, and apart; none at all matches every value
 Origin = Literal["automatic", "manual", "static"]
-
-PROTOCOLS: Final = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "sctp": 132}
-TCP_FLAGS: Final = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}
 
 # An automatic filter with a limit may be catching newcomers. Real ones try again and then give up, while a
 # flood's sources either never return or never stop. So the second to the fourth packet from one address and
@@ -66,6 +65,34 @@ class Filter(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {**self.match.to_json(), "limit": self.limit, "origin": self.origin, "reason": self.reason}
+
+
+def filter_of(table: FilterRules, origin: Origin) -> Filter:
+    """Two tables that match the same packets give equal matches, however their values are ordered."""
+    flags = set(table.tcp_flags)
+    match = Match(
+        to=table.to,
+        source=table.source,
+        protocol=PROTOCOLS["tcp"] if flags else table.protocol,
+        ports=_merged(table.ports),
+        source_ports=_merged(table.source_ports),
+        length=_merged(table.length),
+        flags_set=sum(bit for name, bit in TCP_FLAGS.items() if name in flags),
+        flags_clear=sum(bit for name, bit in TCP_FLAGS.items() if f"!{name}" in flags),
+        icmp_types=tuple(sorted(set(table.icmp_types))),
+        fragments=table.fragments or None,
+    )
+    return Filter(match, table.limit, origin, table.reason)
+
+
+def _merged(spans: Iterable[Range]) -> Ranges:
+    merged: list[Range] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], last))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
 
 
 def _network_text(network: IPNetwork) -> str:
