@@ -26,6 +26,7 @@ NOT_CARRIED = {
     "min-table-size": "only max_table_size bounds Inline's table",
 }
 BOOLEANS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
+EVERYONE = (parse_network("0.0.0.0/0"), parse_network("::/0"))
 LOOPBACK = (parse_network("127.0.0.0/8"), parse_network("::1"))
 
 
@@ -46,7 +47,7 @@ def convert(text: str, draft: Draft) -> None:
         draft.extend(dns, DnsRules, "ports", ports, "listen-on")
     for setting in blocks[0].block or ():
         if setting.name == "exempt-clients":
-            _exempt(setting, file, draft)
+            _exempt(setting, file, dns, draft)
         else:
             _carry(setting, dns, draft)
 
@@ -59,7 +60,9 @@ def _carry(setting: Statement, dns: Table, draft: Draft) -> None:
     if name in NUMBERS:
         draft.put_whole(dns, DnsRules, name.replace("-", "_"), value, setting.where)
     elif name == "log-only":
-        draft.put(dns, DnsRules, "report_only", BOOLEANS.get(value.lower(), value), setting.where)
+        # `no` is BIND's default. Written out, it would overrule a `report_only = true` at the top.
+        if only_logs := BOOLEANS.get(value.lower(), value):
+            draft.put(dns, DnsRules, "report_only", only_logs, setting.where)
     elif name == "include":
         draft.warn(setting.where, "other files are not read; convert the output of `named-checkconf -p`")
     else:
@@ -84,14 +87,11 @@ def _ports(file: Statement) -> list[int]:
     return sorted(set(listening or [usual]))
 
 
-def _exempt(setting: Statement, file: Statement, draft: Draft) -> None:
+def _exempt(setting: Statement, file: Statement, dns: Table, draft: Draft) -> None:
     networks = _AccessLists(file, draft).resolve(setting.block or [])
     if networks:
-        draft.warn(
-            setting.where, "became decisions.allow, which spares them from blocks and TCP defences too"
-        )
         texts = (each.network_address if each.num_addresses == 1 else each for each in networks)
-        draft.tables["decisions"] = {"allow": list(map(str, texts))}
+        dns["exempt"] = list(map(str, texts))
 
 
 class _AccessLists:
@@ -99,7 +99,7 @@ class _AccessLists:
 
     def __init__(self, file: Statement, draft: Draft) -> None:
         self._written = {"".join(acl.words[1:2]): acl.block or [] for acl in file.named("acl")}
-        self._resolved: dict[str, list[IPNetwork]] = {"none": []}
+        self._resolved: dict[str, list[IPNetwork]] = {"none": [], "any": list(EVERYONE)}
         self._draft = draft
 
     def resolve(self, elements: list[Statement]) -> list[IPNetwork]:
@@ -131,10 +131,7 @@ class _AccessLists:
         try:
             return [parse_network(_in_full(name))]
         except ValueError:
-            why = (
-                "it would lift every block" if name == "any" else "it is no address, nor an acl of this file"
-            )
-            self._draft.warn(where, f"{name} is not carried over: {why}")
+            self._draft.warn(where, f"{name} is not carried over: it is no address, nor an acl of this file")
             return []
 
 

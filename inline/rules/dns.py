@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import model_validator
 
 from inline.rules.section import REQUIRED, Section, key
-from inline.rules.values import STRING, Flag, Kind, Port, one_of, seconds, whole
+from inline.rules.values import STRING, Flag, Kind, Network, Port, one_of, seconds, whole
 from inline.wire.names import name_from_text, name_text
 
 MAX_RATE = 10_000_000
@@ -100,6 +100,9 @@ class Zone(Limits):
 
 class DnsRules(Limits):
     ports: tuple[Port, ...] = key((53,), "The protected UDP ports.")
+    exempt: tuple[Network, ...] = key(
+        (), "Clients that no DNS limit applies to, such as a resolver's own. They can still be blocked."
+    )
     max_table_size: Annotated[int, whole(16, MAX_ACCOUNTS)] = key(
         100_000, "Accounts kept; the least recently used makes room.", restart=True
     )

@@ -67,16 +67,23 @@ def test_of_several_views_the_options_win():
 
 
 @pytest.mark.parametrize(
-    ("elements", "allowed"),
+    ("elements", "exempt"),
     [
         ("10/8; !10.1/16;", ["10.0.0.0/8"]),
         ("!10.0/9; 10/8;", ["10.128.0.0/9"]),
         ("! { 10/8; }; 10.1.1.1; ::1;", ["::1/128"]),
         ("localhost;", ["127.0.0.0/8", "::1/128"]),
         ("!any; 10/8;", []),
-        ('any; none; key "transfer";', []),
+        ('none; key "transfer";', []),
+        ("!128/1; any;", ["0.0.0.0/1", "::/0"]),
     ],
 )
-def test_the_first_match_among_exempt_clients_decides(elements, allowed):
+def test_the_first_match_among_exempt_clients_decides(elements, exempt):
     rules, _ = converted(f"rate-limit {{ exempt-clients {{ {elements} }}; }};")
-    assert [str(network) for network in rules.decisions.allow] == allowed
+    assert [str(network) for network in rules.dns.exempt] == exempt
+
+
+@pytest.mark.parametrize(("written", "report_only"), [("yes", True), ("no", None)])
+def test_log_only_never_overrules_a_report_only_at_the_top(written, report_only):
+    rules, _ = converted(f"rate-limit {{ responses-per-second 20; log-only {written}; }};")
+    assert rules.dns.report_only is report_only

@@ -129,7 +129,7 @@ class DnsGuard(Guard):
 
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
         message, limiter = packet.dns, self._limiter
-        if self._is_allowed(packet.destination, packet.version):
+        if self._is_exempt(packet.destination, packet.version):
             return ACCEPTED
         self._responses[message.category] += 1
         category = account_category(message)
@@ -157,7 +157,7 @@ class DnsGuard(Guard):
 
     def _judge_query(self, packet: Packet, now: i64) -> Outcome:
         message, settings = packet.dns, self._settings
-        if self._is_allowed(packet.source, packet.version):
+        if self._is_exempt(packet.source, packet.version):
             return ACCEPTED
         if settings.exempts_cookies and self._cookies.vouch_for_query(packet, settings.cookie_secrets, now):
             self._resolvers.prove(packet.source, now)
@@ -178,7 +178,7 @@ class DnsGuard(Guard):
             packet.destination, packet.version
         ):
             return self._spared("it is not from a protected server")
-        if self._is_allowed(packet.source, packet.version):
+        if self._is_exempt(packet.source, packet.version):
             return ACCEPTED
         outcome = self._questions.judge(packet, self._settings.default.enforced, now)
         if outcome is not ACCEPTED:
@@ -195,11 +195,14 @@ class DnsGuard(Guard):
             self._offload.consider(client, allowance, packets)
         return outcome
 
-    def _is_allowed(self, client: Address, version: i64) -> bool:
+    def _is_exempt(self, client: Address, version: i64) -> bool:
         self.matched += 1
-        if not self.context.allowed.holds(client, version):
+        if self.context.allowed.holds(client, version):
+            self._spared("the client is on the allow list")
+        elif self._settings.exempt.holds(client, version):
+            self._spared("the client is in dns.exempt")
+        else:
             return False
-        self._spared("the client is on the allow list")
         return True
 
     def _count_limited(self, server: Address, client: Client, outcome: Outcome) -> None:

@@ -4,6 +4,7 @@ from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.address_set import AddressSet
 from inline.engine.dns import reasons
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.guard import port_map
@@ -92,6 +93,7 @@ class Settings:
     def __init__(self, whole: Rules, seed: u64) -> None:
         rules, report_only = whole.dns or DnsRules(ports=()), whole.report_only
         self.ports = port_map(rules.ports)
+        self.exempt = AddressSet(whole.gateway.nat64().with_translations(rules.exempt))
         self.exempts_cookies = rules.exempt_cookies
         self.cookie_secrets = [bytes.fromhex(secret) for secret in rules.cookie_secrets]
         self.drops_unsolicited = rules.drop_unsolicited

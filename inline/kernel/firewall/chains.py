@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from inline.rules.values import IPNetwork
+
 Side = Literal["src", "dst"]
 Ports = Literal["sports", "dports", "ports"]
 
@@ -16,6 +18,7 @@ HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
 JUDGING = "security"
 JUDGED_HOOKS = ("INPUT", "FORWARD", "OUTPUT")
 PORTS_PER_MATCH = 15
+MAX_LISTED = 1 << 21
 
 
 class Family(NamedTuple):
@@ -63,6 +66,7 @@ class Plan:
     family: Family
     rules: list[Rule] = field(default_factory=list)
     sets: list[IpSet] = field(default_factory=list)
+    listed: dict[IpSet, list[IPNetwork]] = field(default_factory=dict)  # sets that the rules file fills
 
     def add(self, table: str, chain: str, *specs: str) -> None:
         """Append rules to a chain named INLINE-..., or to Inline's own part of a hook such as FORWARD."""
@@ -79,6 +83,11 @@ class Plan:
         """Create the set `family.set(stem)` if it is missing. Its members outlive a reload."""
         described = f"{kind} family {self.family.ipset_name} {options}".strip()
         self.sets.append(IpSet(self.family.set(stem), described))
+
+    def add_list(self, stem: str, networks: Iterable[IPNetwork]) -> None:
+        """Make the set `family.set(stem)` hold exactly those of the networks that are of this family."""
+        self.add_set(stem, "hash:net", f"maxelem {MAX_LISTED}")
+        self.listed[self.sets[-1]] = [each for each in networks if each.version == self.family.version]
 
 
 def queue_chain(guard: str, client: Side) -> str:

@@ -16,8 +16,10 @@ from inline.kernel.firewall.chains import (
 )
 from inline.kernel.firewall.set_updates import MAX_OFFLOADED, STEMS
 from inline.rules.dns import DnsRules
+from inline.wire.nat64 import Nat64
 
 DNS = "INLINE-DNS"
+EXEMPT = "dns-exempt"
 REASSEMBLE = "INLINE-REASSEMBLE"
 
 # The code and length of an EDNS option that holds a client cookie and an RFC 9018 server cookie.
@@ -40,8 +42,10 @@ UPSTREAM_QUERY = Route("INLINE-DNS-UPSTREAM-TO", "src", "dst", "dports")
 UPSTREAM_ANSWER = Route("INLINE-DNS-UPSTREAM-FROM", "dst", "src", "sports")
 
 
-def plan_dns(plan: Plan, dns: DnsRules) -> None:
+def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
     needed = traffic_needed(dns)
+    if dns.exempt:
+        plan.add_list(EXEMPT, nat64.with_translations(dns.exempt))
     # Loading the socket match makes the kernel reassemble, without conntrack. No packet need meet it.
     plan.add("raw", REASSEMBLE, "-m socket")
     plan.judge(f"-p udp -j {DNS}")
@@ -51,6 +55,8 @@ def plan_dns(plan: Plan, dns: DnsRules) -> None:
         for ports in port_matches(route.dns_port, dns.ports):
             plan.add(JUDGING, DNS, f"-p udp {ports} {plan.family.server(route.server)} -g {route.chain}")
         plan.add(JUDGING, route.chain, f"{plan.family.allowed(route.client)} -j RETURN")
+        if dns.exempt:
+            plan.add(JUDGING, route.chain, f"{plan.family.member(EXEMPT, route.client)} -j RETURN")
         if dns.offload and route not in upstream:
             _plan_offload(plan, dns, route)
         queue = f"-j {queue_chain('dns', route.client)}"

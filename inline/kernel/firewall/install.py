@@ -40,7 +40,7 @@ class Firewall:
         self.dns_is_tracked = True  # whether a rule of the operator's needs conntrack to follow DNS
         self._plans: list[Plan] = []
         self._installed: dict[Family, dict[str, Chains]] = {}  # in iptables-save's own words
-        self._servers: set[ipset.Member] = set()
+        self._listed: set[ipset.Member] = set()
         self._checked_generation: int | None = None
 
     def install(self) -> None:
@@ -62,7 +62,7 @@ class Firewall:
             raise
         self._plans = plans
         self._installed = {family: _ours(iptables.read(family)) for family in found}
-        self._servers = self._read_servers()
+        self._listed = self._read_listed()
         self._checked_generation = None
         self.dns_is_tracked = any(other_user(family) for family in found)
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
@@ -72,7 +72,7 @@ class Firewall:
         if not self._plans:
             return False
         try:
-            return self._chains_are_intact() and self._read_servers() == self._servers
+            return self._chains_are_intact() and self._read_listed() == self._listed
         except InlineError:
             return False
 
@@ -108,13 +108,12 @@ class Firewall:
 
     def _fill_sets(self, plans: list[Plan]) -> None:
         for plan in plans:
-            servers = (each for each in self.rules.gateway.servers if each.version == plan.family.version)
-            ipset.refill(
-                _server_set(plan.family), (member for each in servers for member in ipset.written(each))
-            )
+            # The servers come last, since nothing is limited until they are there.
+            for listed, networks in reversed(plan.listed.items()):
+                ipset.refill(listed, (member for each in networks for member in ipset.written(each)))
 
-    def _read_servers(self) -> set[ipset.Member]:
-        return set(ipset.read(plan.family.set("servers") for plan in self._plans))
+    def _read_listed(self) -> set[ipset.Member]:
+        return set(ipset.read(each.name for plan in self._plans for each in plan.listed))
 
     def _chains_are_intact(self) -> bool:
         # Reading a large ruleset is slow. nf_tables can say that nothing has changed; legacy cannot.
@@ -144,7 +143,6 @@ def plan_for_host(rules: Rules, family: Family) -> Plan:
 
 def sets_of(plan: Plan) -> list[IpSet]:
     return [
-        _server_set(plan.family),
         *(address_sets.list_set(kind, plan.family) for kind in address_sets.KINDS),
         *plan.sets,
     ]
@@ -179,12 +177,6 @@ def _delete_tables(family: Family, names: set[str]) -> None:
 
 def _ours(ruleset: Ruleset) -> dict[str, Chains]:
     return {name: chains for name, table in ruleset.items() if (chains := table.ours())}
-
-
-def _server_set(family: Family) -> IpSet:
-    return IpSet(
-        family.set("servers"), f"hash:net family {family.ipset_name} maxelem {address_sets.MAX_ENTRIES}"
-    )
 
 
 def _notes(rules: Rules, plan: Plan, found: Ruleset) -> list[str]:

@@ -15,11 +15,12 @@ NEIGHBOUR_DISCOVERY = (133, 134, 135, 136)
 
 def lay_out(rules: Rules, family: Family, *, may_untrack: bool) -> Plan:
     plan = Plan(family)
+    plan.add_list("servers", rules.gateway.servers)
     _plan_blocks(plan, rules)
     if not any(server.version == family.version for server in rules.gateway.servers):
         return plan
     if rules.dns:
-        plan_dns(plan, rules.dns)
+        plan_dns(plan, rules.dns, rules.gateway.nat64())
     plan_tcp(plan, rules)
     _plan_queues(plan, rules)
     if may_untrack and starts_tracking(plan):

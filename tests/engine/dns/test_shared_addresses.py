@@ -31,6 +31,17 @@ def test_the_lists_name_a_translated_client_by_either_address():
     )
 
 
+def test_exempt_clients_meet_no_dns_limit_and_can_still_be_blocked():
+    play(
+        ONE + "requests_per_second = 1\nexempt = ['192.0.2.0/25']\n[decisions]\nblock = ['192.0.2.9']",
+        *[(0, packet, ACCEPT) for packet in (query(), response(), response(client="64:ff9b::192.0.2.7")) * 3],
+        (0, query(client="192.0.2.9"), drop("blocked")),
+        # They have spent nothing of their prefix's accounts.
+        (0, response(client="192.0.2.200"), ACCEPT),
+        (0, response(client="192.0.2.200"), LIMITED),
+    )
+
+
 def test_the_kernel_is_handed_only_the_translated_clients_own_prefix():
     script, flood = Script("dns.requests_per_second = 10", live=True), query(client="64:ff9b::192.0.2.7")
     for _ in range(256):
