@@ -1,10 +1,10 @@
 """Static lists and run-time decisions, looked up by address, site and session. No I/O and no clock."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from inline.decisions.model import BASKERVILLE, Decision, DecisionType
+from inline.decisions.model import Decision, DecisionType
 from inline.decisions.prefix import Prefix
 from inline.decisions.static_lists import StaticLists, for_host
 from inline.rules import Rules
@@ -34,11 +34,16 @@ class DecisionIndex:
         for site in rules.decisions.site:
             self.site_lists |= dict.fromkeys(site.names, StaticLists(site))
 
+    def use_lists_of(self, other: "DecisionIndex") -> None:
+        """Like `apply`, with the slow part done elsewhere."""
+        self.global_lists, self.site_lists = other.global_lists, other.site_lists
+
     def __len__(self) -> int:
         return self.counts.total()
 
     def __iter__(self) -> Iterator[Decision]:
-        return (decision for held in self._by_subject.values() for decision in held)
+        """Over a copy, so that a thread can walk it while decisions come and go."""
+        return (decision for held in list(self._by_subject.values()) for decision in held)
 
     def add(self, decision: Decision) -> None:
         """Replaces the decision with the same key."""
@@ -92,17 +97,23 @@ class DecisionIndex:
         )
 
     def ruling(
-        self, address: Prefix, site: str, session: str, now: float, *, baskerville: bool = True
+        self,
+        address: Prefix,
+        site: str,
+        session: str,
+        now: float,
+        heeds: Callable[[Decision], bool] | None = None,
     ) -> Ruling | None:
         """What decides a web request, passwords and User-Agent lists aside.
 
         The site's lists come first, then the global ones, then the harshest run-time decision.
         But a run-time denial comes before a static challenge, unless the address is allowed.
+        A decision for which `heeds` is false is passed over.
         """
         decisions = [
             each
             for each in (self.about(address, now) + self.exactly(session, now) if self._by_subject else ())
-            if each.site in ("", site) and (baskerville or each.origin != BASKERVILLE)
+            if each.site in ("", site) and (heeds is None or heeds(each))
         ]
         for_site = _listed(for_host(self.site_lists, site), "site", address, [d for d in decisions if d.site])
         for_all = _listed(self.global_lists, "global", address, [d for d in decisions if not d.site])

@@ -80,7 +80,7 @@ def test_the_milder_decision_shows_again_when_the_harsher_ends():
 def test_a_site_can_disregard_baskerville_and_nothing_else():
     decisions = automatic("deny", ME, origin="baskerville"), automatic("challenge", ME)
     assert ruling("", *decisions) == "runtime deny"
-    assert ruling("", *decisions, baskerville=False) == "runtime challenge"
+    assert ruling("", *decisions, heeds=lambda each: each.origin != "baskerville") == "runtime challenge"
 
 
 def test_an_exact_site_wins_and_then_the_longest_wildcard():

@@ -17,7 +17,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from inline.decisions.index import Ruling
-from inline.decisions.model import DecisionType
+from inline.decisions.model import BASKERVILLE, DecisionType
 from inline.rules.http import SiteChallenge
 from inline.rules.http_values import bare_host
 from inline.throttle import Throttle
@@ -99,10 +99,8 @@ class Gate:
 
     def _judge(self, request: GateRequest, session: str) -> Reply:
         """Denials of the address or session, then passwords, and then everything else."""
-        heeds_baskerville = not request.site.rules.ignore_baskerville
-        ruling = self._index.ruling(
-            request.client.address, request.host, session, request.now, baskerville=heeds_baskerville
-        )
+        heeds = (lambda each: each.origin != BASKERVILLE) if request.site.rules.ignore_baskerville else None
+        ruling = self._index.ruling(request.client.address, request.host, session, request.now, heeds)
         denial = ANSWERS[ruling.source][1] if ruling and ruling.type.refuses else None
         if denial and self._enforcing:
             return denial
