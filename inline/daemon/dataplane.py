@@ -7,6 +7,7 @@ import time
 
 from inline.daemon.events import EventLog
 from inline.daemon.pool import WorkerPool
+from inline.daemon.saved_state import Boot
 from inline.daemon.set_updates import SetUpdates
 from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
@@ -37,6 +38,10 @@ class Dataplane:
         self._counted_at = 0.0
         self._kernel_metrics: list[MetricSample] = []
 
+    async def start(self) -> None:
+        await asyncio.to_thread(self.pool.saved.load, time.monotonic(), Boot.current())
+        await self.apply(self._rules)
+
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
         await self.pool.start(rules)
@@ -62,6 +67,8 @@ class Dataplane:
                 await asyncio.to_thread(remove_firewall)
         finally:
             await self.pool.stop()
+            with contextlib.suppress(InlineError):  # the periodic write has said so
+                await self.pool.saved.write()
 
     async def repair(self) -> bool:
         """Put the chains back if another tool has changed them, and say whether that was needed."""

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
-import secrets
 import signal
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
+from inline.daemon.saved_state import SavedState
 from inline.daemon.stats import WorkerMetrics
 from inline.daemon.worker_messages import (
     WORKER,
@@ -47,7 +48,7 @@ class WorkerPool:
         self._parser = parser
         self._on_beat = on_beat
         self._on_loss = on_loss
-        self._seed = secrets.randbits(63)  # one for all, so that a key means the same in every worker
+        self.saved = SavedState(rules.gateway.state_dir.absolute())
         self._metrics = WorkerMetrics()
         self._keepers: dict[WorkerSlot, asyncio.Task[None]] = {}
         self._spare: WorkerProcess | None = None
@@ -145,7 +146,8 @@ class WorkerPool:
         process = slot.process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
         process.on_beat = functools.partial(self._receive_beat, slot, process)
         process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
-        start = Start(slot.kind, slot.queue, slot.share_of(rules), self._seed, self._parser)
+        saved = self.saved.entries(slot.kind, time.monotonic())
+        start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
         try:
             await process.ask(start, START_SECONDS)
         except ChildGoneError as error:
@@ -189,6 +191,7 @@ class WorkerPool:
         if slot.process is not process:
             return
         slot.received = beat.received
+        self.saved.save(slot.kind, beat.saved, time.monotonic())
         if beat.peer_updates:
             for other in self.slots:
                 if other is not slot and other.process:

@@ -94,7 +94,7 @@ class Supervisor:
             if rules.metrics:
                 await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
             started.push_async_callback(self._dataplane.stop)
-            await self._dataplane.apply(rules)
+            await self._dataplane.start()
             for service in (self._decisions, self._web):
                 await service.start()
                 started.push_async_callback(_without_fail, service.stop)
@@ -120,6 +120,7 @@ class Supervisor:
             repeat(self._show_life, 0.5),
             repeat(self._status.poll_metrics, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
+            repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 1),
             repeat(self._check_chains, 1),
             repeat(self._dataplane.count, 2),

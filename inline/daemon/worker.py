@@ -30,6 +30,7 @@ from inline.daemon.worker_messages import (
     Start,
 )
 from inline.engine.engine import Engine
+from inline.engine.events import Saved
 from inline.engine.guards import GUARDS
 from inline.errors import InlineError
 from inline.kernel import privileges
@@ -50,6 +51,7 @@ class Worker:
         self._parent = parent
         self._number = start.queue
         self._engine = Engine(rules, seed=start.seed, parser=start.parser, workers=gateway.workers, live=True)
+        self._restore(start)
         # Left to the collector, everything imported so far would be walked in one long pause.
         gc.freeze()
         # Last, because a bound queue holds packets until the loop runs.
@@ -72,6 +74,16 @@ class Worker:
                 pass
         finally:
             self._queue.close()
+
+    def _restore(self, start: Start) -> None:
+        """A bad entry must not stop this worker, for it would stop every successor too."""
+        guard, now = self._engine.guards[start.kind], time.monotonic_ns()
+        try:
+            for entry in start.saved:
+                guard.restore(Saved(*entry), now)
+        except Exception as error:
+            print(f"the saved state could not all be restored: {error!r}", file=sys.stderr)
+        start.saved.clear()
 
     def _stop_soon(self, *_: object) -> None:
         self._stopping = True
@@ -115,6 +127,7 @@ class Worker:
             journal.take_events(),
             journal.take_set_updates(),
             self._engine.take_peer_updates(),
+            journal.take_saved(),
         )
 
     def _apply(self, ticket: int, command: Command) -> None:

@@ -5,7 +5,8 @@ import json
 from typing import NamedTuple
 
 from inline.child import Child, Role
-from inline.engine.events import Action, DropCount, Event, PeerUpdate, SetUpdate
+from inline.daemon.saved_state import Entry
+from inline.engine.events import Action, DropCount, Event, PeerUpdate, Saved, SetUpdate
 from inline.rules import Rules
 
 
@@ -17,6 +18,7 @@ class Start(NamedTuple):
     rules: Rules
     seed: int
     parser: str
+    saved: list[Entry]
 
 
 class Apply(NamedTuple):
@@ -66,15 +68,20 @@ class Beat(NamedTuple):
     events: list[Event]
     set_updates: list[SetUpdate]
     peer_updates: list[PeerUpdate]
+    saved: list[Saved]
 
     @classmethod
     def parse(cls, body: bytes) -> "Beat":
-        received, events, set_updates, peer_updates = json.loads(body)
+        received, events, set_updates, peer_updates, saved = json.loads(body)
         return cls(
             received,
             [Event(*event) for event in events],
             [SetUpdate(Action(action), *rest) for action, *rest in set_updates],
             [PeerUpdate(topic, tuple(values)) for topic, values in peer_updates],
+            [
+                Saved(topic, tuple(key), int(ttl), tuple(values), text)
+                for topic, key, ttl, values, text in saved
+            ],
         )
 
 

@@ -38,6 +38,16 @@ class PeerUpdate(NamedTuple):
     values: tuple[int, ...]
 
 
+class Saved(NamedTuple):
+    """Something that the next worker should start with. A later one with its topic and key replaces it."""
+
+    topic: str  # stored on disk, so a topic whose fields change needs a new name
+    key: tuple[int, ...]
+    seconds: int  # until it lapses; 0 forgets it now
+    values: tuple[int, ...] = ()
+    text: str = ""
+
+
 class Action(StrEnum):
     """What the kernel can do, with no worker's help, for the members of a set."""
 

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.events import DropCount, PeerUpdate
+from inline.engine.events import DropCount, PeerUpdate, Saved
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.metrics import MetricSample
@@ -97,6 +97,12 @@ class Guard:
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         """Take in what another guard announced. Unknown topics are ignored."""
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        """Before the first packet: take back what a worker of this kind saved, with the seconds now left.
+
+        Each topic comes oldest first. Unknown topics are ignored.
+        """
 
     def metrics(self) -> list[MetricSample]:
         return []

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
-from inline.engine.events import Event, FilterUpdate, PeerUpdate, SetUpdate
+from inline.engine.events import Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
 from inline.engine.history import History
 from inline.engine.outcome import Reason
 from inline.wire.address import Address
@@ -36,6 +36,7 @@ class Journal:
         self._filter_updates: list[FilterUpdate] = []
         self._peer_updates: list[PeerUpdate] = []
         self._set_updates: list[SetUpdate] = []
+        self._saved: list[Saved] = []
 
     def trace(self, step: str) -> None:
         """Add a line to the explanation, if one is wanted. Test `explaining` before formatting a line."""
@@ -61,6 +62,15 @@ class Journal:
     def announce(self, news: PeerUpdate) -> None:
         if self.has_room_for_peers():
             self._peer_updates.append(news)
+
+    def save(self, entry: Saved) -> None:
+        """Keep this for `Guard.restore` in the next worker. Nothing collects it in replay."""
+        if len(self._saved) < MAX_UNCOLLECTED:
+            self._saved.append(entry)
+
+    def take_saved(self) -> list[Saved]:
+        saved, self._saved = self._saved, []
+        return saved
 
     def update_set(self, update: SetUpdate) -> None:
         if len(self._set_updates) < MAX_UNCOLLECTED:
