@@ -53,7 +53,11 @@ def allowed(field):
     kinds = [part.allowed.split(", as a number")[0] for part in parts if isinstance(part, Kind)]
     origins = {get_origin(part) for part in parts}
     shape = "a table; each value " if dict in origins else ""
-    return shape + ("a list; each " if tuple in origins else "") + (kinds[-1] if kinds else "text")
+    return (
+        shape
+        + ("a list; each " if tuple in origins and not field.metadata else "")
+        + (kinds[-1] if kinds else "text")
+    )
 
 
 def default(table, name, field):

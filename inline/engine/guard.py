@@ -11,7 +11,7 @@ from inline.engine.outcome import ACCEPTED, Outcome
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.wire.address import Address
-from inline.wire.packet import UNREAD, Packet, Reader
+from inline.wire.packet import ACK, SYN, TCP, UNREAD, Packet, Reader
 
 # Which way a packet is going, for a protected service.
 UNRELATED: Final = 0
@@ -46,10 +46,20 @@ class Context:
     def direction(self, packet: Packet, ports: bytes) -> i64:
         """`ports` comes from `port_map`."""
         if ports[packet.destination_port] and self.protects(packet.destination, packet.version):
+            if packet.protocol == TCP and self.is_from_service(packet, ports):
+                return _direction_between_servers(packet)
             return TO_SERVER
-        if ports[packet.source_port] and self.protects(packet.source, packet.version):
-            return FROM_SERVER
-        return UNRELATED
+        return FROM_SERVER if self.is_from_service(packet, ports) else UNRELATED
+
+    def is_from_service(self, packet: Packet, ports: bytes) -> bool:
+        return ports[packet.source_port] != 0 and self.protects(packet.source, packet.version)
+
+
+def _direction_between_servers(packet: Packet) -> i64:
+    """Either end could be the service. A handshake's flags tell which; later, the lower port is a guess."""
+    if packet.flags & SYN:
+        return FROM_SERVER if packet.flags & ACK else TO_SERVER
+    return FROM_SERVER if packet.source_port < packet.destination_port else TO_SERVER
 
 
 def port_map(ports: tuple[int, ...]) -> bytes:

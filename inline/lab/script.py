@@ -48,7 +48,7 @@ class Script:
         self._rules_text = rules_text
         self._rules = rules = parse_rules(rules_text)
         self._servers = AddressSet(rules.gateway.servers)
-        self._ports = {UDP: (rules.dns or DnsRules()).ports, TCP: (rules.tcp or TcpRules()).ports}
+        self._ports = {UDP: set((rules.dns or DnsRules()).ports), TCP: set((rules.tcp or TcpRules()).ports)}
         self._reader, self._packet = FastReader(), Packet()
         self._bytes = self._padded = 0
         self.map = AddressMap(rules)

@@ -34,7 +34,7 @@ class Span(NamedTuple):
         return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
 
 
-def _span(value: Any) -> Span:
+def parse_span(value: Any) -> Span:
     if not (found := SPAN.fullmatch(str(value))):
         raise ValueError
     span = Span(int(found[1]), int(found[2] or found[1]))
@@ -44,7 +44,7 @@ def _span(value: Any) -> Span:
 
 
 def _byte(value: Any) -> int:
-    first, last = _span(value)
+    first, last = parse_span(value)
     if not first == last <= 255:
         raise ValueError
     return first
@@ -65,7 +65,7 @@ def _tcp_flag(value: Any) -> str:
 
 
 EITHER = {"type": ["integer", "string"]}
-Spans = tuple[Annotated[Span, Kind('0 to 65535, or a range such as "1024-2047"', _span, EITHER)], ...]
+Spans = tuple[Annotated[Span, Kind('0 to 65535, or a range such as "1024-2047"', parse_span, EITHER)], ...]
 Protocol = Annotated[int, Kind(f"{', '.join(PROTOCOLS)}, or a number from 1 to 255", _protocol, EITHER)]
 IcmpType = Annotated[int, Kind("a number from 0 to 255", _byte, EITHER)]
 TcpFlag = Annotated[

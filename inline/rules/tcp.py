@@ -1,16 +1,19 @@
 """The `[tcp]` table and its timeouts."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import field_serializer, model_validator
 
+from inline.rules.filters import Span, parse_span
 from inline.rules.section import Section, key
-from inline.rules.values import Flag, Port, one_of, seconds, whole
+from inline.rules.values import Flag, Kind, one_of, seconds, whole
 
 MAX_ENTRIES = 50_000_000
 MAX_RATE = 10_000_000
+EVERY_PORT = Span(1, 65535)
 
 
 class Mode(IntEnum):
@@ -22,6 +25,51 @@ class Mode(IntEnum):
     ALWAYS = 3
 
 
+def spans_of(ports: Iterable[int]) -> list[Span]:
+    """The fewest ranges that hold just these ports."""
+    listed = bytearray(EVERY_PORT.last + 1)
+    for port in ports:
+        listed[port] = 1
+    return [Span(run.start(), run.end() - 1) for run in re.finditer(b"\1+", listed)]
+
+
+def written_ports(ports: Iterable[int]) -> str | list[int | str]:
+    """As a rules file spells them."""
+    written: list[int | str] = []
+    for span in spans_of(ports):
+        if span == EVERY_PORT:
+            return "all"
+        written += [str(span)] if span.last - span.first > 1 else sorted(set(span))
+    return written
+
+
+def _ports(value: Any) -> tuple[int, ...]:
+    ports: list[int] = []
+    for first, last in sorted(map(_port_span, value if isinstance(value, list | tuple) else [value])):
+        ports += range(max(first, ports[-1] + 1) if ports else first, last + 1)
+    return tuple(ports)
+
+
+def _port_span(value: Any) -> Span:
+    if isinstance(value, str) and value.strip().lower() == "all":
+        return EVERY_PORT
+    try:
+        span = parse_span(int(value) if isinstance(value, float) and value.is_integer() else value)
+    except ValueError as error:
+        raise ValueError(str(error) or f"{value!r:.20} is neither") from None
+    if span.first == 0:
+        raise ValueError("0 is no port")
+    return span
+
+
+Ports = Annotated[
+    tuple[int, ...],
+    Kind(
+        '"all", or a list of ports from 1 to 65535 and of ranges such as "27000-27100"',
+        _ports,
+        {"type": ["array", "string", "integer"], "items": {"type": ["integer", "string"]}},
+    ),
+]
 Defence = Annotated[Mode, one_of(Mode)]
 Timeout = Annotated[int, seconds(1, 7 * 86400)]
 Size = Annotated[int, whole(16, MAX_ENTRIES)]
@@ -53,7 +101,7 @@ class Timeouts(Section):
 
 class TcpRules(Section):
     report_only: Flag | None = key(None, "Overrides the top-level key for TCP.")
-    ports: tuple[Port, ...] = key((53, 80, 443), "The protected TCP ports.")
+    ports: Ports = key((53, 80, 443), "The protected TCP ports.")
 
     max_half_open: Count = key(
         1024,
@@ -100,6 +148,10 @@ class TcpRules(Section):
     drop_packet: Defence = key(Mode.AUTO, "Under pressure, drop a share of new connections.")
     secure_tcp: Defence = key(Mode.AUTO, "Under pressure, only a proven handshake establishes an entry.")
     timeouts: Timeouts = key(Timeouts(), "IPVS's twelve timeouts, without `timeout_`.")
+
+    @field_serializer("ports")
+    def _written_ports(self, ports: tuple[int, ...]) -> str | list[int | str]:
+        return written_ports(ports)
 
     @model_validator(mode="after")
     def _levels_are_in_order(self) -> Self:

@@ -6,6 +6,7 @@ from typing import Any
 from inline.columns import columns
 from inline.html.figures import percent
 from inline.rules import Rules
+from inline.rules.tcp import written_ports
 from inline.text import counted, printable
 from inline.tune.attack_filter import Score, Trial
 from inline.tune.limits import Limit
@@ -151,7 +152,9 @@ def to_json(tuning: Tuning, text: str) -> dict[str, Any]:
         "rules": text,
         "servers": [str(network) for network in rules.gateway.servers],
         "ports": {
-            name: list(table.ports) for name, table in (("dns", rules.dns), ("tcp", rules.tcp)) if table
+            name: written_ports(table.ports)
+            for name, table in (("dns", rules.dns), ("tcp", rules.tcp))
+            if table
         },
         "frames": tuning.capture.frames,
         "too_little_traffic": tuning.thin,

@@ -89,7 +89,7 @@ class TestDns:
         assert ("CT" in targets(plan_of("[dns]\n[tcp]", may_untrack=may_untrack))) == may_untrack
 
     def test_more_ports_than_one_match_holds_are_all_covered(self):
-        ports = list(range(5000, 5040))
+        ports = list(range(5300, 5380, 2))
         routes = [spec for spec in specs(plan_of(f"dns.ports = {ports}"), "INLINE-DNS") if "QUERY" in spec]
         groups = [re.search(r"--dports (\S+)", spec)[1].split(",") for spec in routes]
         assert [int(port) for group in groups for port in group] == ports
@@ -97,6 +97,11 @@ class TestDns:
 
 
 class TestTcp:
+    @pytest.mark.parametrize(("ports", "match"), [('"all"', "1:65535"), ('[22, "80-90"]', "22,80:90")])
+    def test_ranges_of_ports_cost_one_rule_each_way(self, ports, match):
+        forward = planned(plan_of(f"tcp.ports = {ports}"))[JUDGING]["INLINE-FORWARD"]
+        assert [spec.split()[5] for spec in forward] == [match, match]
+
     def test_loopback_packets_are_judged_once(self):
         chains = planned(plan_of("[tcp]"))[JUDGING]
         assert {CHAIN_PREFIX + hook for hook in HOOKS} & chains.keys() == {

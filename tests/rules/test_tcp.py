@@ -18,6 +18,11 @@ def test_modes_by_number_or_name(written, mode):
     [
         ("syn_retry = 4", '3 or "always"'),
         ("syn_proxy = true", '0 or "off"'),
+        ('ports = "every"', "'every' is neither"),
+        ("ports = [80, 0]", "0 is no port"),
+        ("ports = [80, 65536]", "65536 is neither"),
+        ("ports = [true]", "True is neither"),
+        ('ports = ["90-80"]', "the lower number comes first"),
         ("max_half_open = 0", "from 1 to"),
         ("calm_half_open = 2000", "above max_half_open = 1024"),
         ("timeouts.timeout_synrecv = 5", "synrecv"),
@@ -40,3 +45,17 @@ def test_all_twelve_timeouts_are_taken_and_the_untracked_two_warn():
 @pytest.mark.parametrize("lines", ["amemthresh = 300000", "drop_packet = 3\nam_droprate = 1"])
 def test_settings_that_would_refuse_real_clients_warn(lines):
     assert len(parse_rules(f"[tcp]\n{lines}").all_warnings()) == 1
+
+
+@pytest.mark.parametrize(
+    ("written", "count", "again"),
+    [
+        ('"all"', 65535, "all"),
+        ('[80, " All"]', 65535, "all"),
+        ('[443, "27000-27100", "27050 - 27200", 80, 81, 80]', 204, [80, 81, 443, "27000-27200"]),
+        ("[]", 0, []),
+    ],
+)
+def test_ports_are_all_or_a_list_with_ranges(written, count, again):
+    tcp = parse_rules(f"tcp.ports = {written}").tcp
+    assert (len(tcp.ports), tcp.model_dump()["ports"]) == (count, again)

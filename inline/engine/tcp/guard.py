@@ -7,6 +7,7 @@ from mypy_extensions import i64, u64
 from inline.engine.events import PeerUpdate
 from inline.engine.guard import TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
+from inline.engine.table import ABSENT
 from inline.engine.tcp.detector import SERVICE_TOPIC
 from inline.engine.tcp.kernel_model import KernelModel
 from inline.engine.tcp.metrics import read_metrics
@@ -19,7 +20,7 @@ from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import Address, address_text
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import Packet
+from inline.wire.packet import SYN, Packet
 
 TICK: Final = SECOND // 10
 EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
@@ -45,6 +46,8 @@ class TcpGuard(Guard):
             return ACCEPTED
         self.matched += 1
         segment, to_server = self._segment, direction == TO_SERVER
+        if not packet.flags & SYN and self._is_known_the_other_way(packet, to_server):
+            to_server = not to_server
         if to_server:
             self._identify(
                 packet.source, packet.source_port, packet.destination, packet.destination_port, now
@@ -82,6 +85,24 @@ class TcpGuard(Guard):
 
     def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)
+
+    def _is_known_the_other_way(self, packet: Packet, to_server: bool) -> bool:
+        """Between two protected hosts the direction is a guess, unless the handshake was seen."""
+        context = self.context
+        if not (
+            context.protects(packet.source, packet.version)
+            and context.protects(packet.destination, packet.version)
+        ):
+            return False
+        client, server = packet.source, packet.destination
+        client_port, port = packet.source_port, packet.destination_port
+        if to_server:
+            client, server, client_port, port = server, client, port, client_port
+        ends = mix_address(context.seed, client) ^ self._tracker.detector.key_of(server, port)
+        key, conntrack = mix(ends, u64(client_port)), self._conntrack
+        if conntrack is not None:
+            return conntrack.has_flow(key)
+        return self._tracker.connections.table.find(key) != ABSENT
 
     def _identify(self, client: Address, client_port: i64, server: Address, port: i64, now: i64) -> None:
         segment, detector = self._segment, self._tracker.detector

@@ -39,6 +39,9 @@ class KernelModel:
         self._sent_invalid = column(size)
         self._adoptions_booked_until: i64 = 0
 
+    def has_flow(self, key: u64) -> bool:
+        return self._table.find(key) != ABSENT
+
     def is_stray(self, packet: Packet, key: u64, now: i64) -> bool:
         """For a client's packet, while strays are being dropped."""
         if packet.flags & (SYN | ACK | RST) == SYN:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from inline.rules.tcp import spans_of
 from inline.rules.values import IPNetwork
 
 Side = Literal["src", "dst"]
@@ -97,6 +98,13 @@ def queue_chain(guard: str, client: Side) -> str:
 
 def port_matches(which: Ports, ports: Iterable[int]) -> list[str]:
     """Matches that together cover the ports; each needs a rule of its own, after `-p udp` or `-p tcp`."""
-    listed = [str(port) for port in sorted(set(ports))]
-    groups = (listed[at : at + PORTS_PER_MATCH] for at in range(0, len(listed), PORTS_PER_MATCH))
+    groups: list[list[str]] = []
+    room = 0
+    for span in spans_of(ports):
+        size = len(set(span))  # a range takes two places
+        if size > room:
+            groups.append([])
+            room = PORTS_PER_MATCH
+        groups[-1].append(str(span).replace("-", ":"))
+        room -= size
     return [f"-m multiport --{which} {','.join(group)}" for group in groups]

@@ -8,6 +8,7 @@ NAT, would either be fooled or cut the service off just when it is attacked.
 import ipaddress
 import shlex
 import socket
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ BACK = ("-s", "--sport", "--sports")
 @dataclass(frozen=True)
 class Services:
     networks: list[IPNetwork]
-    ports: tuple[int, ...]
+    ports: tuple[int, ...]  # in order
 
     def overlap(self, network: str) -> bool:
         try:
@@ -44,7 +45,9 @@ class Services:
 
     def use_port(self, ranges: str) -> bool:
         spans = [part.replace("-", ":").split(":") for part in ranges.split(",")]
-        return any(int(span[0]) <= port <= int(span[-1]) for span in spans for port in self.ports)
+        return any(
+            bisect_left(self.ports, int(span[0])) < bisect_right(self.ports, int(span[-1])) for span in spans
+        )
 
 
 class Line:

@@ -43,7 +43,14 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_proxy(plan, tcp)
     plan.judge(*(f"{match} -j {TO_SERVER}" for match in _services(plan, tcp, "dst")))
     plan.judge(*(f"{match} -j {FROM_SERVER}" for match in _services(plan, tcp, "src")))
-    plan.add(JUDGING, TO_SERVER, f"{plan.family.allowed('src')} -j RETURN")
+    # The connections that a protected host opens itself are no business of ours, whatever their ports.
+    plan.add(
+        JUDGING,
+        TO_SERVER,
+        f"-p tcp --tcp-flags SYN,FIN,RST NONE {HANDSHAKE_SEEN} -j RETURN",
+        "-m conntrack --ctdir REPLY -j RETURN",
+        f"{plan.family.allowed('src')} -j RETURN",
+    )
     if enforces and tcp.drop_strays:
         _plan_strays(plan)
     _plan_queueing(plan)
@@ -65,7 +72,6 @@ def _plan_queueing(plan: Plan) -> None:
     plan.add(
         JUDGING,
         TO_SERVER,
-        f"-p tcp --tcp-flags SYN,FIN,RST NONE {HANDSHAKE_SEEN} -j RETURN",
         f"{SYN} -j SET --del-set {seen}",
         f"{FLAGGED} {from_client}",
         f"-m conntrack --ctstatus ASSURED {HANDSHAKE_SEEN} --set {from_client}",
@@ -73,8 +79,17 @@ def _plan_queueing(plan: Plan) -> None:
     )
     # Where replies go around the gateway, conntrack calls every ACK invalid. The engine needs the first.
     plan.add(JUDGING, INVALID, f"-j SET --add-set {seen}", from_client)
-    allowed = f"-m set ! --match-set {plan.family.set('allow')} dst"
-    plan.add(JUDGING, FROM_SERVER, f"{FLAGGED} {allowed} -j {queue_chain('tcp', 'dst')}")
+    to_client = f"-j {queue_chain('tcp', 'dst')}"
+    plan.add(
+        JUDGING,
+        FROM_SERVER,
+        "-p tcp --tcp-flags SYN,FIN,RST NONE -m conntrack --ctstatus ASSURED -j RETURN",
+        "-m conntrack --ctdir ORIGINAL -j RETURN",
+        f"{plan.family.allowed('dst')} -j RETURN",
+        f"{FLAGGED} {to_client}",
+        # After Fast Open, data follows the SYN-ACK at once, and must not overtake it.
+        f"-m conntrack --ctdir REPLY {to_client}",
+    )
 
 
 def _plan_strays(plan: Plan) -> None:

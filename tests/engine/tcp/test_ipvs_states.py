@@ -143,3 +143,13 @@ def test_other_ports_other_servers_and_allowed_clients_are_not_tracked():
     gateway.passes(Call(server_port=22).syn(), elsewhere.syn(), Call("203.0.113.9").syn())
     assert gateway.states() == {}
     assert gateway.engine.matched() == 1
+
+
+@both_modes
+@pytest.mark.parametrize("port", [80, 50000])
+def test_with_all_ports_one_protected_host_can_call_another(live, port):
+    gateway, call = Gateway(ports='"all"', live=live), Call("198.51.100.9", server_port=port)
+    gateway.connect(call)
+    assert gateway.metric("inline_tcp_handshakes_total", "proven") == 1
+    gateway.passes(call.to_client("FA"))
+    assert gateway.states() == {"fin_wait": 1}
