@@ -7,10 +7,13 @@ from inline.engine.floods.filter import Filter
 
 
 class Event(NamedTuple):
-    """One line for the log, and one mark on a report's time line."""
+    """One line for the log, and one mark on a report's time line.
+
+    A `fault` says that the guard cannot protect. It lapses after 30 s, so repeat it while it lasts.
+    """
 
     at: int
-    what: Literal["attack_started", "attack_ended", "defence_on", "defence_off", "notice"]
+    what: Literal["attack_started", "attack_ended", "defence_on", "defence_off", "notice", "fault"]
     kind: str  # of attack, defence or notice, such as "syn_flood" or "syn_retry"
     target: str  # a service, a zone or a prefix; safe to show
     detail: str

@@ -4,13 +4,16 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
+from inline.engine.attack_counter import AttackCounter, AttackReport
 from inline.engine.events import Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
 from inline.engine.history import History
 from inline.engine.outcome import Reason
+from inline.units import SECOND
 from inline.wire.address import Address
 
 MAX_ATTACKS: Final = 256
 MAX_UNCOLLECTED: Final = 1024
+REPORT_EVERY: Final = SECOND // 2
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -29,9 +32,11 @@ class Journal:
     def __init__(self) -> None:
         self.history = History()
         self.meter: Meter | None = None
-        self.attacks: dict[tuple[str, str], Event] = {}  # under way, by kind and target
+        self.attacks: dict[tuple[str, str], AttackCounter] = {}  # under way, by kind and target
         self.explaining = False  # check this before building the text for `trace`
         self.steps: list[str] = []
+        self._reports: list[AttackReport] = []
+        self._reports_due: i64 = 0
         self._events: list[Event] = []
         self._filter_updates: list[FilterUpdate] = []
         self._peer_updates: list[PeerUpdate] = []
@@ -47,14 +52,37 @@ class Journal:
         if len(self._events) < MAX_UNCOLLECTED:
             self._events.append(event)
 
+    def start_attack(self, counter: AttackCounter, detail: str, now: i64) -> None:
+        """Report the counter from now on, beginning with what it has counted. A repeat does nothing."""
+        if (counter.kind, counter.target) not in self.attacks and len(self.attacks) < MAX_ATTACKS:
+            self.attacks[counter.kind, counter.target] = counter
+            counter.detail = detail
+            self._reports_due = now
+            self.record(Event(now, "attack_started", counter.kind, counter.target, detail))
+
+    def end_attack(self, counter: AttackCounter, detail: str, now: i64) -> None:
+        """Does nothing if the counter was never started."""
+        if self.attacks.get((counter.kind, counter.target)) is counter:
+            del self.attacks[counter.kind, counter.target]
+            if len(self._reports) < MAX_UNCOLLECTED:
+                self._reports.append(counter.report(now, is_over=True))
+            self.record(Event(now, "attack_ended", counter.kind, counter.target, detail))
+
     def attack_started(self, kind: str, target: str, detail: str, now: i64) -> None:
-        if (kind, target) not in self.attacks and len(self.attacks) < MAX_ATTACKS:
-            self.attacks[kind, target] = Event(now, "attack_started", kind, target, detail)
-            self.record(self.attacks[kind, target])
+        """For a guard that does not count yet."""
+        self.start_attack(AttackCounter(kind, target, ""), detail, now)
 
     def attack_ended(self, kind: str, target: str, detail: str, now: i64) -> None:
-        if self.attacks.pop((kind, target), None) is not None:
-            self.record(Event(now, "attack_ended", kind, target, detail))
+        if (kind, target) in self.attacks:
+            self.end_attack(self.attacks[kind, target], detail, now)
+
+    def take_attack_reports(self, now: i64, at_once: bool = False) -> list[AttackReport]:
+        """`at_once` takes all that is counted, for the end of a capture."""
+        reports, self._reports = self._reports, []
+        if self.attacks and (at_once or now >= self._reports_due):
+            self._reports_due = now + REPORT_EVERY
+            reports += [counter.report(now + SECOND if at_once else now) for counter in self.attacks.values()]
+        return reports
 
     def has_room_for_peers(self) -> bool:
         return len(self._peer_updates) < MAX_UNCOLLECTED
