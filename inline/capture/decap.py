@@ -5,7 +5,7 @@ from typing import Final
 from librt.strings import read_u16_be, read_u16_le, read_u32_be
 from mypy_extensions import i64
 
-from inline.capture.frame import DATAGRAM, NOT_IP, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK, Frame
+from inline.capture.frame import DATAGRAM, NOT_IP, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK, UNKNOWN_TYPE, Frame
 from inline.wire.packet import UDP
 
 MAX_DEPTH: Final = 16
@@ -39,6 +39,14 @@ PPP_PROTOCOL: Final = 0x10001
 OTHER: Final = 0x10002
 CUT: Final = 0x10003
 NO_LINK: Final = 0x10004
+NO_TYPE: Final = 0x20000  # added to an EtherType that is not known
+
+# A link's own housekeeping, which is no loss: ARP and RARP, wake-on-LAN, Cisco's CDP and DTP, DEC's MOP, flow
+# control, LACP, PPPoE discovery, 802.1X, Realtek's loop detection, LLDP, HomePlug, PTP, CFM and loopback.
+HOLD_NO_IP: Final = frozenset(
+    {0x0806, 0x8035, 0x0842, 0x2000, 0x2004, 0x6002, 0x8808, 0x8809, 0x8863, 0x888E, 0x8899, 0x88CC, 0x88E1}
+    | {0x88F7, 0x8902, 0x9000}
+)
 
 IP_IN_IP: Final = 4
 IPV6_IN_IP: Final = 41
@@ -72,6 +80,7 @@ def _descend(frame: Frame, data: bytes, layer: Layer, end: i64) -> None:
         if kind in (IPV4, IPV6, EITHER_IP):
             if _is_ip(data, at, end):
                 frame.wrapped = frame.wrapped or found >= 0
+                frame.tunnel_start = frame.tunnel_start if found >= 0 else at
                 found = at
                 kind, at = _tunnel(data, at, end)
             else:
@@ -86,6 +95,9 @@ def _descend(frame: Frame, data: bytes, layer: Layer, end: i64) -> None:
         frame.ip_data = data
         frame.ip_start = found
         frame.ip_end = end
+    elif kind >= NO_TYPE:
+        frame.kind = UNKNOWN_TYPE
+        frame.ether_type = kind - NO_TYPE
     else:
         frame.kind = TOO_SHORT if kind == CUT else UNKNOWN_LINK if kind == NO_LINK else NOT_IP
 
@@ -152,7 +164,7 @@ def _step(kind: i64, data: bytes, at: i64, end: i64) -> Layer:
         return (EITHER_IP if holds_ip else BRIDGED), at + (20 if data[at + 11] & 1 else 12)
     if kind < 0x600 and read_u32_be(data, at) == 0xAAAA0300:  # 802.3 with SNAP
         return _typed(data, at + 6, at + 8, end)
-    return OTHER, at
+    return (OTHER if kind < 0x600 or kind in HOLD_NO_IP else NO_TYPE + kind), at
 
 
 def _tunnel(data: bytes, at: i64, end: i64) -> Layer:

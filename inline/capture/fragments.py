@@ -36,6 +36,9 @@ class Piece:
         self.more = more
         self.payload = b""  # shorter than `size` if the snap length cut it
 
+    def identification(self) -> int:
+        return int.from_bytes(self.key[: 2 if self.header[0] >> 4 == 4 else 4])
+
 
 @final
 class Datagram:
@@ -79,8 +82,9 @@ class Datagram:
 @final
 class Reassembly:
     def __init__(self) -> None:
-        self.headless: i64 = 0  # fragments that could not be judged
+        self.headless: i64 = 0  # fragments that make no datagram
         self.partial: i64 = 0  # datagrams judged by their beginning
+        self.incomplete: i64 = 0  # the fragments of both
         self._datagrams: dict[bytes, Datagram] = {}
         self._awaited: dict[int, Datagram] = {}  # by the turn of each waiting frame
         self._line: deque[Frame] = deque()
@@ -117,10 +121,7 @@ class Reassembly:
         self._blocked = False
 
     def _collect(self, frame: Frame, depth: i64) -> None:
-        data, at = frame.ip_data, frame.ip_start
-        piece = (
-            _ipv4_piece(data, at, frame.ip_end) if data[at] >> 4 == 4 else _ipv6_piece(data, at, frame.ip_end)
-        )
+        piece = piece_of(frame.ip_data, frame.ip_start, frame.ip_end)
         if piece is None:
             return
         if depth == MAX_DEPTH:
@@ -145,6 +146,7 @@ class Reassembly:
         if first is not None and first.protocol == UDP and len(first.payload) >= 8:
             joined = datagram.join(i64(read_u16_be(first.payload, 4)))
             self.partial += 1 if joined else 0
+        self.incomplete += len(datagram.frames) if joined else 0
         self._close(datagram, joined, MAX_DEPTH - 1)
 
     def _close(self, datagram: Datagram, joined: bytes, depth: i64) -> None:
@@ -156,7 +158,12 @@ class Reassembly:
             frame.leader = leader if joined and frame is not leader else None
         if not joined:
             self.headless += len(datagram.frames)
+            self.incomplete += len(datagram.frames)
             return
+        for frame in datagram.frames:
+            if frame is not leader:
+                leader.pieces += frame.pieces
+                leader.pieces_size += frame.pieces_size
         unwrap_datagram(leader, joined)
         if leader.kind == DATAGRAM:
             self._collect(leader, depth + 1)  # a tunnel's fragments may carry a fragment
@@ -164,6 +171,11 @@ class Reassembly:
 
 def _turn_of(frame: Frame) -> int:
     return frame.turn
+
+
+def piece_of(data: bytes, at: i64, end: i64) -> Piece | None:
+    """None if the IP datagram is not a fragment."""
+    return _ipv4_piece(data, at, end) if data[at] >> 4 == 4 else _ipv6_piece(data, at, end)
 
 
 def _ipv4_piece(data: bytes, at: i64, end: i64) -> Piece | None:

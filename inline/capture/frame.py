@@ -15,7 +15,8 @@ UNKNOWN_LINK: Final = 4
 TOO_DEEP: Final = 5
 TOO_SHORT: Final = 6
 WAITING: Final = 7  # for the other fragments
-KINDS: Final = 8
+UNKNOWN_TYPE: Final = 8  # an EtherType that may well hold IP
+KINDS: Final = 9
 
 OVERHEAD: Final = 256  # roughly the bytes that a Frame itself takes
 
@@ -43,9 +44,17 @@ class Frame:
         self.ip_data = data
         self.ip_start: i64 = 0
         self.ip_end: i64 = 0
+        self.tunnel_start: i64 = 0  # of the outermost IP datagram, which is `ip_start` if there is no tunnel
+        self.ether_type: i64 = 0  # if it is unknown
+        self.pieces: i64 = 1  # a leader stands for this many frames,
+        self.pieces_size = size  # and for this many bytes on the wire
         self.leader: Frame | None = None
         self.outcome: Outcome | None = None
         self.slip = b""
+
+    def is_stray_fragment(self) -> bool:
+        """Whether it is part of a datagram that could not be put together."""
+        return self.kind == FRAGMENT and self.leader is None
 
     def raw(self) -> bytes:
         return self.data[self.start : self.end]

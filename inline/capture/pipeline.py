@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from inline.capture.decap import LINUX_SLL, LINUX_SLL2, unwrap
 from inline.capture.dedup import Deduplicator
 from inline.capture.fragments import Reassembly
-from inline.capture.frame import DATAGRAM, DUPLICATE, UNKNOWN_LINK, Frame
+from inline.capture.frame import DATAGRAM, DUPLICATE, UNKNOWN_LINK, UNKNOWN_TYPE, Frame
 from inline.capture.merge import Captures
 from inline.capture.order import TimeOrder
 
@@ -23,6 +23,7 @@ class Traffic:
         self.reassembly = Reassembly()
         self.dedup: Deduplicator | None = None  # only a capture from several places pays for this
         self.unknown_link: i64 = 0  # the last one met
+        self.unknown_types: dict[int, int] = {}  # frames by EtherType
 
     def rounds(self) -> Iterator[tuple[list[Frame], list[Frame]]]:
         """The frames just read, in the order of the files, and the frames that are ready to be judged."""
@@ -41,6 +42,8 @@ class Traffic:
             unwrap(frame)
             if frame.kind == UNKNOWN_LINK:
                 self.unknown_link = frame.link
+            elif frame.kind == UNKNOWN_TYPE:
+                self.unknown_types[frame.ether_type] = self.unknown_types.get(frame.ether_type, 0) + 1
             elif dedup is not None and frame.kind == DATAGRAM and dedup.is_duplicate(frame):
                 frame.kind = DUPLICATE
             self.reassembly.push(frame, ready)

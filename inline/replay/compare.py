@@ -11,6 +11,7 @@ from inline.engine.outcome import ACCEPT, OUTCOMES, VERDICTS, Outcome
 from inline.engine.table import ABSENT, Table, column, wide_column
 from inline.replay.judge import Observer
 from inline.rules import Rules
+from inline.rules.values import IPNetwork
 from inline.wire.address import Address, address_text
 from inline.wire.hashing import mix_address
 from inline.wire.packet import UDP, Packet
@@ -62,6 +63,7 @@ class Comparison(Observer):
         self.theirs = Side(other, Engine(other, parser=parser), capacity)
         self.ours = self.theirs  # until the replay starts
         self._rules = rules
+        self._other = other
         self._table = Table(capacity, 2)
         self._high = wide_column(capacity)
         self._low = wide_column(capacity)
@@ -69,6 +71,11 @@ class Comparison(Observer):
 
     def start(self, engine: Engine) -> None:
         self.ours = Side(self._rules, engine, self._table.capacity)
+
+    def found_servers(self, servers: list[IPNetwork]) -> None:
+        other = self._other
+        if not other.gateway.servers:
+            self.theirs.engine.apply(other.but(gateway=other.gateway.but(servers=tuple(servers))))
 
     def ticked(self, now: i64) -> None:
         self.theirs.engine.tick(now)

@@ -1,14 +1,17 @@
 """What a capture holds, whatever the rules do with it."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from inline.capture.frame import FRAGMENT, Frame
 from inline.engine.guard import port_map
 from inline.engine.table import column
 from inline.rules import Rules
 from inline.wire.fast import UDP_HEADER
 from inline.wire.packet import ACK, CATEGORIES, SYN, TCP, UDP, UNREAD, Packet, Reader
+
+IP_PROTOCOLS: Final = 256
 
 
 def _is_cut_in_header(packet: Packet) -> bool:
@@ -20,6 +23,8 @@ def _is_cut_in_header(packet: Packet) -> bool:
 @final
 class Counts:
     def __init__(self, rules: Rules, reader: Reader) -> None:
+        self.frames = column(IP_PROTOCOLS)  # by IP protocol
+        self.sizes = column(IP_PROTOCOLS)
         self.queries: i64 = 0
         self.responses: i64 = 0
         self.categories = column(len(CATEGORIES))
@@ -31,7 +36,12 @@ class Counts:
         self._ports = port_map((53, *rules.dns.ports) if rules.dns else (53,))
         self._reader = reader
 
-    def count(self, packet: Packet) -> None:
+    def count(self, frame: Frame, packet: Packet) -> None:
+        if packet.ip_protocol != UNREAD:
+            self.frames[packet.ip_protocol] += frame.pieces
+            self.sizes[packet.ip_protocol] += frame.pieces_size
+        if frame.kind == FRAGMENT:
+            return
         if packet.protocol == TCP:
             self.tcp += 1
             if packet.flags & (SYN | ACK) == SYN:

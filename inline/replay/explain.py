@@ -14,14 +14,14 @@ from inline.engine.outcome import ACCEPT, ACCEPTED, REASONS, VERDICTS, Outcome
 from inline.errors import BadInputError
 from inline.replay.dissect import dissect
 from inline.replay.judge import Judge
+from inline.replay.warnings import unsupported
 from inline.rules import Rules
 from inline.text import counted, printable
 from inline.units import SECOND, time_text
 
 UNJUDGED = {
     kinds.NOT_IP: "this frame holds no IP packet",
-    kinds.FRAGMENT: "the other fragments of its datagram are missing or overlap",
-    kinds.DUPLICATE: "this is a second sighting of a packet that was judged in an earlier frame",
+    kinds.DUPLICATE: "this is a second copy of a packet that was judged in an earlier frame",
     kinds.UNKNOWN_LINK: "its link type is not supported",
     kinds.TOO_DEEP: f"it is nested deeper than the limit of {MAX_DEPTH} headers",
     kinds.TOO_SHORT: "its link or IP header is cut short or malformed",
@@ -86,6 +86,7 @@ def explain(
         for arrived, ready in Traffic(captures).rounds():
             if arrived and arrived[0].number <= number <= arrived[-1].number:
                 wanted = arrived[number - arrived[0].number]
+            judge.look_ahead(ready)
             speaker = _speaker_for(wanted) if wanted else None
             if wanted and speaker in ready:
                 judge.judge_all(ready[: ready.index(speaker)])
@@ -108,6 +109,11 @@ def _explained(judge: Judge, wanted: Frame, speaker: Frame) -> Explanation:
     judge.explains = True
     judge.judge(speaker)
     dissection = dissect(wanted.raw(), wanted.link)
+    if speaker.is_stray_fragment():
+        stray = "the other fragments of its datagram are missing or overlap, so it is judged by itself"
+        return Explanation(wanted, dissection, [stray, *judge.steps], speaker.outcome or ACCEPTED)
+    if speaker.kind == kinds.UNKNOWN_TYPE:
+        return Explanation(wanted, dissection, [f"not judged: {unsupported(speaker.ether_type)}"], ACCEPTED)
     if speaker.kind != kinds.DATAGRAM:
         return Explanation(wanted, dissection, [f"not judged: {UNJUDGED[speaker.kind]}"], ACCEPTED)
     steps = list(judge.steps)

@@ -11,7 +11,9 @@ from inline.engine.outcome import ACCEPTED, DROP, OUTCOMES, SLIP, Outcome
 from inline.engine.table import column
 from inline.replay.counts import Counts
 from inline.replay.handshakes import Handshakes, drops_syn
+from inline.replay.servers import ServerFinder, choose_layer
 from inline.rules import Rules
+from inline.rules.values import IPNetwork
 from inline.units import SECOND
 from inline.wire.packet import TCP, Packet
 
@@ -27,11 +29,14 @@ class Observer:
     def start(self, engine: Engine) -> None:
         """Called before the first frame."""
 
+    def found_servers(self, servers: list[IPNetwork]) -> None:
+        """The rules list no servers, and from now on these are taken for them."""
+
     def ticked(self, now: i64) -> None:
         """Called after each tick of the engine."""
 
     def judged(self, frame: Frame, packet: Packet, outcome: Outcome) -> None:
-        """Called once for each datagram, in the order of `frame.now`."""
+        """Called once for each datagram and each stray fragment, in the order of `frame.now`."""
 
     def delayed(self, packet: Packet, syns: i64) -> None:
         """`packet` is a client's ACK, and completes a handshake of which `syns` SYNs were dropped."""
@@ -41,6 +46,8 @@ class Observer:
 class Judge:
     def __init__(self, rules: Rules, parser: str, seed: int, observers: list[Observer]) -> None:
         self.engine = Engine(rules, seed=seed, parser=parser)
+        self.rules = rules  # with the servers that were found, if it listed none
+        self.finder = None if rules.gateway.servers else ServerFinder(rules)
         self.counts = Counts(rules, self.engine.reader)
         self.outcomes = column(len(OUTCOMES))  # frames with each
         self.sizes = column(len(OUTCOMES))  # their bytes on the wire
@@ -60,6 +67,16 @@ class Judge:
         for observer in observers:
             observer.start(self.engine)
 
+    def look_ahead(self, frames: list[Frame]) -> None:
+        """Call with each batch before any of it is judged."""
+        finder = self.finder
+        if finder is not None and finder.look(frames):
+            servers = finder.servers()
+            self.rules = self.rules.but(gateway=self.rules.gateway.but(servers=tuple(servers)))
+            self.engine.apply(self.rules)
+            for observer in self._observers:
+                observer.found_servers(servers)
+
     def judge_all(self, frames: list[Frame]) -> None:
         for frame in frames:
             self.judge(frame)
@@ -70,13 +87,13 @@ class Judge:
             self._advance(frame.now)
         outcome = ACCEPTED
         leader = frame.leader
-        if frame.kind == DATAGRAM:
+        if frame.kind == DATAGRAM or frame.is_stray_fragment():
             outcome = self._judge_datagram(frame)
         elif leader is not None:
             outcome = leader.outcome or ACCEPTED
         elif frame.kind == DUPLICATE:
             self.engine.reader.read(self._spare, frame.ip_data, frame.ip_start, frame.ip_end)
-            self.counts.count(self._spare)
+            self.counts.count(frame, self._spare)
         frame.outcome = outcome
         self.outcomes[outcome.index] += 1
         self.sizes[outcome.index] += frame.size
@@ -90,6 +107,8 @@ class Judge:
 
     def _judge_datagram(self, frame: Frame) -> Outcome:
         engine = self.engine
+        if frame.tunnel_start != frame.ip_start:
+            choose_layer(frame, engine.context.servers, engine.reader, self._spare)
         if self.explains:
             outcome, self.steps = engine.explain(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
         else:
@@ -97,7 +116,7 @@ class Judge:
         packet = engine.packet
         if self.keeps_slips and outcome.verdict == SLIP:
             frame.slip = engine.slip()
-        self.counts.count(packet)
+        self.counts.count(frame, packet)
         if packet.protocol == TCP:
             self._follow_handshake(packet, outcome)
         if self._observed:

@@ -6,11 +6,13 @@ from inline.columns import columns
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.replay.compare import Comparison
 from inline.replay.summary import Summary
+from inline.replay.warnings import listed
 from inline.text import counted
 from inline.units import SECOND, duration_text, time_text
 
 LISTED_EVENTS = 10
 LISTED_CLIENTS = 50
+LISTED_PROTOCOLS = 8
 SEEN = {
     "ip": "IP packets",
     "dns_queries": "DNS queries",
@@ -21,7 +23,7 @@ SEEN = {
 
 
 def render(summary: Summary) -> str:
-    parts = [_heading, _seen, _verdicts, _reasons, _remarks, _most_limited, _events]
+    parts = [_heading, _seen, _protocols, _verdicts, _reasons, _remarks, _most_limited, _events]
     return "\n\n".join(text for part in parts if (text := "\n".join(part(summary))))
 
 
@@ -56,15 +58,27 @@ def _heading(summary: Summary) -> Iterator[str]:
     length = duration_text((summary.end - summary.start) / SECOND)
     span = f" over {length}, from {time_text(summary.start // SECOND)}"
     yield counted(summary.frames, "frame") + (span if summary.frames else "")
+    if summary.servers:
+        yield f"The rules list no servers. Taken for them, from the traffic: {listed(summary.servers)}"
 
 
 def _seen(summary: Summary) -> list[str]:
     rows: list[list[object]] = []
     for name, count in summary.seen.items():
         rows.append([SEEN[name], count])
+        if name == "ip" and summary.incomplete_fragments:
+            rows.append(["  fragments that never complete", summary.incomplete_fragments])
         if name == "dns_responses":
             rows += [[f"  {category}", count] for category, count in summary.categories.items() if count]
     return columns(["Seen", "Count"], rows)
+
+
+def _protocols(summary: Summary) -> list[str]:
+    rows = [
+        [name, each["frames"], each["frames"] / summary.frames, each["bytes"]]
+        for name, each in list(summary.protocols.items())[:LISTED_PROTOCOLS]
+    ]
+    return columns(["Protocol", "Frames", "Share", "Bytes"], rows)
 
 
 def _verdicts(summary: Summary) -> list[str]:

@@ -35,6 +35,7 @@ def replay(
         outbox = Outbox(outputs, opened, stack) if outputs and any(outputs) else None
         judge.keeps_slips = bool(outputs and (outputs.accepted or outputs.dropped))
         for arrived, ready in traffic.rounds():
+            judge.look_ahead(ready)
             judge.judge_all(select(ready) if select else ready)
             if outbox:
                 outbox.push(arrived)

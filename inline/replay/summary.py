@@ -4,22 +4,39 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from inline.capture.frame import DATAGRAM, DUPLICATE, FRAGMENT, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK
+from inline.capture.frame import (
+    DATAGRAM,
+    DUPLICATE,
+    FRAGMENT,
+    TOO_DEEP,
+    TOO_SHORT,
+    UNKNOWN_LINK,
+    UNKNOWN_TYPE,
+)
 from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
 from inline.engine.events import Episode, Event
 from inline.engine.outcome import OUTCOMES, VERDICTS
+from inline.replay.counts import Counts
 from inline.replay.judge import Judge
 from inline.replay.warnings import warnings_about
 from inline.rules import Rules
+from inline.rules.filters import PROTOCOLS
+from inline.rules.values import IPNetwork
 from inline.units import SECOND
 from inline.wire.packet import CATEGORIES
+
+NOTABLE_SHARE = 0.01
+NOTABLE_PACKETS = 4
 
 
 @dataclass(frozen=True)
 class Summary:
     frames: int
     seen: dict[str, int]
+    protocols: dict[str, dict[str, int]]  # the frames and bytes of each, the commonest first
+    servers: list[IPNetwork]  # that were found, if the rules list none
+    targets: list[IPNetwork]  # those of them at which the traffic converges
     categories: dict[str, int]
     verdicts: dict[str, int]
     sizes: dict[str, int]  # bytes on the wire of the frames with each verdict
@@ -27,6 +44,7 @@ class Summary:
     delayed: int  # dropped SYNs whose handshakes complete in the capture
     duplicates: int
     unreadable: int
+    incomplete_fragments: int
     start: int  # nanoseconds since 1970, on the replay's clock
     end: int
     events: list[Event]
@@ -51,6 +69,8 @@ class Summary:
         return {
             "frames": self.frames,
             "seen": self.seen,
+            "protocols": self.protocols,
+            "servers_found": list(map(str, self.servers)),
             "categories": self.categories,
             "verdicts": self.verdicts,
             "reasons": self.reasons,
@@ -59,6 +79,7 @@ class Summary:
             "delayed": self.delayed,
             "duplicates": self.duplicates,
             "unreadable": self.unreadable,
+            "incomplete_fragments": self.incomplete_fragments,
             "start": self.start / SECOND if self.frames else None,
             "end": self.end / SECOND if self.frames else None,
             "events": [event._asdict() | {"at": event.at / SECOND} for event in self.events],
@@ -80,7 +101,7 @@ def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
         sizes[verdict] += size
         if frames and outcome.reason:
             outcomes[outcome.reason, verdict] = frames
-    unreadable = kinds[UNKNOWN_LINK] + kinds[TOO_DEEP] + kinds[TOO_SHORT]
+    unreadable = kinds[UNKNOWN_LINK] + kinds[UNKNOWN_TYPE] + kinds[TOO_DEEP] + kinds[TOO_SHORT]
     return Summary(
         frames=traffic.captures.frames,
         seen={
@@ -90,6 +111,9 @@ def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
             "tcp": counts.tcp,
             "tcp_syns": counts.syns,
         },
+        protocols=_protocols(counts),
+        servers=judge.finder.servers() if judge.finder else [],
+        targets=judge.finder.targets if judge.finder else [],
         categories=dict(zip(CATEGORIES, counts.categories, strict=True)),
         verdicts=verdicts,
         sizes=sizes,
@@ -97,9 +121,28 @@ def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
         delayed=judge.delayed,
         duplicates=kinds[DUPLICATE],
         unreadable=unreadable + counts.cut_headers + traffic.reassembly.headless,
+        incomplete_fragments=traffic.reassembly.incomplete,
         start=max(judge.first, 0),
         end=judge.now,
         events=judge.events,
-        heaviest=judge.engine.journal.history.heaviest(0),
+        heaviest=[each for each in judge.engine.journal.history.heaviest(0) if _stands_out(each, outcomes)],
         warnings=[*traffic.captures.warnings, *warnings_about(traffic, judge, rules)],
     )
+
+
+def _protocols(counts: Counts) -> dict[str, dict[str, int]]:
+    names = {number: name for name, number in PROTOCOLS.items()}
+    seen = sorted(enumerate(zip(counts.frames, counts.sizes, strict=True)), key=lambda item: -item[1][0])
+    return {
+        names.get(number, str(number)): {"frames": frames, "bytes": size}
+        for number, (frames, size) in seen
+        if frames
+    }
+
+
+def _stands_out(episode: Episode, outcomes: dict[tuple[str, str], int]) -> bool:
+    """Among forged sources the heaviest is only the luckiest, and naming it would blame a stranger."""
+    if episode.rule.startswith("dns.") and episode.limit:
+        return True  # it was limited for its own rate
+    total = sum(frames for (reason, _), frames in outcomes.items() if reason == episode.reason)
+    return episode.packets >= max(NOTABLE_SHARE * total, min(total, NOTABLE_PACKETS))

@@ -1,16 +1,37 @@
 """Everything that makes a replay's verdicts less than the whole truth, said plainly."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from inline.capture.decap import MAX_DEPTH
 from inline.capture.frame import DATAGRAM, DUPLICATE, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK
 from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
+from inline.engine.guards import guards_in
 from inline.replay.judge import MAX_EVENTS, Judge
 from inline.rules import Rules
 from inline.text import counted
 
-LISTED_SERVERS = 4
+LISTED = 4
+TAGS = {
+    0x22F3: "TRILL",
+    0x88E5: "MACsec",
+    0x88E7: "MAC-in-MAC",
+    0x8903: "FabricPath",
+    0x8926: "VN-Tag",
+    0x893F: "E-Tag",
+    0x894F: "NSH",
+}
+
+
+def unsupported(ether_type: int) -> str:
+    name = f" ({TAGS[ether_type]})" if ether_type in TAGS else ""
+    return f"EtherType 0x{ether_type:04x}{name} is not supported"
+
+
+def listed(items: Sequence[object]) -> str:
+    more = f" and {len(items) - LISTED:,} more" if len(items) > LISTED else ""
+    return ", ".join(map(str, items[:LISTED])) + more
 
 
 def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str]:
@@ -28,6 +49,7 @@ def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str
 def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
     causes = [
         (judge.kinds[UNKNOWN_LINK], f"link type {traffic.unknown_link} is not supported"),
+        *((count, unsupported(kind)) for kind, count in Counter(traffic.unknown_types).most_common(LISTED)),
         (judge.kinds[TOO_DEEP], f"nested deeper than the limit of {MAX_DEPTH} headers"),
         (judge.kinds[TOO_SHORT], "the link or IP header is malformed, or cut by the snap length"),
         (judge.counts.cut_headers, "the snap length cut the TCP or UDP header"),
@@ -38,8 +60,8 @@ def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
             yield f"could not read {counted(count, 'frame')}, accepted unjudged: {cause}"
     if count := traffic.reassembly.headless:
         yield (
-            f"could not reassemble {counted(count, 'fragment')}, accepted unjudged:"
-            " the other fragments are missing or overlap"
+            f"could not reassemble {counted(count, 'fragment')}: the other fragments are missing or overlap,"
+            " so only [floods], filters and blocks could judge them"
         )
     if count := traffic.reassembly.partial:
         yield (
@@ -89,12 +111,10 @@ def _one_sided(judge: Judge, rules: Rules) -> Iterator[str]:
 
 
 def _unmatched(judge: Judge, rules: Rules) -> Iterator[str]:
-    if not rules.dns and not rules.tcp:
-        yield "the rules have no [dns] or [tcp] table, so nothing is rate limited"
-    elif not judge.engine.matched():
-        servers = [str(network) for network in rules.gateway.servers]
-        listed = ", ".join(servers[:LISTED_SERVERS] + ["..."] * (len(servers) > LISTED_SERVERS))
-        where = (
-            f"gateway.servers ({listed}) on a listed port" if servers else "a port in dns.ports or tcp.ports"
-        )
-        yield f"no packet matched {where}, so the rules judged nothing"
+    if not guards_in(rules):
+        yield "the rules have no [dns] or [tcp] table and no [floods], so nothing is rate limited"
+    elif judge.kinds[DATAGRAM] and not judge.engine.matched():
+        servers = judge.rules.gateway.servers
+        where = f"gateway.servers ({listed(servers)})" if servers else "a port in dns.ports or tcp.ports"
+        ports = " on a listed port" if servers and not getattr(rules, "floods", None) else ""
+        yield f"no packet matched {where}{ports}, so the rules judged nothing"

@@ -5,6 +5,7 @@ from typing import Any
 
 from inline.columns import columns
 from inline.html.figures import percent
+from inline.replay.warnings import listed
 from inline.rules import Rules
 from inline.rules.tcp import written_ports
 from inline.text import counted, printable
@@ -17,7 +18,6 @@ from inline.units import SECOND, duration_text, time_text
 from inline.wire.address import Address, address_text, prefix_text
 from inline.wire.names import name_text
 
-LISTED = 4
 LISTED_ATTACKS = 20
 LISTED_IN_JSON = 100
 MOST_OF_A_DAY = 12 * 3600
@@ -71,7 +71,7 @@ def _about_servers(tuning: Tuning) -> Iterator[str]:
             " or name yours with --server."
         )
     if found.others:
-        others = _listed([str(network) for network in found.others])
+        others = listed([str(network) for network in found.others])
         yield f"Other hosts answered too, and are not protected: {others}. Add any that are yours."
     for name, ports in (("dns", found.dns_ports), ("tcp", found.tcp_ports)):
         if missing := [str(port) for port in ports if port not in getattr(rules, name).ports]:
@@ -82,7 +82,7 @@ def _attack(attack: Attack, rules: Rules) -> str:
     worst = attack.suspects[0]
     limit = worst.limit
     clients = list(dict.fromkeys(_client(limit, each.who, rules) for each in attack.suspects))
-    who = "from many sources" if worst.is_spread else f"in the name of {_listed(clients)}"
+    who = "from many sources" if worst.is_spread else f"in the name of {listed(clients)}"
     subject = _subject(limit, worst.subject)
     return (
         f"{limit.attack} {who}, for {duration_text(attack.last - attack.first + 1)}"
@@ -228,11 +228,6 @@ def _subject(limit: Limit, subject: bytes) -> str:
     if not subject:
         return ""
     return f"port {int.from_bytes(subject)}" if limit.table == "tcp" else printable(name_text(subject), 80)
-
-
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - LISTED:,} more" if len(items) > LISTED else ""
-    return ", ".join(items[:LISTED]) + more
 
 
 def _length(tuning: Tuning) -> str:
