@@ -16,7 +16,10 @@ from inline.rules.load import MAX_MIB, parse_rules
 from inline.text import read_text
 
 LONGEST_REPLAY = 3600
-DEMO_KINDS = (Kind.REFLECTION, Kind.RANDOM_SUBDOMAIN, Kind.WILDCARD, Kind.ERROR, Kind.SYN, Kind.SYN_ACK)
+DEMO_KINDS = (
+    *(Kind.REFLECTION, Kind.RANDOM_SUBDOMAIN, Kind.SYN),
+    *(Kind.NTP_REFLECTION, Kind.SYN_ACK_REFLECTION, Kind.FORGED_SYN, Kind.ICMP, Kind.UDP_CARPET),
+)
 
 app = typer.Typer(help="Make test traffic, and send it through sealed namespaces.", no_args_is_help=True)
 
@@ -116,7 +119,7 @@ def replay(
 
 @app.command()
 def demo(
-    kinds: Annotated[list[Kind] | None, typer.Argument(metavar="[ATTACK]...", help="Default: six.")] = None,
+    kinds: Annotated[list[Kind] | None, typer.Argument(metavar="[ATTACK]...", help="Default: eight.")] = None,
     rules: RulesOption = None,
     seconds: Annotated[int, typer.Option(min=1, max=60, help="How long each attack lasts.")] = 3,
     as_json: JsonOption = False,

@@ -1,12 +1,14 @@
 """Each attack, played through a real queue with Inline off and then on, with honest clients beside it."""
 
+import heapq
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import tomli
@@ -16,17 +18,21 @@ from inline.columns import columns
 from inline.engine.outcome import ACCEPT
 from inline.lab import plan
 from inline.lab.gateway import Inline
-from inline.lab.link import parts
+from inline.lab.link import Flood, addresses, parts
 from inline.lab.network import Lab
 from inline.lab.player import BYSTANDERS, Playback, play, silent_lab
 from inline.lab.script import Script
 from inline.lab.traffic.floods import WEB_PORT
-from inline.lab.traffic.generate import generate
-from inline.lab.traffic.kinds import Kind
+from inline.lab.traffic.generate import flood_packets, generate
+from inline.lab.traffic.kinds import FLOOD_KINDS, Kind
 from inline.wire.packet import UDP
 
 TCP_ATTACKS = (Kind.SYN, Kind.SYN_ACK)
 LOOKUPS_PER_SECOND = 100
+FLOOD_RATE = 30_000
+DISTINCT_SECONDS = 6  # a longer flood repeats itself
+BESIDE_FLOODS = {Kind.GAME: 200, Kind.NTP: 10, Kind.UPSTREAM: 50}
+FORGED = tuple(map(ip_network, plan.SILENT))
 VISITORS = 20
 VISITOR_PATIENCE = 10
 
@@ -50,30 +56,49 @@ class Comparison(NamedTuple):
 
 
 def compare(kind: Kind, rules_text: str, seconds: float) -> Comparison:
-    script, forged = _script(kind, rules_text, seconds)
+    rules = tomli.loads(rules_text)
+    rules.setdefault("gateway", {})["servers"] = list(plan.SERVERS)
+    script, forged = Script(tomlkit.dumps(rules)), set()
+    for frame, (at, packet) in enumerate(_recorded(kind, seconds), 1):
+        script.add(frame, at, packet)
+        if any(ip_address(end) in network for end in addresses(packet) for network in FORGED):
+            forged.add(frame)
     results = []
     for protected in (False, True):
         with silent_lab(script, protected=protected) as (lab, inline):
-            if kind in TCP_ATTACKS:
+            if kind in FLOOD_KINDS:
+                results.append(_under_flood(lab, inline, script, kind, seconds))
+            elif kind in TCP_ATTACKS:
                 results.append(_with_visitors(lab, inline, script, forged, seconds))
             else:
                 results.append(_count(script, forged, play(lab, inline, script.packets)))
     return Comparison(kind, *results)
 
 
-def _script(kind: Kind, rules_text: str, seconds: float) -> tuple[Script, set[int]]:
-    """The attack with ordinary lookups mixed in, and the frames that are the attack's."""
-    rules = tomli.loads(rules_text)
-    rules.setdefault("gateway", {})["servers"] = list(plan.SERVERS)
-    script = Script(tomlkit.dumps(rules))
-    attack = set(generate(kind, seconds=seconds))
-    mixed = generate(kind, seconds=seconds, mix=0 if kind in TCP_ATTACKS else LOOKUPS_PER_SECOND)
-    forged = set()
-    for frame, timed in enumerate(mixed, 1):
-        script.add(frame, *timed)
-        if timed in attack:
-            forged.add(frame)
-    return script, forged
+def _recorded(kind: Kind, seconds: float) -> Iterator[tuple[int, bytes]]:
+    """An attack through the server with lookups mixed in, or the honest traffic that goes beside a flood."""
+    if kind in FLOOD_KINDS:
+        return heapq.merge(
+            *(
+                generate(each, rate=rate, seconds=seconds, versions=(4,))
+                for each, rate in BESIDE_FLOODS.items()
+            )
+        )
+    return generate(kind, seconds=seconds, mix=0 if kind in TCP_ATTACKS else LOOKUPS_PER_SECOND)
+
+
+def _under_flood(lab: Lab, inline: Inline | None, script: Script, kind: Kind, seconds: float) -> Result:
+    """The flood is too fast to follow packet by packet, so a rule at the server counts it."""
+    packets = list(flood_packets(kind, round(FLOOD_RATE * min(seconds, DISTINCT_SECONDS))))
+    lab.server.run(f"iptables -w -t raw -I PREROUTING -s {plan.SILENT.v4}")
+    with Flood(lab.client, packets, rate=FLOOD_RATE, seconds=seconds) as flood:
+        verdicts = play(lab, inline, script.packets).verdicts
+        sent = list(islice(cycle(packets), flood.wait()))
+    arrived, size = map(int, lab.server.run("iptables -w -t raw -nvxL PREROUTING 1").stdout.split()[:2])
+    honest = [
+        verdict for packet, verdict in zip(script.packets, verdicts, strict=True) if not packet.from_server
+    ]
+    return Result(len(sent), sum(map(len, sent)), arrived, size, len(honest), honest.count(ACCEPT))
 
 
 def _count(script: Script, forged: set[int], playback: Playback) -> Result:
@@ -134,8 +159,8 @@ def render(comparisons: list[Comparison]) -> Iterator[str]:
         for kind, off, on in comparisons
         for name, state, result in ((kind.value, "off", off), ("", "on", on))
     ]
-    yield from columns((*headings, "Clients served"), rows)
+    yield from columns((*headings, "Honest served"), rows)
     yield ""
-    yield "The victim is whoever holds the addresses that the attacker forged."
+    yield "A flood's victim is the server. An attack through the server hits the addresses that it forges."
     yield "Response limits spare the victim. To keep DNS floods from the server too, set"
     yield "dns.requests_per_second or dns.nxdomain_surge_per_second."

@@ -15,7 +15,6 @@ from typing import Self
 from inline.errors import InlineError
 from inline.lab import plan
 from inline.lab.host import Host
-from inline.lab.stamp import addresses as addresses
 
 ETH_P_ALL, ETH_P_IP, ETH_P_IPV6 = 0x0003, 0x0800, 0x86DD
 SOL_PACKET, PACKET_STATISTICS, PACKET_IGNORE_OUTGOING = 263, 6, 23
@@ -31,6 +30,11 @@ _HELD = [
     (int(network.network_address), int(network.broadcast_address))
     for network in map(ip_network, (*plan.CLIENT_RANGES, *plan.SERVER_RANGES))
 ]
+
+
+def addresses(packet: bytes) -> tuple[bytes, bytes]:
+    """The source and the destination."""
+    return (packet[12:16], packet[16:20]) if packet[0] >> 4 == 4 else (packet[8:24], packet[24:40])
 
 
 def parts(packet: bytes) -> tuple[int, frozenset[bytes], bytes]:

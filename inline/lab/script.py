@@ -1,7 +1,7 @@
 """A capture made fit to send: the packets that cross a gateway, each with the lab's addresses."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 import tomli
 import tomlkit
 
+from inline.capture.fragments import piece_of
 from inline.capture.frame import DATAGRAM, Frame
 from inline.capture.merge import Captures
 from inline.capture.pipeline import Traffic
 from inline.engine.address_set import AddressSet
+from inline.engine.guards import GUARDS
 from inline.errors import BadInputError
 from inline.lab import plan
 from inline.lab.link import addresses
 from inline.lab.mapping import AddressMap
-from inline.lab.stamp import datagram
+from inline.lab.rewrite import rewritten, rewritten_fragment
+from inline.replay.servers import ServerFinder, choose_layer
 from inline.rules import parse_rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
+from inline.rules.values import parse_network
 from inline.units import SECOND
 from inline.wire.address import address_of
 from inline.wire.fast import FastReader
@@ -29,9 +33,10 @@ from inline.wire.packet import ACK, SYN, TCP, UDP, Packet
 MAX_FRAMES = 1_000_000
 MAX_MIB = 512
 MTU = 65_535
+MAX_FILTER_COPIES = 16
 
-# Other protocols stay behind because they can quote the original addresses, as ICMP does.
-NOT_TCP_OR_UDP = "not TCP or UDP, or a duplicate"
+NOT_IP = "not IP, or a duplicate"
+UNSAFE = "malformed, or ICMP that could hold an original address"
 NOT_CROSSING = "not to or from a server"
 TOO_LARGE = "too large for a link"
 
@@ -61,7 +66,7 @@ class Script:
     def read(self, paths: Sequence[Path], seconds: int) -> None:
         captures = Captures(paths)
         try:
-            for frame in (frame for _, ready in Traffic(captures).rounds() for frame in ready):
+            for frame in self._frames_of(captures):
                 if limit := self._limit_reached(frame, seconds):
                     self.warnings.append(f"only the first {self.frames:,} frames are replayed: {limit}")
                     break
@@ -82,12 +87,13 @@ class Script:
     def require_packets(self) -> None:
         if not self.packets:
             where = "gateway.servers" if self._servers.ranges else "a port that the rules list"
-            raise BadInputError(f"none of the {self.frames:,} frames is TCP or UDP to or from {where}")
+            raise BadInputError(f"none of the {self.frames:,} frames is to or from {where}")
 
     def lab_rules(self) -> str:
         """The rules for packets, in the lab's addresses. Nothing is kept that names a file or a broker."""
         given = tomli.loads(self._rules_text)
-        kept: dict[str, Any] = {name: given[name] for name in ("dns", "tcp", "gateway") if name in given}
+        kept: dict[str, Any] = {name: given[name] for name in (*GUARDS, "gateway") if name in given}
+        kept["filter"] = [copy for table in given.get("filter", ()) for copy in self._mapped_filter(table)]
         kept.setdefault("gateway", {})["servers"] = list(plan.SERVER_RANGES)
         decisions = self._rules.decisions
         kept["decisions"] = {
@@ -96,6 +102,27 @@ class Script:
             "block": self._mapped_members(AddressSet(decisions.block)),
         }
         return tomlkit.dumps({"report_only": self._rules.report_only, "evidence": {"packets": 0}, **kept})
+
+    def _mapped_filter(self, table: dict[str, Any]) -> list[dict[str, Any]]:
+        """The members of a network are scattered in the lab, so each needs a copy of the filter."""
+        copies = [table]
+        for end in table.keys() & {"to", "from"}:
+            network = parse_network(table[end])
+            members = self._mapped_members(AddressSet([network])) if network.prefixlen else [table[end]]
+            copies = [copy | {end: member} for copy in copies for member in members[: MAX_FILTER_COPIES + 1]]
+        if len(copies) > MAX_FILTER_COPIES:
+            raise BadInputError(
+                f"a [[filter]] covers more of the capture's addresses than the lab's limit of"
+                f" {MAX_FILTER_COPIES}; take its `to` or `from` out"
+            )
+        return copies
+
+    def _frames_of(self, captures: Captures) -> Iterator[Frame]:
+        finder = None if self._servers.ranges else ServerFinder(self._rules)
+        for _, ready in Traffic(captures).rounds():
+            if finder and finder.look(ready):
+                self._servers = AddressSet(finder.servers())
+            yield from ready
 
     def _mapped_members(self, listed: AddressSet) -> list[str]:
         return [
@@ -112,12 +139,13 @@ class Script:
         return ""
 
     def _add_frame(self, frame: Frame) -> None:
-        if frame.kind == DATAGRAM:
+        if frame.kind == DATAGRAM or frame.is_stray_fragment():
+            choose_layer(frame, self._servers, self._reader, self._packet)
             self.add(frame.number, frame.now, frame.ip())
             return
         self.frames += 1
         if frame.leader is None:
-            self.left_out[NOT_TCP_OR_UDP] += 1
+            self.left_out[NOT_IP] += 1
         else:
             self.leaders[frame.number] = frame.leader.number
 
@@ -125,19 +153,21 @@ class Script:
         self.frames += 1
         packet = self._packet
         self._reader.read(packet, data, 0, len(data))
-        if packet.protocol not in (TCP, UDP):
-            self.left_out[NOT_TCP_OR_UDP] += 1
+        if not packet.version:
+            self.left_out[NOT_IP] += 1
         elif (from_server := self._is_from_server(packet)) is None:
             self.left_out[NOT_CROSSING] += 1
         elif packet.size > MTU:
             self.left_out[TOO_LARGE] += 1
-        else:
-            self.packets.append(Scheduled(frame, time, from_server, self._rewritten(packet, from_server)))
+        elif mapped := self._rewritten(packet, from_server):
+            self.packets.append(Scheduled(frame, time, from_server, mapped))
             self._bytes += packet.size
+        else:
+            self.left_out[UNSAFE] += 1
 
     def _is_from_server(self, packet: Packet) -> bool | None:
         """None if neither end is a server."""
-        ports = self._ports[packet.protocol]
+        ports = self._ports.get(packet.protocol, ())
         source, destination = packet.source_port in ports, packet.destination_port in ports
         if self._servers.ranges:
             inside = [self._servers.holds(end, packet.version) for end in (packet.source, packet.destination)]
@@ -147,20 +177,21 @@ class Script:
             return source
         if not source:
             return None
+        known = [address in self.map.servers for address in addresses(packet.data)]
+        if known[0] != known[1]:
+            return known[0]
         if packet.protocol == TCP:
             return packet.flags & (SYN | ACK) == SYN | ACK
         self._reader.read_dns(packet)
         return packet.dns.is_response
 
     def _rewritten(self, packet: Packet, from_server: bool) -> bytes:
+        near, far = (self.map.server, self.map.client) if from_server else (self.map.client, self.map.server)
         source, destination = addresses(packet.data)
-        if from_server:
-            ends = self.map.server(source), self.map.client(destination)
-        else:
-            ends = self.map.client(source), self.map.server(destination)
-        segment = bytearray(packet.data[packet.transport_at : packet.size])
-        if missing := packet.size - packet.transport_at - len(segment):
-            segment += bytes(missing)
-            self._padded += packet.protocol == UDP  # No verdict depends on TCP's payload.
+        ends = near(source), far(destination)
+        if piece := piece_of(packet.data, 0, len(packet.data)):
+            return rewritten_fragment(piece, ends)
+        # Only a DNS verdict depends on a payload.
+        self._padded += packet.protocol == UDP and len(packet.data) < packet.size
         # The tag tells a flood's identical packets apart when they arrive.
-        return datagram(*ends, packet.protocol, segment, tag=len(self.packets) % 0xFFFF + 1)
+        return rewritten(packet, ends, near, tag=len(self.packets) % 0xFFFF + 1)

@@ -19,6 +19,7 @@ from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 
 from inline.lab import plan
+from inline.lab.link import addresses
 
 # An address is text, or packed when speed matters.
 Address = str | bytes
@@ -106,11 +107,6 @@ def fragment(
         )
     header = struct.pack("!BxHI", protocol, offset | more, identification)
     return _with_header(source + destination, IPPROTO_FRAGMENT, header + piece, 0)
-
-
-def addresses(packet: bytes) -> tuple[bytes, bytes]:
-    """The source and the destination."""
-    return (packet[12:16], packet[16:20]) if packet[0] >> 4 == 4 else (packet[8:24], packet[24:40])
 
 
 def checksum(data: bytes | bytearray) -> int:

@@ -6,15 +6,16 @@ from random import Random
 
 import pytest
 from scapy.layers.inet import ICMP, IP, UDP, IPOption_LSRR
+from scapy.layers.l2 import GRE
 
 from inline.errors import BadInputError
 from inline.lab import plan
-from inline.lab.link import addresses, require_lab_addresses
+from inline.lab.link import addresses, quoted, require_lab_addresses
 from inline.lab.mapping import AddressMap
-from inline.lab.script import NOT_CROSSING, NOT_TCP_OR_UDP, Script
+from inline.lab.script import NOT_CROSSING, NOT_IP, UNSAFE, Script
 from inline.lab.stamp import packed, tcp, udp
 from inline.lab.traffic import messages
-from inline.lab.traffic.generate import write_capture
+from inline.lab.traffic.generate import flood_packets, write_capture
 from inline.replay.run import replay
 from inline.rules import parse_rules
 from pcaps import CASES
@@ -84,13 +85,44 @@ def test_without_servers_the_end_on_a_listed_port_is_the_server():
 
 
 def test_nothing_that_could_hold_an_original_address_is_sent():
-    query = IP(src=CLIENT[0], dst=SERVER[0], options=[IPOption_LSRR(routers=[SERVER[0]])]) / UDP() / QUERY
-    unreachable = IP(src=SERVER[0], dst=CLIENT[0]) / ICMP(type=3) / query
-    script = script_of('gateway.servers = ["10.0.0.0/8"]', bytes(query), bytes(unreachable), b"\x45\0")
-    [packet] = script.packets
-    assert packet.data[28:] == QUERY
-    assert packed(SERVER[0]) not in packet.data
-    assert script.left_out == {NOT_TCP_OR_UDP: 2}
+    ours, theirs = IP(src=SERVER[0], dst=CLIENT[0]), IP(src=CLIENT[0], dst=SERVER[0])
+    secret = packed(SERVER[0]) + packed(CLIENT[0])
+    routed = IP(src=CLIENT[0], dst=SERVER[0], options=[IPOption_LSRR(routers=[SERVER[0]])]) / UDP() / QUERY
+    sent = [
+        routed,
+        ours / ICMP(type=3) / theirs / UDP(sport=4000) / secret,
+        theirs / ICMP(type=8) / secret,
+        theirs / GRE() / ours / UDP(),
+        IP(src=CLIENT[0], dst=SERVER[0], proto=17, frag=100) / secret,
+    ]
+    left_out = [ours / ICMP(type=3) / routed, ours / ICMP(type=5, gw=SERVER[0]) / theirs / UDP(), b"\x45\0"]
+    script = script_of('gateway.servers = ["10.0.0.0/8"]', *map(bytes, sent + left_out))
+    query, error, *others = (packet.data for packet in script.packets)
+    assert query[28:] == QUERY
+    assert addresses(quoted(error)) == addresses(query) and quoted(error)[20:22] == (4000).to_bytes(2)
+    assert list(map(len, others)) == list(map(len, sent[2:]))
+    assert not any(secret[at : at + 4] in packet.data for packet in script.packets for at in (0, 4))
+    assert script.left_out == {UNSAFE: 2, NOT_IP: 1}
+
+
+@pytest.mark.parametrize("kind", ["snmp-reflection", "fragments", "ip-protocol"])
+def test_a_flood_from_anywhere_is_sent_whole_to_the_victim_that_it_shows(tmp_path, kind):
+    strangers, victim = plan.Pair("32.0.0.0/3", "2400::/8"), plan.Pair("10.0.0.9", "fd00::9")
+    flood = flood_packets(kind, 200, versions=(4, 6), target=victim, sources=strangers)
+    write_capture(tmp_path / "flood.pcap", enumerate(flood))
+    script = Script("")
+    script.read([tmp_path / "flood.pcap"], seconds=5)
+    assert Counter(addresses(each.data)[1] for each in script.packets) == dict.fromkeys(
+        map(packed, plan.SERVER), 100
+    )
+    for packet in script.packets:
+        require_lab_addresses(packet.data)
+
+
+def test_a_filter_follows_the_addresses_that_it_covers():
+    rules = 'filter = [{ to = "10.0.0.0/8", protocol = "udp" }, { from = "9.9.9.9", protocol = "udp" }]'
+    [kept] = parse_rules(script_of(rules, udp(CLIENT, SERVER, QUERY)).lab_rules()).filter
+    assert kept.to == ip_network(plan.SERVER.v4)
 
 
 def test_the_labs_rules_keep_the_limits_map_the_lists_and_leave_the_rest():
