@@ -5,7 +5,7 @@ holds a `Parent`, and a socket pair carries frames between them. Commands go dow
 are typed values that carry whole `Rules`. Everything that comes up is JSON of a bounded size: a child
 reads hostile bytes with few privileges, and must not be able to make the supervisor run code.
 
-A child sends a beat several times a second, with whatever it has to tell. One that falls silent is killed,
+A child sends a beat at least twice a second, with whatever it has to tell. One that falls silent is killed,
 which frees its queue or its ports, and `keep_running` starts another.
 """
 
@@ -35,7 +35,7 @@ NO_TICKET = 0  # of a command that wants no answer, and of a beat
 READ_BYTES = 1 << 16
 MAX_OFFERED_COMMANDS = 256
 MAX_UNSENT_COMMANDS = 50_000
-CHECK_SECONDS = 0.1
+CHECK_SECONDS = 0.5
 START_SECONDS = 60  # for the first command, while the child does its imports and is not yet watched
 # A child that keeps failing is restarted ever more slowly, until one has lasted this long.
 SETTLED_SECONDS = 5
@@ -157,6 +157,11 @@ class Child(Generic[BeatT]):
         finally:
             del self._questions[ticket]
 
+    def share(self, descriptors: list[int]) -> None:
+        """Give it copies of these. It must be in `wait_for_descriptors`, with no command on its way."""
+        with contextlib.suppress(OSError), self._writer.get_extra_info("socket").dup() as ours:
+            socket.send_fds(ours, [b"\0"], descriptors)
+
     async def feed(self, chunk: bytes) -> None:
         """Write to its standard input, and wait while it is behind."""
         assert self._process.stdin is not None
@@ -169,7 +174,7 @@ class Child(Generic[BeatT]):
         # Counted in checks, not by the clock, so that a pause of the supervisor is not blamed on the child.
         self._silent_checks = 0
         while not self.is_gone:
-            if self._silent_checks * CHECK_SECONDS >= self._role.hung_seconds:
+            if self._silent_checks * CHECK_SECONDS > self._role.hung_seconds:
                 self._fault = f"was silent for {self._role.hung_seconds:g} s, and has been killed"
                 return
             await asyncio.wait([self._receiving], timeout=CHECK_SECONDS)
@@ -302,7 +307,7 @@ class Parent:
         return self._socket.fileno()
 
     def wait_for_command(self) -> tuple[int, Any]:
-        """The first command, with its ticket. This is the only method that blocks."""
+        """The next command, with its ticket. Only the methods that say `wait` block."""
 
         def exactly(size: int) -> bytes:
             if len(received := self._socket.recv(size, socket.MSG_WAITALL)) < size:
@@ -311,6 +316,9 @@ class Parent:
 
         _, ticket, size = HEADER.unpack(exactly(HEADER.size))
         return ticket, pickle.loads(exactly(size))
+
+    def wait_for_descriptors(self, most: int) -> list[int]:
+        return socket.recv_fds(self._socket, 1, most)[1]
 
     def receive(self) -> Iterator[tuple[int, Any]]:
         """The commands that have arrived whole, with their tickets."""

@@ -80,7 +80,7 @@ def test_time_that_the_supervisor_spends_on_a_beat_is_not_the_childs_silence():
         child.on_beat = slow_disk
         await busy.wait()
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(child.watch(), 0.5)
+            await asyncio.wait_for(child.watch(), 0.8)
 
     assert run(scene, hung_seconds=0.1)[1] == "was ended by signal 9"
 

@@ -21,9 +21,10 @@ from inline.daemon.worker_messages import (
     ReceivePeerUpdates,
     SetTracking,
     Start,
+    TakeOver,
     WorkerProcess,
 )
-from inline.daemon.worker_slot import WorkerSlot
+from inline.daemon.worker_slot import WorkerSlot, open_queue
 from inline.errors import InlineError
 from inline.kernel.firewall.install import queue_numbers
 from inline.kernel.nfqueue.counters import queue_counters
@@ -31,6 +32,8 @@ from inline.metrics import MetricSample
 from inline.rules import Rules
 
 ANSWER_SECONDS = 0.5
+# Packets wait this long for a lost worker's successor. After that, new ones follow `fail_open`.
+HANDOVER_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +54,7 @@ class WorkerPool:
         self.saved = SavedState(rules.gateway.state_dir.absolute())
         self._metrics = WorkerMetrics()
         self._keepers: dict[WorkerSlot, asyncio.Task[None]] = {}
+        self._handovers: dict[WorkerSlot, asyncio.TimerHandle] = {}
         self._spare: WorkerProcess | None = None
         self._dns_is_tracked = True
 
@@ -75,19 +79,12 @@ class WorkerPool:
         needed = {queue for queues in queue_numbers(rules).values() for queue in queues}
         await self.stop_slots([slot for slot in self.slots if slot.queue not in needed])
         self._rules = rules
-
-        async def hand_over(slot: WorkerSlot) -> None:
-            # One that does not answer is replaced, and its successor starts with these rules.
-            with contextlib.suppress(ChildGoneError):
-                if slot.process:
-                    await slot.process.ask(Apply(slot.share_of(rules)), WORKER.hung_seconds)
-
-        await asyncio.gather(*map(hand_over, self.slots))
+        await asyncio.gather(*map(self._send_rules, self.slots))
 
     def set_tracking(self, dns_is_tracked: bool) -> None:
         self._dns_is_tracked = dns_is_tracked
         for slot in self.slots:
-            if slot.process and slot.is_up:
+            if slot.process:
                 slot.process.send(SetTracking(dns_is_tracked))
 
     async def stop_slots(self, slots: list[WorkerSlot]) -> None:
@@ -119,14 +116,16 @@ class WorkerPool:
             with contextlib.suppress(ChildGoneError):
                 answers[slot] = await process.ask(command, within)
 
-        await asyncio.gather(*(ask(slot, slot.process) for slot in self.slots if slot.process and slot.is_up))
+        await asyncio.gather(*(ask(slot, slot.process) for slot in self.slots if slot.process))
         return answers
 
     async def poll(self, *, with_metrics: bool) -> dict[WorkerSlot, int]:
         """How many packets each queue has taken in, for each one whose figure is certain just now."""
-        taken = {slot: slot.taken(0) for slot in self.slots if slot.process is None}
+        vacant = [slot for slot in self.slots if slot.process is None]
+        counters = queue_counters() if vacant else {}
+        taken = {slot: slot.taken(counters[slot.queue].waiting) for slot in vacant if slot.queue in counters}
         for slot, report in (await self.ask_all(GetCounts(with_metrics))).items():
-            if slot.is_up:
+            if slot.process:
                 taken[slot] = slot.taken(report["received"] + report["waiting"])
                 slot.received = max(slot.received, report["received"])
                 if with_metrics:
@@ -141,18 +140,36 @@ class WorkerPool:
             samples += slot.metrics(self._rules)
         return samples
 
+    async def _send_rules(self, slot: WorkerSlot) -> None:
+        if slot.binding:
+            slot.binding.set_fail_open(self._rules.gateway.fail_open)
+        # One that does not answer is replaced, and its successor starts with these rules.
+        with contextlib.suppress(ChildGoneError):
+            if slot.process:
+                await slot.process.ask(Apply(slot.share_of(self._rules)), WORKER.hung_seconds)
+
     async def _fill(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
         spare, self._spare = self._spare, None
-        process = slot.process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
-        process.on_beat = functools.partial(self._receive_beat, slot, process)
+        process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
+        process.on_beat = functools.partial(self._receive_beat, slot)
         process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
         saved = self.saved.entries(slot.kind, time.monotonic())
         start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
         try:
             await process.ask(start, START_SECONDS)
-        except ChildGoneError as error:
-            raise InlineError(f"worker {slot.name} did not start: {error}") from None
-        slot.is_up = True
+            # As late as can be, because a bound queue holds packets until a worker reads it.
+            slot.binding = slot.binding or open_queue(slot.kind, slot.queue, rules.gateway, None)
+            process.share([slot.binding.fileno()])
+            await process.ask(TakeOver(), START_SECONDS)
+        except BaseException as error:
+            await process.reap()
+            if isinstance(error, ChildGoneError):
+                raise InlineError(f"worker {slot.name} did not start: {error}") from None
+            raise
+        if handover := self._handovers.pop(slot, None):
+            handover.cancel()
+        slot.set_length(rules.gateway.queue_length)
+        slot.process = process
         self.set_tracking(self._dns_is_tracked)
         return process
 
@@ -162,34 +179,37 @@ class WorkerPool:
         await keep_running(slot.process, reap, replace)
 
     async def _replace(self, slot: WorkerSlot) -> WorkerProcess:
+        rules = self._rules
         try:
-            process = await self._fill(slot, self._rules)
+            process = await self._fill(slot, rules)
         except InlineError as error:
-            await self._release(slot)
             raise InlineError(f"worker {slot.name} could not be replaced: {error}") from None
+        if rules is not self._rules:  # a reload came while it was starting
+            await self._send_rules(slot)
         log.info("worker %s is judging again", slot.name)
         return process
 
     async def _reap(self, slot: WorkerSlot, process: WorkerProcess) -> None:
         slot.restarts["crashed" if process.is_gone else "hung"] += 1
-        slot.read_kernel(queue_counters().get(slot.queue))
+        self._handovers[slot] = asyncio.get_running_loop().call_later(HANDOVER_SECONDS, slot.set_length, 0)
+        process.on_beat = None
         self._vacate(slot)
         ending = await asyncio.shield(process.reap())
         log.error("worker %s (process %d) %s; starting another", slot.name, process.pid, ending)
 
     async def _release(self, slot: WorkerSlot) -> None:
-        if process := slot.process:
-            await (process.stop() if slot.is_up else process.reap())
+        self._handovers.pop(slot, None)
+        if slot.process:
+            await slot.process.stop()
         self._vacate(slot)
+        slot.close()
 
     def _vacate(self, slot: WorkerSlot) -> None:
         slot.vacate()
         self._metrics.retire(slot.name)
         self._on_loss(slot)
 
-    async def _receive_beat(self, slot: WorkerSlot, process: WorkerProcess, beat: Beat) -> None:
-        if slot.process is not process:
-            return
+    async def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
         slot.received = beat.received
         self.saved.save(slot.kind, beat.saved, time.monotonic())
         if beat.peer_updates:

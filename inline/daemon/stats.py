@@ -118,7 +118,7 @@ class Shortfall:
 
 
 class Odometer:
-    """Follows a 32-bit kernel counter, which wraps, and restarts whenever the queue is bound."""
+    """Follows a 32-bit kernel counter, which wraps."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -127,6 +127,3 @@ class Odometer:
     def read(self, value: int) -> None:
         self.total += (value - self._last) % WRAP
         self._last = value
-
-    def restart(self) -> None:
-        self._last = 0

@@ -1,7 +1,8 @@
 """A worker process: one queue, one engine, and a loop that waits for nothing but packets.
 
 The supervisor runs this module with one end of a socket pair. The process does its slow imports,
-then idles as a spare until the `Start` command says which queue it is for.
+then idles as a spare until the `Start` command says which queue it is for. It builds its engine, and only
+then is given the queue, so that packets never wait for that.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import time
 from typing import Any
 
 from inline.child import Parent
+from inline.daemon.overload import SHORT_QUEUE, Overload
 from inline.daemon.packet_sampler import Sampler
 from inline.daemon.stats import Turns
 from inline.daemon.worker_messages import (
@@ -29,40 +31,35 @@ from inline.daemon.worker_messages import (
     SetTracking,
     Start,
 )
+from inline.daemon.worker_slot import open_queue
 from inline.engine.engine import Engine
 from inline.engine.events import Saved
-from inline.engine.guards import GUARDS
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nfqueue.counters import queue_counters
-from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
-from inline.wire.packet import UDP
 
 TICK_NS = SECOND // 10
+# With no packet for a while, it wakes less often, so that an idle gateway costs next to nothing.
+IDLE_AFTER_NS = 2 * SECOND
+IDLE_TICK_NS = SECOND // 2
 LAST_DRAIN_NS = SECOND // 2
 
 
 class Worker:
-    def __init__(self, parent: Parent, start: Start) -> None:
-        rules, gateway = start.rules, start.rules.gateway
+    def __init__(self, parent: Parent, start: Start, engine: Engine, descriptors: list[int]) -> None:
         self._parent = parent
         self._number = start.queue
-        self._engine = Engine(rules, seed=start.seed, parser=start.parser, workers=gateway.workers, live=True)
-        self._restore(start)
-        # Left to the collector, everything imported so far would be walked in one long pause.
-        gc.freeze()
-        # Last, because a bound queue holds packets until the loop runs.
-        self._queue = Queue(
-            start.queue,
-            gateway.queue_length,
-            gateway.fail_open,
-            whole_datagrams=GUARDS[start.kind].protocol == UDP,
-        )
+        self._gateway = start.rules.gateway
+        self._engine = engine
+        self._queue = open_queue(start.kind, start.queue, self._gateway, *descriptors)
         self._sampler = Sampler(self._queue)
         self._turns = Turns(time.thread_time_ns())
+        self._overload = Overload()
+        self._is_overloaded = False
+        self._active_at = time.monotonic_ns()
         self._stopping = False
 
     def run(self) -> None:
@@ -75,16 +72,6 @@ class Worker:
         finally:
             self._queue.close()
 
-    def _restore(self, start: Start) -> None:
-        """A bad entry must not stop this worker, for it would stop every successor too."""
-        guard, now = self._engine.guards[start.kind], time.monotonic_ns()
-        try:
-            for entry in start.saved:
-                guard.restore(Saved(*entry), now)
-        except Exception as error:
-            print(f"the saved state could not all be restored: {error!r}", file=sys.stderr)
-        start.saved.clear()
-
     def _stop_soon(self, *_: object) -> None:
         self._stopping = True
 
@@ -93,22 +80,41 @@ class Worker:
         poll = select.poll()
         poll.register(queue, select.POLLIN)
         poll.register(parent, select.POLLIN)
-        next_tick = wait_ms = 0
+        ticked_at = time.monotonic_ns()
+        wait_ms = waited = 0
         while not self._stopping:
-            for descriptor, _ in poll.poll(wait_ms):
+            asleep_at = time.monotonic_ns()
+            ready = poll.poll(wait_ms)
+            waited += time.monotonic_ns() - asleep_at
+            for descriptor, _ in ready:
                 if descriptor == parent.fileno():
                     for ticket, command in parent.receive():
                         self._apply(ticket, command)
                 else:
                     queue.drain(engine)
+                    self._active_at = time.monotonic_ns()
             now = time.monotonic_ns()
-            if ticked := now >= next_tick:
-                next_tick = now + TICK_NS
-                engine.tick(now)
-                self._sampler.collect(now)
+            interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS
+            if ticked := now - ticked_at >= interval:
+                self._tick(now - ticked_at, waited, now)
+                ticked_at, waited = now, 0
             is_behind = self._send(ticked or engine.journal.is_urgent())
-            wait_ms = 5 if is_behind else (next_tick - now) // MILLISECOND + 1
+            wait_ms = 5 if is_behind else (ticked_at + interval - now) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
+
+    def _tick(self, elapsed: int, waited: int, now: int) -> None:
+        self._engine.tick(now)
+        self._sampler.collect(now)
+        queue, gateway = self._queue, self._gateway
+        is_overloaded = self._overload.holds(
+            elapsed, waited, queue.has_local_packets and gateway.fail_open, now
+        )
+        queue.has_local_packets = False
+        if is_overloaded != self._is_overloaded:
+            self._is_overloaded = is_overloaded
+            queue.set_length(
+                min(SHORT_QUEUE, gateway.queue_length) if is_overloaded else gateway.queue_length
+            )
 
     def _send(self, beat_is_due: bool) -> bool:
         """Whether more is waiting to be sent. While nobody reads, it waits in the capped journal."""
@@ -136,7 +142,7 @@ class Worker:
         match command:
             case Apply(rules):
                 engine.apply(rules)
-                self._queue.set_fail_open(rules.gateway.fail_open)
+                self._gateway = rules.gateway
             case SetTracking(dns_is_tracked):
                 self._queue.dns_is_tracked = dns_is_tracked
             case ReceivePeerUpdates(updates):
@@ -152,6 +158,7 @@ class Worker:
             case GetEpisodes(address):
                 answer = engine.journal.history.about(engine.context.nat64.client(address_of(address)))
             case GetPackets(wanted, deadline):
+                self._active_at = now
                 self._sampler.request(ticket, wanted, deadline, now)
                 return  # answered once the packets have come
         self._parent.answer(ticket, answer)
@@ -166,10 +173,29 @@ class Worker:
         }
 
 
+def _build_engine(start: Start) -> Engine:
+    rules = start.rules
+    engine = Engine(rules, seed=start.seed, parser=start.parser, workers=rules.gateway.workers, live=True)
+    guard, now = engine.guards[start.kind], time.monotonic_ns()
+    try:
+        for entry in start.saved:
+            guard.restore(Saved(*entry), now)
+    except Exception as error:  # an entry that stopped this worker would stop every successor too
+        print(f"the saved state could not all be restored: {error!r}", file=sys.stderr)
+    start.saved.clear()
+    # Left to the collector, everything imported so far would be walked in one long pause.
+    gc.freeze()
+    return engine
+
+
 def serve(parent: Parent) -> None:
     ticket, start = parent.wait_for_command()
     try:
-        worker = Worker(parent, start)
+        engine = _build_engine(start)
+        parent.answer(ticket)
+        descriptors = parent.wait_for_descriptors(most=1)
+        ticket, _ = parent.wait_for_command()
+        worker = Worker(parent, start, engine, descriptors)
     except MemoryError:
         parent.refuse(ticket, "no memory for the tables; lower max_table_size")
     except InlineError as error:

@@ -11,7 +11,7 @@ from inline.rules import Rules
 
 
 class Start(NamedTuple):
-    """The first command, which turns a spare process into the worker of one queue."""
+    """The first command, with which a spare process builds the engine for one queue."""
 
     kind: str
     queue: int
@@ -19,6 +19,10 @@ class Start(NamedTuple):
     seed: int
     parser: str
     saved: list[Entry]
+
+
+class TakeOver(NamedTuple):
+    """The second command, which follows the queue's socket: start reading it."""
 
 
 class Apply(NamedTuple):

@@ -1,4 +1,9 @@
-"""One queue and its counts. Worker processes come and go; the slot, and what it has counted, stay."""
+"""One queue and its counts. Worker processes come and go; the slot, and what it has counted, stay.
+
+So does the queue's socket, which the supervisor holds and shares with each worker. While one worker gives way
+to the next, packets wait for it. Were the queue free for even a moment, a flood would pass in that moment,
+and fill a server's backlog for many seconds.
+"""
 
 from collections import Counter
 from typing import Any
@@ -7,8 +12,11 @@ from inline.daemon.stats import Odometer, Shortfall
 from inline.daemon.worker_messages import WorkerProcess
 from inline.engine.guards import GUARDS
 from inline.kernel.nfqueue.counters import QueueCounters
+from inline.kernel.nfqueue.queue import Queue
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
+from inline.rules.gateway import GatewayRules
+from inline.wire.packet import UDP
 
 WORKER_UP = gauge("inline_worker_up", "1 while the worker is judging packets.", "worker")
 RESTARTS = counter("inline_worker_restarts_total", "Workers replaced: crashed or hung.", "worker", "cause")
@@ -29,20 +37,24 @@ UNJUDGED = counter(
 )
 
 
+def open_queue(kind: str, number: int, gateway: GatewayRules, descriptor: int | None) -> Queue:
+    """Bind the queue, or with a `descriptor`, share one that is bound."""
+    return Queue(number, gateway.queue_length, gateway.fail_open, GUARDS[kind].protocol == UDP, descriptor)
+
+
 class WorkerSlot:
     def __init__(self, kind: str, index: int, queue: int) -> None:
         self.kind = kind
         self.name = f"{kind}-{index}"
         self.queue = queue
-        self.process: WorkerProcess | None = None
-        self.is_up = False
+        self.binding: Queue | None = None  # never read here
+        self.process: WorkerProcess | None = None  # only while it is judging
         self.received = 0  # by the present process
         self.restarts = Counter(crashed=0, hung=0)
         self.unjudged = Counter(passed=0, dropped=0)
         self.shortfall = Shortfall()
         self._waiting = 0
         self._received_earlier = 0
-        self._abandoned = 0
         self._kernel_drops = {"queue_full": Odometer(), "socket_full": Odometer()}
 
     def share_of(self, rules: Rules) -> Rules:
@@ -54,29 +66,32 @@ class WorkerSlot:
             kafka=None,
         )
 
-    def taken(self, by_present_process: int) -> int:
+    def taken(self, since_last_worker: int) -> int:
         """Every packet that this queue has ever taken in."""
-        return self._received_earlier + self._abandoned + by_present_process
+        return self._received_earlier + since_last_worker
 
     def read_kernel(self, counters: QueueCounters | None) -> None:
         self._waiting = counters.waiting if counters else 0
-        if counters and self.is_up:
+        if counters:
             self._kernel_drops["queue_full"].read(counters.dropped_queue_full)
             self._kernel_drops["socket_full"].read(counters.dropped_socket_full)
 
     def vacate(self) -> None:
-        """The process is ending, and the kernel drops what it still holds."""
-        self.unjudged["dropped"] += self._waiting
-        self._abandoned += self._waiting
         self._received_earlier += self.received
-        self.process, self.is_up = None, False
-        self.received = self._waiting = 0
-        for odometer in self._kernel_drops.values():
-            odometer.restart()
+        self.process, self.received = None, 0
+
+    def set_length(self, length: int) -> None:
+        if self.binding:
+            self.binding.set_length(length)
+
+    def close(self) -> None:
+        if self.binding:
+            self.binding.close()
+            self.binding = None
 
     def metrics(self, rules: Rules) -> list[MetricSample]:
         return [
-            WORKER_UP.sample(self.is_up, self.name),
+            WORKER_UP.sample(self.process is not None, self.name),
             DEPTH.sample(self._waiting, self.name),
             CAPACITY.sample(rules.gateway.queue_length, self.name),
             RECEIVED.sample(self._received_earlier + self.received, self.name),
@@ -88,7 +103,7 @@ class WorkerSlot:
     def status(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "pid": self.process.pid if self.process and self.is_up else None,
+            "pid": self.process.pid if self.process else None,
             "queue": self.queue,
             "waiting": self._waiting,
             "restarts": self.restarts.total(),

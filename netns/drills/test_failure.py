@@ -39,14 +39,15 @@ def test_killed_workers_are_replaced_and_no_counter_goes_back(lab):
     assert "was ended by signal 9" in scene.inline.process.log
 
 
-def test_hung_worker_is_replaced_within_three_seconds_and_what_it_held_is_counted(lab):
+def test_hung_worker_is_replaced_within_three_seconds_and_what_it_held_is_judged(lab):
     scene = Scene(lab)
     faults.wait_for_spare(scene.inline)
     hung = faults.worker_pids(scene.inline)["dns-0"]
     honest, _ = survive(scene, faults.stop_dns_worker, within=3)
     assert faults.state_of(hung) == "Z"
     assert scene.inline.metric("inline_worker_restarts_total", cause="hung") == 1
-    assert status(scene.inline)["unjudged"]["dropped"] >= honest.count(False) > 0
+    assert honest.count(False) <= 1  # the one that it may have been judging
+    assert status(scene.inline)["unjudged"]["dropped"] == 0
 
 
 @pytest.mark.parametrize("fail_open", [True, False], ids=["open", "closed"])

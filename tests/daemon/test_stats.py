@@ -56,12 +56,11 @@ def test_unjudged_count_never_overshoots_under_traffic_and_is_exact_once_it_stop
     assert counted + shortfall.growth(taken, taken + missed, taken) == missed
 
 
-def test_kernel_counter_is_followed_through_a_wrap_and_a_new_bind():
+def test_kernel_counter_is_followed_through_a_wrap():
     odometer = Odometer()
     odometer.read(2**32 - 1)
     odometer.read(4)
-    odometer.restart()
-    odometer.read(2)
+    odometer.read(6)
     assert odometer.total == 2**32 + 6
 
 

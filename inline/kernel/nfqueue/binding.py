@@ -41,11 +41,15 @@ class _Message(ctypes.Structure):
 
 
 class Binding:
-    def __init__(self, number: int, length: int, copy_range: int) -> None:
+    def __init__(self, number: int, length: int, copy_range: int, descriptor: int | None) -> None:
+        """With a `descriptor`, it shares the socket of a queue that another process has bound."""
         self._number = number
         self._copy_range = copy_range
-        self._owner = _bind(number, length)
-        self.socket = socket.socket(fileno=os.dup(self._owner.get_fd()))
+        self._owner = None
+        if descriptor is None:
+            self._owner = _bind(number, length)
+            descriptor = os.dup(self._owner.get_fd())
+        self.socket = socket.socket(fileno=descriptor)
         self.socket.setblocking(False)
         self.slot_size = copy_range + METADATA
         # The kernel writes into this, though it is `bytes`: compiled code reads that type fastest. Only
@@ -76,8 +80,10 @@ class Binding:
 
     def close(self) -> None:
         # The binding's own unbind waits for a reply that a full socket loses, so ours goes first.
+        # A shared queue needs neither: the kernel frees it with the last copy of its socket.
         with suppress(OSError):
-            self.socket.send(messages.unbind(self._number))
+            if self._owner:
+                self.socket.send(messages.unbind(self._number))
         self.socket.close()
         self._owner = None
 
@@ -91,6 +97,7 @@ def _bind(number: int, length: int) -> NetfilterQueue:
             owner.bind(number, lambda packet: packet.accept(), length, COPY_NONE, sock_len=buffer)
     except OSError:
         raise InlineError(_why_not(number)) from None
+    os.set_inheritable(owner.get_fd(), False)
     return owner
 
 

@@ -35,6 +35,8 @@ PACKET_HEADER: Final = 1
 VERDICT_HEADER: Final = 2
 PAYLOAD: Final = 10
 
+LOCAL_OUT: Final = 3  # the hook of a packet that this host sent
+
 NF_DROP: Final = 0
 NF_ACCEPT: Final = 1
 
@@ -87,6 +89,10 @@ def configure(queue: int, flags: int, copy_range: int) -> bytes:
     mode = attribute(2, struct.pack("!IB", copy_range, copy_packet))
     mask = attribute(4, struct.pack("!I", FAIL_OPEN | GSO))
     return _config(queue, mode + mask + attribute(5, struct.pack("!I", flags)))
+
+
+def set_length(queue: int, length: int) -> bytes:
+    return _config(queue, attribute(3, struct.pack("!I", length)))
 
 
 def unbind(queue: int) -> bytes:

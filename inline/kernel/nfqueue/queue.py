@@ -34,12 +34,18 @@ REPLIES_WHEN_BACKED_UP: Final = 8
 @final
 class Queue:
     def __init__(
-        self, number: int, length: int, fail_open: bool = True, whole_datagrams: bool = True
+        self,
+        number: int,
+        length: int,
+        fail_open: bool = True,
+        whole_datagrams: bool = True,
+        descriptor: int | None = None,
     ) -> None:
         self.number: i64 = number
         self.received: i64 = 0
+        self.has_local_packets = False  # whether this host sent any, since the caller last cleared it
         self._replies = Replies()
-        self._binding = Binding(number, length, WHOLE_DATAGRAM if whole_datagrams else HEADERS)
+        self._binding = Binding(number, length, WHOLE_DATAGRAM if whole_datagrams else HEADERS, descriptor)
         # With GSO, several UDP datagrams can arrive as one.
         self._flags = 0 if whole_datagrams else messages.GSO
         self.dns_is_tracked = True  # by conntrack, whose NAT and rules our own replies must then satisfy
@@ -54,6 +60,10 @@ class Queue:
 
     def set_fail_open(self, fail_open: bool) -> None:
         self._binding.configure(self._flags | messages.FAIL_OPEN if fail_open else self._flags)
+
+    def set_length(self, length: int) -> None:
+        """Packets that are already waiting stay. Those beyond the length follow `fail_open`."""
+        self._binding.socket.send(messages.set_length(self.number, length))
 
     def drain(self, engine: Engine) -> i64:
         """Judge what is waiting, for one short turn, and return how many packets that was. Never blocks."""
@@ -101,7 +111,10 @@ class Queue:
                 continue
             end = at + min(host32(data, at), slot_size)
             at += messages.HEADER_SIZE
-            packet_id = i64(read_u32_be(data, find_attribute(data, at, end, messages.PACKET_HEADER) + 4))
+            header = find_attribute(data, at, end, messages.PACKET_HEADER)
+            packet_id = i64(read_u32_be(data, header + 4))
+            if data[header + 10] == messages.LOCAL_OUT:
+                self.has_local_packets = True
             verdict = self._judge(engine, data, at, end, now)
             replacement = self._slip(engine) if verdict == SLIP else b""
             answer: i64 = NF_DROP if verdict == DROP or (verdict == SLIP and not replacement) else NF_ACCEPT
