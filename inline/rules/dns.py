@@ -12,6 +12,7 @@ from inline.wire.names import name_from_text, name_text
 
 MAX_RATE = 10_000_000
 MAX_BYTE_RATE = 10_000_000_000
+MAX_WIDE_FACTOR = 65_536
 MAX_ACCOUNTS = 50_000_000
 COOKIE_SECRET_BYTES = 16
 
@@ -71,6 +72,9 @@ class Limits(Section):
     )
     bytes_per_second: Annotated[int, whole(0, MAX_BYTE_RATE)] = key(
         0, "Bytes of whole responses to one prefix, IP header included."
+    )
+    wide_factor: Annotated[int, whole(0, MAX_WIDE_FACTOR)] = key(
+        16, "Large responses to a whole /16 or /32 get this many times each limit; the excess slips."
     )
     all_per_second: Rate = key(0, "Responses of any kind to one prefix; the excess never slips.")
     requests_per_second: Rate = key(0, "UDP queries from one prefix; the excess never reaches the server.")

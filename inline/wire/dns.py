@@ -9,7 +9,10 @@ from inline.wire.packet import ERROR, NODATA, NXDOMAIN, REFERRAL, RESPONSE
 
 HEADER_SIZE: Final = 12
 QR: Final = 0x8000
+AA: Final = 0x0400
 TC: Final = 0x0200
+RD: Final = 0x0100
+RA: Final = 0x0080
 QUERY: Final = 0
 
 NOERROR: Final = 0

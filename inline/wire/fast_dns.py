@@ -17,6 +17,8 @@ from inline.wire.dns import (
     OPT,
     POINTER,
     QR,
+    RA,
+    RD,
     RRSIG,
     SOA,
     TC,
@@ -57,10 +59,12 @@ class MessageReader:
         message.id = i64(read_u16_be(data, start))
         message.is_response = flags & QR != 0
         message.truncated = flags & TC != 0
+        message.recursive = flags & (RD | RA) == RD | RA
         message.opcode = flags >> 11 & 15
         message.rcode = flags & 15
         message.questions = i64(read_u16_be(data, start + 4))
         answers = i64(read_u16_be(data, start + 6))
+        message.records = answers + i64(read_u16_be(data, start + 8)) + i64(read_u16_be(data, start + 10))
         at = self._read_questions(message)
         at = self._read_records(message, at, answers)
         may_run_out = message.truncated or packet.end - start < packet.payload_size

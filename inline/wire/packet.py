@@ -39,6 +39,7 @@ class Message:
         self.truncated = False
         self.malformed = False  # when true, only the header and a readable question are known
         self.id: i64 = 0
+        self.recursive = False  # recursion was asked for, and the sender offers it
         self.opcode: i64 = 0
         self.rcode: i64 = 0  # with the extended bits from OPT
         self.questions: i64 = 0
@@ -46,6 +47,7 @@ class Message:
         self.qtype: i64 = 0
         self.qclass: i64 = 0
         self.question_end: i64 = 0
+        self.records: i64 = 0  # in the other three sections, by the header's counts
         self.category: i64 = ERROR
         self.owner = b""  # of the authority's SOA, or else of its first NS
         self.wildcard = b""  # the parent of a signed wildcard, or the owner of a DNAME, that made the answer
@@ -55,8 +57,8 @@ class Message:
         self.has_tsig = False
 
     def clear(self) -> None:
-        self.has_header = self.is_response = self.truncated = self.malformed = False
-        self.id = self.opcode = self.rcode = self.questions = 0
+        self.has_header = self.is_response = self.truncated = self.recursive = self.malformed = False
+        self.id = self.opcode = self.rcode = self.questions = self.records = 0
         self.qtype = self.qclass = self.question_end = 0
         self.name = b""
         self.clear_records()

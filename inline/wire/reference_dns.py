@@ -21,7 +21,9 @@ class Header(Layer):  # type: ignore[misc]
         BitField("opcode", 0, 4),
         BitField("aa", 0, 1),
         BitField("tc", 0, 1),
-        BitField("other_flags", 0, 5),
+        BitField("rd", 0, 1),
+        BitField("ra", 0, 1),
+        BitField("other_flags", 0, 3),
         BitField("rcode", 0, 4),
         *[ShortField(count, 0) for count in ("qdcount", "ancount", "nscount", "arcount")],
     ]
@@ -112,6 +114,8 @@ def read_message(message: Message, wire: bytes, *, is_cut: bool) -> None:
     message.has_header, message.id, message.questions = True, header.id, header.qdcount
     message.is_response, message.truncated = bool(header.qr), bool(header.tc)
     message.opcode, message.rcode = header.opcode, header.rcode
+    message.recursive = bool(header.rd and header.ra)
+    message.records = header.ancount + header.nscount + header.arcount
     authority: set[int] = set()
     try:
         _read_questions(message, cursor)

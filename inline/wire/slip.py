@@ -5,7 +5,7 @@ from typing import Final
 from librt.strings import BytesWriter, read_u16_be
 from mypy_extensions import i64, u8
 
-from inline.wire.dns import COOKIE, HEADER_SIZE, OPT, QR, TC
+from inline.wire.dns import AA, COOKIE, HEADER_SIZE, OPT, QR, RA, TC
 from inline.wire.fast import IPV4_HEADER, IPV6_HEADER, UDP_HEADER
 from inline.wire.packet import UDP, Packet
 
@@ -38,7 +38,7 @@ def truncated_response(packet: Packet) -> bytes:
         out.append(0)
         out.write(data[opt : opt + 8])
         _write_cookie(out, message.cookie)
-    _set_header(out, header - start, _word(data, header + 2) | TC, message.opt_at > 0)
+    _set_header(out, header - start, _word(data, header + 2), message.opt_at > 0)
     return _finished(out, packet.version, packet.transport_at - start)
 
 
@@ -61,7 +61,7 @@ def truncated_reply(query: Packet) -> bytes:
         _write_words(out, [OPT, EDNS_SIZE, 0, _word(data, header + message.opt_at + 6) & DNSSEC_OK])
         # A reply with a client cookie alone is malformed (RFC 7873, 5.3), and we have no server cookie.
         _write_cookie(out, message.cookie if len(message.cookie) > CLIENT_COOKIE else b"")
-    flags = (_word(data, header + 2) & ECHOED_FLAGS) | QR | TC
+    flags = (_word(data, header + 2) & ECHOED_FLAGS) | QR
     _set_header(out, transport + UDP_HEADER, flags, message.opt_at > 0)
     return _finished(out, query.version, transport)
 
@@ -86,7 +86,8 @@ def _write_cookie(out: BytesWriter, cookie: bytes) -> None:
 
 
 def _set_header(out: BytesWriter, header: i64, flags: i64, has_opt: bool) -> None:
-    _set(out, header + 2, flags)
+    # glibc takes an empty reply with neither AA nor RA for a lame server's, before it looks at TC.
+    _set(out, header + 2, flags | TC | (0 if flags & RA else AA))
     _set(out, header + 6, 0)
     _set(out, header + 8, 0)
     _set(out, header + HEADER_SIZE - 2, 1 if has_opt else 0)

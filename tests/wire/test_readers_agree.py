@@ -18,8 +18,8 @@ from tests.script import rules_of
 
 PACKET_FACTS = """start end size version is_fragment source destination protocol transport_at source_port
     destination_port payload_size flags sequence acknowledgement ip_protocol header_at"""
-MESSAGE_FACTS = """has_header is_response truncated malformed id opcode rcode questions name qtype qclass
-    question_end category owner wildcard answer_digest opt_at cookie has_tsig"""
+MESSAGE_FACTS = """has_header is_response truncated recursive records malformed id opcode rcode questions
+    name qtype qclass question_end category owner wildcard answer_digest opt_at cookie has_tsig"""
 READERS = [make_reader("fast"), make_reader("scapy")]
 WIRE = reply().to_wire()
 SAMPLES = [

@@ -8,7 +8,7 @@ from scapy.layers.inet6 import IPv6
 from inline.wire.fast import FastReader
 from inline.wire.packet import Packet
 from inline.wire.slip import emptied_query, truncated_reply, truncated_response
-from tests.packets import CLIENT, CLIENT6, SERVER, datagram, nxdomain, query, response, server_for
+from tests.packets import CLIENT, CLIENT6, SERVER, datagram, nxdomain, query, reply, response, server_for
 
 COOKIE = bytes(range(24))
 both_families = pytest.mark.parametrize("client", [CLIENT, CLIENT6])
@@ -60,9 +60,17 @@ def test_a_reply_to_a_query_is_one_that_its_sender_accepts(client, cookie, echoe
     ends, message = dissect(answer)
     assert ends == (server_for(client), 53, client, 40000)
     assert dissect(asked)[1].is_response(message)
-    assert message.flags & dns.flags.TC
+    assert dns.flags.to_text(message.flags) == "QR AA TC RD"
     assert [option.to_wire() for option in message.options] == echoed
     assert len(answer) <= len(asked)
+
+
+@pytest.mark.parametrize(("flags", "slipped"), [("QR", "QR AA TC"), ("QR RD RA", "QR TC RD RA")])
+def test_a_slip_never_looks_like_a_lame_servers_reply(flags, slipped):
+    original = reply()
+    original.flags = dns.flags.from_text(flags)
+    _, message = dissect(truncated_response(read(datagram(SERVER, CLIENT, original.to_wire()))))
+    assert dns.flags.to_text(message.flags) == slipped
 
 
 @both_families

@@ -11,11 +11,13 @@ from typing import Final, final
 from librt.strings import read_u32_be, read_u64_le
 from mypy_extensions import i64, u64
 
+from inline.engine.events import Event
 from inline.engine.guard import Context
 from inline.engine.ttl_set import TtlSet
 from inline.metrics import MetricSample
+from inline.throttle import Throttle
 from inline.units import SECOND
-from inline.wire.address import Address
+from inline.wire.address import Address, address_text
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import Packet
 from inline.wire.siphash import siphash
@@ -27,6 +29,11 @@ VALID_PAST: Final = 3600
 VALID_AHEAD: Final = 300
 ANSWER_WAIT: Final = 10 * SECOND
 MAX_EXCHANGES: Final = 16_384  # queries that await their response
+NOTICE_SECONDS: Final = 3600
+NEEDS_SECRET: Final = (
+    "it returned a cookie unchanged, as NSD and PowerDNS do with a valid one; clients with such cookies are"
+    " limited until dns.cookie_secrets has the server's secret"
+)
 
 
 @final
@@ -35,6 +42,7 @@ class Cookies:
         self._context = context
         self._issued = TtlSet("dns_cookies", capacity, VALID_PAST * SECOND)
         self._exchanges = TtlSet("dns_cookie_queries", min(capacity, MAX_EXCHANGES), ANSWER_WAIT)
+        self._echo_notices = Throttle(NOTICE_SECONDS)
 
     def vouch_for_query(self, query: Packet, secrets: list[bytes], now: i64) -> bool:
         """Whether the query has a valid cookie. If so, its one response is vouched for as well."""
@@ -65,6 +73,9 @@ class Cookies:
             return
         if vouched or not self._is_echo(response, now):
             self._issued.add(self._key(response.destination, cookie), now, vouched)
+        elif self._echo_notices.allows("", now / SECOND):
+            server = address_text(response.source)
+            self._context.journal.record(Event(now, "notice", "cookie_secrets", server, NEEDS_SECRET))
 
     def metrics(self) -> list[MetricSample]:
         return self._issued.metrics() + self._exchanges.metrics()

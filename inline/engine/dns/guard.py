@@ -10,7 +10,13 @@ from inline.engine.dns.offload import Offload
 from inline.engine.dns.policy import Allowance, Policy, Settings
 from inline.engine.dns.rate_limiter import Client, RateLimiter
 from inline.engine.dns.resolvers import Resolvers
-from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
+from inline.engine.dns.responses import (
+    SIGNAL,
+    account_category,
+    amplifies,
+    charge_beyond_bind,
+    charge_category,
+)
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
 from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate
@@ -23,7 +29,7 @@ from inline.rules.dns import DnsRules
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
 from inline.wire.packet import CATEGORIES, ERROR, Packet
-from inline.wire.slip import emptied_query, truncated_reply, truncated_response
+from inline.wire.slip import can_slip, emptied_query, truncated_reply, truncated_response
 
 RESPONSES: Final = counter("inline_dns_responses_total", "Responses from protected servers.", "category")
 RESPONSES_EXCEEDED: Final = counter(
@@ -44,7 +50,7 @@ MAX_SIDE_TABLE: Final = 131_072  # allocated at first use, which must not pause 
 class DnsGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self._settings = Settings(rules, context.seed)
+        self._settings = Settings(rules, context)
         capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.workers)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
         self._resolvers = Resolvers(context, side_capacity)
@@ -61,7 +67,7 @@ class DnsGuard(Guard):
         self._offloaded: i64 = 0
 
     def apply(self, rules: Rules) -> None:
-        self._settings = Settings(rules, self.context.seed)
+        self._settings = Settings(rules, self.context)
         self._offload.withdraw()
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
@@ -135,7 +141,7 @@ class DnsGuard(Guard):
         category = account_category(message)
         policy = self._settings.for_name(message.name)
         if policy.surge.rate:
-            self._surge.note_response(packet, category, policy, now)
+            self._surge.note_response(packet, category, self._settings, policy, now)
         vouched = self._settings.exempts_cookies and self._cookies.vouch_for_response(packet, now)
         client = self._client(packet.destination, policy, now)
         if vouched and category != ERROR:  # BIND limits errors to such clients too
@@ -148,6 +154,8 @@ class DnsGuard(Guard):
                 outcome = total
             elif outcome is ACCEPTED:
                 outcome = charge_beyond_bind(limiter, client, packet, category, self._settings.wildcards)
+                if outcome is ACCEPTED and amplifies(packet):
+                    outcome = self._charge_wide_prefix(client, packet, category)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
             self._count_limited(packet.source, client, outcome)
@@ -193,6 +201,19 @@ class DnsGuard(Guard):
         outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)
         if outcome is allowance.reason.dropped and self._settings.offloads and self.context.live:
             self._offload.consider(client, allowance, packets)
+        return outcome
+
+    def _charge_wide_prefix(self, client: Client, packet: Packet, category: i64) -> Outcome:
+        """Only what can slip is charged, and not to a proven client: nobody real loses an answer by it."""
+        policy = client.policy.wide
+        if policy is None or category == ERROR or category == SIGNAL or not can_slip(packet):
+            return ACCEPTED
+        if self._resolvers.is_proven(client.address, client.now):
+            return ACCEPTED
+        wide = self._client(client.address, policy, client.now)
+        outcome = charge_category(self._limiter, wide, packet, category)
+        if outcome is ACCEPTED:
+            outcome = charge_beyond_bind(self._limiter, wide, packet, category, self._settings.wildcards)
         return outcome
 
     def _is_exempt(self, client: Address, version: i64) -> bool:

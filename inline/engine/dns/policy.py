@@ -7,16 +7,20 @@ from mypy_extensions import i64, u64
 from inline.engine.address_set import AddressSet
 from inline.engine.dns import reasons
 from inline.engine.dns.suffixes import Suffixes
-from inline.engine.guard import port_map
+from inline.engine.guard import Context, port_map
 from inline.engine.outcome import Reason
 from inline.rules import Rules
 from inline.rules.dns import DnsRules, Limits, SlipBy, SurgeAction, Zone
-from inline.wire.hashing import mix_bytes
-from inline.wire.names import name_from_text
+from inline.wire.hashing import mix, mix_bytes
+from inline.wire.names import ROOT, last_labels, name_from_text, parent
+from inline.wire.packet import Message
 
 SAME_ANSWER_FACTOR: Final = 5
 ZONE_NODATA_FACTOR: Final = 10
 ACCOUNT_SHAPE: Final = frozenset(["window", "ipv4_prefix_length", "ipv6_prefix_length", "report_only"])
+INHERITED_FROM: Final = frozenset(["responses_per_second", "nodata_per_second"])
+WIDE_IPV4_LENGTH: Final = 16
+WIDE_IPV6_LENGTH: Final = 32
 TOTALS: Final = frozenset(["all_per_second", "requests_per_second"])
 
 
@@ -32,47 +36,55 @@ class Allowance:
 
 
 class _Allowances:
-    def __init__(self, limits: Limits, zone: Zone | None, seed: u64) -> None:
+    def __init__(self, limits: Limits, zone: Zone | None, seed: u64, wide_share: float | None) -> None:
         self._limits = limits
         self._zone = zone
         self._seed = seed
+        self._wide_share = wide_share
 
     def make(self, reason: Reason, default: int = 0) -> Allowance:
         key = reason.rule.removeprefix("dns.")
-        rate: int | None = getattr(self._limits, key)
+        written: int | None = getattr(self._limits, key)
+        rate = default if written is None else written
         # A zone shares each account that it does not change, or every zone would multiply the totals.
-        owner = ""
-        if self._zone and (
-            self._zone.model_fields_set & {key, *ACCOUNT_SHAPE} or (rate is None and self._inherits())
-        ):
-            owner = self._zone.names[0]
+        changes = {key, *ACCOUNT_SHAPE}
+        changes |= INHERITED_FROM if written is None else set()
+        changes |= set() if self._wide_share is None else {"wide_factor"}
+        owner = self._zone.names[0] if self._zone and self._zone.model_fields_set & changes else ""
         salt = mix_bytes(self._seed, f"{reason.name} {owner}".encode())
-        return Allowance(reason, default if rate is None else rate, self._limits.window, salt)
-
-    def _inherits(self) -> bool:
-        return self._zone is not None and bool(
-            self._zone.model_fields_set & {"responses_per_second", "nodata_per_second"}
-        )
+        if self._wide_share is None:
+            return Allowance(reason, rate, self._limits.window, salt)
+        # With a window of a second, a pulse leaves no debt for so many clients to pay off.
+        return Allowance(reasons.WIDE_RATE, int(rate * self._wide_share), 1, mix(salt, 1))
 
 
 @final
 class Policy:
-    """The limits for one zone, or for names in none."""
+    """The limits for one zone, or for names in none.
 
-    def __init__(self, rules: DnsRules, zone: Zone | None, report_only: bool, seed: u64) -> None:
+    A flood that is spread over a whole network stays under the limits of each prefix in it. So a policy has a
+    `wide` twin, with the same accounts for a /16 or a /32 and larger allowances. Far more real clients share
+    those accounts, so their excess always slips.
+    """
+
+    def __init__(self, whole: Rules, zone: Zone | None, context: Context, is_wide: bool = False) -> None:
+        rules = whole.dns or DnsRules()
         limits = rules.limits_of(zone) if zone else rules
-        self.enforced = not (report_only if limits.report_only is None else limits.report_only)
-        self.ipv4_length: i64 = limits.ipv4_prefix_length
-        self.ipv6_length: i64 = limits.ipv6_prefix_length
-        self.slip: i64 = limits.slip
-        self.slips_by_client = limits.slip_by is SlipBy.CLIENT
+        self.enforced = not whole.only_reports(limits)
+        self.ipv4_length: i64 = min(limits.ipv4_prefix_length, WIDE_IPV4_LENGTH if is_wide else 32)
+        self.ipv6_length: i64 = min(limits.ipv6_prefix_length, WIDE_IPV6_LENGTH if is_wide else 128)
+        self.slip: i64 = 1 if is_wide else limits.slip
+        self.slips_by_client = limits.slip_by is SlipBy.CLIENT and not is_wide
         self.surge_slips = limits.surge_action is SurgeAction.SLIP
-        allowances = _Allowances(limits, zone, seed)
+        self.wide = Policy(whole, zone, context, True) if limits.wide_factor and not is_wide else None
+        # The workers deal out a wide prefix between them. One busy prefix must not fill a worker's share.
+        wide_share = max(limits.wide_factor / int(context.workers), min(limits.wide_factor, 2))
+        allowances = _Allowances(limits, zone, context.seed, wide_share if is_wide else None)
         usual = limits.responses_per_second
-        nodata = allowances.make(reasons.NODATA_RATE, usual)
+        nodata = usual if limits.nodata_per_second is None else limits.nodata_per_second
         self.by_category = [
             allowances.make(reasons.RESPONSE_RATE),
-            nodata,
+            allowances.make(reasons.NODATA_RATE, usual),
             allowances.make(reasons.NXDOMAIN_RATE, usual),
             allowances.make(reasons.REFERRAL_RATE, usual),
             allowances.make(reasons.ERROR_RATE, usual),
@@ -81,7 +93,7 @@ class Policy:
         self.requests = allowances.make(reasons.REQUEST_RATE)
         self.wildcard = allowances.make(reasons.WILDCARD_RATE)
         self.same_answer = allowances.make(reasons.SAME_ANSWER_RATE, SAME_ANSWER_FACTOR * usual)
-        self.zone_nodata = allowances.make(reasons.ZONE_NODATA_RATE, ZONE_NODATA_FACTOR * nodata.rate)
+        self.zone_nodata = allowances.make(reasons.ZONE_NODATA_RATE, ZONE_NODATA_FACTOR * nodata)
         self.volume = allowances.make(reasons.BYTE_RATE)
         self.surge = allowances.make(reasons.NXDOMAIN_SURGE)
 
@@ -90,18 +102,18 @@ class Policy:
 class Settings:
     """All that a reload replaces: a policy for each zone, and the keys that no zone can set."""
 
-    def __init__(self, whole: Rules, seed: u64) -> None:
-        rules, report_only = whole.dns or DnsRules(ports=()), whole.report_only
+    def __init__(self, whole: Rules, context: Context) -> None:
+        rules = whole.dns or DnsRules(ports=())
         self.ports = port_map(rules.ports)
         self.exempt = AddressSet(whole.gateway.nat64().with_translations(rules.exempt))
         self.exempts_cookies = rules.exempt_cookies
         self.cookie_secrets = [bytes.fromhex(secret) for secret in rules.cookie_secrets]
         self.drops_unsolicited = rules.drop_unsolicited
         self.watches_surges = any(table.nxdomain_surge_per_second for table in (rules, *rules.zone))
-        self.default = Policy(rules, None, report_only, seed)
+        self.default = Policy(whole, None, context)
         self._by_zone: dict[bytes, Policy] = {}
         for zone in rules.zone:
-            policy = Policy(rules, zone, report_only, seed)
+            policy = Policy(whole, zone, context)
             self._by_zone.update({name_from_text(name): policy for name in zone.names})
         self._zones = Suffixes(self._by_zone)
         self.wildcards = Suffixes([name_from_text(name) for name in rules.wildcards])
@@ -109,6 +121,13 @@ class Settings:
         self.offloads = rules.offload and not any(
             zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone
         )
+
+    def zone_of(self, response: Message) -> bytes:
+        """The zone of a negative answer. Without an SOA, a listed zone or else the last two labels."""
+        if len(response.owner):
+            return response.owner
+        listed = self._zones.longest(response.name)
+        return listed if len(listed) else last_labels(parent(response.name) or ROOT, 2)
 
     def for_name(self, name: bytes) -> Policy:
         if self._zones.is_empty:

@@ -12,6 +12,7 @@ from mypy_extensions import i32, i64, u64
 
 from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance, Policy
+from inline.engine.dns.reasons import WIDE_RATE
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
@@ -75,7 +76,7 @@ class RateLimiter:
         key = client.account(allowance, subject, detail)
         slot = accounts.charge(key, allowance, cost, now // SECOND)
         spent, reason = accounts.spent[slot], allowance.reason
-        if journal.meter is not None:
+        if journal.meter is not None and reason is not WIDE_RATE:  # which has no limit of its own
             journal.meter.measure(reason, key, client.address, subject, spent, allowance.rate, now)
         if journal.explaining:
             self._explain(client, slot, allowance, subject, cost)

@@ -29,6 +29,9 @@ ZONE_NODATA_RATE: Final = Reason(
     "dns_zone_nodata_rate", "dns.zone_nodata_per_second", "Too many empty answers from one zone.", slips=True
 )
 BYTE_RATE: Final = Reason("dns_byte_rate", "dns.bytes_per_second", "Too many bytes of responses.", slips=True)
+WIDE_RATE: Final = Reason(
+    "dns_wide_rate", "dns.wide_factor", "Too many large responses to one /16 or /32.", slips=True
+)
 NXDOMAIN_SURGE: Final = Reason(
     "dns_nxdomain_surge",
     "dns.nxdomain_surge_per_second",

@@ -13,6 +13,7 @@ from inline.wire.packet import ERROR, NODATA, NXDOMAIN, REFERRAL, RESPONSE, Mess
 # In place of a category, for what only the per-prefix totals count.
 TRUNCATED: Final = -1
 SIGNAL: Final = -2
+BARE_OPT: Final = 11  # bytes
 # Success, and the four ways to say that a prerequisite does not hold (RFC 2136), which DHCP meets all day.
 ORDINARY_UPDATE_CODES: Final = (NOERROR, 3, 6, 7, 8)
 
@@ -24,8 +25,8 @@ def account_category(message: Message) -> i64:
         return SIGNAL  # small, and the client cannot go on without it
     if message.opcode != QUERY:  # NOTIFY and UPDATE reuse the sections for other things
         return SIGNAL if message.rcode in ORDINARY_UPDATE_CODES else ERROR
-    if message.truncated:
-        return TRUNCATED  # may be empty, and would read as nodata
+    if message.truncated and _is_empty(message):
+        return TRUNCATED  # as small as a slip, and it would read as nodata
     if message.questions != 1:
         is_cookie_probe = message.questions == 0 and message.rcode == NOERROR and len(message.cookie) > 0
         return SIGNAL if is_cookie_probe else ERROR
@@ -66,6 +67,17 @@ def charge_beyond_bind(
     if outcome is ACCEPTED and category != SIGNAL:
         outcome = limiter.charge(client, packet, policy.volume, b"", 0, packet.size)
     return outcome
+
+
+def amplifies(packet: Packet) -> bool:
+    """Whether a response is over three times the smallest query for it, which is also QUIC's limit."""
+    headers = packet.size - packet.payload_size
+    return packet.size > 3 * (headers + packet.dns.question_end + BARE_OPT)
+
+
+def _is_empty(message: Message) -> bool:
+    """Some servers leave as many records as fit in a truncated reply, which then amplifies like any other."""
+    return message.records <= (1 if message.opt_at else 0) + (1 if message.has_tsig else 0)
 
 
 def _class_and_type(message: Message) -> u64:

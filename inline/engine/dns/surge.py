@@ -4,13 +4,16 @@ While a zone's NXDOMAINs surge, a query reaches the server only if its name is k
 sender is known to be real. Names are learned from the server's own answers. Anyone else is told to use TCP,
 and that handshake proves them. The queries that are stopped count as NXDOMAINs, or the defence would switch
 itself off. Each worker sees only its own prefixes, so workers tell each other their counts and their names.
+
+A server that signs on the fly denies no name, and gives an empty answer instead. So the first empty answer
+for a name never seen before counts as an NXDOMAIN too.
 """
 
 from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.policy import Policy
+from inline.engine.dns.policy import Policy, Settings
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
 from inline.engine.dns.resolvers import DAY, Resolvers
 from inline.engine.dns.suffixes import Suffixes
@@ -64,16 +67,20 @@ class Surge:
         self._peer_counts: dict[int, int] = {}
         self._second: i64 = 0
 
-    def note_response(self, response: Packet, category: i64, policy: Policy, now: i64) -> None:
+    def note_response(
+        self, response: Packet, category: i64, settings: Settings, policy: Policy, now: i64
+    ) -> None:
         self.tick(now)  # the second may have turned since the last one
         message = response.dns
-        if category == NXDOMAIN and len(message.owner):
-            self._count(message.owner, policy.surge.rate, now)
+        if category == NXDOMAIN:
+            self._count(settings.zone_of(message), policy.surge.rate, now)
         elif category == REFERRAL:
             self._learn(self._name_key(DELEGATION, message.owner), now)
         elif category == RESPONSE or category == NODATA:
-            self._learn(self._name_key(NAME, message.name), now)
-            if not self._surges:
+            is_new = self._learn(self._name_key(NAME, message.name), now)
+            if is_new and category == NODATA:
+                self._count(settings.zone_of(message), policy.surge.rate, now)
+            elif not self._surges:
                 self._resolvers.answered(response.destination, now)
 
     def judge(self, query: Packet, policy: Policy, now: i64) -> Outcome:
@@ -181,9 +188,12 @@ class Surge:
             return count.familiar * self._context.workers <= count.level
         return False
 
-    def _learn(self, key: u64, now: i64) -> None:
-        if self._names.add(key, now) and self._context.workers > 1 and self._journal.has_room_for_peers():
+    def _learn(self, key: u64, now: i64) -> bool:
+        """Returns whether the key is new."""
+        is_new = self._names.add(key, now)
+        if is_new and self._context.workers > 1 and self._journal.has_room_for_peers():
             self._journal.announce(PeerUpdate(KNOWN_NAME, (key,)))
+        return is_new
 
     def _name_key(self, role: u64, name: bytes) -> u64:
         return mix_bytes(mix(self._context.seed, role), name)

@@ -87,12 +87,26 @@ def test_bytes_are_counted_across_names_and_the_excess_slips():
         ),
         pytest.param(response(None, cookie=bytes(24)), id="cookie probe"),
         pytest.param(response(flags="TC", answer=[]), id="truncated"),
+        pytest.param(response(flags="TC", answer=[], edns=True), id="truncated, with OPT"),
         pytest.param(response(rcode="BADCOOKIE", cookie=bytes(24)), id="BADCOOKIE"),
         pytest.param(response(rcode="BADVERS", edns=True), id="BADVERS"),
     ],
 )
 def test_only_the_total_counts_what_a_client_needs_to_go_on(packet):
     play(ONE + "all_per_second = 20", *[(0, packet, ACCEPT)] * 20, (0, packet, drop("dns_all_rate")))
+
+
+@pytest.mark.parametrize(
+    ("records", "reason"),
+    [
+        ({"answer": ["@ TXT left-in"]}, "dns_response_rate"),
+        ({"authority": ["example.test. NS ns.test."]}, "dns_referral_rate"),
+    ],
+)
+def test_a_truncated_reply_with_records_in_it_is_charged_and_emptied(records, reason):
+    packet = response(flags="TC", edns=True, **records)
+    script = play(ONE + "slip = 1", (0, packet, ACCEPT), (0, packet, slip(reason)))
+    assert script.engine.slip() == response(flags="TC", edns=True, answer=[])
 
 
 def test_any_other_response_without_a_question_is_an_error():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packets import CLIENT, query, response
+from tests.packets import CLIENT, SERVER, query, response
 from tests.script import ACCEPT, drop, play, sec
 
 ONE = "[dns]\nresponses_per_second = 1\nslip = 0\n"
@@ -57,6 +57,13 @@ def test_a_seen_cookie_lasts_an_hour():
 
 def test_a_server_that_echoes_a_forged_cookie_does_not_make_it_valid():
     play(ONE, *exchange(0, OTHER, ACCEPT), *exchange(0, OTHER, LIMITED))
+
+
+def test_the_operator_is_told_once_that_such_a_server_needs_its_secret_listed():
+    script = play(ONE, *exchange(0, OTHER, ACCEPT), *exchange(sec(5), OTHER, ACCEPT))
+    [notice] = script.engine.journal.take_events()
+    assert (notice.target, "dns.cookie_secrets" in notice.detail) == (SERVER, True)
+    assert play(ONE, (0, response(cookie=COOKIE), ACCEPT)).engine.journal.take_events() == []
 
 
 def test_a_valid_cookie_passes_the_request_limit_but_not_the_error_limit():

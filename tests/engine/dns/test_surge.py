@@ -2,7 +2,7 @@ import pytest
 
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.wire.address import address_of
-from tests.packets import CLIENT, SERVER, datagram, message, nxdomain, query, reply, response, segment
+from tests.packets import CLIENT, SERVER, datagram, message, nodata, nxdomain, query, reply, response, segment
 from tests.script import ACCEPT, Script, drop, ms, play, reported, sec, slip
 
 RULES = "[dns]\nnxdomain_surge_per_second = 10\n"
@@ -44,6 +44,35 @@ def test_during_a_surge_a_stranger_reaches_only_names_that_exist():
 )
 def test_the_action_can_be_chosen(setting, verdict):
     play(RULES + setting, *surge(0), asks(0, "random.example.test", verdict))
+
+
+@pytest.mark.parametrize(
+    "denial",
+    [{"authority": []}, {"rcode": "NOERROR"}, {"rcode": "NOERROR", "authority": [], "answer": []}],
+    ids=["no SOA", "empty answers", "empty answers with no SOA"],
+)
+def test_it_starts_however_the_server_denies_a_name(denial):
+    denials = [(0, nxdomain(f"a.n{n}.example.test", **denial), ACCEPT) for n in range(10)]
+    play(
+        RULES,
+        *denials[:9],
+        asks(0, "random.example.test", ACCEPT),
+        denials[9],
+        asks(0, "random.example.test", STOPPED),
+        asks(0, "random.other.test", ACCEPT),
+    )
+
+
+def test_without_an_soa_a_listed_zone_is_the_one_that_surges():
+    denials = [(0, nxdomain(f"n{n}.shop.co.test", authority=[]), ACCEPT) for n in range(10)]
+    rules = RULES + "zone = [{ names = ['shop.co.test'] }]"
+    play(rules, *denials, asks(0, "random.shop.co.test", STOPPED), asks(0, "a.bank.co.test", ACCEPT))
+
+
+def test_empty_answers_for_names_that_exist_start_nothing():
+    names = [f"host{n}.example.test" for n in range(20)]
+    lookups = [(0, packet, ACCEPT) for name in names for packet in (response(name), nodata(name))]
+    play(RULES, *lookups, *[(0, nodata("_tcp.example.test"), ACCEPT)] * 20, asks(0, "a.example.test", ACCEPT))
 
 
 def test_it_is_off_by_default():
