@@ -20,10 +20,10 @@ class AddressSet:
             first = int(network.network_address)
             by_version[network.version].append((first, first + network.num_addresses - 1))
         words: list[int] = []
-        for first, last in _merged(by_version[4]):
+        for first, last in merged(by_version[4]):
             words += [*address_of(ipaddress.IPv4Address(first)), *address_of(ipaddress.IPv4Address(last))]
         self._first_ipv6: i64 = len(words) // 4
-        for first, last in _merged(by_version[6]):
+        for first, last in merged(by_version[6]):
             words += [*divmod(first, 1 << 64), *divmod(last, 1 << 64)]
         self.ranges: i64 = len(words) // 4
         self._words = vec[u64]([u64(word) for word in words])  # four for each range: first, then last
@@ -48,11 +48,12 @@ def _below(one: Address, other: Address) -> bool:
     return one[0] < other[0] or (one[0] == other[0] and one[1] < other[1])
 
 
-def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
+def merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Ranges in order, with those that touch or overlap joined."""
+    joined: list[tuple[int, int]] = []
     for first, last in sorted(ranges):
-        if merged and first <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
         else:
-            merged.append((first, last))
-    return merged
+            joined.append((first, last))
+    return joined

@@ -7,7 +7,8 @@ from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.events import BETWEEN_GUARDS, DropCount, Event, PeerUpdate
-from inline.engine.guard import Context, Guard
+from inline.engine.floods.static_filters import StaticFilters
+from inline.engine.guard import ANY_PROTOCOL, Context, Guard
 from inline.engine.guards import GUARDS, guards_in
 from inline.engine.outcome import ACCEPT, ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
@@ -15,7 +16,7 @@ from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.throttle import Throttle
 from inline.units import SECOND
-from inline.wire.address import ALL, full_length
+from inline.wire.address import ALL, Address, full_length
 from inline.wire.fast import FastReader
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import Packet, Reader
@@ -74,7 +75,11 @@ class Engine:
             if name not in self.guards:
                 self.guards[name] = GUARDS[name].make(self.context, rules)
                 self.guards[name].protocol = GUARDS[name].protocol
-        self._in_order = list(self.guards.values())
+        # The kernel samples, then filters, and only then queues.
+        self._in_order = [guard for guard in self.guards.values() if guard.protocol == ANY_PROTOCOL]
+        if rules.filter and not self.context.live:
+            self._in_order.append(StaticFilters(self.context, rules))
+        self._in_order += [guard for guard in self.guards.values() if guard.protocol != ANY_PROTOCOL]
 
     def judge(self, data: bytes, start: i64, end: i64, now: i64) -> Outcome:
         """Judge the IP datagram at `data[start:end]`. Never raises: a bug must not become an outage."""
@@ -84,6 +89,15 @@ class Engine:
             outcome = self._fault(error, data[start : min(end, start + FAULT_PACKET_BYTES)], now)
         self._counts[outcome.index] += 1
         return outcome
+
+    def sample(self, data: bytes, start: i64, end: i64, weight: i64, public: Address, now: i64) -> None:
+        """Take in the kernel's copy of an unsolicited packet. Never raises."""
+        try:
+            self.reader.read(self.packet, data, start, end)
+            for guard in self._in_order:
+                guard.sample(self.packet, weight, public, now)
+        except Exception as error:
+            self._fault(error, data[start : min(end, start + FAULT_PACKET_BYTES)], now)
 
     def slip(self) -> bytes:
         """After a slip: what the client gets."""
@@ -148,7 +162,7 @@ class Engine:
             return self._block
         outcome = self._block if is_blocked else ACCEPTED
         for guard in self._in_order:
-            if guard.protocol == packet.protocol:
+            if guard.protocol == packet.protocol or guard.protocol == ANY_PROTOCOL:
                 own = guard.judge(packet, now)
                 if own.verdict != ACCEPT:
                     self._decider = guard

@@ -13,6 +13,8 @@ from inline.rules import Rules
 from inline.wire.address import Address
 from inline.wire.packet import ACK, SYN, TCP, UNREAD, Packet, Reader
 
+ANY_PROTOCOL: Final = 256
+
 # Which way a packet is going, for a protected service.
 UNRELATED: Final = 0
 TO_SERVER: Final = 1
@@ -84,6 +86,9 @@ class Guard:
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         return ACCEPTED
+
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64) -> None:
+        """Take in a copy that stands for `weight` packets. `public` is where it went before DNAT, or 0."""
 
     def replacement(self, packet: Packet) -> bytes:
         """After a slip: what goes on in the packet's place. Empty if a `reply` goes back instead."""

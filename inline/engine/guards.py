@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from inline.engine.dns.guard import DnsGuard
-from inline.engine.guard import Context, Guard
+from inline.engine.floods.guard import FloodGuard
+from inline.engine.guard import ANY_PROTOCOL, Context, Guard
 from inline.engine.tcp.guard import TcpGuard
 from inline.rules import Rules
 from inline.wire.packet import TCP, UDP
@@ -19,6 +20,7 @@ class GuardType(NamedTuple):
 GUARDS: Final = {
     "dns": GuardType(DnsGuard, UDP),
     "tcp": GuardType(TcpGuard, TCP),
+    "floods": GuardType(FloodGuard, ANY_PROTOCOL),
 }
 
 

@@ -37,8 +37,8 @@ class Match(NamedTuple):
         flags = [name for name, bit in TCP_FLAGS.items() if bit & self.flags_set]
         flags += [f"!{name}" for name, bit in TCP_FLAGS.items() if bit & self.flags_clear]
         fields: dict[str, Any] = {
-            "to": None if self.to is None else _network_text(self.to),
-            "from": None if self.source is None else _network_text(self.source),
+            "to": None if self.to is None else network_text(self.to),
+            "from": None if self.source is None else network_text(self.source),
             "protocol": None if self.protocol is None else names.get(self.protocol, self.protocol),
             "ports": _written(self.ports),
             "source_ports": _written(self.source_ports),
@@ -95,7 +95,7 @@ def _merged(spans: Iterable[Range]) -> Ranges:
     return tuple(merged)
 
 
-def _network_text(network: IPNetwork) -> str:
+def network_text(network: IPNetwork) -> str:
     return str(network.network_address if network.num_addresses == 1 else network)
 
 

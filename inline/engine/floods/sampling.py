@@ -25,6 +25,10 @@ THINNING: Final = 16
 SAMPLING: Final = (Level(1, 200, 40), Level(16, 1000, 200), Level(256, 1000, 200), Level(4096, 1000, 200))
 SAMPLED_BYTES: Final = 128
 
+# What makes a link work is never sampled or filtered: MLD and neighbour discovery, and DHCP's answers.
+LINK_ICMPV6_TYPES: Final = (130, 131, 132, 133, 134, 135, 136, 137, 143)
+DHCP_ANSWER_PORTS: Final = {4: (67, 68), 6: (547, 546)}  # from and to, by IP version
+
 ABSENT: Final = -1
 LINK_MTU: Final = 1500
 
@@ -37,6 +41,7 @@ class Sample:
         self.at = now
         self.source: Address = packet.source
         self.destination: Address = packet.destination
+        self.public: Address = packet.destination  # before DNAT
         self.protocol: i64 = packet.ip_protocol
         has_ports = packet.protocol == TCP or packet.protocol == UDP
         self.source_port: i64 = packet.source_port if has_ports else ABSENT
@@ -51,6 +56,13 @@ class Sample:
 
     def is_syn(self) -> bool:
         return self.flags & (SYN | ACK | RST) == SYN
+
+
+def is_link_control(packet: Packet) -> bool:
+    if packet.protocol == UDP:
+        ports = DHCP_ANSWER_PORTS[packet.version]
+        return packet.source_port == ports[0] and packet.destination_port == ports[1]
+    return packet.ip_protocol == ICMPV6 and icmp_type_of(packet) in LINK_ICMPV6_TYPES
 
 
 def icmp_type_of(packet: Packet) -> i64:

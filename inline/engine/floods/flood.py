@@ -1,0 +1,223 @@
+"""One flood under way: its latest samples, its filters, and its counts.
+
+Filters are only ever added. At each review, the chooser gets the last second's samples that no filter covers,
+so a flood that changes its vector, or whose tail the first sample missed, gets one more. A filter that has
+had nothing to do for the hold goes. Each is leased from the kernel for a few seconds at a time.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from inline.engine.attack_counter import AttackCounter
+from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate
+from inline.engine.floods import vectors
+from inline.engine.floods.chooser import ENOUGH_SAMPLES, Evidence, choose
+from inline.engine.floods.filter import Filter, network_text
+from inline.engine.floods.kernel_model import INSTALLING, Filters
+from inline.engine.floods.matcher import Matcher, Prefix
+from inline.engine.floods.policy import FLOOD_FILTER, Policy
+from inline.engine.floods.rates import Rate
+from inline.engine.floods.sampling import Sample
+from inline.engine.floods.targets import target_of
+from inline.engine.journal import Journal
+from inline.units import MILLISECOND, SECOND
+from inline.wire.address import same
+
+MAX_FILTERS: Final = 16
+MAX_VECTORS: Final = 8
+LEASE_SECONDS: Final = 6
+RENEWAL: Final = 2 * SECOND
+WINDOW: Final = SECOND
+MAJOR_VECTOR: Final = 0.1  # a smaller share of the samples is counted with the largest vector
+PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
+LONG_AGO: Final = -(1 << 61)
+
+
+@final
+class ActiveFilter:
+    def __init__(self, filter: Filter, now: i64) -> None:
+        self.filter = filter
+        self.matcher = Matcher(filter.match)
+        self.since = now
+        self.used_at = now
+        self.leased_at: i64 = LONG_AGO
+        self.rate = Rate()
+
+
+@final
+class Flood:
+    def __init__(self, target: Prefix, is_network: bool, journal: Journal, model: Filters | None) -> None:
+        """`is_network` says which threshold it is held to. In replay, the `model` stands for the kernel."""
+        self.target = target
+        self.is_network = is_network
+        self.rate = Rate()
+        self.filters: list[ActiveFilter] = []
+        self.usual: list[Sample] = []
+        self.usual_seconds = 1.0
+        self.is_one_way = False
+        self._public = ""
+        self.busy_until: i64 = 0
+        self._journal = journal
+        self._model = model
+        self._window: list[Sample] = []
+        self._uncounted: list[Sample] = []
+        self._counters: dict[str, AttackCounter] = {}
+        self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
+        self._announced_at: i64 = LONG_AGO
+
+    def add(self, sample: Sample) -> None:
+        self.rate.add(sample)
+        self._window.append(sample)
+        self._uncounted.append(sample)
+        if not self._public and not same(sample.public, sample.destination):
+            self._public = network_text(target_of(sample.public, self.target.length).network)
+
+    def absorb(self, part: "Flood", policy: Policy, now: i64) -> None:
+        """Take over a flood that turns out to be a part of this one. Its filters stay in force."""
+        self.rate.include(part.rate, now)
+        self.filters += part.filters
+        self._window = sorted(self._window + part._window, key=lambda each: each.at)
+        self.usual += part.usual
+        part.filters = []
+        part.end(f"it is a part of a flood at {self.target.network}", policy, now)
+
+    def review(self, policy: Policy, room: i64, now: i64) -> None:
+        """`room` is how many more filters the gateway can take."""
+        self.rate.advance(now)
+        if policy.is_over(self.rate, self.is_network, 1.0):
+            self.busy_until = max(self.busy_until, now)
+        self._window = [each for each in self._window if now - each.at < WINDOW]
+        if len(self._window) >= ENOUGH_SAMPLES or not self._counters:
+            self._name_vectors(policy, now)
+        self._count(policy)
+        for each in self.filters[:]:
+            if now - each.used_at > policy.hold:
+                self._remove(each)
+        if len(self._window) >= ENOUGH_SAMPLES:
+            self._add_filters(policy, room, now)
+        self._lease(policy, now)
+        self._describe(policy, now)
+
+    def end(self, detail: str, policy: Policy, now: i64) -> None:
+        self._count(policy)
+        for each in self.filters[:]:
+            self._remove(each)
+        for counter in self._counters.values():
+            counter.filters = []
+            self._journal.end_attack(counter, detail, now)
+
+    def _name_vectors(self, policy: Policy, now: i64) -> None:
+        samples = self._window or self._uncounted
+        for vector, share in vectors.vectors_in(samples):
+            is_major = share >= MAJOR_VECTOR and self.busy_until >= now
+            is_new = vector not in self._counters and len(self._counters) < MAX_VECTORS
+            if not self._counters or (is_major and is_new):
+                self._start_counting(vector, samples, policy, now)
+            if vector == vectors.SYN_FLOOD and is_major and now - self._announced_at >= SECOND:
+                self._announced_at = now
+                high, low = self.target.address
+                values = (int(high), int(low), int(self.target.length))
+                self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, values))
+
+    def _start_counting(self, vector: str, samples: list[Sample], policy: Policy, now: i64) -> None:
+        protocol = next(each.protocol for each in samples if vectors.vector_of(each) == vector)
+        name = network_text(self.target.network)
+        counter = AttackCounter(vectors.kind_of(vector), name, vectors.protocol_word(protocol), sees_all=True)
+        counter.vector = vector
+        self._counters[vector] = counter
+        self._describe(policy, now)
+        self._journal.start_attack(counter, counter.detail, now)
+
+    def _count(self, policy: Policy) -> None:
+        """Drops are estimated from the sample, as packets are, so that report-only can give them too."""
+        samples, self._uncounted = self._uncounted, []
+        for sample in samples:
+            counter = self._counters.get(vectors.vector_of(sample)) or next(iter(self._counters.values()))
+            counter.add(sample.packets, sample.size, sample.at, sample.at)
+            active = self._filter_for(sample)
+            if active is None or sample.at < active.since:
+                continue
+            active.rate.add(sample)
+            if active.rate.packets >= active.filter.limit:
+                active.used_at = sample.at
+                dropped = round(float(sample.packets) * (1 - active.filter.limit / active.rate.packets))
+                counter.add_drops(dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at)
+
+    def _filter_for(self, sample: Sample) -> ActiveFilter | None:
+        for each in self.filters:
+            if each.matcher.fits(sample):
+                return each
+        return None
+
+    def _rate_of_a_sample(self, now: i64) -> float:
+        span = max(now - self._window[0].at, 20 * MILLISECOND)
+        return sum([float(each.packets) for each in self._window]) * SECOND / float(span) / len(self._window)
+
+    def _uncovered(self) -> list[Sample]:
+        return [each for each in self._window if not each.is_syn() and self._filter_for(each) is None]
+
+    def _add_filters(self, policy: Policy, room: i64, now: i64) -> None:
+        uncovered = self._uncovered()
+        # During the hold, what comes is honest traffic.
+        if len(uncovered) < ENOUGH_SAMPLES or self.busy_until < now:
+            return
+        threshold = policy.harmless_rate(self.is_network)
+        rate = self._rate_of_a_sample(now)
+        evidence = Evidence(self.target.network, rate, self.usual, self.usual_seconds, threshold)
+        for filter in choose(uncovered, evidence):
+            # Where replies are not seen, those who were there first cannot be told from newcomers.
+            if self.is_one_way and filter.limit > 0:
+                continue
+            if len(self.filters) >= MAX_FILTERS or room <= 0:
+                idlest = min(self.filters, key=lambda each: each.used_at, default=None)
+                if idlest is None or now - idlest.used_at < WINDOW:
+                    return
+                self._remove(idlest)
+            room -= 1
+            self.filters.append(ActiveFilter(filter, now))
+            if self._model is not None:
+                self._model.add(filter, now + INSTALLING)
+
+    def _lease(self, policy: Policy, now: i64) -> None:
+        for each in self.filters:
+            if now - each.leased_at >= RENEWAL and self._model is None and not policy.only_reports:
+                each.leased_at = now
+                self._journal.update_filter(FilterUpdate(each.filter, LEASE_SECONDS))
+
+    def _remove(self, active: ActiveFilter) -> None:
+        self.filters.remove(active)
+        if self._model is not None:
+            self._model.remove(active.filter)
+        elif active.leased_at != LONG_AGO:
+            self._journal.update_filter(FilterUpdate(active.filter, 0))
+
+    def _describe(self, policy: Policy, now: i64) -> None:
+        filters = [each.filter.to_json() for each in self.filters]
+        detail = self._detail(policy, now)
+        for counter in self._counters.values():
+            counter.filters = filters
+            counter.public_address = self._public
+            if self.busy_until >= now or not counter.detail:
+                counter.detail = detail + (
+                    self._about_syns(policy) if counter.vector == vectors.SYN_FLOOD else ""
+                )
+
+    def _detail(self, policy: Policy, now: i64) -> str:
+        detail = f"unsolicited traffic is over {policy.threshold_text(self.rate, self.is_network)}"
+        passing = len(self._uncovered()) * self._rate_of_a_sample(now) if self._window else 0.0
+        if passing < policy.harmless_rate(self.is_network) or self._stopped_at == LONG_AGO:
+            self._stopped_at = now
+        if now - self._stopped_at >= PATIENCE:
+            cause = "replies do not cross this gateway" if self.is_one_way else "no filter fits it"
+            return f"{detail}; NOT STOPPED, because {cause}"
+        limit = sum([each.filter.limit for each in self.filters])
+        if limit > 0:
+            return f"{detail}; some of it looks like newcomers, so {limit:,} packets a second still pass"
+        return detail
+
+    def _about_syns(self, policy: Policy) -> str:
+        syns = [each for each in self._window if each.is_syn()]
+        if 2 * len([each for each in syns if policy.defends_port(each.port)]) >= len(syns):
+            return ""
+        return '; NOT STOPPED, because [tcp] does not defend these ports: set tcp.ports = "all"'

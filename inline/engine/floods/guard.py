@@ -1,0 +1,294 @@
+"""The flood guard. Live, it is shown a sample of unsolicited packets; in replay, everything.
+
+A packet is *unsolicited* if it goes to a protected address and belongs to no flow that the host started or
+answered. Each sample is added to the rate of its address and of the networks around it. When a rate passes
+its threshold, a flood starts at the narrowest target that takes most of it. From then on the target's samples
+go to that flood alone, so it cannot make its neighbours look attacked, nor hide another flood beside it.
+"""
+
+from collections import deque
+from itertools import islice
+from typing import Final, NamedTuple, final
+
+from mypy_extensions import i64, u64
+
+from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate
+from inline.engine.floods import vectors
+from inline.engine.floods.filter import network_text
+from inline.engine.floods.flood import Flood
+from inline.engine.floods.kernel_model import Filters, Flows, Sampler
+from inline.engine.floods.matcher import Prefix
+from inline.engine.floods.one_way import OneWay
+from inline.engine.floods.policy import MEGABITS_KEY, NETWORK_KEY, PACKETS_KEY, Policy
+from inline.engine.floods.rates import Rate, Rates
+from inline.engine.floods.sampling import Sample, is_link_control
+from inline.engine.floods.targets import Targets, target_of
+from inline.engine.guard import Context, Guard
+from inline.engine.outcome import ACCEPTED, Outcome
+from inline.metrics import MetricSample, counter, gauge
+from inline.rules import Rules
+from inline.throttle import Throttle
+from inline.units import SECOND
+from inline.wire.address import Address, address_text, full_length, same
+from inline.wire.packet import ACK, RST, SYN, TCP, UDP, Packet
+
+MAX_FLOODS: Final = 64
+MAX_FILTERS: Final = 128
+CARPET: Final = 4  # so many floods in one network are one flood at the network
+MOST: Final = 0.75
+RECENT_SAMPLES: Final = 8192
+LONGEST_ONSET: Final = 2 * SECOND  # samples from longer before a flood was found are its target's usual
+ONSET_GAP: Final = SECOND // 10
+SHORTEST_USUAL_SECONDS: Final = 10.0  # so that a flood's first seconds weigh little
+BURST: Final = SECOND // 100
+BURST_EXCESS: Final = 1.5  # times the threshold
+BURST_SOURCES: Final = 24
+NOTICE_SECONDS: Final = 600
+
+UNSOLICITED: Final = counter(
+    "inline_unsolicited_packets_total", "Unsolicited packets to protected hosts, estimated from a sample."
+)
+FLOODS: Final = gauge("inline_flooded_targets", "Addresses and networks that are being flooded.")
+
+
+class Peak(NamedTuple):
+    rate: float  # in the unit of its key
+    target: str
+    at: int
+    vector: str  # of the sample that reached it
+
+
+@final
+class FloodGuard(Guard):
+    def __init__(self, context: Context, rules: Rules) -> None:
+        super().__init__(context)
+        self.peaks: dict[str, Peak] = {}  # in replay: the highest rate for each threshold, by its key
+        self._policy = Policy(rules)
+        self._targets = Targets(rules.gateway.servers, context.seed)
+        self._rates = Rates(SECOND)
+        self._bursts = Rates(BURST)
+        self._one_way = OneWay(context.seed)
+        self._floods: list[Flood] = []
+        self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES)  # of targets that have no flood
+        self._unsolicited: i64 = 0
+        self._notices = Throttle(NOTICE_SECONDS)
+        self._flows = Flows(context)
+        self._sampler = Sampler(context.seed)
+        self._filters = Filters(context.seed)
+
+    def apply(self, rules: Rules) -> None:
+        self._policy = Policy(rules)
+        self._targets = Targets(rules.gateway.servers, self.context.seed)
+
+    def judge(self, packet: Packet, now: i64) -> Outcome:
+        context = self.context
+        if context.live or packet.version == 0 or not self._policy.is_on:
+            return ACCEPTED
+        if context.protects(packet.source, packet.version):
+            self._flows.note_sent(packet, self._policy.dns_ports[packet.source_port] != 0, now)
+        if not context.protects(packet.destination, packet.version):
+            return ACCEPTED
+        is_query = packet.protocol == UDP and self._policy.dns_ports[packet.destination_port] != 0
+        if (is_query and not packet.is_fragment) or self._flows.is_solicited(packet, now):
+            return ACCEPTED
+        if is_link_control(packet):
+            return ACCEPTED
+        self.matched += 1
+        context.journal.trace("it belongs to no flow that the protected host started or answered")
+        weight = self._sampler.weight(now)
+        if weight > 0:
+            self.sample(packet, weight, (0, 0), now)
+        if len(self._filters.installed) == 0 or context.allowed.holds(packet.source, packet.version):
+            return ACCEPTED
+        filter = self._filters.dropping(Sample(packet, 1, now))
+        if filter is None:
+            return ACCEPTED
+        if context.journal.explaining:
+            context.journal.trace(f"it fits the automatic filter for {filter.reason}: {filter.match.text()}")
+        return self._policy.outcome
+
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64) -> None:
+        if packet.version == 0 or not self._policy.is_on:
+            return
+        sample = Sample(packet, weight, now)
+        if not same(public, (0, 0)):
+            sample.public = public
+        self._unsolicited += sample.packets
+        if cause := self._why_spared(packet, sample):
+            self._watch_spared(sample, cause)
+            return
+        if not self.context.live:
+            self._note_peaks(sample)
+        flood = self._flood_at(sample.destination)
+        if flood is None:
+            self._detect(sample)
+        else:
+            flood.add(sample)
+
+    def tick(self, now: i64) -> None:
+        for flood in self._floods[:]:
+            flood.is_one_way = self._one_way.has_host(flood.target.address, now)
+            flood.review(self._policy, self._room(), now)
+            if now - flood.busy_until > self._policy.hold or not self._policy.is_on:
+                self._floods.remove(flood)
+                flood.end("unsolicited traffic is under the thresholds again", self._policy, now)
+
+    def receive(self, update: PeerUpdate, now: i64) -> None:
+        if update.topic == ONE_WAY_TOPIC:
+            self._one_way.add_host((u64(update.values[0]), u64(update.values[1])), now)
+
+    def metrics(self) -> list[MetricSample]:
+        return [
+            UNSOLICITED.sample(self._unsolicited),
+            FLOODS.sample(len(self._floods)),
+            *self._rates.metrics(),
+        ]
+
+    def _why_spared(self, packet: Packet, sample: Sample) -> str:
+        """Why the packet is no part of a flood, if it is not. SYNs always count, since none is filtered."""
+        if not sample.is_syn() and self.context.allowed.holds(packet.source, packet.version):
+            return "its sources are on the allow list"
+        is_ack = packet.protocol == TCP and packet.flags & (SYN | ACK | RST) == ACK
+        if self._policy.is_symmetric or not is_ack:
+            return ""
+        if self._one_way.follow(packet) or self._one_way.has_host(packet.destination, sample.at):
+            return "its replies seem to go around this gateway; if they cannot, set tcp.symmetric = true"
+        return ""
+
+    def _watch_spared(self, sample: Sample, cause: str) -> None:
+        """Either cause can be forged, so it is never silent."""
+        rate = self._rates.of(self._targets.key(sample.destination, full_length(sample.destination)) ^ 1)
+        rate.add(sample)
+        if self._policy.is_over(rate, False, rate.certainty()):
+            host = address_text(sample.destination)
+            if self._notices.allows(host, sample.at / SECOND):
+                detail = f"traffic over the level of a flood is left alone, because {cause}"
+                self.context.journal.record(Event(sample.at, "notice", "unfiltered_traffic", host, detail))
+
+    def _flood_at(self, address: Address) -> Flood | None:
+        for flood in self._floods:
+            if flood.target.holds(address):
+                return flood
+        return None
+
+    def _room(self) -> i64:
+        return MAX_FILTERS - sum([len(flood.filters) for flood in self._floods])
+
+    def _detect(self, sample: Sample) -> None:
+        self._recent.append(sample)
+        address = sample.destination
+        for length in self._targets.lengths(address):
+            rate, is_network = (
+                self._rates.of(self._targets.key(address, length)),
+                length < full_length(address),
+            )
+            rate.add(sample)
+            if self._policy.is_over(rate, is_network, rate.certainty()):
+                by_size = not self._policy.has_too_many(rate, is_network, 1.0)
+                self._start(self._narrowed(target_of(address, length), by_size, sample.at), rate, sample.at)
+                return
+        if vectors.is_reflection(sample):
+            self._detect_burst(sample)
+
+    def _detect_burst(self, sample: Sample) -> None:
+        """Many reflectors at once are never honest, so they need not be watched for a whole second."""
+        address, length = sample.destination, full_length(sample.destination)
+        burst = self._bursts.of(self._targets.key(address, length))
+        burst.add(sample)
+        if not self._policy.has_too_many(burst, False, burst.certainty() / BURST_EXCESS):
+            return
+        latest = islice(reversed(self._recent), 4 * BURST_SOURCES)
+        own = [each for each in latest if same(each.destination, address) and vectors.is_reflection(each)]
+        if len({each.source for each in own}) >= BURST_SOURCES:
+            self._start(
+                target_of(address, length), self._rates.of(self._targets.key(address, length)), sample.at
+            )
+
+    def _narrowed(self, target: Prefix, by_size: bool, now: i64) -> Prefix:
+        """The narrowest target that has had most of this one's traffic in the last second."""
+        weights: dict[tuple[int, int], int] = {}
+        examples: dict[tuple[int, int], Sample] = {}
+        total = 0
+        for sample in reversed(self._recent):
+            if now - sample.at > SECOND:
+                break
+            if target.holds(sample.destination):
+                weight = sample.length if by_size else 1
+                total += weight
+                for length in self._targets.lengths(sample.destination):
+                    part = (length, int(self._targets.key(sample.destination, length)))
+                    weights[part], examples[part] = weights.get(part, 0) + weight, sample
+        part = max([part for part, weight in weights.items() if weight >= MOST * total])
+        return target_of(examples[part].destination, part[0])
+
+    def _widened(self, target: Prefix) -> Prefix:
+        """The network around the target, if this flood makes a carpet of the others in it."""
+        for length in self._targets.lengths(target.address):
+            network = target_of(target.address, length)
+            others = len([each for each in self._floods if network.contains(each.target)])
+            if length < target.length and others + 1 >= CARPET:
+                return network
+        return target
+
+    def _start(self, found: Prefix, rate: Rate, now: i64) -> None:
+        target = self._widened(found)
+        parts = [each for each in self._floods if target.contains(each.target)]
+        if len(self._floods) - len(parts) >= MAX_FLOODS:
+            rate.clear()
+            if self._notices.allows("full", now / SECOND):
+                detail = f"NOT STOPPED, because {MAX_FLOODS} other floods are under way"
+                name = network_text(target.network)
+                self.context.journal.record(Event(now, "fault", "too_many_floods", name, detail))
+            return
+        is_network = target.length < full_length(target.address)
+        flood = Flood(target, is_network, self.context.journal, None if self.context.live else self._filters)
+        self._hand_over_samples(flood, now)
+        flood.rate.clear()
+        flood.rate.include(rate, now)
+        for part in parts:
+            self._floods.remove(part)
+            flood.absorb(part, self._policy, now)
+        # What the flood has added to the networks around it must not start a flood there too.
+        for length in self._targets.lengths(found.address):
+            self._rates.of(self._targets.key(found.address, length)).clear()
+        self._floods.append(flood)
+        # A burst is found before its rate has had the second that it needs to rise.
+        flood.busy_until, flood.is_one_way = now + SECOND, self._one_way.has_host(target.address, now)
+        flood.review(self._policy, self._room(), now)
+
+    def _hand_over_samples(self, flood: Flood, now: i64) -> None:
+        """The flood began where its main vector's unbroken run of samples does. Older ones are the usual."""
+        own = [each for each in self._recent if flood.target.holds(each.destination)]
+        flood.usual = [each for each in own if now - each.at > LONGEST_ONSET]
+        flood.usual_seconds = max(SHORTEST_USUAL_SECONDS, (now - self._recent[0].at) / SECOND)
+        onset = own[len(flood.usual) :]
+        main, began = vectors.vectors_in(onset)[0][0], now
+        for sample in reversed(onset):
+            if began - sample.at <= ONSET_GAP and vectors.vector_of(sample) == main:
+                began = sample.at
+        for sample in onset:
+            if sample.at >= began:
+                flood.add(sample)
+            elif began - sample.at > ONSET_GAP:
+                flood.usual.append(sample)
+        others = [
+            each for each in self._recent if each.at < began or not flood.target.holds(each.destination)
+        ]
+        self._recent = deque(others, maxlen=RECENT_SAMPLES)
+
+    def _note_peaks(self, sample: Sample) -> None:
+        """With rates of its own, which no flood takes over."""
+        address = sample.destination
+        for length in self._targets.lengths(address):
+            rate = self._rates.of(self._targets.key(address, length) ^ 2)
+            rate.add(sample)
+            packets_key = PACKETS_KEY if length == full_length(address) else NETWORK_KEY
+            for key, level in ((packets_key, rate.packets), (MEGABITS_KEY, rate.megabits)):
+                # Only a clear rise, so that an address is not displaced by the network around it.
+                if key not in self.peaks or level > 1.02 * self.peaks[key].rate:
+                    self.peaks[key] = Peak(
+                        level,
+                        network_text(target_of(address, length).network),
+                        sample.at,
+                        vectors.vector_of(sample),
+                    )

@@ -1,0 +1,67 @@
+"""Whether a packet fits a match, as the kernel would decide it."""
+
+from typing import final
+
+from mypy_extensions import i64
+
+from inline.engine.floods.filter import Match, Ranges
+from inline.engine.floods.sampling import ABSENT, Sample
+from inline.rules.values import IPNetwork
+from inline.wire.address import Address, address_of, is_ipv4, prefix_of, same
+from inline.wire.packet import TCP
+
+
+@final
+class Prefix:
+    """A network in the form that the packet path compares."""
+
+    def __init__(self, network: IPNetwork) -> None:
+        self.network = network
+        self.address: Address = address_of(network.network_address)
+        self.length: i64 = network.prefixlen
+
+    def holds(self, address: Address) -> bool:
+        is_same_family = is_ipv4(address) == is_ipv4(self.address)
+        return is_same_family and same(prefix_of(address, self.length), self.address)
+
+    def contains(self, other: "Prefix") -> bool:
+        return other.length >= self.length and self.holds(other.address)
+
+
+@final
+class Matcher:
+    def __init__(self, match: Match) -> None:
+        self._to = None if match.to is None else Prefix(match.to)
+        self._source = None if match.source is None else Prefix(match.source)
+        self._protocol: i64 = ABSENT if match.protocol is None else match.protocol
+        self._ports = match.ports
+        self._source_ports = match.source_ports
+        self._length = match.length
+        self._flags: i64 = match.flags_set
+        self._flags_mask: i64 = match.flags_set | match.flags_clear
+        self._icmp_types = match.icmp_types
+        self._fragments = match.fragments
+
+    def fits(self, sample: Sample) -> bool:
+        if self._protocol != ABSENT and self._protocol != sample.protocol:
+            return False
+        if self._flags_mask != 0 and (
+            sample.protocol != TCP or sample.port == ABSENT or sample.flags & self._flags_mask != self._flags
+        ):
+            return False
+        return (
+            (self._to is None or self._to.holds(sample.destination))
+            and (self._source is None or self._source.holds(sample.source))
+            and (self._fragments is None or self._fragments == sample.is_fragment)
+            and _is_within(self._source_ports, sample.source_port)
+            and _is_within(self._ports, sample.port)
+            and _is_within(self._length, sample.length)
+            and (len(self._icmp_types) == 0 or sample.icmp_type in self._icmp_types)
+        )
+
+
+def _is_within(ranges: Ranges, value: i64) -> bool:
+    for first, last in ranges:
+        if value <= last:
+            return value >= first
+    return len(ranges) == 0

@@ -1,0 +1,47 @@
+"""What a flood can be aimed at: an address, its /24 or /64, and each entry of `gateway.servers`."""
+
+import ipaddress
+from collections.abc import Iterable
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.engine.floods.matcher import Prefix
+from inline.rules.values import IPNetwork
+from inline.wire.address import Address, address_of, full_length, is_ipv4, prefix_of, prefix_text
+from inline.wire.hashing import mix, mix_address
+
+IPV4_SUBNET: Final = 24
+IPV6_SUBNET: Final = 64
+
+
+@final
+class Targets:
+    def __init__(self, servers: Iterable[IPNetwork], seed: u64) -> None:
+        self._seed = seed
+        self._entries: set[int] = set()
+        lengths: dict[int, set[int]] = {4: {32, IPV4_SUBNET}, 6: {128, IPV6_SUBNET}}
+        for entry in servers:
+            lengths[entry.version].add(entry.prefixlen)
+            self._entries.add(int(self.key(address_of(entry.network_address), entry.prefixlen)))
+        self._ipv4_lengths = sorted(lengths[4], reverse=True)
+        self._ipv6_lengths = sorted(lengths[6], reverse=True)
+
+    def key(self, address: Address, length: i64) -> u64:
+        family = 4 if is_ipv4(address) else 6
+        return mix(mix_address(self._seed, prefix_of(address, length)), u64(length << 3 | family))
+
+    def lengths(self, address: Address) -> list[int]:
+        """The prefix lengths of the targets that hold the address, the address itself first."""
+        subnet = IPV4_SUBNET if is_ipv4(address) else IPV6_SUBNET
+        return [
+            length
+            for length in (self._ipv4_lengths if is_ipv4(address) else self._ipv6_lengths)
+            if length == full_length(address)
+            or length == subnet
+            or int(self.key(address, length)) in self._entries
+        ]
+
+
+def target_of(address: Address, length: i64) -> Prefix:
+    return Prefix(ipaddress.ip_network(prefix_text(address, length)))

@@ -1,0 +1,118 @@
+"""What kind of flood a packet belongs to, in the words that operators use."""
+
+from collections import Counter
+from typing import Final
+
+from inline.engine.floods.sampling import ABSENT, Sample
+from inline.rules.filters import PROTOCOLS
+from inline.wire.packet import ACK, ICMP, ICMPV6, RST, SYN, TCP, UDP
+
+# UDP services that answer a forged request, by the port that they answer from.
+REFLECTORS: Final = {
+    7: "Echo",
+    17: "QOTD",
+    19: "CharGEN",
+    53: "DNS",
+    69: "TFTP",
+    111: "Portmap",
+    123: "NTP",
+    137: "NetBIOS",
+    161: "SNMP",
+    177: "XDMCP",
+    389: "CLDAP",
+    427: "SLP",
+    443: "DTLS or QUIC",
+    500: "ISAKMP",
+    520: "RIP",
+    623: "IPMI",
+    1194: "OpenVPN",
+    1434: "MS SQL",
+    1701: "L2TP",
+    1900: "SSDP",
+    3283: "ARMS",
+    3389: "RDP",
+    3478: "STUN",
+    3702: "WS-Discovery",
+    4500: "ISAKMP",
+    5060: "SIP",
+    5093: "Sentinel",
+    5351: "NAT-PMP",
+    5353: "mDNS",
+    5683: "CoAP",
+    10001: "Ubiquiti",
+    10074: "TP240",
+    11211: "Memcached",
+    27015: "Steam",
+    27960: "Quake",
+    32414: "Plex",
+    33848: "Jenkins",
+    37810: "DVR camera",
+    47808: "BACnet",
+}
+ECHO_REQUESTS: Final = ((ICMP, 8), (ICMPV6, 128))
+PROTOCOL_NAMES: Final = {number: name.upper() for name, number in PROTOCOLS.items()}
+
+SYN_FLOOD: Final = "SYN flood"
+SYN_ACK_REFLECTION: Final = "SYN-ACK reflection"
+RST_FLOOD: Final = "RST flood"
+ACK_FLOOD: Final = "ACK flood"
+ODD_TCP_FLOOD: Final = "TCP flag flood"
+UDP_FLOOD: Final = "UDP flood"
+PING_FLOOD: Final = "ICMP echo flood"
+ICMP_FLOOD: Final = "ICMP flood"
+FRAGMENT_FLOOD: Final = "fragment flood"
+
+# The flags that must be set, and those that must be clear. A segment takes the first row that fits.
+TCP_VECTORS: Final = {
+    RST_FLOOD: (RST, 0),
+    SYN_ACK_REFLECTION: (SYN | ACK, RST),
+    SYN_FLOOD: (SYN, ACK | RST),
+    ACK_FLOOD: (ACK, SYN | RST),
+    ODD_TCP_FLOOD: (0, SYN | ACK | RST),
+}
+
+
+def is_from_reflector(sample: Sample) -> bool:
+    return sample.protocol == UDP and sample.source_port in REFLECTORS
+
+
+def is_reflection(sample: Sample) -> bool:
+    """Peers that talk from the port that they talk to, as NTP's do, may be honest."""
+    if sample.protocol == TCP:
+        return sample.flags & (SYN | ACK | RST) == SYN | ACK
+    return is_from_reflector(sample) and sample.source_port != sample.port
+
+
+def vector_of(sample: Sample) -> str:
+    if is_from_reflector(sample):
+        return f"{REFLECTORS[sample.source_port]} reflection"
+    if sample.is_fragment:
+        return FRAGMENT_FLOOD
+    if sample.port != ABSENT and sample.protocol == TCP:
+        for vector, flags in TCP_VECTORS.items():
+            if sample.flags & (flags[0] | flags[1]) == flags[0]:
+                return vector
+    if sample.icmp_type != ABSENT:
+        return PING_FLOOD if (sample.protocol, sample.icmp_type) in ECHO_REQUESTS else ICMP_FLOOD
+    name = PROTOCOL_NAMES.get(sample.protocol)
+    return f"{name} flood" if name else f"IP protocol {sample.protocol} flood"
+
+
+def vectors_in(samples: list[Sample]) -> list[tuple[str, float]]:
+    """Each vector with its share of the samples, the largest first."""
+    counts = Counter([vector_of(sample) for sample in samples])
+    # Only a datagram's first fragment has ports, so the later ones are named after the first ones.
+    heads = Counter([vector_of(each) for each in samples if each.is_fragment and each.port != ABSENT])
+    for vector, count in heads.most_common(1):
+        if vector != FRAGMENT_FLOOD and 50 * count >= counts[FRAGMENT_FLOOD]:
+            counts[vector] += counts.pop(FRAGMENT_FLOOD, 0)
+    return [(vector, count / len(samples)) for vector, count in counts.most_common()]
+
+
+def protocol_word(protocol: int) -> str:
+    return "icmp" if protocol == ICMPV6 else PROTOCOL_NAMES.get(protocol, str(protocol)).lower()
+
+
+def kind_of(vector: str) -> str:
+    """The vector as a word for programs, such as "ntp_reflection"."""
+    return vector.lower().replace("-", "_").replace(" ", "_")
