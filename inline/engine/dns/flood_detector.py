@@ -1,49 +1,127 @@
-"""Says once that a DNS flood has begun, and once that it is over."""
+"""Turns limited packets into attacks: one for each flooded server, with its victims named.
 
+Packets are counted for each server from the first that is limited. An attack begins when `LEVEL` of them in
+one second belong to no attack yet. It begins on every server that had a fair share of those, so a flood that
+is spread thinly over many addresses is seen, and a noisy client elsewhere is not taken for part of it.
+"""
+
+from collections import Counter
 from typing import Final, final
 
 from mypy_extensions import i64
 
+from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.rate_limiter import Client
+from inline.engine.dns.reasons import REQUEST_RATE, UNSOLICITED
+from inline.engine.events import DropCount
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
 from inline.units import SECOND
-from inline.wire.address import Address, address_text
+from inline.wire.address import Address, address_text, same
 
 ATTACK: Final = "dns_flood"
 LEVEL: Final = 50  # limited packets in a second; fewer is a noisy client
 HOLD_SECONDS: Final = 10
+MAX_SERVERS: Final = 64
+MAX_PREFIXES: Final = 32
+NAMED_PREFIXES: Final = 3
+SAMPLE: Final = 17  # prime, so that prefixes which take turns are all seen
+# An attack's name, and what its clients' prefixes are to it.
+REFLECTION: Final = ("DNS reflection off this server", "aimed at the victim")
+OTHER_VECTORS: Final = {
+    REQUEST_RATE.name: ("DNS query flood", "in the name of"),
+    UNSOLICITED.name: ("DNS reflection", "reflected by"),
+}
+
+
+@final
+class Flood:
+    """The limited packets of one server."""
+
+    def __init__(self, server: Address) -> None:
+        self.server = server
+        self.counter = AttackCounter(ATTACK, address_text(server), "udp")
+        self.level: i64 = 0  # the rate that made it an attack; 0 until then
+        self.in_second: i64 = 0
+        self.in_all: i64 = 0
+        self.holds_until: i64 = 0
+        self.prefixes: Counter[tuple[str, str]] = Counter()  # sampled packets, by reason and prefix
+
+    def sample(self, client: Client, outcome: Outcome) -> None:
+        key = outcome.reason or "", client.prefix()
+        if key in self.prefixes or len(self.prefixes) < MAX_PREFIXES:
+            self.prefixes[key] += 1
+
+    def describe(self) -> None:
+        ranked = self.prefixes.most_common()
+        (reason, _), most = ranked[0]
+        vector, role = OTHER_VECTORS.get(reason, REFLECTION)
+        heavy = list(dict.fromkeys(prefix for (_, prefix), count in ranked if 4 * count >= most))
+        others = " and others" if len(heavy) > NAMED_PREFIXES else ""
+        self.counter.vector = vector
+        self.counter.detail = f"{reason}, {role} {', '.join(heavy[:NAMED_PREFIXES])}{others}"
 
 
 @final
 class FloodDetector:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._target = ""  # the server that was flooded first; empty while all is quiet
+        self._floods: list[Flood] = []
         self._second: i64 = 0
-        self._in_second: i64 = 0
-        self._in_attack: i64 = 0
-        self._holds_until: i64 = 0
+        self._unclaimed: i64 = 0  # limited in this second, and part of no attack
 
-    def count(self, packets: i64, now: i64) -> bool:
-        """Count limited packets. True if they begin a flood, which the caller then names with `start`."""
-        if now // SECOND != self._second:
-            self._second = now // SECOND
-            self._in_second = 0
-        self._in_second += packets
-        self._in_attack += packets
-        if 2 * self._in_second >= LEVEL:
-            self._holds_until = self._second + HOLD_SECONDS
-        return self._in_second >= LEVEL and len(self._target) == 0
+    def count(self, server: Address, client: Client, size: i64, outcome: Outcome) -> None:
+        now = client.now
+        self.tick(now)  # the second may have turned since the last one
+        flood = self._flood_of(server)
+        flood.counter.count(size, outcome, now)
+        if flood.level == 0 or flood.in_all % SAMPLE == 0:
+            flood.sample(client, outcome)
+        flood.in_second += 1
+        flood.in_all += 1
+        if flood.level == 0:
+            self._unclaimed += 1
+            if self._unclaimed >= LEVEL:
+                self._start(now)
 
-    def start(self, server: Address, outcome: Outcome, client: Client) -> None:
-        self._target = address_text(server)
-        self._in_attack = self._in_second
-        self._journal.attack_started(
-            ATTACK, self._target, f"{outcome.reason}, first for {client.prefix()}", client.now
-        )
+    def count_offloaded(self, server: Address, dropped: DropCount, reason: str, since: i64, now: i64) -> None:
+        self.tick(now)
+        for flood in self._floods:
+            if same(flood.server, server):
+                flood.counter.add(dropped.packets, dropped.size, since, now)
+                flood.counter.add_drops(dropped.packets, reason, True, since, now)
+                flood.in_second += dropped.packets
+                flood.in_all += dropped.packets
 
     def tick(self, now: i64) -> None:
-        if self._target and now // SECOND > self._holds_until:
-            self._journal.attack_ended(ATTACK, self._target, f"{self._in_attack} packets limited", now)
-            self._target = ""
+        if now // SECOND == self._second:
+            return
+        last_second, self._second, self._unclaimed = self._second, now // SECOND, 0
+        for flood in self._floods:
+            # An attack ends at half the level at which it starts, so that it does not flap.
+            if flood.in_second > 0 and 2 * flood.in_second >= flood.level:
+                flood.holds_until = last_second + (HOLD_SECONDS if flood.level else 1)
+                flood.describe()
+            flood.in_second = 0
+            if self._second > flood.holds_until:
+                self._journal.end_attack(flood.counter, f"{flood.in_all} packets limited", now)
+        self._floods = [flood for flood in self._floods if self._second <= flood.holds_until]
+
+    def _flood_of(self, server: Address) -> Flood:
+        for flood in self._floods:
+            if same(flood.server, server):
+                return flood
+        if len(self._floods) < MAX_SERVERS:  # beyond that, the last one counts for the rest
+            self._floods.append(Flood(server))
+        return self._floods[-1]
+
+    def _start(self, now: i64) -> None:
+        suspects = [flood for flood in self._floods if flood.level == 0 and flood.in_second > 0]
+        share = self._unclaimed // len(suspects)
+        self._unclaimed = 0
+        for flood in suspects:
+            if 2 * flood.in_second >= share:
+                flood.level = flood.in_second
+                flood.counter.floor = (flood.level + 1) // 2
+                flood.describe()
+                self._journal.start_attack(flood.counter, flood.counter.detail, now)

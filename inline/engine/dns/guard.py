@@ -19,13 +19,14 @@ from inline.engine.dns.responses import (
 )
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
-from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate
+from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate, Saved
 from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
+from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
 from inline.wire.packet import CATEGORIES, ERROR, Packet
@@ -108,6 +109,12 @@ class DnsGuard(Guard):
         elif self._settings.watches_surges:
             self._surge.receive(update, now)
 
+    def restore(self, saved: Saved, now: i64) -> None:
+        """A `dns_flood` needs nothing saved: its accounts are in debt again after one allowance."""
+        self._resolvers.restore(saved, now)
+        if self._settings.watches_surges:
+            self._surge.restore(saved, now)
+
     def charge(self, dropped: DropCount, now: i64) -> None:
         """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
         packets: i64 = dropped.packets
@@ -116,9 +123,12 @@ class DnsGuard(Guard):
             return
         policy = self._settings.default
         self._offloaded += packets
-        self._flood_detector.count(packets, now)
         allowance = policy.requests if dropped.action is Action.DROP_QUERIES else policy.all
-        self._charge_total(self._client(entry.client, policy, now), Packet(), allowance, packets)
+        since = max(i64(entry.asked), now - SECOND)
+        self._flood_detector.count_offloaded(entry.server, dropped, allowance.reason.name, since, now)
+        self._charge_total(
+            entry.server, self._client(entry.client, policy, now), Packet(), allowance, packets
+        )
 
     def metrics(self) -> list[MetricSample]:
         samples = [
@@ -149,7 +159,7 @@ class DnsGuard(Guard):
             outcome = self._spared("its query had a valid server cookie")
         else:
             outcome = charge_category(limiter, client, packet, category)
-            total = self._charge_total(client, packet, policy.all, 1)
+            total = self._charge_total(packet.source, client, packet, policy.all, 1)
             if total is not ACCEPTED:
                 outcome = total
             elif outcome is ACCEPTED:
@@ -158,7 +168,7 @@ class DnsGuard(Guard):
                     outcome = self._charge_wide_prefix(client, packet, category)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
-            self._count_limited(packet.source, client, outcome)
+            self._flood_detector.count(packet.source, client, packet.size, outcome)
         if self._settings.exempts_cookies and outcome.verdict <= SLIP:
             self._cookies.learn(packet, vouched, now)
         return outcome
@@ -172,9 +182,9 @@ class DnsGuard(Guard):
             return self._spared("it has a valid server cookie")
         policy = self._settings.for_name(message.name)
         client = self._client(packet.source, policy, now)
-        outcome = self._charge_total(client, packet, policy.requests, 1)
+        outcome = self._charge_total(packet.destination, client, packet, policy.requests, 1)
         if outcome is not ACCEPTED:
-            self._count_limited(packet.destination, client, outcome)
+            self._flood_detector.count(packet.destination, client, packet.size, outcome)
         elif policy.surge.rate and message.opcode == QUERY and not message.is_response:
             outcome = self._surge.judge(packet, policy, now)
         if outcome is not ACCEPTED:
@@ -191,16 +201,18 @@ class DnsGuard(Guard):
         outcome = self._questions.judge(packet, self._settings.default.enforced, now)
         if outcome is not ACCEPTED:
             client = self._client(packet.source, self._settings.default, now)
-            self._count_limited(packet.destination, client, outcome)
+            self._flood_detector.count(packet.destination, client, packet.size, outcome)
         return outcome
 
     def _client(self, address: Address, policy: Policy, now: i64) -> Client:
         return Client(self.context, address, policy, now)
 
-    def _charge_total(self, client: Client, packet: Packet, allowance: Allowance, packets: i64) -> Outcome:
+    def _charge_total(
+        self, server: Address, client: Client, packet: Packet, allowance: Allowance, packets: i64
+    ) -> Outcome:
         outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)
         if outcome is allowance.reason.dropped and self._settings.offloads and self.context.live:
-            self._offload.consider(client, allowance, packets)
+            self._offload.consider(server, client, allowance, packets)
         return outcome
 
     def _charge_wide_prefix(self, client: Client, packet: Packet, category: i64) -> Outcome:
@@ -225,10 +237,6 @@ class DnsGuard(Guard):
         else:
             return False
         return True
-
-    def _count_limited(self, server: Address, client: Client, outcome: Outcome) -> None:
-        if self._flood_detector.count(1, client.now):
-            self._flood_detector.start(server, outcome, client)
 
     def _spared(self, why: str) -> Outcome:
         if self.context.journal.explaining:

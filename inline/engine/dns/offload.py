@@ -25,6 +25,7 @@ LATE_COUNTS: Final = 2 * SECOND  # how long after an entry lapses its last count
 
 class Entry(NamedTuple):
     client: Address
+    server: Address  # the one that was flooded when the entry was last renewed
     asked: int
     until: int
 
@@ -37,7 +38,7 @@ class Offload:
         self._journal = context.journal
         self.entries: dict[tuple[Action, str], Entry] = {}  # by action and prefix
 
-    def consider(self, client: Client, allowance: Allowance, cost: i64) -> None:
+    def consider(self, server: Address, client: Client, allowance: Allowance, cost: i64) -> None:
         """Call after a per-prefix total was charged `cost` and found in debt."""
         balance, spent = self._accounts.standing(client.account(allowance))
         if spent // WORTH_IT == (spent - cost) // WORTH_IT:
@@ -50,7 +51,7 @@ class Offload:
         entry = self.entries.get(place)
         has_room = len(self.entries) < MAX_PREFIXES if entry is None else now - entry.asked >= SECOND // 2
         if seconds > 0 and has_room:
-            self.entries[place] = Entry(client.on_the_wire, now, now + seconds * SECOND)
+            self.entries[place] = Entry(client.on_the_wire, server, now, now + seconds * SECOND)
             self._journal.update_set(SetUpdate(action, place[1], seconds))
 
     def tick(self, now: i64) -> None:

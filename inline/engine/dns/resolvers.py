@@ -1,17 +1,15 @@
 """What is known about the addresses that send queries."""
 
-from typing import Final, final
+from typing import final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.dns.saved_set import SavedSet
+from inline.engine.events import Saved
 from inline.engine.guard import Context
-from inline.engine.ttl_set import TtlSet
 from inline.metrics import MetricSample
-from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix_address
-
-DAY: Final = 86_400 * SECOND
 
 
 @final
@@ -20,8 +18,8 @@ class Resolvers:
 
     def __init__(self, context: Context, capacity: i64) -> None:
         self._context = context
-        self._proven = TtlSet("dns_proven_clients", capacity, DAY)
-        self._familiar = TtlSet("dns_familiar_clients", capacity, DAY)
+        self._proven = SavedSet("dns_proven_clients", capacity, context.journal)
+        self._familiar = SavedSet("dns_familiar_clients", capacity, context.journal)
 
     def key_of(self, client: Address) -> u64:
         return mix_address(self._context.seed, self._context.nat64.client(client))
@@ -37,6 +35,10 @@ class Resolvers:
 
     def is_familiar(self, client: Address, now: i64) -> bool:
         return self._familiar.holds(self.key_of(client), now)
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        self._proven.restore(saved, now)
+        self._familiar.restore(saved, now)
 
     def metrics(self) -> list[MetricSample]:
         return self._proven.metrics() + self._familiar.metrics()

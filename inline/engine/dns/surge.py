@@ -13,19 +13,20 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.policy import Policy, Settings
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
-from inline.engine.dns.resolvers import DAY, Resolvers
+from inline.engine.dns.resolvers import Resolvers
+from inline.engine.dns.saved_set import SavedSet
 from inline.engine.dns.suffixes import Suffixes
-from inline.engine.events import Event, PeerUpdate
+from inline.engine.events import Event, PeerUpdate, Saved
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
-from inline.engine.ttl_set import TtlSet
 from inline.metrics import MetricSample
 from inline.units import SECOND
 from inline.wire.address import Address, full_length
 from inline.wire.hashing import mix, mix_address, mix_bytes
-from inline.wire.names import name_text, parent
+from inline.wire.names import name_from_text, name_text, parent
 from inline.wire.packet import NODATA, NXDOMAIN, REFERRAL, RESPONSE, Packet
 from inline.wire.slip import can_slip
 
@@ -35,6 +36,7 @@ MAX_SURGES: Final = 64
 HOLD_SECONDS: Final = 10
 KNOWN_NAME: Final = "dns_name"
 NXDOMAIN_COUNT: Final = "dns_nxdomains"
+SURGE: Final = "dns_surge"
 # What a remembered key stands for.
 NAME: Final[u64] = 1
 DELEGATION: Final[u64] = 2
@@ -44,10 +46,12 @@ DELEGATION: Final[u64] = 2
 class ZoneCount:
     """One zone, in the current second."""
 
-    def __init__(self, key: u64, level: i64) -> None:
+    def __init__(self, key: u64, level: i64, now: i64) -> None:
         self.key = key
         self.level = level
+        self.first = now
         self.own: i64 = 0  # NXDOMAINs, and queries stopped before they could cause one
+        self.size: i64 = 0  # the bytes of those NXDOMAINs
         self.peers: i64 = 0  # the same, from the other workers' last second
         self.familiar: i64 = 0  # queries let through on a sender's past alone
         self.holds_until: i64 = 0
@@ -58,11 +62,12 @@ class Surge:
     def __init__(self, context: Context, capacity: i64, resolvers: Resolvers) -> None:
         self._context = context
         self._journal = context.journal
-        self._names = TtlSet("dns_names", capacity, DAY)
+        self._names = SavedSet("dns_names", capacity, context.journal)
         self._resolvers = resolvers
         self._budgets: dict[int, int] = {}
         self._counts: dict[bytes, ZoneCount] = {}
         self._surges: dict[bytes, ZoneCount] = {}
+        self._counters: dict[bytes, AttackCounter] = {}  # for each surge
         self._zones = Suffixes([])
         self._peer_counts: dict[int, int] = {}
         self._second: i64 = 0
@@ -73,13 +78,13 @@ class Surge:
         self.tick(now)  # the second may have turned since the last one
         message = response.dns
         if category == NXDOMAIN:
-            self._count(settings.zone_of(message), policy.surge.rate, now)
+            self._count(settings.zone_of(message), policy.surge.rate, response.size, now)
         elif category == REFERRAL:
             self._learn(self._name_key(DELEGATION, message.owner), now)
         elif category == RESPONSE or category == NODATA:
             is_new = self._learn(self._name_key(NAME, message.name), now)
             if is_new and category == NODATA:
-                self._count(settings.zone_of(message), policy.surge.rate, now)
+                self._count(settings.zone_of(message), policy.surge.rate, response.size, now)
             elif not self._surges:
                 self._resolvers.answered(response.destination, now)
 
@@ -97,6 +102,7 @@ class Surge:
             outcome = NXDOMAIN_SURGE.reported
         elif policy.surge_slips and can_slip(query):
             outcome = NXDOMAIN_SURGE.slipped
+        self._counters[zone].count(query.size, outcome, now)
         client = self._context.nat64.client(query.source)
         key = mix_address(count.key, client)
         self._journal.history.note(
@@ -130,21 +136,30 @@ class Surge:
             # It ends at half the level at which it starts, so that it does not flap.
             if 2 * total >= count.level:
                 count.holds_until = self._second + HOLD_SECONDS
+                if zone in self._surges:
+                    self._save(zone, count)
             count.peers = total - count.own
-            count.own = count.familiar = 0
+            count.own = count.size = count.familiar = 0
         self._end([zone for zone, count in self._surges.items() if self._second > count.holds_until], now)
         self._counts, self._peer_counts, self._budgets = {}, {}, {}
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        self._names.restore(saved, now)
+        if saved.topic == SURGE:
+            self._second = now // SECOND
+            self._start(name_from_text(saved.text), ZoneCount(u64(saved.key[0]), saved.values[0], now), now)
 
     def metrics(self) -> list[MetricSample]:
         return self._names.metrics()
 
-    def _count(self, zone: bytes, level: i64, now: i64) -> None:
+    def _count(self, zone: bytes, level: i64, size: i64, now: i64) -> None:
         count = self._surges.get(zone) or self._counts.get(zone)
         if count is None:
             if len(self._counts) >= MAX_ZONES:
                 return
-            count = self._counts[zone] = ZoneCount(self._name_key(NAME, zone), level)
+            count = self._counts[zone] = ZoneCount(self._name_key(NAME, zone), level, now)
         count.level = level
+        count.size += size
         count.own += 1
         if self._journal.meter is not None:
             self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), zone, count.own, level, now)
@@ -156,14 +171,21 @@ class Surge:
             count.holds_until = now // SECOND + HOLD_SECONDS
             self._surges[zone] = count
             self._zones = Suffixes(self._surges)
-            self._journal.attack_started(ATTACK, name_text(zone), f"{count.level} NXDOMAINs in a second", now)
+            counter = self._counters[zone] = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
+            counter.vector = "DNS queries for random names"
+            counter.add(count.own, count.size, count.first, now)
+            self._journal.start_attack(counter, f"{count.level} NXDOMAINs in a second", now)
+            self._save(zone, count)
             self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
+
+    def _save(self, zone: bytes, count: ZoneCount) -> None:
+        self._journal.save(Saved(SURGE, (count.key,), HOLD_SECONDS, (count.level,), name_text(zone)))
 
     def _end(self, zones: list[bytes], now: i64) -> None:
         for zone in zones:
             del self._surges[zone]
             self._journal.record(Event(now, "defence_off", ATTACK, name_text(zone), ""))
-            self._journal.attack_ended(ATTACK, name_text(zone), "", now)
+            self._journal.end_attack(self._counters.pop(zone), "", now)
         if zones:
             self._zones = Suffixes(self._surges)
 

@@ -130,6 +130,29 @@ def test_workers_add_up_a_surge_and_share_what_they_know():
     )
 
 
+def test_the_next_worker_knows_the_surge_the_real_names_and_the_real_clients():
+    first = play(RULES, (0, response("www.example.test", client="192.0.2.8"), ACCEPT), *surge(0))
+    first.engine.receive(PeerUpdate(PROVEN_CLIENT, address_of(CLIENT)), 0)
+    second = Script(RULES)
+    for saved in first.engine.journal.take_saved():
+        second.engine.guards["dns"].restore(saved, 0)
+    second.play(
+        asks(0, "random.example.test", STOPPED),
+        asks(0, "www.example.test", ACCEPT),
+        asks(0, "random.example.test", ACCEPT, CLIENT),
+        asks(0, "random.example.test", ACCEPT, "192.0.2.8"),
+        asks(sec(12), "random.example.test", ACCEPT),
+    )
+
+
+def test_what_is_known_is_saved_once_an_hour():
+    script, saves = Script(RULES), []
+    for at in (0, 10, 3599, 3600):
+        script.judge(sec(at), response())
+        saves.append(len(script.engine.journal.take_saved()))
+    assert saves == [2, 0, 0, 2]  # the name and the client
+
+
 def test_only_answers_that_a_protected_host_asked_for_get_in():
     def answer(source="203.0.113.53", port=40000, id=7):
         return datagram(source, SERVER, reply(id=id).to_wire(), 53, port)
