@@ -1,6 +1,6 @@
 """Tuning reads its captures several times, and keeps little of any reading."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from inline.capture.merge import Captures
@@ -13,7 +13,8 @@ from inline.rules import Rules
 from inline.text import printable
 from inline.tune.attack_filter import AttackFilter
 from inline.tune.survey import Survey
-from inline.tune.suspects import Suspect, arm, suspects_in, threshold
+from inline.tune.suspects import Suspect, arm, is_busy_stub, suspects_in, threshold
+from inline.wire.address import Address
 
 Progress = Callable[[Captures, str], None]  # also given which pass it is
 # A large attack hides a small one, so the search is repeated on what is left.
@@ -46,12 +47,17 @@ class Passes:
         survey.end_second()
         return summary
 
-    def separate(self, rules: Rules, whole: Survey) -> tuple[Survey, list[Suspect]]:
-        """Given a survey of everything: a survey of the ordinary traffic, and what was left out of it."""
+    def separate(
+        self, rules: Rules, whole: Survey, stubs: Container[Address] = ()
+    ) -> tuple[Survey, list[Suspect]]:
+        """Given a survey of everything: a survey of the ordinary traffic, and what was left out of it.
+
+        `stubs` are the prefixes of a recursive resolver's clients.
+        """
         survey = whole
         suspects: list[Suspect] = []
         for _ in range(MAX_ROUNDS):
-            found = self._search(rules, survey, suspects)
+            found = [each for each in self._search(rules, survey, suspects) if not is_busy_stub(each, stubs)]
             if not found:
                 break
             suspects += found

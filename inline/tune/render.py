@@ -11,6 +11,7 @@ from inline.rules.tcp import written_ports
 from inline.text import counted, printable
 from inline.tune.attack_filter import Score, Trial
 from inline.tune.limits import Limit
+from inline.tune.recursion import Recursion
 from inline.tune.survey import Prefixes
 from inline.tune.suspects import Attack
 from inline.tune.tuner import Defence, Fit, Tuning
@@ -56,6 +57,7 @@ def warnings(tuning: Tuning) -> Iterator[str]:
     if not tuning.thin and _seconds(tuning) < MOST_OF_A_DAY:
         yield f"The capture spans {_length(tuning)}. Make sure that it holds your busiest hour."
     yield from _about_servers(tuning)
+    yield from _about_recursion(tuning.recursion)
     if tuning.lost:
         reasons = ", ".join(f"{count:,} for {reason}" for reason, count in tuning.limited.items())
         yield f"The check failed: these rules limit ordinary frames ({reasons}). `inline replay` shows whose."
@@ -76,6 +78,18 @@ def _about_servers(tuning: Tuning) -> Iterator[str]:
     for name, ports in (("dns", found.dns_ports), ("tcp", found.tcp_ports)):
         if missing := [str(port) for port in ports if port not in getattr(rules, name).ports]:
             yield f"The servers also answered on ports that {name}.ports does not list: {', '.join(missing)}."
+
+
+def _about_recursion(recursion: Recursion) -> Iterator[str]:
+    found = f"Found a recursive resolver at {listed(recursion.resolvers)}."
+    if recursion.exempt:
+        clients = listed([str(network) for network in recursion.exempt])
+        yield f"{found} Its clients at private addresses are in dns.exempt: {clients}."
+    if recursion.fitted:
+        yield (
+            f"{found} The limits are fitted to its clients at public addresses. If those are yours, list them"
+            " in dns.exempt and tune again, for tighter limits."
+        )
 
 
 def _attack(attack: Attack, rules: Rules) -> str:
@@ -156,6 +170,7 @@ def to_json(tuning: Tuning, text: str) -> dict[str, Any]:
             for name, table in (("dns", rules.dns), ("tcp", rules.tcp))
             if table
         },
+        "recursive_resolvers": tuning.recursion.resolvers,
         "frames": tuning.capture.frames,
         "too_little_traffic": tuning.thin,
         "limits": [_fit_json(fit, rules) for fit in tuning.fits],

@@ -39,13 +39,15 @@ class Prefixes:
     """Groups clients as a table does."""
 
     def __init__(self, rules: Rules, table: str) -> None:
+        self._nat64 = rules.gateway.nat64()
         self._ipv4: i64 = getattr(getattr(rules, table), "ipv4_prefix_length", 24)
         self._ipv6: i64 = getattr(getattr(rules, table), "ipv6_prefix_length", 56)
 
     def length(self, client: Address) -> i64:
         return self._ipv4 if is_ipv4(client) else self._ipv6
 
-    def of(self, client: Address) -> Address:
+    def of(self, address: Address) -> Address:
+        client = self._nat64.client(address)
         return prefix_of(client, self.length(client))
 
 

@@ -4,6 +4,7 @@ Ordinary clients form a smooth tail: the heaviest is not far above the next, and
 another. An attack stands apart, in time or among its peers, and is large in absolute terms too.
 """
 
+from collections.abc import Container
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ ABOVE_USUAL = 8  # times the rate of a usual second
 ABOVE_PEERS = 10  # times the peak of the next prefix
 BLATANT = 5  # times the least suspicious rate: what it takes when there is no calm to compare with
 LASTING = 5  # seconds at the threshold, or fewer that add up to as much
+BUSIEST_STUBS = 20  # times the least suspicious rate, for one prefix of a resolver's clients
 CROWD = 10  # prefixes: with fewer, one of them carrying nearly everything is no surprise
 OVERWHELMING = 0.85  # of all responses or connections; even a root server's NXDOMAINs stay below this
 # Over a longer capture the quiet hours would make the busy ones look odd, so "usual" is set higher.
@@ -80,6 +82,12 @@ def _gap(peaks: Peaks) -> int:
         if above >= ABOVE_PEERS * below:
             return above // BLATANT
     return 0
+
+
+def is_busy_stub(suspect: Suspect, stubs: Container[Address]) -> bool:
+    """Programs repeat a question to their resolver at rates that would be an attack elsewhere."""
+    is_plausible = suspect.peak <= BUSIEST_STUBS * suspect.limit.suspicious
+    return suspect.limit.table == "dns" and suspect.who in stubs and is_plausible
 
 
 def arm(peaks: Peaks, level: int) -> None:

@@ -5,22 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from inline.decisions.prefix import Prefix, Ranges
+from inline.engine.dns.reasons import WIDE_RATE
 from inline.engine.engine import BLOCKED
 from inline.metrics import TABLE_ENTRIES
 from inline.replay.summary import Summary
 from inline.rules import Rules
-from inline.rules.dns import MAX_ACCOUNTS, MAX_BYTE_RATE, MAX_RATE, DnsRules, SlipBy
+from inline.rules.dns import MAX_ACCOUNTS, MAX_BYTE_RATE, MAX_RATE, MAX_WIDE_FACTOR, DnsRules, SlipBy
 from inline.rules.tcp import TcpRules
 from inline.rules.values import IPNetwork
 from inline.tune.attack_filter import AttackFilter, Trial
 from inline.tune.limits import LIMITS, Limit, Place, enforcing, fitted, with_values
 from inline.tune.passes import Passes, Progress
 from inline.tune.peaks import Peak, Peaks
+from inline.tune.recursion import Recursion, RecursionFinder
 from inline.tune.services import Discovery, Found, choose
 from inline.tune.survey import Survey
 from inline.tune.suspects import Attack, attacks_of
 
 NEAREST = 3
+WIDENING = 4  # each step of `dns.wide_factor` takes another pass
 ENOUGH_RESPONSES = 1000
 ENOUGH_CONNECTIONS = 100
 
@@ -56,6 +60,7 @@ class Defence(NamedTuple):
 class Tuning:
     rules: Rules
     found: Found
+    recursion: Recursion
     settings: dict[tuple[str, str], Any]  # keys besides the limits that were set, by table and key
     fits: list[Fit]
     spared: list[Place]  # new limits that are kept away from a zone which had none
@@ -90,28 +95,36 @@ def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progres
     if options.servers:
         base = base.but(gateway=base.gateway.but(servers=options.servers))
     discovery = Discovery(base.dns.ports if base.dns else DnsRules().ports)
-    passes.replay(Rules(), [discovery])
+    finder = RecursionFinder(base)
+    passes.replay(Rules(), [discovery, finder])
     found = choose(discovery, base)
-    settings = _settings(base, found, options)
+    recursion = finder.among(found.servers)
+    settings = _settings(base, found, options) | _exemptions(base, recursion)
     spared = _spared(base)
     rules = with_values(_with_settings(base, settings), dict.fromkeys(spared, 0))
 
     survey = Survey(rules)
     capture = passes.survey(survey)
-    survey, suspects = (survey, []) if options.fit_all else passes.separate(rules, survey)
+    survey, suspects = (survey, []) if options.fit_all else passes.separate(rules, survey, recursion.fitted)
     fits = [_fit(peaks, survey, rules, options) for peaks in survey.fitted]
     settings |= _table_size(survey, rules, options)
     rules = with_values(_with_settings(rules, settings), {fit.place: fit.value for fit in fits if fit.is_on})
+    check = passes.replay(enforcing(rules), [], suspects)
+    while rules.dns and WIDE_RATE.name in check.reasons and 0 < rules.dns.wide_factor < MAX_WIDE_FACTOR:
+        settings["dns", "wide_factor"] = min(WIDENING * rules.dns.wide_factor, MAX_WIDE_FACTOR)
+        rules = _with_settings(rules, settings)
+        check = passes.replay(enforcing(rules), [], suspects)
     return Tuning(
         rules=rules,
         found=found,
+        recursion=recursion,
         settings=settings,
         fits=fits,
         spared=spared,
         capture=capture,
         ordinary=survey,
         attacks=attacks_of(suspects),
-        check=passes.replay(enforcing(rules), [], suspects),
+        check=check,
         defences=[_defend(path, attack, rules, fits) for path, attack in attacks.items()],
     )
 
@@ -130,6 +143,13 @@ def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, st
     if not base.dns and ("dns", "ports") in settings:
         settings["dns", "slip_by"] = SlipBy.CLIENT  # no real client in a flooded prefix is starved of slips
     return settings
+
+
+def _exemptions(base: Rules, recursion: Recursion) -> dict[tuple[str, str], Any]:
+    listed = base.dns.exempt if base.dns else ()
+    ranges = Ranges(map(Prefix.of, listed))
+    added = [each for each in recursion.exempt if not ranges.covers(Prefix.of(each))]
+    return {("dns", "exempt"): (*listed, *added)} if added else {}
 
 
 def _with_settings(rules: Rules, settings: dict[tuple[str, str], Any]) -> Rules:
