@@ -354,7 +354,7 @@ class Parent:
         return not self._outgoing
 
     def _send(self, kind: Frame, ticket: int, value: object) -> None:
-        self._outgoing += kind.pack(ticket, json.dumps(value, separators=(",", ":")).encode())
+        self._outgoing += kind.pack(ticket, json.dumps(value, separators=(",", ":"), default=str).encode())
         self.flush()
 
 

@@ -80,10 +80,10 @@ def template_of(
 
 
 def open_editor(given: Path | None, force: bool = False) -> Editor:
-    return Editor(_rules(given), warn, None if force else ssh_client())
+    return Editor(daemon_rules(given), warn, None if force else ssh_client())
 
 
-def _rules(given: Path | None) -> Rules:
+def daemon_rules(given: Path | None) -> Rules:
     """A rules file that a reload has just refused must not stop an operator from lifting a block."""
     beacon = find_beacon()
     path = given or (beacon and beacon.rules_file) or find_rules(None)

@@ -12,6 +12,7 @@ from inline.daemon.set_updates import SetUpdates
 from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
+from inline.filters.service import FilterService
 from inline.kernel.firewall.install import Firewall, remove_firewall
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 class Dataplane:
     def __init__(self, rules: Rules, parser: str) -> None:
         self.set_updates = SetUpdates()
+        self.filters = FilterService(rules)
         self.events = EventLog(rules)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
         self.repairs = 0
@@ -46,12 +48,16 @@ class Dataplane:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
         await self.pool.start(rules)
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
+        await self.filters.load()
+        # Manual filters need the same chains to go into as static ones.
+        firewall.rules = rules.but(filter=(*rules.filter, *self.filters.manual))
         noted = self._firewall.notes if self._firewall else []
         async with self._counting:
             # New chains count from zero, so they are read before and again after.
             await self._count_unjudged()
             await asyncio.to_thread(firewall.install)
             self._firewall, self._rules = firewall, rules
+            await self.filters.apply(rules)
             self.pool.set_tracking(firewall.dns_is_tracked)
             await self.pool.apply(rules)
             await self._count_unjudged()
@@ -64,6 +70,7 @@ class Dataplane:
         """The chains go first, so that the workers can answer the last packets that were sent to them."""
         try:
             if self._firewall:
+                await self.filters.stop()
                 await asyncio.to_thread(remove_firewall)
         finally:
             await self.pool.stop()
@@ -85,6 +92,14 @@ class Dataplane:
         log.warning("another program changed the firewall, so Inline's chains have been put back")
         return True
 
+    async def reload_filters(self) -> None:
+        """Put a change in the store of manual filters into effect."""
+        await self.filters.load()
+        if self.filters.needs_chains(self._rules) == self.filters.has_chains:
+            await self.filters.apply(self._rules)
+        else:
+            await self.apply(self._rules)
+
     async def count(self) -> None:
         """Bring the figures up to the moment of this call."""
         asked_at = time.monotonic()
@@ -96,10 +111,11 @@ class Dataplane:
                 with contextlib.suppress(InlineError):
                     if self._firewall:
                         self._kernel_metrics = await asyncio.to_thread(self._firewall.metrics)
+                        await self.filters.sync()
 
     def metrics(self) -> list[MetricSample]:
         own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
-        return self.pool.metrics() + self._kernel_metrics + own
+        return self.pool.metrics() + self.filters.metrics() + self._kernel_metrics + own
 
     async def _count_unjudged(self) -> None:
         if not (self._firewall and self.pool.slots):
@@ -114,5 +130,6 @@ class Dataplane:
 
     def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
         self.set_updates.receive(slot, beat.set_updates)
+        self.filters.receive(beat.filter_updates)
         for event in beat.events:
             self.events.hear(slot, event)

@@ -27,6 +27,7 @@ from inline.daemon.worker_messages import (
 from inline.daemon.worker_slot import WorkerSlot, open_queue
 from inline.errors import InlineError
 from inline.kernel.firewall.install import queue_numbers
+from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.metrics import MetricSample
 from inline.rules import Rules
@@ -158,8 +159,9 @@ class WorkerPool:
         try:
             await process.ask(start, START_SECONDS)
             # As late as can be, because a bound queue holds packets until a worker reads it.
-            slot.binding = slot.binding or open_queue(slot.kind, slot.queue, rules.gateway, None)
-            process.share([slot.binding.fileno()])
+            if slot.kind != SAMPLING_GUARD:
+                slot.binding = slot.binding or open_queue(slot.kind, slot.queue, rules.gateway, None)
+            process.share([slot.binding.fileno()] if slot.binding else [])
             await process.ask(TakeOver(), START_SECONDS)
         except BaseException as error:
             await process.reap()

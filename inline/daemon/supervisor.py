@@ -57,6 +57,8 @@ class Supervisor:
                 "reload": self._reloader.reload,
                 "confirm": self._reloader.confirm,
                 "decisions_changed": self._refresh_decisions,
+                "filters": self._list_filters,
+                "filters_changed": self._reload_filters,
             },
         )
         self._stopping = asyncio.Event()
@@ -114,6 +116,7 @@ class Supervisor:
     def _start_tasks(self) -> list[asyncio.Task[None]]:
         return [
             repeat(self._dataplane.set_updates.apply, 0),
+            repeat(self._dataplane.filters.keep_up, 0.5, self._dataplane.filters.changed),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 0.1),
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),
@@ -151,6 +154,16 @@ class Supervisor:
         async with self._reloader.changing:
             await self._decisions.refresh()
         return self._decisions.status()
+
+    async def _list_filters(self) -> dict[str, Any]:
+        filters = self._dataplane.filters
+        await filters.sync()
+        return {"filters": filters.to_json(), "store_fault": filters.store_fault}
+
+    async def _reload_filters(self) -> dict[str, Any]:
+        async with self._reloader.changing:
+            await self._dataplane.reload_filters()
+        return await self._list_filters()
 
     def _whereabouts(self) -> dict[str, str]:
         return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}

@@ -36,7 +36,9 @@ from inline.engine.engine import Engine
 from inline.engine.events import Saved
 from inline.errors import InlineError
 from inline.kernel import privileges
+from inline.kernel.nflog import PacketLog
 from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
@@ -54,7 +56,9 @@ class Worker:
         self._number = start.queue
         self._gateway = start.rules.gateway
         self._engine = engine
-        self._queue = open_queue(start.kind, start.queue, self._gateway, *descriptors)
+        self._queue: Queue | PacketLog = (
+            open_queue(start.kind, start.queue, self._gateway, *descriptors) if descriptors else PacketLog()
+        )
         self._sampler = Sampler(self._queue)
         self._turns = Turns(time.thread_time_ns())
         self._overload = Overload()
@@ -106,6 +110,8 @@ class Worker:
         self._engine.tick(now)
         self._sampler.collect(now)
         queue, gateway = self._queue, self._gateway
+        if not isinstance(queue, Queue):  # no packet waits for the reader of a sample
+            return
         is_overloaded = self._overload.holds(
             elapsed, waited, queue.has_local_packets and gateway.fail_open, now
         )
@@ -132,6 +138,7 @@ class Worker:
             self._queue.received,
             journal.take_events(),
             journal.take_set_updates(),
+            journal.take_filter_updates(),
             self._engine.take_peer_updates(),
             journal.take_saved(),
         )
@@ -143,7 +150,7 @@ class Worker:
             case Apply(rules):
                 engine.apply(rules)
                 self._gateway = rules.gateway
-            case SetTracking(dns_is_tracked):
+            case SetTracking(dns_is_tracked) if isinstance(self._queue, Queue):
                 self._queue.dns_is_tracked = dns_is_tracked
             case ReceivePeerUpdates(updates):
                 for update in updates:

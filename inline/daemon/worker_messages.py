@@ -2,11 +2,12 @@
 
 import ipaddress
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
-from inline.engine.events import Action, DropCount, Event, PeerUpdate, Saved, SetUpdate
+from inline.engine.events import Action, DropCount, Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
+from inline.engine.floods.filter import Filter, Match
 from inline.rules import Rules
 
 
@@ -71,22 +72,43 @@ class Beat(NamedTuple):
     received: int
     events: list[Event]
     set_updates: list[SetUpdate]
+    filter_updates: list[FilterUpdate]
     peer_updates: list[PeerUpdate]
     saved: list[Saved]
 
     @classmethod
     def parse(cls, body: bytes) -> "Beat":
-        received, events, set_updates, peer_updates, saved = json.loads(body)
+        received, events, set_updates, filter_updates, peer_updates, saved = json.loads(body)
         return cls(
             received,
             [Event(*event) for event in events],
             [SetUpdate(Action(action), *rest) for action, *rest in set_updates],
+            [FilterUpdate(_parse_filter(*each), int(seconds)) for each, seconds in filter_updates],
             [PeerUpdate(topic, tuple(values)) for topic, values in peer_updates],
             [
                 Saved(topic, tuple(key), int(ttl), tuple(values), text)
                 for topic, key, ttl, values, text in saved
             ],
         )
+
+
+def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str) -> Filter:
+    """Every field is converted, because it will be written into an iptables rule."""
+    to, source, protocol, *lists, flags_set, flags_clear, icmp_types, fragments = match
+    ports, source_ports, length = (tuple((int(first), int(last)) for first, last in each) for each in lists)
+    parsed = Match(
+        ipaddress.ip_network(to),
+        None if source is None else ipaddress.ip_network(source),
+        None if protocol is None else int(protocol),
+        ports,
+        source_ports,
+        length,
+        int(flags_set),
+        int(flags_clear),
+        tuple(map(int, icmp_types)),
+        None if fragments is None else bool(fragments),
+    )
+    return Filter(parsed, int(limit), "automatic", str(reason))
 
 
 WORKER = Role("worker process", "inline.daemon.worker", Beat.parse, hung_seconds=1.5, max_bytes=128 << 20)

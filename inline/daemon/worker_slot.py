@@ -11,6 +11,7 @@ from typing import Any
 from inline.daemon.stats import Odometer, Shortfall
 from inline.daemon.worker_messages import WorkerProcess
 from inline.engine.guards import GUARDS
+from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.kernel.nfqueue.queue import Queue
 from inline.metrics import MetricSample, counter, gauge
@@ -23,6 +24,9 @@ RESTARTS = counter("inline_worker_restarts_total", "Workers replaced: crashed or
 DEPTH = gauge("inline_queue_depth_packets", "Packets waiting for a verdict.", "worker")
 CAPACITY = gauge("inline_queue_capacity_packets", "Packets that may wait for a verdict.", "worker")
 RECEIVED = counter("inline_queue_received_packets_total", "Packets read from the queue.", "worker")
+SAMPLED = counter(
+    "inline_sampled_packets_total", "Copies of unsolicited packets that the flood guard has read."
+)
 KERNEL_DROPS = counter(
     "inline_queue_kernel_drops_total",
     "Packets that the kernel dropped at a full queue or a full socket buffer.",
@@ -59,9 +63,11 @@ class WorkerSlot:
 
     def share_of(self, rules: Rules) -> Rules:
         """The rules without what the worker never sees, so that a reload is quick however long the lists."""
+        allowed = rules.decisions.allow if self.kind == SAMPLING_GUARD else ()
         return rules.but(
             **{guard: None for guard in GUARDS if guard != self.kind},
-            decisions=Rules().decisions,
+            decisions=Rules().decisions.but(allow=allowed),
+            filter=(),
             http=None,
             kafka=None,
         )
@@ -90,12 +96,17 @@ class WorkerSlot:
             self.binding = None
 
     def metrics(self, rules: Rules) -> list[MetricSample]:
-        return [
+        of_process = [
             WORKER_UP.sample(self.process is not None, self.name),
+            *(RESTARTS.sample(count, self.name, cause) for cause, count in self.restarts.items()),
+        ]
+        if self.kind == SAMPLING_GUARD:
+            return [*of_process, SAMPLED.sample(self._received_earlier + self.received)]
+        return [
+            *of_process,
             DEPTH.sample(self._waiting, self.name),
             CAPACITY.sample(rules.gateway.queue_length, self.name),
             RECEIVED.sample(self._received_earlier + self.received, self.name),
-            *(RESTARTS.sample(count, self.name, cause) for cause, count in self.restarts.items()),
             *(UNJUDGED.sample(count, self.name, fate) for fate, count in self.unjudged.items()),
             *(KERNEL_DROPS.sample(each.total, self.name, why) for why, each in self._kernel_drops.items()),
         ]

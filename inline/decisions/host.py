@@ -36,10 +36,14 @@ def own_addresses() -> frozenset[Prefix]:
 
 def ssh_client(environment: Mapping[str, str] = os.environ, proc: Path = Path("/proc")) -> Prefix | None:
     """The address that the caller's SSH connection comes from."""
-    line = environment.get("SSH_CONNECTION") or environment.get("SSH_CLIENT") or _before_sudo(proc)
     with suppress(ValueError):
-        return Prefix.parse(line.partition(" ")[0].partition("%")[0])
+        return Prefix.parse(ssh_connection(environment, proc).partition(" ")[0].partition("%")[0])
     return None
+
+
+def ssh_connection(environment: Mapping[str, str] = os.environ, proc: Path = Path("/proc")) -> str:
+    """The client's address and port, perhaps the server's address, and the server's port; or nothing."""
+    return environment.get("SSH_CONNECTION") or environment.get("SSH_CLIENT") or _before_sudo(proc)
 
 
 def _before_sudo(proc: Path) -> str:

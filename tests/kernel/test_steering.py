@@ -6,6 +6,7 @@ import pytest
 
 from inline.kernel.firewall.chains import FAMILIES
 from inline.kernel.firewall.steering import queue_numbers, queue_rules, steering_length
+from inline.kernel.nflog import GROUP
 from inline.lab.link import addresses
 from inline.lab.stamp import address_in, udp
 from inline.rules import Rules
@@ -67,4 +68,9 @@ def test_tcp_is_steered_by_its_own_prefix():
 
 def test_a_table_that_is_off_has_no_queue():
     rules = Rules.model_validate({"gateway": {"workers": 2}, "tcp": {}})
-    assert queue_numbers(rules) == {"dns": [], "tcp": [5400, 5401]}
+    assert queue_numbers(rules) == {"dns": [], "tcp": [5400, 5401], "floods": []}
+
+
+def test_the_flood_guard_has_one_worker_and_its_number_is_the_log_group():
+    rules = Rules.model_validate({"gateway": {"workers": 4}, "floods": {}})
+    assert queue_numbers(rules)["floods"] == [GROUP]

@@ -1,6 +1,7 @@
 """Whether anything on this host, apart from Inline, relies on conntrack."""
 
 import re
+from collections.abc import Iterator
 
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, Family, Plan
@@ -26,19 +27,26 @@ def starts_tracking(plan: Plan) -> bool:
 
 def other_user(family: Family) -> str | None:
     """Names a rule that untracked DNS would break, or None if there is none."""
+    return next(_other_users(family), None)
+
+
+def uses_nat(family: Family) -> bool:
+    return any(user.startswith("NAT") for user in _other_users(family))
+
+
+def _other_users(family: Family) -> Iterator[str]:
     applies = ("inet", "bridge", "ip" if family.version == 4 else "ip6")
     try:
         for rule in nftables.native_rules():
             ours = rule.chain.startswith(CHAIN_PREFIX)
             if rule.family in applies and not ours and (kind := _kind(set(rule.uses))):
-                return f"{kind} in {rule.family} {rule.table} {rule.chain}"
+                yield f"{kind} in {rule.family} {rule.table} {rule.chain}"
     except OSError as error:
-        return f"rules that could not be read ({error.strerror})"
+        yield f"rules that could not be read ({error.strerror})"
     for name, table in iptables.read_legacy(family).items():
         for chain, spec in table.theirs():
             if kind := _kind(extensions(spec)):
-                return f"{kind} in {family.tool}-legacy {name} {chain}"
-    return None
+                yield f"{kind} in {family.tool}-legacy {name} {chain}"
 
 
 def _kind(uses: set[str]) -> str | None:

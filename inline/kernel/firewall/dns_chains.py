@@ -7,7 +7,6 @@ from inline.engine.events import Action
 from inline.kernel.firewall.chains import (
     CHAIN_PREFIX,
     JUDGING,
-    SIDES,
     Plan,
     Ports,
     Side,
@@ -72,10 +71,14 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
 
 
 def plan_untracking(plan: Plan, dns: DnsRules | None) -> None:
-    """Keep the servers' DNS out of conntrack, which a flood from random ports would fill."""
-    for hook in ("PREROUTING", "OUTPUT"):
-        for ports in port_matches("ports", (dns or DnsRules()).ports):
-            plan.add("raw", hook, *(f"-p udp {ports} {plan.family.server(s)} -j CT --notrack" for s in SIDES))
+    """Keep the servers' DNS out of conntrack, which a flood from random ports would fill.
+
+    Their own lookups stay tracked, because only conntrack tells the answers from a reflection.
+    """
+    for route in (QUERY, RESPONSE):
+        for ports in port_matches(route.dns_port, (dns or DnsRules()).ports):
+            for hook in ("PREROUTING", "OUTPUT"):
+                plan.add("raw", hook, f"-p udp {ports} {plan.family.server(route.server)} -j CT --notrack")
 
 
 def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:

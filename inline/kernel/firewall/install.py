@@ -6,7 +6,8 @@ from contextlib import suppress
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets, ipset, iptables, nftables
 from inline.kernel.firewall.chains import JUDGING, Family, IpSet, Plan
-from inline.kernel.firewall.conntrack import other_user, starts_tracking
+from inline.kernel.firewall.conntrack import other_user, starts_tracking, uses_nat
+from inline.kernel.firewall.flood_chains import FILTER_PREFIX, OPERATORS, TABLE
 from inline.kernel.firewall.plan import BLOCKED, lay_out
 from inline.kernel.firewall.save_restore import (
     MADE_TABLE,
@@ -61,7 +62,7 @@ class Firewall:
                 _revert(found, sets_before)
             raise
         self._plans = plans
-        self._installed = {family: _ours(iptables.read(family)) for family in found}
+        self._installed = {family: _ours_but_filters(iptables.read(family)) for family in found}
         self._listed = self._read_listed()
         self._checked_generation = None
         self.dns_is_tracked = any(other_user(family) for family in found)
@@ -100,6 +101,11 @@ class Firewall:
                     f"{plan.family.tool} cannot read the `{name}` table, which holds native nftables rules;"
                     " move them to a table with another name"
                 )
+        if OPERATORS in wanted.get(TABLE, {}):
+            held = _ours(found).get(TABLE, {})
+            wanted[TABLE] |= {
+                chain: specs for chain, specs in held.items() if chain.startswith(FILTER_PREFIX)
+            }
         known = (_ours(found), self._installed.get(plan.family, {}))
         marked = {name for tables in known for name, chains in tables.items() if MADE_TABLE in chains}
         for name in marked | (wanted.keys() - found.keys()):
@@ -123,7 +129,7 @@ class Firewall:
             return True
         for plan in self._plans:
             found, installed = iptables.read(plan.family), self._installed[plan.family]
-            if _ours(found) != installed or not jumps_are_right(found, planned(plan)):
+            if _ours_but_filters(found) != installed or not jumps_are_right(found, planned(plan)):
                 return False
             if plan_for_host(self.rules, plan.family) != plan:
                 return False
@@ -135,7 +141,7 @@ def plan_for_host(rules: Rules, family: Family) -> Plan:
     """The plan, fitted round the operator's own rules as they are now."""
     if rules.tcp and proxy_obstacle(rules, family):
         rules = rules.but(tcp=rules.tcp.but(syn_proxy=Mode.OFF))
-    plan = lay_out(rules, family, may_untrack=False)
+    plan = lay_out(rules, family, may_untrack=False, has_nat=rules.floods is not None and uses_nat(family))
     if starts_tracking(plan) and other_user(family) is None:
         return lay_out(rules, family, may_untrack=True)
     return plan
@@ -177,6 +183,14 @@ def _delete_tables(family: Family, names: set[str]) -> None:
 
 def _ours(ruleset: Ruleset) -> dict[str, Chains]:
     return {name: chains for name, table in ruleset.items() if (chains := table.ours())}
+
+
+def _ours_but_filters(ruleset: Ruleset) -> dict[str, Chains]:
+    """The filters' chains have a writer of their own, which also watches over them."""
+    return {
+        name: {chain: specs for chain, specs in chains.items() if not chain.startswith(FILTER_PREFIX)}
+        for name, chains in _ours(ruleset).items()
+    }
 
 
 def _notes(rules: Rules, plan: Plan, found: Ruleset) -> list[str]:

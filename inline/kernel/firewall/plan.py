@@ -4,7 +4,8 @@ from inline.engine.guards import guards_in
 from inline.kernel.firewall.chains import JUDGING, SIDES, Family, Plan, queue_chain
 from inline.kernel.firewall.conntrack import starts_tracking
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
-from inline.kernel.firewall.steering import queue_rules
+from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
+from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
 from inline.kernel.firewall.tcp_chains import plan_tcp
 from inline.rules import Rules
 
@@ -13,19 +14,26 @@ BLOCKED = "INLINE-BLOCKED"
 NEIGHBOUR_DISCOVERY = (133, 134, 135, 136)
 
 
-def lay_out(rules: Rules, family: Family, *, may_untrack: bool) -> Plan:
+def lay_out(rules: Rules, family: Family, *, may_untrack: bool, has_nat: bool = False) -> Plan:
     plan = Plan(family)
     plan.add_list("servers", rules.gateway.servers)
     _plan_blocks(plan, rules)
-    if not any(server.version == family.version for server in rules.gateway.servers):
-        return plan
+    if any(server.version == family.version for server in rules.gateway.servers):
+        _plan_guards(plan, rules, has_nat)
+    if rules.floods or rules.filter:
+        plan_filters(plan)
+    if may_untrack and starts_tracking(plan):
+        plan_untracking(plan, rules.dns)
+    return plan
+
+
+def _plan_guards(plan: Plan, rules: Rules, has_nat: bool) -> None:
     if rules.dns:
         plan_dns(plan, rules.dns, rules.gateway.nat64())
     plan_tcp(plan, rules)
     _plan_queues(plan, rules)
-    if may_untrack and starts_tracking(plan):
-        plan_untracking(plan, rules.dns)
-    return plan
+    if rules.floods:
+        plan_floods(plan, rules, has_nat=has_nat)
 
 
 def _plan_blocks(plan: Plan, rules: Rules) -> None:
@@ -49,5 +57,5 @@ def _plan_blocks(plan: Plan, rules: Rules) -> None:
 
 def _plan_queues(plan: Plan, rules: Rules) -> None:
     for guard in guards_in(rules):
-        for client in SIDES:
+        for client in () if guard == SAMPLING_GUARD else SIDES:
             plan.add(JUDGING, queue_chain(guard, client), *queue_rules(rules, plan.family, guard, client))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from inline.engine.guards import GUARDS
+from inline.engine.guards import GUARDS, guards_in
 from inline.kernel.firewall.chains import IPV4, Family, Side
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
@@ -11,6 +11,8 @@ from inline.wire.nat64 import LOCAL_USE, translated_length
 
 QUEUES_PER_GUARD = 100
 FIRST_QUEUE = {guard: 5300 + index * QUEUES_PER_GUARD for index, guard in enumerate(GUARDS)}
+# It has one worker, which reads a sample from the NFLOG group of that number, and not a queue.
+SAMPLING_GUARD = "floods"
 ADDRESS_OFFSET = {(4, "src"): 12, (4, "dst"): 16, (6, "src"): 8, (6, "dst"): 24}
 # The u32 match compares against ten values at most.
 BUCKETS_PER_WORKER = 8
@@ -18,10 +20,8 @@ BUCKETS_PER_WORKER = 8
 
 def queue_numbers(rules: Rules) -> dict[str, list[int]]:
     """One queue for each worker; none for a table that is off."""
-    return {
-        guard: list(range(first, first + rules.gateway.workers)) if getattr(rules, guard) else []
-        for guard, first in FIRST_QUEUE.items()
-    }
+    workers = {guard: 1 if guard == SAMPLING_GUARD else rules.gateway.workers for guard in guards_in(rules)}
+    return {guard: list(range(first, first + workers.get(guard, 0))) for guard, first in FIRST_QUEUE.items()}
 
 
 def is_inline_queue(number: int) -> bool:

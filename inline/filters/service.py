@@ -1,0 +1,136 @@
+"""The daemon's list of the filters in force, of all three origins, with what each has dropped."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address
+from typing import Any
+
+from inline.engine.events import FilterUpdate
+from inline.errors import InlineError
+from inline.filters.store import FilterStore, ManualFilter, operators_filters
+from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.filter_writer import FilterWriter
+from inline.metrics import MetricSample, counter, gauge
+from inline.rules import Rules
+from inline.rules.filters import MAX_FILTERS
+
+ORIGINS = ("static", "manual", "automatic")
+ACTIONS = ("drop", "report")
+IN_FORCE = gauge("inline_filters", "Filters in force.", "origin")
+PACKETS = counter(
+    "inline_filtered_packets_total",
+    "Packets that filters dropped, or only counted under report-only.",
+    "origin",
+    "action",
+)
+BYTES = counter("inline_filtered_bytes_total", "The size of those packets.", "origin", "action")
+
+log = logging.getLogger(__name__)
+
+
+class FilterService:
+    def __init__(self, rules: Rules) -> None:
+        self.changed = asyncio.Event()
+        self.manual: list[ManualFilter] = []
+        self.store_fault: str | None = None
+        self.has_chains = False
+        self._rules = rules
+        self._store = FilterStore(rules.gateway.state_dir)
+        self._writer = FilterWriter()
+        self._writing = asyncio.Lock()
+        self._operators: list[KernelFilter] = []
+        self._automatic: dict[str, tuple[KernelFilter, float]] = {}  # and when it lapses, on a steady clock
+        self._asked: list[KernelFilter] | None = None  # what the kernel has, if that is known
+        self._counts: dict[str, tuple[int, int]] = {}  # the packets and bytes of each, by id
+        self._packets: Counter[tuple[str, str]] = Counter()  # by origin and action
+        self._bytes: Counter[tuple[str, str]] = Counter()
+
+    async def load(self) -> None:
+        """Read the store. If it cannot be read, the filters that were read before stay."""
+        try:
+            self.manual, self.store_fault = await asyncio.to_thread(self._store.read), None
+        except InlineError as error:
+            if self.store_fault != str(error):
+                log.error("%s", error)
+            self.store_fault = str(error)
+
+    def needs_chains(self, rules: Rules) -> bool:
+        return bool(rules.floods or rules.filter or self.manual)
+
+    async def apply(self, rules: Rules) -> None:
+        """Call once the chains that these rules and the manual filters need are in the kernel."""
+        self._rules, self.has_chains = rules, self.needs_chains(rules)
+        self._operators = operators_filters(rules, self.manual, 0)
+        if self.has_chains:
+            await asyncio.to_thread(self._writer.fit, rules.gateway.servers)
+        await self.sync()
+
+    def receive(self, updates: Iterable[FilterUpdate]) -> None:
+        for update in updates:
+            asked = KernelFilter(update.filter, time.time() + update.seconds)
+            held = self._automatic.get(asked.id)
+            if update.seconds > 0 and (held or len(self._automatic) < MAX_FILTERS):
+                self._automatic[asked.id] = asked, time.monotonic() + update.seconds
+            elif held and held[0].filter == update.filter:  # and not its successor, with another limit
+                del self._automatic[asked.id]
+            self.changed.set()
+
+    async def keep_up(self) -> None:
+        """Carry out what has been asked for, and take out what has lapsed."""
+        if self._in_force() != self._asked:
+            await self.sync()
+
+    async def sync(self) -> None:
+        """Bring the kernel's filters, and our counts of them, up to date."""
+        async with self._writing:
+            before, filters, self._asked = self._asked or [], self._in_force(), None
+            if not self.has_chains or await asyncio.to_thread(self._writer.sync, filters):
+                self._asked = filters
+            counted = self._writer.take_counts()
+            for name, each in {each.id: each for each in (*filters, *before)}.items():
+                labels = each.filter.origin, ACTIONS[each.only_reports]
+                self._packets[labels] += counted.packets[name]
+                self._bytes[labels] += counted.size[name]
+            earlier = {each.id: self._counts.get(each.id, (0, 0)) for each in filters}
+            self._counts = {
+                name: (packets + counted.packets[name], size + counted.size[name])
+                for name, (packets, size) in earlier.items()
+            }
+
+    async def stop(self) -> None:
+        """A write that a cancelled task left running must not put back what is about to be removed."""
+        await asyncio.to_thread(self._writer.wait_until_idle)
+
+    def to_json(self, address: IPv4Address | IPv6Address | None = None) -> list[dict[str, Any]]:
+        """Every filter, or those that can drop packets to or from an address."""
+        is_server = address is not None and any(address in server for server in self._rules.gateway.servers)
+
+        def touches(each: KernelFilter) -> bool:
+            to, source = each.filter.match.to, each.filter.match.source
+            if address is None or any(network and address in network for network in (to, source)):
+                return True
+            is_same_family = to is None or to.version == address.version
+            return source is None and is_same_family and (to is None or not is_server)
+
+        return [
+            each.to_json(*self._counts.get(each.id, (0, 0))) for each in self._in_force() if touches(each)
+        ]
+
+    def metrics(self) -> list[MetricSample]:
+        in_force = Counter[str](each.filter.origin for each in self._in_force())
+        labels = [(origin, action) for origin in ORIGINS for action in ACTIONS]
+        return [
+            *(IN_FORCE.sample(in_force[origin], origin) for origin in ORIGINS),
+            *(PACKETS.sample(self._packets[each], *each) for each in labels),
+            *(BYTES.sample(self._bytes[each], *each) for each in labels),
+        ]
+
+    def _in_force(self) -> list[KernelFilter]:
+        rules, now, steady = self._rules, time.time(), time.monotonic()
+        is_on = rules.floods is not None and not rules.only_reports(rules.floods)
+        self._automatic = {name: held for name, held in self._automatic.items() if is_on and held[1] > steady}
+        current = (each for each in self._operators if each.expires is None or each.expires > now)
+        return [*current, *(each for each, _ in self._automatic.values())]

@@ -1,0 +1,178 @@
+"""The iptables rules for a list of filters.
+
+Each filter has a chain whose last rule drops, and so counts. The rule that leads there tests the whole match,
+except that it takes several ranges as one, from the lowest value to the highest. The filter's own chain then
+returns whatever lies between them. So the number of rules is the sum of the ranges, and not their product.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from inline.engine.floods.filter import Filter, Match, Ranges
+from inline.kernel.firewall.chains import Family
+from inline.kernel.firewall.flood_chains import (
+    AUTOMATIC,
+    COUNT_TRY,
+    EMPTY,
+    FILTER_PREFIX,
+    ICMP_TYPE,
+    OPERATORS,
+    is_retry,
+    link_traffic,
+)
+from inline.kernel.firewall.save_restore import Chains
+from inline.rules.filters import PROTOCOLS, TCP_FLAGS
+from inline.rules.values import IPNetwork
+
+ICMP_OF = {4: PROTOCOLS["icmp"], 6: PROTOCOLS["icmpv6"]}
+UNNAMED_FLAGS = TCP_FLAGS["ece"] | TCP_FLAGS["cwr"]  # iptables' `tcp` match does not know these
+FLAGS_AT = {4: "0>>22&0x3C@12>>16", 6: "52>>16"}
+PROTOCOL_AT = {4: 6, 6: 3}  # u32 loads four bytes, and these end with it
+LAST_DATESTOP = 2**31 - 1
+
+
+class KernelFilter(NamedTuple):
+    filter: Filter
+    expires: float | None = None  # in seconds since 1970
+    only_reports: bool = False
+
+    @property
+    def id(self) -> str:
+        """The same for as long as the origin and the match are, across reloads and restarts."""
+        return _id(self.filter.origin, self.filter.match)
+
+    @property
+    def chain(self) -> str:
+        return f"{FILTER_PREFIX}-{self.id}"
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.filter.origin == "automatic"
+
+    def to_json(self, packets: int | None = None, size: int | None = None) -> dict[str, Any]:
+        state = {
+            "expires": self.expires,
+            "enforced": not self.only_reports,
+            "packets": packets,
+            "bytes": size,
+        }
+        return {"id": self.id, **self.filter.to_json(), "match": self.filter.match.text(), **state}
+
+
+def filter_chains(
+    filters: Iterable[KernelFilter], family: Family, servers: Sequence[IPNetwork], *, has_nat: bool
+) -> Chains:
+    chains: Chains = {OPERATORS: [], AUTOMATIC: []}
+    for each in filters:
+        match = each.filter.match
+        if match.fragments or not _is_for(match, family):
+            continue
+        places = [_addresses(match, family)]
+        if has_nat and not each.is_automatic and _may_be_public(match, servers):
+            translated = f"-m conntrack --ctstate DNAT --ctdir ORIGINAL --ctorigdst {match.to}"
+            places.append(f"{_option('-s', match.source)} {translated}")
+        leading = (f"{place} {header}" for place in places for header in _headers(match, family))
+        jumps = [" ".join(f"{rule} {_deadline(each)} -j {each.chain}".split()) for rule in leading]
+        chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
+        chains[each.chain] = [*(f"{gap} -j RETURN" for gap in _gaps(match)), *_limit(each, family)]
+    if chains[OPERATORS]:
+        chains[OPERATORS].insert(0, "-i lo -j RETURN")
+    return {name: specs or [EMPTY] for name, specs in chains.items()}
+
+
+@lru_cache(maxsize=1024)
+def _id(origin: str, match: Match) -> str:
+    return hashlib.sha256(f"{origin} {match.text()}".encode()).hexdigest()[:8]
+
+
+def _is_for(match: Match, family: Family) -> bool:
+    if network := match.to or match.source:
+        return network.version == family.version
+    return match.protocol not in ICMP_OF.values() or match.protocol == ICMP_OF[family.version]
+
+
+def _may_be_public(match: Match, servers: Sequence[IPNetwork]) -> bool:
+    """Whether `to` can only mean a protected server by way of DNAT."""
+    networks = [network for network in (match.to, match.source) if network]
+    return match.to is not None and not any(each.overlaps(server) for each in networks for server in servers)
+
+
+def _addresses(match: Match, family: Family) -> str:
+    if match.to is None and match.source is None:
+        return family.server("dst")
+    return f"{_option('-s', match.source)} {_option('-d', match.to)}"
+
+
+def _headers(match: Match, family: Family) -> list[str]:
+    """Matches for the rest of the packet, of which at most one can fit."""
+    length = _option("-m length --length", _whole_span(match.length))
+    if match.protocol == 0:  # which `-p` takes for every protocol
+        return [f'-m u32 --u32 "{PROTOCOL_AT[family.version]}&0xFF=0" {length}']
+    if match.icmp_types:
+        return [f"{ICMP_TYPE[family.version]} {kind} {length}" for kind in match.icmp_types]
+    source_ports, ports = _whole_span(match.source_ports), _whole_span(match.ports)
+    header = f"{_option('--sport', source_ports)} {_option('--dport', ports)} {_flags(match, family)}"
+    return [f"-p {each} {header} {length}" for each in _protocols(match)] or [length]
+
+
+def _protocols(match: Match) -> list[str]:
+    if match.protocol is None:
+        return ["tcp", "udp"] if match.ports or match.source_ports else []
+    return [{PROTOCOLS["tcp"]: "tcp", PROTOCOLS["udp"]: "udp"}.get(match.protocol, str(match.protocol))]
+
+
+def _flags(match: Match, family: Family) -> str:
+    def names(bits: int) -> str:
+        return ",".join(name.upper() for name, bit in TCP_FLAGS.items() if bit & bits) or "NONE"
+
+    tested = match.flags_set | match.flags_clear
+    if tested & UNNAMED_FLAGS:
+        return f'-m u32 --u32 "{FLAGS_AT[family.version]}&{tested:#x}={match.flags_set:#x}"'
+    return f"--tcp-flags {names(tested)} {names(match.flags_set)}" if tested else ""
+
+
+def _gaps(match: Match) -> Iterator[str]:
+    for protocol in _protocols(match):
+        yield from (f"-p {protocol} --sport {gap}" for gap in _between(match.source_ports))
+        yield from (f"-p {protocol} --dport {gap}" for gap in _between(match.ports))
+    yield from (f"-m length --length {gap}" for gap in _between(match.length))
+
+
+def _whole_span(ranges: Ranges) -> str | None:
+    return f"{ranges[0][0]}:{ranges[-1][1]}" if ranges else None
+
+
+def _between(ranges: Ranges) -> list[str]:
+    return [f"{below + 1}:{above - 1}" for (_, below), (above, _) in pairwise(ranges) if above - below > 1]
+
+
+def _deadline(each: KernelFilter) -> str:
+    """An automatic filter is renewed too often to be rewritten each time, so a set holds its lease."""
+    if each.is_automatic or each.expires is None or each.expires > LAST_DATESTOP:
+        return ""
+    return f"-m time --datestop {datetime.fromtimestamp(each.expires, UTC):%Y-%m-%dT%H:%M:%S}"
+
+
+def _limit(each: KernelFilter, family: Family) -> Iterator[str]:
+    def under_limit(name: str) -> str:
+        # `limit` is coarse above a few hundred a second. Rules of one name share the first one's rate.
+        rate = f"--hashlimit-upto {limit}/second --hashlimit-burst {limit} --hashlimit-htable-size 1"
+        return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
+
+    match, limit = each.filter.match, each.filter.limit
+    if not each.is_automatic and match.protocol in (None, ICMP_OF[6]):
+        yield from (f"{link} -j RETURN" for link in link_traffic(family))
+    if limit and each.is_automatic:
+        yield f"-j {COUNT_TRY}"
+        yield f"{is_retry(family)} {under_limit('ir')}"
+    if limit:
+        yield under_limit("if")
+    yield EMPTY if each.only_reports else "-j DROP"
+
+
+def _option(name: str, value: object) -> str:
+    return "" if value is None else f"{name} {value}"

@@ -1,0 +1,149 @@
+"""Reads the kernel's sample of unsolicited packets from nfnetlink_log. No packet waits for this reader.
+
+A copy's log prefix is its weight. Behind DNAT a copy shows only the inner address, and not every kernel can
+attach conntrack's view of it. So a few new flows are also logged twice, before and after DNAT, and the two
+copies, which have the same source, give the public address of an inner one.
+"""
+
+import errno
+import socket
+import struct
+import time
+from contextlib import suppress
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from inline.engine.engine import Engine
+from inline.engine.floods.sampling import SAMPLED_BYTES
+from inline.errors import InlineError
+from inline.kernel.netlink import MESSAGE, attribute, message, parts
+from inline.kernel.nfqueue.messages import ABSENT, HEADER_SIZE, find_attribute, host16, host32
+from inline.wire.address import Address
+from inline.wire.packet import Packet
+
+GROUP: Final = 5500
+BEFORE_DNAT: Final = "public"
+AFTER_DNAT: Final = "inner"
+
+NETLINK_NETFILTER: Final = 12
+SO_RCVBUFFORCE: Final = 33
+REQUEST_WITH_ANSWER: Final = 5
+# Message types, the attributes of a packet, and those of a configuration.
+PACKET: Final = 0x400
+CONFIG: Final = 0x401
+PAYLOAD: Final = 9
+PREFIX: Final = 10
+COMMAND: Final = 1
+MODE: Final = 2
+BATCH_SIZE: Final = 3
+BATCH_TIMEOUT: Final = 4
+BIND: Final = 1
+COPY_PACKET: Final = 2
+
+BATCH_BYTES: Final = 1 << 14
+BATCH_CENTISECONDS: Final = 2
+# A second or so of the fullest sample. Older copies would only make the estimates late.
+BUFFER_BYTES: Final = 1 << 20
+BATCHES_PER_TURN: Final = 4
+MAX_ADDRESSES: Final = 4096
+UNKNOWN: Final[Address] = (0, 0)
+
+
+@final
+class PacketLog:
+    """Stands where the other workers have a `Queue`."""
+
+    def __init__(self) -> None:
+        self.received: i64 = 0
+        self._socket = _bind()
+        self._packet = Packet()
+        self._untranslated: dict[tuple[Address, int], Address] = {}  # by the source and its port
+        self._public: dict[Address, Address] = {}  # by the inner address
+        self._copies: list[tuple[int, bytes, int]] = []
+        self._copies_wanted: i64 = 0
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def drain(self, engine: Engine) -> i64:
+        """Show the engine what is waiting, for one short turn, and return how many packets that was."""
+        before = self.received
+        now: i64 = time.monotonic_ns()
+        engine.context.epoch = time.time_ns() - now
+        for _ in range(BATCHES_PER_TURN):
+            try:
+                self._read_batch(engine, self._socket.recv(2 * BATCH_BYTES), now)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:  # after an overflow, what the buffer holds is still good
+                    raise
+        return self.received - before
+
+    def start_sample(self, count: int) -> None:
+        """Keep a copy of the next packets."""
+        self._copies, self._copies_wanted = [], count
+
+    def take_sample(self) -> list[tuple[int, bytes, int]]:
+        """Each packet's Unix time in nanoseconds, its first bytes, and its size on the wire."""
+        copies, self._copies, self._copies_wanted = self._copies, [], 0
+        return copies
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read_batch(self, engine: Engine, data: bytes, now: i64) -> None:
+        at: i64 = 0
+        while at + HEADER_SIZE <= len(data):
+            end = at + max(host32(data, at), HEADER_SIZE)
+            if host16(data, at + 4) == PACKET:
+                prefix = find_attribute(data, at + HEADER_SIZE, end, PREFIX)
+                payload = find_attribute(data, at + HEADER_SIZE, end, PAYLOAD)
+                if prefix != ABSENT and payload != ABSENT:
+                    label = data[prefix + 4 : prefix + host16(data, prefix) - 1].decode(errors="replace")
+                    self._read_copy(engine, label, data[payload + 4 : payload + host16(data, payload)], now)
+            at = (end + 3) & ~3
+
+    def _read_copy(self, engine: Engine, label: str, datagram: bytes, now: i64) -> None:
+        packet = self._packet
+        engine.reader.read(packet, datagram, 0, len(datagram))
+        if label == BEFORE_DNAT:
+            if len(self._untranslated) >= MAX_ADDRESSES:
+                self._untranslated.clear()
+            self._untranslated[packet.source, packet.source_port] = packet.destination
+        elif label == AFTER_DNAT:
+            if len(self._public) >= MAX_ADDRESSES:
+                self._public.clear()
+            source = packet.source, packet.source_port
+            if source in self._untranslated:
+                self._public[packet.destination] = self._untranslated[source]
+        elif label.isdecimal():
+            self.received += 1
+            public = self._public.get(packet.destination, UNKNOWN)
+            engine.sample(datagram, 0, len(datagram), int(label), public, now)
+            if len(self._copies) < self._copies_wanted:
+                self._copies.append((now + engine.context.epoch, datagram, packet.size))
+
+
+def _bind() -> socket.socket:
+    settings = (
+        attribute(COMMAND, bytes([BIND])),
+        attribute(MODE, struct.pack("!IBx", SAMPLED_BYTES, COPY_PACKET)),
+        attribute(BATCH_SIZE, struct.pack("!I", BATCH_BYTES)),
+        attribute(BATCH_TIMEOUT, struct.pack("!I", BATCH_CENTISECONDS)),
+    )
+    link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
+    with suppress(PermissionError):  # in a user namespace, where the usual buffer must do
+        link.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES)
+    link.send(message(CONFIG, REQUEST_WITH_ANSWER, struct.pack("!I", GROUP) + b"".join(settings)))
+    _, answer = next(parts(link.recv(2 * BATCH_BYTES), MESSAGE))
+    if code := -struct.unpack_from("=i", answer)[0]:
+        link.close()
+        raise InlineError(
+            f"NFLOG group {GROUP} is in use by another program, or this one lacks CAP_NET_ADMIN"
+            if code in (errno.EPERM, errno.EBUSY)
+            else f"the kernel refused NFLOG group {GROUP}; is the nfnetlink_log module available?"
+        )
+    link.setblocking(False)
+    return link

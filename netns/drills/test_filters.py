@@ -1,0 +1,174 @@
+"""Static and manual filters, and the kernel's side of automatic ones."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from inline.engine.floods.filter import filter_of
+from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.filter_writer import FilterWriter
+from inline.lab import plan
+from inline.lab.host import wait_for
+from inline.lab.link import Link, send
+from inline.lab.stamp import echo_request, tcp, udp
+from inline.rules.filters import FilterRules
+from netns.chains import answered, install, lost, rules_of, ruleset, tracked
+
+STRANGER = plan.Pair("198.19.0.9", "2001:db8:8000::9")
+
+
+class Gateway:
+    """The chains of `[floods]` without a daemon."""
+
+    def __init__(self, lab):
+        self.lab = lab
+        self.firewall = install(lab, "[floods]")
+        self.writer = FilterWriter()
+        self.writer.fit(rules_of("").gateway.servers)
+
+    def enforce(self, keys, origin="manual", seconds=60):
+        wanted = KernelFilter(filter_of(FilterRules.model_validate(keys), origin), time.time() + seconds)
+        assert self.writer.sync([wanted])
+        return wanted
+
+    def passing(self, packets):
+        """Those that reach the server. A veth link delivers a packet before its send returns."""
+        with Link(self.lab.server) as tap:
+            send(self.lab.client, packets)
+            arrived = {packet[20 if packet[0] >> 4 == 4 else 40 :] for packet in tap.take()}
+        return [packet for packet in packets if packet[20 if packet[0] >> 4 == 4 else 40 :] in arrived]
+
+
+@pytest.fixture
+def gateway(lab):
+    lab.server.iptables("-t raw -A PREROUTING -p udp --dport 7000:7999 -j DROP")
+    with lab.gateway.entered():
+        yield Gateway(lab)
+
+
+def test_each_field_matches_what_it_says_and_counts_it(gateway, version):
+    client, server, outsider = STRANGER.of(version), plan.SERVER.of(version), plan.CLIENT.of(version)
+    header = 28 if version == 4 else 48
+
+    def datagram(source_port=123, port=7000, size=10, source=client):
+        return udp((source, source_port), (server, port), bytes(size))
+
+    def segment(flags, source_port=123):
+        return tcp((client, source_port), (server, 7000), flags)
+
+    ping, icmp = echo_request(client, server, bytes(8)), ("icmp", 8) if version == 4 else ("icmpv6", 128)
+    cases = [
+        ({"to": server}, [datagram(), ping], []),
+        ({"from": client, "protocol": "udp"}, [datagram()], [datagram(source=outsider), segment("S")]),
+        (
+            {"source_ports": [123, "1900-1901"]},
+            [datagram(123), datagram(1901), segment("S")],
+            [datagram(122), datagram(124), datagram(1899), datagram(1902), segment("S", 500), ping],
+        ),
+        (
+            {"protocol": "udp", "ports": "7001-7002", "length": [header + 5, header + 9]},
+            [datagram(port=7001, size=5), datagram(port=7002, size=9)],
+            [datagram(port=7000, size=5), datagram(port=7001, size=7), datagram(port=7001, size=10)],
+        ),
+        ({"tcp_flags": ["syn", "!ack"]}, [segment("S"), segment("SE")], [segment("SA"), segment("R")]),
+        ({"tcp_flags": ["syn", "ece", "!cwr"]}, [segment("SE")], [segment("S"), segment("SEC")]),
+        ({"protocol": icmp[0], "icmp_types": [0, icmp[1]]}, [ping], [datagram()]),
+    ]
+    for keys, dropped, spared in cases:
+        wanted = gateway.enforce(keys)
+        assert gateway.passing(dropped + spared) == spared, keys
+        gateway.writer.sync([])
+        counts = gateway.writer.take_counts()
+        assert (counts.packets[wanted.id], counts.size[wanted.id]) == (len(dropped), sum(map(len, dropped)))
+
+
+def test_an_automatic_filter_drops_only_strangers_leaves_no_flow_and_lapses(lab, gateway, version):
+    client, server = plan.CLIENT.of(version), plan.SERVER.of(version)
+    flood = [udp((STRANGER.of(version), port), (server, 7000), b"") for port in range(1024, 1524)]
+    with (
+        lab.server.listen(server, 9000, udp=True) as game,
+        lab.client.connect(server, 9000, udp=True) as player,
+    ):
+        player.send(b"join")
+        game.sendto(*game.recvfrom(9))
+        assert player.recv(9) == b"join"
+        gateway.enforce({"to": server, "protocol": "udp"}, "automatic")
+        flows = tracked(lab.gateway)
+        assert gateway.passing(flood) == []
+        assert tracked(lab.gateway) <= flows
+        player.send(b"move")
+        assert game.recv(9) == b"move"
+    for port in (53, 123):
+        assert answered(lab.server, lab.client, client, port=port)
+    assert answered(lab.client, lab.server, server, port=53)
+    lab.gateway.run(f"ipset add inline-allow{version} {client}")
+    assert answered(lab.client, lab.server, server, port=9000)
+    lab.gateway.iptables("-t raw -A PREROUTING -p udp --sport 1024 -j CT --notrack")
+    assert gateway.passing(flood[:2]) == flood[:1]
+
+    gateway.enforce({"to": server, "protocol": "udp"}, "automatic", seconds=1)
+    wait_for(lambda: gateway.passing(flood[1:2]), "the lease to lapse")
+
+
+def test_under_a_limit_a_newcomer_who_tries_again_has_room_of_its_own(gateway):
+    def packet(port):
+        return udp((STRANGER.v4, port), (plan.SERVER.v4, 7000), os.urandom(8))
+
+    began = time.monotonic()
+    gateway.enforce({"to": plan.SERVER.v4, "protocol": "udp", "limit": 5}, "automatic")
+    flood = [packet(port) for port in range(2000, 2200)] + [packet(1999) for _ in range(200)]
+    tries = [packet(3000) for _ in range(2)]
+    passed = gateway.passing(flood + tries)
+    assert tries[1] in passed
+    assert 5 + 3 + 1 <= len(passed) <= 5 + 3 + 1 + 5 * (time.monotonic() - began)
+
+
+def test_a_filter_may_name_the_public_address_behind_dnat(lab, gateway):
+    public = lab.dnat(9000)
+    gateway.writer.fit(rules_of("").gateway.servers)
+    gateway.enforce({"to": public.v4, "protocol": "udp"})
+    with Link(lab.server) as tap:
+        direct = udp((STRANGER.v4, 2), (plan.SERVER.v4, 9000), b"direct")
+        send(lab.client, [udp((STRANGER.v4, 1), (public.v4, 9000), b"public"), direct])
+        assert [packet[28:] for packet in tap.take()] == [b"direct"]
+
+
+def test_manual_and_static_filters_outlive_a_reload_a_flush_and_a_crash(lab, run_inline):
+    def arrives(port):
+        return not lost(lab.client, lab.server, plan.SERVER.v4, port=port)
+
+    def counts():
+        return {each["origin"]: each["packets"] for each in inline.json("filters", "list")}
+
+    before = ruleset(lab.gateway)
+    inline = run_inline("")
+    [added] = inline.json("filters", "add", "--to", plan.SERVER.v4, "--port", "9001", "--duration", "1h")
+    assert not arrives(9001)
+    inline.write_rules(f"[[filter]]\nfrom = '{plan.SERVER.v6}'\nprotocol = 'udp'\nports = 25")
+    inline.cli("reload")
+    assert lost(lab.server, lab.client, plan.CLIENT.v6, port=25)
+    assert answered(lab.client, lab.server, plan.SERVER.v4, port=9002)
+    assert counts() == {"static": 1, "manual": 1}
+
+    lab.gateway.iptables("-t mangle -F")
+    wait_for(lambda: not arrives(9001), "the repair")
+    assert inline.metric("inline_filtered_packets_total", origin="manual", action="drop") >= 2
+
+    inline.process.send_signal(signal.SIGKILL)
+    inline.process.wait()
+    assert not arrives(9001)
+    assert "directly" in inline.cli("filters", "add", "--port", "9002", "--duration", "2s").stderr
+    inline.start()
+    assert not arrives(9001)
+    inline.cli("filters", "delete", added["id"])
+    assert answered(lab.client, lab.server, plan.SERVER.v4, port=9001)
+    assert inline.stop() == 0
+    assert ruleset(lab.gateway) == before
+
+
+def test_the_kernel_ends_a_manual_filter_by_itself(gateway):
+    packet = udp((STRANGER.v4, 1), (plan.SERVER.v4, 7000), b"")
+    gateway.enforce({"ports": 7000}, seconds=-2)
+    assert gateway.passing([packet]) == [packet]
