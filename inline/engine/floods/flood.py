@@ -10,7 +10,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.attack_counter import AttackCounter
-from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate
+from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.chooser import ENOUGH_SAMPLES, Evidence, choose
 from inline.engine.floods.filter import Filter, network_text
@@ -21,9 +21,11 @@ from inline.engine.floods.rates import Rate
 from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import target_of
 from inline.engine.journal import Journal
+from inline.engine.outcome import Outcome
 from inline.units import MILLISECOND, SECOND
-from inline.wire.address import same
+from inline.wire.address import full_length, same
 
+SAVED_FLOOD: Final = "flood"  # the key is the address's halves, and the prefix length
 MAX_FILTERS: Final = 16
 MAX_VECTORS: Final = 8
 LEASE_SECONDS: Final = 6
@@ -47,24 +49,27 @@ class ActiveFilter:
 
 @final
 class Flood:
-    def __init__(self, target: Prefix, is_network: bool, journal: Journal, model: Filters | None) -> None:
-        """`is_network` says which threshold it is held to. In replay, the `model` stands for the kernel."""
+    def __init__(self, target: Prefix, journal: Journal, model: Filters | None, now: i64) -> None:
+        """In replay, the `model` stands for the kernel."""
         self.target = target
-        self.is_network = is_network
+        self.is_network = target.length < full_length(target.address)
         self.rate = Rate()
         self.filters: list[ActiveFilter] = []
         self.usual: list[Sample] = []
         self.usual_seconds = 1.0
         self.is_one_way = False
         self._public = ""
-        self.busy_until: i64 = 0
+        # A burst is found before its rate has had the second that it needs to rise.
+        self.busy_until: i64 = now + SECOND
         self._journal = journal
         self._model = model
+        self._found_at = now
         self._window: list[Sample] = []
         self._uncounted: list[Sample] = []
         self._counters: dict[str, AttackCounter] = {}
         self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
         self._announced_at: i64 = LONG_AGO
+        self._saved_at: i64 = LONG_AGO
 
     def add(self, sample: Sample) -> None:
         self.rate.add(sample)
@@ -72,6 +77,10 @@ class Flood:
         self._uncounted.append(sample)
         if not self._public and not same(sample.public, sample.destination):
             self._public = network_text(target_of(sample.public, self.target.length).network)
+
+    def count(self, packet: Sample, outcome: Outcome) -> None:
+        """Replay sees every packet, so from the moment of detection its counts are exact."""
+        self._counter_for(packet).count(packet.length, outcome, packet.at)
 
     def absorb(self, part: "Flood", policy: Policy, now: i64) -> None:
         """Take over a flood that turns out to be a part of this one. Its filters stay in force."""
@@ -90,17 +99,19 @@ class Flood:
         self._window = [each for each in self._window if now - each.at < WINDOW]
         if len(self._window) >= ENOUGH_SAMPLES or not self._counters:
             self._name_vectors(policy, now)
-        self._count(policy)
+        self._count_samples(policy)
         for each in self.filters[:]:
             if now - each.used_at > policy.hold:
                 self._remove(each)
         if len(self._window) >= ENOUGH_SAMPLES:
             self._add_filters(policy, room, now)
         self._lease(policy, now)
+        self._save(now)
         self._describe(policy, now)
 
     def end(self, detail: str, policy: Policy, now: i64) -> None:
-        self._count(policy)
+        self._count_samples(policy)
+        self._journal.save(Saved(SAVED_FLOOD, self._key(), 0))
         for each in self.filters[:]:
             self._remove(each)
         for counter in self._counters.values():
@@ -116,9 +127,7 @@ class Flood:
                 self._start_counting(vector, samples, policy, now)
             if vector == vectors.SYN_FLOOD and is_major and now - self._announced_at >= SECOND:
                 self._announced_at = now
-                high, low = self.target.address
-                values = (int(high), int(low), int(self.target.length))
-                self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, values))
+                self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, self._key()))
 
     def _start_counting(self, vector: str, samples: list[Sample], policy: Policy, now: i64) -> None:
         protocol = next(each.protocol for each in samples if vectors.vector_of(each) == vector)
@@ -129,20 +138,26 @@ class Flood:
         self._describe(policy, now)
         self._journal.start_attack(counter, counter.detail, now)
 
-    def _count(self, policy: Policy) -> None:
+    def _counter_for(self, sample: Sample) -> AttackCounter:
+        return self._counters.get(vectors.vector_of(sample)) or next(iter(self._counters.values()))
+
+    def _count_samples(self, policy: Policy) -> None:
         """Drops are estimated from the sample, as packets are, so that report-only can give them too."""
         samples, self._uncounted = self._uncounted, []
-        for sample in samples:
-            counter = self._counters.get(vectors.vector_of(sample)) or next(iter(self._counters.values()))
-            counter.add(sample.packets, sample.size, sample.at, sample.at)
-            active = self._filter_for(sample)
-            if active is None or sample.at < active.since:
-                continue
-            active.rate.add(sample)
-            if active.rate.packets >= active.filter.limit:
-                active.used_at = sample.at
-                dropped = round(float(sample.packets) * (1 - active.filter.limit / active.rate.packets))
-                counter.add_drops(dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at)
+        for sample in samples if self._counters else []:
+            active, dropped = self._filter_for(sample), 0
+            if active is not None and sample.at >= active.since:
+                active.rate.add(sample)
+                if active.rate.packets >= active.filter.limit:
+                    active.used_at = sample.at
+                    dropped = round(float(sample.packets) * (1 - active.filter.limit / active.rate.packets))
+            if self._model is None or sample.at <= self._found_at:
+                counter = self._counter_for(sample)
+                counter.add(sample.packets, sample.size, sample.at, sample.at)
+                if dropped > 0:
+                    counter.add_drops(
+                        dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at
+                    )
 
     def _filter_for(self, sample: Sample) -> ActiveFilter | None:
         for each in self.filters:
@@ -184,6 +199,15 @@ class Flood:
             if now - each.leased_at >= RENEWAL and self._model is None and not policy.only_reports:
                 each.leased_at = now
                 self._journal.update_filter(FilterUpdate(each.filter, LEASE_SECONDS))
+
+    def _save(self, now: i64) -> None:
+        if self.busy_until >= now and now - self._saved_at >= SECOND:
+            self._saved_at = now
+            self._journal.save(Saved(SAVED_FLOOD, self._key(), LEASE_SECONDS))
+
+    def _key(self) -> tuple[int, ...]:
+        high, low = self.target.address
+        return int(high), int(low), int(self.target.length)
 
     def _remove(self, active: ActiveFilter) -> None:
         self.filters.remove(active)

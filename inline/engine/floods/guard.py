@@ -8,18 +8,18 @@ go to that flood alone, so it cannot make its neighbours look attacked, nor hide
 
 from collections import deque
 from itertools import islice
-from typing import Final, NamedTuple, final
+from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate
+from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.filter import network_text
-from inline.engine.floods.flood import Flood
+from inline.engine.floods.flood import SAVED_FLOOD, Flood
 from inline.engine.floods.kernel_model import Filters, Flows, Sampler
 from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.one_way import OneWay
-from inline.engine.floods.policy import MEGABITS_KEY, NETWORK_KEY, PACKETS_KEY, Policy
+from inline.engine.floods.policy import Policy
 from inline.engine.floods.rates import Rate, Rates
 from inline.engine.floods.sampling import Sample, is_link_control
 from inline.engine.floods.targets import Targets, target_of
@@ -37,8 +37,6 @@ MAX_FILTERS: Final = 128
 CARPET: Final = 4  # so many floods in one network are one flood at the network
 MOST: Final = 0.75
 RECENT_SAMPLES: Final = 8192
-LONGEST_ONSET: Final = 2 * SECOND  # samples from longer before a flood was found are its target's usual
-ONSET_GAP: Final = SECOND // 10
 SHORTEST_USUAL_SECONDS: Final = 10.0  # so that a flood's first seconds weigh little
 BURST: Final = SECOND // 100
 BURST_EXCESS: Final = 1.5  # times the threshold
@@ -51,18 +49,10 @@ UNSOLICITED: Final = counter(
 FLOODS: Final = gauge("inline_flooded_targets", "Addresses and networks that are being flooded.")
 
 
-class Peak(NamedTuple):
-    rate: float  # in the unit of its key
-    target: str
-    at: int
-    vector: str  # of the sample that reached it
-
-
 @final
 class FloodGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self.peaks: dict[str, Peak] = {}  # in replay: the highest rate for each threshold, by its key
         self._policy = Policy(rules)
         self._targets = Targets(rules.gateway.servers, context.seed)
         self._rates = Rates(SECOND)
@@ -95,17 +85,26 @@ class FloodGuard(Guard):
             return ACCEPTED
         self.matched += 1
         context.journal.trace("it belongs to no flow that the protected host started or answered")
+        # Before the sample, so that a packet which starts a flood is not counted twice.
+        outcome = self._filter(packet, now) if len(self._floods) > 0 else ACCEPTED
         weight = self._sampler.weight(now)
         if weight > 0:
             self.sample(packet, weight, (0, 0), now)
-        if len(self._filters.installed) == 0 or context.allowed.holds(packet.source, packet.version):
+        return outcome
+
+    def _filter(self, packet: Packet, now: i64) -> Outcome:
+        context, flood = self.context, self._flood_at(packet.destination)
+        if flood is None:
             return ACCEPTED
-        filter = self._filters.dropping(Sample(packet, 1, now))
-        if filter is None:
-            return ACCEPTED
-        if context.journal.explaining:
+        whole = Sample(packet, 1, now)
+        filter = (
+            None if context.allowed.holds(packet.source, packet.version) else self._filters.dropping(whole)
+        )
+        outcome = ACCEPTED if filter is None else self._policy.outcome
+        flood.count(whole, outcome)
+        if filter is not None and context.journal.explaining:
             context.journal.trace(f"it fits the automatic filter for {filter.reason}: {filter.match.text()}")
-        return self._policy.outcome
+        return outcome
 
     def sample(self, packet: Packet, weight: i64, public: Address, now: i64) -> None:
         if packet.version == 0 or not self._policy.is_on:
@@ -117,8 +116,6 @@ class FloodGuard(Guard):
         if cause := self._why_spared(packet, sample):
             self._watch_spared(sample, cause)
             return
-        if not self.context.live:
-            self._note_peaks(sample)
         flood = self._flood_at(sample.destination)
         if flood is None:
             self._detect(sample)
@@ -136,6 +133,12 @@ class FloodGuard(Guard):
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == ONE_WAY_TOPIC:
             self._one_way.add_host((u64(update.values[0]), u64(update.values[1])), now)
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        """The filters are chosen again from the first samples, well within the old ones' leases."""
+        if saved.topic == SAVED_FLOOD and len(self._floods) < MAX_FLOODS:
+            high, low, length = saved.key
+            self._open(target_of((u64(high), u64(low)), length), now)
 
     def metrics(self) -> list[MetricSample]:
         return [
@@ -178,31 +181,30 @@ class FloodGuard(Guard):
         self._recent.append(sample)
         address = sample.destination
         for length in self._targets.lengths(address):
-            rate, is_network = (
-                self._rates.of(self._targets.key(address, length)),
-                length < full_length(address),
-            )
+            key, is_network = self._targets.key(address, length), length < full_length(address)
+            rate = self._rates.of(key)
             rate.add(sample)
-            if self._policy.is_over(rate, is_network, rate.certainty()):
-                by_size = not self._policy.has_too_many(rate, is_network, 1.0)
+            if self._policy.is_over(rate, is_network, rate.certainty()) or self._is_burst(
+                sample, key, length
+            ):
+                by_size = self._policy.is_too_heavy_only(rate, is_network)
                 self._start(self._narrowed(target_of(address, length), by_size, sample.at), rate, sample.at)
                 return
-        if vectors.is_reflection(sample):
-            self._detect_burst(sample)
 
-    def _detect_burst(self, sample: Sample) -> None:
+    def _is_burst(self, sample: Sample, key: u64, length: i64) -> bool:
         """Many reflectors at once are never honest, so they need not be watched for a whole second."""
-        address, length = sample.destination, full_length(sample.destination)
-        burst = self._bursts.of(self._targets.key(address, length))
+        if not vectors.is_reflection(sample):
+            return False
+        burst, is_network = self._bursts.of(key), length < full_length(sample.destination)
         burst.add(sample)
-        if not self._policy.has_too_many(burst, False, burst.certainty() / BURST_EXCESS):
-            return
-        latest = islice(reversed(self._recent), 4 * BURST_SOURCES)
-        own = [each for each in latest if same(each.destination, address) and vectors.is_reflection(each)]
-        if len({each.source for each in own}) >= BURST_SOURCES:
-            self._start(
-                target_of(address, length), self._rates.of(self._targets.key(address, length)), sample.at
-            )
+        if not self._policy.has_too_many(burst, is_network, burst.certainty() / BURST_EXCESS):
+            return False
+        target, latest = (
+            target_of(sample.destination, length),
+            islice(reversed(self._recent), 4 * BURST_SOURCES),
+        )
+        own = [each for each in latest if target.holds(each.destination) and vectors.is_reflection(each)]
+        return len({each.source for each in own}) >= BURST_SOURCES
 
     def _narrowed(self, target: Prefix, by_size: bool, now: i64) -> Prefix:
         """The narrowest target that has had most of this one's traffic in the last second."""
@@ -240,9 +242,8 @@ class FloodGuard(Guard):
                 name = network_text(target.network)
                 self.context.journal.record(Event(now, "fault", "too_many_floods", name, detail))
             return
-        is_network = target.length < full_length(target.address)
-        flood = Flood(target, is_network, self.context.journal, None if self.context.live else self._filters)
-        self._hand_over_samples(flood, now)
+        flood = self._open(target, now)
+        self._hand_over_samples(flood, rate, now)
         flood.rate.clear()
         flood.rate.include(rate, now)
         for part in parts:
@@ -251,44 +252,36 @@ class FloodGuard(Guard):
         # What the flood has added to the networks around it must not start a flood there too.
         for length in self._targets.lengths(found.address):
             self._rates.of(self._targets.key(found.address, length)).clear()
-        self._floods.append(flood)
-        # A burst is found before its rate has had the second that it needs to rise.
-        flood.busy_until, flood.is_one_way = now + SECOND, self._one_way.has_host(target.address, now)
+            self._bursts.of(self._targets.key(found.address, length)).clear()
         flood.review(self._policy, self._room(), now)
 
-    def _hand_over_samples(self, flood: Flood, now: i64) -> None:
-        """The flood began where its main vector's unbroken run of samples does. Older ones are the usual."""
+    def _open(self, target: Prefix, now: i64) -> Flood:
+        flood = Flood(target, self.context.journal, None if self.context.live else self._filters, now)
+        flood.is_one_way = self._one_way.has_host(target.address, now)
+        self._floods.append(flood)
+        return flood
+
+    def _hand_over_samples(self, flood: Flood, rate: Rate, now: i64) -> None:
+        """The target's samples since the flood began are the flood's. Older ones are the usual."""
         own = [each for each in self._recent if flood.target.holds(each.destination)]
-        flood.usual = [each for each in own if now - each.at > LONGEST_ONSET]
-        flood.usual_seconds = max(SHORTEST_USUAL_SECONDS, (now - self._recent[0].at) / SECOND)
-        onset = own[len(flood.usual) :]
-        main, began = vectors.vectors_in(onset)[0][0], now
-        for sample in reversed(onset):
-            if began - sample.at <= ONSET_GAP and vectors.vector_of(sample) == main:
-                began = sample.at
-        for sample in onset:
-            if sample.at >= began:
-                flood.add(sample)
-            elif began - sample.at > ONSET_GAP:
-                flood.usual.append(sample)
+        level = max(rate.packets / 2, self._policy.harmless_rate(flood.is_network) / 10)
+        began = _onset(own, level, now)
+        flood.usual = [each for each in own if each.at < began]
+        flood.usual_seconds = max(SHORTEST_USUAL_SECONDS, (began - self._recent[0].at) / SECOND)
+        for sample in own[len(flood.usual) :]:
+            flood.add(sample)
         others = [
             each for each in self._recent if each.at < began or not flood.target.holds(each.destination)
         ]
         self._recent = deque(others, maxlen=RECENT_SAMPLES)
 
-    def _note_peaks(self, sample: Sample) -> None:
-        """With rates of its own, which no flood takes over."""
-        address = sample.destination
-        for length in self._targets.lengths(address):
-            rate = self._rates.of(self._targets.key(address, length) ^ 2)
-            rate.add(sample)
-            packets_key = PACKETS_KEY if length == full_length(address) else NETWORK_KEY
-            for key, level in ((packets_key, rate.packets), (MEGABITS_KEY, rate.megabits)):
-                # Only a clear rise, so that an address is not displaced by the network around it.
-                if key not in self.peaks or level > 1.02 * self.peaks[key].rate:
-                    self.peaks[key] = Peak(
-                        level,
-                        network_text(target_of(address, length).network),
-                        sample.at,
-                        vectors.vector_of(sample),
-                    )
+
+def _onset(samples: list[Sample], level: float, now: i64) -> i64:
+    """The moment since which the samples have exceeded a rate of `level` by the most packets."""
+    began, packets, most = now, 0.0, 0.0
+    for sample in reversed(samples):
+        packets += float(sample.packets)
+        excess = packets - level * float(now - sample.at) / SECOND
+        if excess > most:
+            began, most = sample.at, excess
+    return began

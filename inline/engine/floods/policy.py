@@ -42,12 +42,15 @@ class Policy:
     def has_too_many(self, rate: Rate, is_network: bool, certainty: float) -> bool:
         return 0 < self._packet_limit(is_network) <= rate.packets * certainty
 
+    def is_too_heavy_only(self, rate: Rate, is_network: bool) -> bool:
+        return self.is_over(rate, is_network, 1.0) and not self.has_too_many(rate, is_network, 1.0)
+
     def harmless_rate(self, is_network: bool) -> int:
         """Packets a second. The default stands in where the operator has set no limit."""
         return self._packet_limit(is_network) or FloodRules().packets_per_second
 
     def threshold_text(self, rate: Rate, is_network: bool) -> str:
-        if self.is_over(rate, is_network, 1.0) and not self.has_too_many(rate, is_network, 1.0):
+        if self.is_too_heavy_only(rate, is_network):
             return f"{MEGABITS_KEY} = {self._megabits}"
         return f"{NETWORK_KEY if is_network else PACKETS_KEY} = {self._packet_limit(is_network)}"
 

@@ -49,6 +49,7 @@ REFLECTORS: Final = {
     37810: "DVR camera",
     47808: "BACnet",
 }
+REFLECTIONS: Final = {port: f"{service} reflection" for port, service in REFLECTORS.items()}
 ECHO_REQUESTS: Final = ((ICMP, 8), (ICMPV6, 128))
 PROTOCOL_NAMES: Final = {number: name.upper() for name, number in PROTOCOLS.items()}
 
@@ -85,7 +86,7 @@ def is_reflection(sample: Sample) -> bool:
 
 def vector_of(sample: Sample) -> str:
     if is_from_reflector(sample):
-        return f"{REFLECTORS[sample.source_port]} reflection"
+        return REFLECTIONS[sample.source_port]
     if sample.is_fragment:
         return FRAGMENT_FLOOD
     if sample.port != ABSENT and sample.protocol == TCP:

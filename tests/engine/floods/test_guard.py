@@ -15,7 +15,6 @@ NEIGHBOUR = "198.51.100.54"
 def test_a_flood_under_the_threshold_is_none():
     victim = Victim().send(stream("ntp", reflected(), 900, 0, 5))
     assert (victim.attacks(), victim.passed("ntp")) == ([], 1)
-    assert victim.engine.guards["floods"].peaks["floods.packets_per_second"].rate == pytest.approx(900, 0.2)
 
 
 def test_a_flood_is_named_filtered_and_counted_and_then_its_filter_goes():
@@ -28,7 +27,9 @@ def test_a_flood_is_named_filtered_and_counted_and_then_its_filter_goes():
     assert min(each.first for each in victim.reports if each.first >= 0) == pytest.approx(
         sec(1), abs=sec(0.1)
     )
-    assert sum(row[1] for each in victim.reports for row in each.rows) == pytest.approx(9000, 0.15)
+    assert sum(row[1] for each in victim.reports for row in each.rows) == pytest.approx(9000, 0.05)
+    dropped = sum(verdict != "accept" for *_, verdict in victim.verdicts)
+    assert sum(each.reasons.get("flood_filter", 0) for each in victim.reports) == dropped
 
     assert victim.rest(13).reports[-1].is_over
     assert victim.send(stream("late", reflected(), 10, 20, 21)).passed("late") == 1
@@ -199,6 +200,13 @@ def test_live_the_filter_is_leased_renewed_and_withdrawn():
     victim.engine.apply(rules_of(""))
     assert (updates[0].filter, 0) in victim.rest(0.5).engine.journal.take_filter_updates()
     assert victim.reports[-1].is_over
+
+
+def test_a_replacement_worker_filters_from_its_first_samples():
+    first = sample(Victim(live=True), stream("junk", junk(30, 30), 200, 0, 2), 16)
+    second = Victim(live=True)
+    second.engine.guards["floods"].restore(first.engine.journal.take_saved()[-1], 0)
+    assert sample(second, stream("junk", junk(30, 30), 200, 0, 0.1), 16).engine.journal.take_filter_updates()
 
 
 def test_live_under_report_only_no_filter_is_asked_for():
