@@ -23,7 +23,7 @@ from inline.rules.kafka import KafkaRules
 from inline.tasks import repeat
 
 if TYPE_CHECKING:
-    from inline.decisions.kafka.feed import Feed
+    from inline.decisions.kafka.sync import KafkaSync
 
 Subscriber = Callable[[list[Decision], list[Decision]], object]
 BATCH_SECONDS = 0.05
@@ -38,7 +38,7 @@ class DecisionService:
         self._store = StoreSync(rules.gateway.state_dir, self._table)
         self._exchanging = asyncio.Lock()
         self._kernel = IpsetSync(self._table.index) if kernel else None
-        self._feed: Feed | None = None
+        self._kafka: KafkaSync | None = None
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -47,8 +47,8 @@ class DecisionService:
         await self._watch_addresses()
         await self.refresh()
         if self._rules.kafka:
-            self._feed = self._connect(self._rules.kafka)
-            self._feed.start()
+            self._kafka = self._connect(self._rules.kafka)
+            self._kafka.start()
         self._tasks = [
             # The store is polled too, in case a command was killed between writing it and telling us.
             repeat(self._exchange, 1, self._store.wanted, BATCH_SECONDS),
@@ -59,9 +59,9 @@ class DecisionService:
             self._tasks.append(repeat(self._kernel.push, 2, self._kernel.wanted, BATCH_SECONDS))
 
     async def stop(self) -> None:
-        if self._feed:
-            await self._feed.stop()
-            self._feed = None
+        if self._kafka:
+            await self._kafka.stop()
+            self._kafka = None
         # A thread cannot be cancelled, and one left running could bring the sets back after their removal.
         async with self._exchanging, self._kernel_held():
             for task in self._tasks:
@@ -73,8 +73,8 @@ class DecisionService:
 
     async def apply(self, rules: Rules) -> None:
         self._rules = rules
-        if self._feed and rules.kafka:
-            self._feed.apply(rules.kafka)
+        if self._kafka and rules.kafka:
+            self._kafka.apply(rules.kafka)
         await self._review()
         await self.resync()
 
@@ -131,28 +131,28 @@ class DecisionService:
         ]
 
     def report(self, fields: Mapping[str, Any]) -> None:
-        if self._feed:
-            self._feed.report(fields)
+        if self._kafka:
+            self._kafka.report(fields)
 
     def status(self) -> dict[str, Any]:
-        feed, counts = self._feed, self._table.index.counts
+        kafka, counts = self._kafka, self._table.index.counts
         return {
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
             "unsaved": self._store.unsaved,
             "store_fault": self._store.health.fault or None,
             "kernel_fault": self._kernel.health.fault or None if self._kernel else None,
-            "kafka": feed
+            "kafka": kafka
             and {
-                "name": feed.name,
-                "connected": feed.connected,
-                "caught_up": feed.caught_up,
-                "unsent": feed.unsent,
-                "last_fault": feed.last_fault,
+                "name": kafka.name,
+                "connected": kafka.connected,
+                "caught_up": kafka.caught_up,
+                "unsent": kafka.unsent,
+                "last_fault": kafka.last_fault,
             },
         }
 
     def metrics(self) -> list[MetricSample]:
-        table, store, feed = self._table, self._store, self._feed
+        table, store, kafka = self._table, self._store, self._kafka
         samples = [
             *(metrics.IN_FORCE.sample(table.index.counts[kind], kind.value) for kind in DecisionType),
             *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
@@ -164,31 +164,31 @@ class DecisionService:
             metrics.FAILURES.sample(store.health.failures, "store"),
             metrics.FAILURES.sample(self._kernel.health.failures if self._kernel else 0, "kernel"),
         ]
-        if feed:
+        if kafka:
             samples += [
-                metrics.KAFKA_UP.sample(int(feed.connected)),
-                metrics.KAFKA_UNSENT.sample(feed.unsent),
+                metrics.KAFKA_UP.sample(int(kafka.connected)),
+                metrics.KAFKA_UNSENT.sample(kafka.unsent),
             ]
             samples += [
-                metrics.KAFKA_MESSAGES.sample(feed.outcomes[kind, outcome], kind, outcome)
+                metrics.KAFKA_MESSAGES.sample(kafka.outcomes[kind, outcome], kind, outcome)
                 for kind, outcomes in metrics.KAFKA_OUTCOMES.items()
                 for outcome in outcomes
             ]
         return samples
 
-    def _connect(self, rules: KafkaRules) -> "Feed":
+    def _connect(self, rules: KafkaRules) -> "KafkaSync":
         try:
-            from inline.decisions.kafka.feed import Feed
+            from inline.decisions.kafka.sync import KafkaSync
         except ImportError:
             raise InlineError("[kafka] needs confluent-kafka: pip install 'inline-gateway[kafka]'") from None
-        return Feed(rules, self._table, self._commit)
+        return KafkaSync(rules, self._table, self._commit)
 
     def _commit(self, changes: Changes, *, from_store: bool = False) -> None:
         self._store.note(changes, from_store=from_store)
         if self._kernel:
             self._kernel.note(changes)
-        if self._feed:
-            self._feed.share(changes)
+        if self._kafka:
+            self._kafka.share(changes)
         if changes.added or changes.removed:
             for subscriber in self._subscribers:
                 subscriber(list(changes.added.values()), list(changes.removed.values()))

@@ -123,6 +123,6 @@ def test_why_is_told_of_the_static_lists(tmp_path):
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
-    monkeypatch.delitem(sys.modules, "inline.decisions.kafka.feed", raising=False)
+    monkeypatch.delitem(sys.modules, "inline.decisions.kafka.sync", raising=False)
     with pytest.raises(InlineError, match=r"pip install 'inline-gateway\[kafka\]'"):
         asyncio.run(serving(tmp_path, "kafka.brokers = ['127.0.0.1:1']").__aenter__())

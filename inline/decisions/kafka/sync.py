@@ -37,13 +37,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Heard:
+class Batch:
     records: list[Record] = field(default_factory=list)
     commands: list[Decision] = field(default_factory=list)
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-class Feed:
+class KafkaSync:
     def __init__(self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None]) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
@@ -132,40 +132,40 @@ class Feed:
             log.warning("kafka: %s", self.last_fault)
 
     async def _receive(self) -> None:
-        heard = await asyncio.get_running_loop().run_in_executor(self._thread, self._listen)
-        self.outcomes += heard.outcomes
-        for record in heard.records if self._unconfirmed else ():
+        batch = await asyncio.get_running_loop().run_in_executor(self._thread, self._read)
+        self.outcomes += batch.outcomes
+        for record in batch.records if self._unconfirmed else ():
             held = self._table.records.get(record.decision.key)
             if held and record.changed >= held.changed:
                 self._unconfirmed.discard(record.decision.key)
-        self._commit(self._table.merge(heard.records, time.time()))
-        self._commit(self._table.propose(heard.commands, time.time()))
+        self._commit(self._table.merge(batch.records, time.time()))
+        self._commit(self._table.propose(batch.commands, time.time()))
         if not self.caught_up and self._reader.caught_up:
             self.caught_up = True
             self._outbox.update(dict.fromkeys(self._unconfirmed))
             self._unconfirmed.clear()
 
-    def _listen(self) -> Heard:
+    def _read(self) -> Batch:
         """Runs in the thread."""
-        heard = Heard()
+        batch = Batch()
         for topic, payload, old_as_of in self._reader.read():
             kind, now = "command" if topic == self._rules.command_topic else "decision", time.time()
             outcome = "received"
             try:
                 if kind == "decision":
-                    heard.records.append(messages.read_record(payload, now))
+                    batch.records.append(messages.read_record(payload, now))
                 elif not (decision := self._commands.read(payload, at := min(old_as_of or now, now))):
                     outcome = "ignored"
                 elif old_as_of is None:
-                    heard.commands.append(decision)
+                    batch.commands.append(decision)
                 else:
                     # Dated by when it was sent, it cannot undo a removal that came after it.
-                    heard.records.append(Record.after(None, decision, at))
+                    batch.records.append(Record.after(None, decision, at))
             except ValueError as error:
                 outcome = "invalid"
                 self._fault(kind, f"skipped a message on {topic}: {error}")
-            heard.outcomes[kind, outcome] += 1
-        return heard
+            batch.outcomes[kind, outcome] += 1
+        return batch
 
     async def _send(self) -> None:
         self._producer.poll(0)
