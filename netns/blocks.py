@@ -19,9 +19,13 @@ def gets_through(lab, source, to=None):
 
 
 def timeouts(lab, kind):
-    """The members of the allow or block sets, each with its seconds left; 0 is for ever."""
+    """The members of the allow or block sets, each with its seconds left; 0 is for ever.
+
+    The NAT64 form of each IPv4 member is left out.
+    """
     saved = "".join(lab.gateway.run("ipset", "save", f"inline-{kind}{version}").stdout for version in (4, 6))
-    return {words[2]: int(words[4]) for words in map(str.split, saved.splitlines()) if words[0] == "add"}
+    members = (words for words in map(str.split, saved.splitlines()) if words[0] == "add")
+    return {words[2]: int(words[4]) for words in members if not words[2].startswith("64:ff9b:")}
 
 
 def write_list(lab, count):

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from inline.decisions.index import DecisionIndex
-from inline.decisions.model import Decision, DecisionType
+from inline.decisions.log import FILTER, Entry
+from inline.decisions.model import GATE_ONLY, Decision, DecisionType
 from inline.decisions.safeguards import Refusal
-from inline.units import duration_text
+from inline.text import printable
+from inline.units import duration_text, time_text
 
 HARMS = {Refusal.SERVER: "covers a protected server", Refusal.GATEWAY: "covers an address of this gateway"}
 HEADINGS = ("ADDRESS", "TYPE", "SITE", "LEFT", "ORIGIN", "REASON")
+LOG_HEADINGS = ("TIME", "WHO", "ACTION", "TYPE", "WHAT", "SITE", "FOR", "ORIGIN", "REASON")
 
 
 def described(decision: Decision, now: float) -> str:
@@ -19,22 +22,56 @@ def described(decision: Decision, now: float) -> str:
 def is_overruled(decision: Decision, index: DecisionIndex, now: float) -> bool:
     address = decision.address
     return bool(
-        address and decision.type is not DecisionType.ALLOW and index.is_allowed(address, decision.site, now)
+        address
+        and decision.type is not DecisionType.ALLOW
+        and index.is_allowed(address, decision.site, now, in_kernel=decision.for_packets)
     )
 
 
 def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> Iterator[str]:
-    """Padded by hand, because `inline.columns` takes a minute over 100,000 rows."""
     rows = [HEADINGS] + [
         (
             decision.subject,
             f"{decision.type} (overruled)" if is_overruled(decision, index, now) else decision.type.value,
-            decision.site or "all",
+            _sites(decision.site),
             duration_text(int(decision.expires - now)),
             f"{decision.origin} at {decision.gateway}" if decision.gateway else decision.origin,
             decision.reason,
         )
         for decision in decisions
     ]
+    return _padded(rows)
+
+
+def log_table(entries: Sequence[Entry], now: float) -> Iterator[str]:
+    rows = [LOG_HEADINGS] + [
+        (
+            time_text(entry.time),
+            entry.who,
+            entry.action,
+            entry.type,
+            entry.subject or f"{entry.total:,} more",
+            "" if entry.type == FILTER else _sites(entry.site),
+            _lifetime(entry, now),
+            entry.origin,
+            entry.reason,
+        )
+        for entry in entries
+    ]
+    return _padded([[printable(cell, 400) for cell in row] for row in rows])
+
+
+def _lifetime(entry: Entry, now: float) -> str:
+    if entry.action in ("deleted", "dropped") or not entry.expires:
+        return ""
+    return duration_text(int(entry.expires - entry.time)) + (" (expired)" if entry.expires <= now else "")
+
+
+def _sites(site: str) -> str:
+    return {"": "all", GATE_ONLY: "all (gate only)"}.get(site, site)
+
+
+def _padded(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """By hand, because `inline.columns` takes a minute over 100,000 rows."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

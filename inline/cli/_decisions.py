@@ -16,7 +16,7 @@ from inline.daemon.locate import find_state_dir
 from inline.decisions import ipset_sync
 from inline.decisions.editor import Editor, Outcome, Selection
 from inline.decisions.host import own_addresses, ssh_client
-from inline.decisions.model import Decision, DecisionType, host_name, session_id
+from inline.decisions.model import Decision, DecisionType, session_id, site_name
 from inline.decisions.prefix import Prefix
 from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
@@ -57,15 +57,19 @@ def selection_of(
 ) -> Selection:
     with _as_bad_input():
         prefixes = tuple(Prefix.parse(address.strip()) for address in addresses or ())
-        return Selection(prefixes, session_id(session), kind, origin, site and host_name(site))
+        return Selection(prefixes, session_id(session), kind, origin, site_name(site))
+
+
+def seconds_in(option: str, text: str) -> float:
+    with _as_bad_input(f"{option} {printable(text, 40)}: "):
+        return parse_duration(text)
 
 
 def template_of(
     kind: DecisionType, duration: str, origin: str, reason: str, site: str, session: str = ""
 ) -> Decision:
     """A decision whose address, unless it is about a session, is still to be replaced."""
-    with _as_bad_input(f"--duration {printable(duration, 40)}: "):
-        seconds = parse_duration(duration)
+    seconds = seconds_in("--duration", duration)
     with _as_bad_input():
         return Decision.make(
             None if session else "::",

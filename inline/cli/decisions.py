@@ -1,15 +1,17 @@
 """`inline decisions`."""
 
+import dataclasses
 import json
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from inline.cli._common import JsonOption, RulesOption, print_json, warn
-from inline.cli._decision_lines import HARMS, described, is_overruled, table
+from inline.cli._decision_lines import HARMS, described, is_overruled, log_table, table
 from inline.cli._decisions import (
     DurationOption,
     ForceOption,
@@ -24,6 +26,7 @@ from inline.cli._decisions import (
     list_text,
     open_editor,
     safeguards_of,
+    seconds_in,
     selection_of,
     template_of,
     warn_of_some,
@@ -31,8 +34,10 @@ from inline.cli._decisions import (
 from inline.decisions.editor import Editor, Selection
 from inline.decisions.index import DecisionIndex
 from inline.decisions.list_files import read_list
+from inline.decisions.log import Entry
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
 from inline.decisions.paused_gc import few_collections
+from inline.decisions.translations import Translations
 from inline.errors import BadInputError, InlineError
 
 app = typer.Typer(no_args_is_help=True)
@@ -168,7 +173,7 @@ def import_(
     harms = {} if force else {each: harm for each in found.decisions if (harm := safeguards.harm(each))}
     warn_of_some([f"skipped {each.subject}, which {HARMS[harm]}" for each, harm in harms.items()])
     harmless = [each for each in found.decisions if each not in harms]
-    outcome = editor.add(harmless, replacing=template.origin if replace else "")
+    outcome = editor.add(harmless, replacing=template.origin if replace else "", action="imported")
     announce(editor, outcome)
     skipped = len(found.decisions) - len(outcome.added)
     counts = {"imported": len(outcome.added), "skipped": skipped, "removed": len(outcome.removed)}
@@ -202,15 +207,40 @@ def export(
         _print_objects(found)
 
 
+@app.command()
+def log(
+    addresses: Addresses = None,
+    kind: OnlyType = None,
+    origin: OnlyOrigin = "",
+    site: OnlySite = "",
+    session: OnlySession = "",
+    since: Annotated[str, typer.Option(metavar="TIME", help="Only this far back, such as 12h.")] = "",
+    last: Annotated[int | None, typer.Option(min=1, metavar="COUNT", help="Only the latest so many.")] = None,
+    rules: RulesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show who added, imported or deleted which decision or filter, and when."""
+    selection, now = selection_of(addresses, session, kind, origin, site), time.time()
+    entries = open_editor(rules).read_log(selection, now - seconds_in("--since", since) if since else 0, last)
+    if as_json:
+        _print_objects(entries)
+    else:
+        print("\n".join(log_table(entries, now)) if entries else "The log has no such entry.")
+
+
 def _find(editor: Editor, selection: Selection) -> tuple[DecisionIndex, list[Decision]]:
-    index = editor.read()
+    clients = map(Translations(editor.rules).inner, selection.addresses)
+    selection = dataclasses.replace(
+        selection, addresses=[*selection.addresses, *chain.from_iterable(clients)]
+    )
+    index = editor.read(() if selection.session else selection.addresses)
     found = [decision for decision in index if selection.holds(decision, or_wider=True)]
     return index, sorted(found, key=lambda each: (each.address or (), *each.key[1:]))
 
 
-def _print_objects(decisions: list[Decision]) -> None:
+def _print_objects(objects: list[Decision] | list[Entry]) -> None:
     """One to a line, so that grep works as well as jq."""
-    print("[" + ",\n ".join(json.dumps(decision.to_json()) for decision in decisions) + "]")
+    print("[" + ",\n ".join(json.dumps(each.to_json()) for each in objects) + "]")
 
 
 def _print_lines(verb: str, decisions: list[Decision]) -> None:

@@ -2,19 +2,25 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from inline.decisions import ipset_sync
+from inline.decisions.host import operator
 from inline.decisions.index import DecisionIndex
+from inline.decisions.log import Entry, entries_of
 from inline.decisions.model import Decision, DecisionType, Key
 from inline.decisions.prefix import Prefix, Ranges
 from inline.decisions.record import Record
-from inline.decisions.store import Store, StoreError, Transaction
+from inline.decisions.store import Store
 from inline.decisions.table import MAX_BY_OPERATORS, DecisionTable
+from inline.decisions.transaction import Transaction
+from inline.decisions.translations import Translations
 from inline.errors import BadInputError
 from inline.rules import Rules
 
-MOST_TO_LOOK_UP = 100  # beyond so many addresses, reading the whole store is as quick
+MOST_TO_LOOK_UP = 100  # beyond so many addresses, nobody is told what else covers each
 
 
 @dataclass(frozen=True)
@@ -31,20 +37,33 @@ class Selection:
         """An address selects the decisions inside it, and with `or_wider` those around it too."""
         own = decision.address
         inside = own is not None and any(
-            address.covers(own) or (or_wider and own.covers(address)) for address in self.addresses
+            address.overlaps(own) if or_wider else address.covers(own) for address in self.addresses
         )
         named = inside or (bool(self.session) and decision.session == self.session)
+        return self._holds(named, decision.type, decision.origin, decision.site)
+
+    def holds_entry(self, entry: Entry) -> bool:
+        """As `holds` with `or_wider`, for what the log says of a decision."""
+        address = None
+        if self.addresses:
+            with suppress(ValueError):
+                address = Prefix.parse(entry.subject)
+        touches = address is not None and any(each.overlaps(address) for each in self.addresses)
+        named = touches or entry.subject == f"session {self.session}"
+        return self._holds(named, entry.type, entry.origin, entry.site)
+
+    def _holds(self, named: bool, kind: str, origin: str, site: str) -> bool:
         return (
             (named or not (self.addresses or self.session))
-            and self.type in (None, decision.type)
-            and self.origin in ("", decision.origin, decision.origin.partition(":")[0])
-            and self.site in ("", decision.site)
+            and self.type in (None, kind)
+            and self.origin in ("", origin, origin.partition(":")[0])
+            and self.site in ("", site)
         )
 
 
 @dataclass
 class Outcome:
-    index: DecisionIndex  # afterwards; it holds at least what covers the addresses that were changed
+    index: DecisionIndex  # afterwards; it holds at least the decisions for the addresses that were changed
     added: list[Decision] = field(default_factory=list)
     removed: list[Decision] = field(default_factory=list)
 
@@ -54,80 +73,121 @@ class Editor:
         """Changes that would block the `caller` are refused."""
         self.rules = rules
         self._store = Store(rules.gateway.state_dir, warn)
+        self._translations = Translations(rules)
         self._caller = caller
 
-    def read(self) -> DecisionIndex:
+    def read(self, addresses: Sequence[Prefix] = ()) -> DecisionIndex:
+        """The decisions in force: all, or at least those inside and around some addresses."""
+
+        def work(transaction: Transaction) -> list[Record]:
+            return (
+                self._records_about(transaction, addresses, addresses) if addresses else transaction.records()
+            )
+
         index, now = DecisionIndex(self.rules), time.time()
-        for record in (
-            self._store.transact(Transaction.records, writing=False) if self._store.exists() else ()
-        ):
+        for record in self._store.transact(work, writing=False) if self._store.exists() else ():
             if record.in_force(now):
                 index.add(record.decision)
         return index
 
-    def add(self, decisions: Sequence[Decision], replacing: str = "") -> Outcome:
+    def read_log(self, selection: Selection, since: float, most: int | None) -> list[Entry]:
+        """The latest entries that match, oldest first."""
+
+        def work(transaction: Transaction) -> list[Entry]:
+            entries = transaction.read_log()
+            return list(
+                islice((each for each in entries if each.time >= since and selection.holds_entry(each)), most)
+            )
+
+        return self._store.transact(work, writing=False)[::-1] if self._store.exists() else []
+
+    def add(self, decisions: Sequence[Decision], replacing: str = "", action: str = "added") -> Outcome:
         """An allow removes the harsher decisions inside it. The rest of the origin `replacing` goes too."""
         keys = {decision.key for decision in decisions} if replacing else set()
-        is_lifted = _lifted_by([decision for decision in decisions if decision.overrules])
+        allows = [decision for decision in decisions if decision.overrules]
+        is_lifted = _lifted_by(allows)
+
+        def read(transaction: Transaction) -> list[Record]:
+            replaced = transaction.of_origin(replacing) if replacing else []
+            addresses = [each.address for each in decisions] + [each.decision.address for each in replaced]
+            return self._records_about(
+                transaction, addresses, [each.address for each in allows if each.address]
+            )
 
         def must_go(held: Decision) -> bool:
             return is_lifted(held) or (held.origin == replacing and held.key not in keys)
 
-        addresses = [decision.address for decision in decisions]
-        return self._change([] if replacing else addresses, must_go, decisions)
+        return self._change(read, must_go, decisions, action)
 
     def delete(self, selection: Selection) -> Outcome:
-        return self._change([] if selection.session else selection.addresses, selection.holds, ())
+        def read(transaction: Transaction) -> list[Record]:
+            if not (selection.addresses or selection.session):
+                return transaction.records()
+            return self._records_about(transaction, [*selection.addresses, None], selection.addresses)
+
+        return self._change(read, selection.holds, (), "")
 
     def _change(
-        self, about: Sequence[Prefix | None], must_go: Callable[[Decision], bool], new: Sequence[Decision]
+        self,
+        read: Callable[[Transaction], list[Record]],
+        must_go: Callable[[Decision], bool],
+        new: Sequence[Decision],
+        action: str,
     ) -> Outcome:
+        who = operator()
+
         def work(transaction: Transaction) -> Outcome:
             now = time.time()
-            transaction.prune(now)
             table = DecisionTable(self.rules)
-            table.restore(self._records_about(about, transaction), now)
+            table.restore(read(transaction), now)
             withdrawn = table.withdraw([held for held in table.index if must_go(held)], now)
             proposed = table.propose(new, now)
             outcome = Outcome(table.index, list(proposed.added.values()), list(withdrawn.removed.values()))
             self._spare_caller(outcome, now)
             written: dict[Key, Record] = withdrawn.written | proposed.written
             transaction.write(written.values())
-            if len(new) > MOST_TO_LOOK_UP and len(table.records) - table.automatic > MAX_BY_OPERATORS:
-                raise BadInputError(
-                    f"that would make over {MAX_BY_OPERATORS:,} decisions, counting deleted ones that have"
-                    " not yet run out; nothing was changed"
-                )
+            transaction.log(entries_of(outcome.removed, who, "deleted", now))
+            transaction.log(entries_of(outcome.added, who, action, now))
+            if len(new) > MOST_TO_LOOK_UP:
+                transaction.prune()
+                if transaction.count_by_operators() > MAX_BY_OPERATORS:
+                    raise BadInputError(
+                        f"that would make over {MAX_BY_OPERATORS:,} decisions, counting deleted ones that"
+                        " have not yet run out; nothing was changed"
+                    )
             return outcome
 
-        try:
-            return self._store.transact(work, writing=True)
-        except StoreError as error:
-            if not (error.disk_is_full and self._store.release_reserve()):
-                raise
-        return self._store.transact(work, writing=True)
+        return self._store.transact(work, writing=True, urgent=True)
 
-    def _records_about(self, about: Sequence[Prefix | None], transaction: Transaction) -> list[Record]:
-        singles = [address for address in about if address and address.is_single]
-        if not 0 < len(singles) == len(about) <= MOST_TO_LOOK_UP:
-            return transaction.records()
-        wanted = [*singles, self._caller] if self._caller else singles
-        return [record for address in wanted for record in transaction.covering(address)]
+    def _records_about(
+        self, transaction: Transaction, addresses: Sequence[Prefix | None], within: Sequence[Prefix]
+    ) -> list[Record]:
+        """Only what a change can touch is read, so that its cost does not grow with the store."""
+        spellings = self._translations.spellings
+        explained = [*(addresses if len(addresses) <= MOST_TO_LOOK_UP else ()), self._caller]
+        wanted = {*addresses, *ipset_sync.WIDEST}
+        wanted.update(each for address in addresses if address for each in spellings(address))
+        for address in filter(None, explained):
+            wanted.update(wider for each in spellings(address) for wider in each.and_wider())
+        networks = [each for address in within for each in spellings(address) if not each.is_single]
+        return transaction.exactly(wanted) + transaction.inside(networks)
 
     def _spare_caller(self, outcome: Outcome, now: float) -> None:
         if (caller := self._caller) is None:
             return
 
+        spellings = [caller, *self._translations.inner(caller)]
+
         def cover(decisions: list[Decision], kind: DecisionType) -> bool:
-            members = ipset_sync.members_of(decisions)
-            return any(member.kind is kind and member.address.covers(caller) for member in members)
+            addresses = (each.address for each in decisions if each.type is kind and each.for_packets)
+            return any(address.covers(each) for address in addresses if address for each in spellings)
 
         index = outcome.index
-        listed = any(block.covers(caller) for block in index.global_lists.listed[DecisionType.BLOCK])
+        listed = any(map(Ranges(index.global_lists.listed[DecisionType.BLOCK]).covers, spellings))
         uncovered = (
             cover(outcome.removed, DecisionType.ALLOW)
             and (listed or cover(index.about(caller, now), DecisionType.BLOCK))
-            and not index.is_allowed(caller, "", now)
+            and not index.is_allowed(caller, "", now, in_kernel=True)
         )
         if uncovered or cover(outcome.added, DecisionType.BLOCK):
             raise BadInputError(

@@ -1,6 +1,7 @@
 """What this host knows about itself: its addresses, and where its operator is logged in from."""
 
 import os
+import pwd
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from inline.decisions.prefix import BITS, Prefix
 from inline.kernel.netlink import ATTRIBUTE, MESSAGE, message, parts
+from inline.text import printable
 
 RTM_NEWADDR, RTM_GETADDR = 20, 22
 DUMP_REQUEST = 0x301
@@ -44,6 +46,15 @@ def ssh_client(environment: Mapping[str, str] = os.environ, proc: Path = Path("/
 def ssh_connection(environment: Mapping[str, str] = os.environ, proc: Path = Path("/proc")) -> str:
     """The client's address and port, perhaps the server's address, and the server's port; or nothing."""
     return environment.get("SSH_CONNECTION") or environment.get("SSH_CLIENT") or _before_sudo(proc)
+
+
+def operator(environment: Mapping[str, str] = os.environ) -> str:
+    """Who runs this command, as the log names them: the account behind `sudo`, and where it is logged in."""
+    name = f"user {os.getuid()}"
+    with suppress(KeyError):
+        name = environment.get("SUDO_USER") or environment.get("DOAS_USER") or pwd.getpwuid(os.getuid())[0]
+    client = ssh_client(environment)
+    return printable(name, 64) + (f" from {client}" if client else "")
 
 
 def _before_sudo(proc: Path) -> str:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from inline.decisions.model import Decision, DecisionType
+from inline.decisions.model import GATE_ONLY, Decision, DecisionType
 from inline.decisions.prefix import Prefix
 from inline.decisions.static_lists import StaticLists, for_host
+from inline.decisions.translations import Translations
 from inline.rules import Rules
 
 Source = Literal["site", "global", "runtime"]
@@ -29,6 +30,7 @@ class DecisionIndex:
         self.apply(rules)
 
     def apply(self, rules: Rules) -> None:
+        self.translations = Translations(rules)
         self.global_lists = StaticLists(rules.decisions)
         self.site_lists: dict[str, StaticLists] = {}
         for site in rules.decisions.site:
@@ -37,6 +39,7 @@ class DecisionIndex:
     def use_lists_of(self, other: "DecisionIndex") -> None:
         """Like `apply`, with the slow part done elsewhere."""
         self.global_lists, self.site_lists = other.global_lists, other.site_lists
+        self.translations = other.translations
 
     def __len__(self) -> int:
         return self.counts.total()
@@ -78,22 +81,35 @@ class DecisionIndex:
         return [each for each in self._by_subject.get(subject, ()) if each.expires > now]
 
     def about(self, address: Prefix, now: float) -> list[Decision]:
-        """The decisions in force that cover the address, on any site."""
+        """The decisions in force that cover the address, on any site, and in either of NAT64's spellings."""
+        found = self._covering(address, 0, now)
+        for inner in self.translations.inner(address):
+            found += self._covering(inner, 0, now)
+        if self._lengths[6]:
+            for outer in self.translations.outer(address):
+                # A decision about the translator's whole prefix, or more, names no IPv4 client.
+                found += self._covering(outer, outer.length - address.length + 1, now)
+        return found
+
+    def _covering(self, address: Prefix, shortest: int, now: float) -> list[Decision]:
         return [
             decision
             for length in self._lengths[address.version]
-            if length <= address.length
+            if shortest <= length <= address.length
             for decision in self._by_subject.get(address.widened(length), ())
             if decision.expires > now
         ]
 
-    def is_allowed(self, address: Prefix, site: str, now: float) -> bool:
+    def is_allowed(self, address: Prefix, site: str, now: float, *, in_kernel: bool = False) -> bool:
         """Whether an operator has allowed all of it, everywhere or on this site."""
         lists = for_host(self.site_lists, site)
         return (
-            self.global_lists.allowed.covers(address)
+            any(map(self.global_lists.allowed.covers, [address, *self.translations.inner(address)]))
             or (lists is not None and lists.allowed.covers(address))
-            or any(each.overrules and each.site in ("", site) for each in self.about(address, now))
+            or any(
+                each.overrules and (each.for_packets if in_kernel else each.applies_on(site))
+                for each in self.about(address, now)
+            )
         )
 
     def ruling(
@@ -113,10 +129,11 @@ class DecisionIndex:
         decisions = [
             each
             for each in (self.about(address, now) + self.exactly(session, now) if self._by_subject else ())
-            if each.site in ("", site) and (heeds is None or heeds(each))
+            if each.applies_on(site) and (heeds is None or heeds(each))
         ]
-        for_site = _listed(for_host(self.site_lists, site), "site", address, [d for d in decisions if d.site])
-        for_all = _listed(self.global_lists, "global", address, [d for d in decisions if not d.site])
+        of_site = [each for each in decisions if each.site not in ("", GATE_ONLY)]
+        for_site = _listed(for_host(self.site_lists, site), "site", address, of_site)
+        for_all = _listed(self.global_lists, "global", address, [d for d in decisions if d not in of_site])
         listed = for_site or for_all
         if not decisions or (listed and listed.type is not DecisionType.CHALLENGE):
             return listed

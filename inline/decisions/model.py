@@ -19,13 +19,17 @@ MAX_HOST = 253
 LAST_TIME = 32_503_680_000  # the year 3000
 ORIGIN = re.compile(r"[a-z_]{1,32}(:[\w.-]{1,64})?", re.ASCII)
 ONE_HOST = re.compile(r"([^*/:]+|\[.*\])(:[0-9]{1,5})?")
+GATE_ONLY = "*"  # as a site: every site, but not the kernel
 
-# Origins. An imported list may have a name, as in "import:drop".
+# Origins. An imported list may have a name, as in "import:drop", and a feed always has.
 MANUAL = "manual"
 IMPORT = "import"
+FEED = "feed"
 LOG = "log"
 FAILED_CHALLENGE = "failed_challenge"
 BASKERVILLE = "baskerville"
+BY_OPERATORS = (MANUAL, IMPORT, FEED)
+FEED_PREFIX = f"{FEED}:"
 
 
 class DecisionType(StrEnum):
@@ -132,9 +136,16 @@ class Decision(NamedTuple):
             raise ValueError(f"a session id is at most {MAX_TEXT} printable characters")
         if not ORIGIN.fullmatch(origin):
             raise ValueError(f'"{printable(origin, 60)}" is not an origin')
-        site = site and host_name(site)
+        site = site_name(site)
         reason, seen_on, gateway = _tame(reason), _tame(seen_on), _tame(gateway)
         return Decision(address, kind, expires, origin, reason, site, session, created, seen_on, gateway)
+
+    def shifted(self, seconds: int) -> "Decision":
+        """The same decision, by a clock that is so far ahead."""
+        if not seconds:
+            return self
+        expires, created = (min(max(each + seconds, 0), LAST_TIME) for each in (self.expires, self.created))
+        return self._replace(expires=expires, created=self.created and created)
 
     @property
     def key(self) -> Key:
@@ -147,7 +158,15 @@ class Decision(NamedTuple):
     @property
     def automatic(self) -> bool:
         """Whether traffic caused it, and not an operator."""
-        return self.origin.partition(":")[0] not in (MANUAL, IMPORT)
+        return self.origin.partition(":")[0] not in BY_OPERATORS
+
+    @property
+    def is_from_feed(self) -> bool:
+        return self.origin.startswith(FEED_PREFIX)
+
+    def applies_on(self, site: str) -> bool:
+        """At the web gate."""
+        return self.site in ("", GATE_ONLY, site)
 
     @property
     def overrules(self) -> bool:
@@ -158,6 +177,11 @@ class Decision(NamedTuple):
     def for_packets(self) -> bool:
         """Whether it belongs in an ipset. The kernel sees neither host names nor cookies."""
         return bool(self.address) and not self.site and (self.type is DecisionType.BLOCK or self.overrules)
+
+
+def site_name(text: str) -> str:
+    """One spelling for where a decision applies. Raises ValueError."""
+    return text if text in ("", GATE_ONLY) else host_name(text)
 
 
 def host_name(text: str) -> str:

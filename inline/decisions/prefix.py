@@ -56,8 +56,15 @@ class Prefix(NamedTuple):
         spare = BITS[self.version] - length
         return Prefix(self.version, self.first >> spare << spare, length)
 
+    def and_wider(self) -> list["Prefix"]:
+        """This network, and every one that holds it."""
+        return [self.widened(length) for length in range(self.length + 1)]
+
     def covers(self, other: "Prefix") -> bool:
         return self.version == other.version and self.first <= other.first and other.last <= self.last
+
+    def overlaps(self, other: "Prefix") -> bool:
+        return self.covers(other) or other.covers(self)
 
     def __str__(self) -> str:
         family = socket.AF_INET if self.version == 4 else socket.AF_INET6

@@ -29,6 +29,24 @@ STEPS: tuple[tuple[str, ...], ...] = (
         "CREATE TABLE position (identity TEXT NOT NULL, serial INTEGER NOT NULL)",
         "INSERT INTO position VALUES (hex(randomblob(16)), 0)",
     ),
+    (
+        # One row, a `clock.Anchor`. Every other time in the file, but for `changed`, is in the store's time.
+        """CREATE TABLE clock (
+            boot TEXT NOT NULL, boot_time REAL NOT NULL, wall_lead INTEGER NOT NULL, written INTEGER NOT NULL
+        )""",
+        "INSERT INTO clock VALUES ('', 0, 0, 0)",
+        # The rows are in the order of time, and `number` counts those of one section.
+        """CREATE TABLE log (
+            section TEXT NOT NULL, number INTEGER NOT NULL,
+            time REAL NOT NULL, who TEXT NOT NULL, action TEXT NOT NULL, type TEXT NOT NULL,
+            subject TEXT NOT NULL, site TEXT NOT NULL, origin TEXT NOT NULL, reason TEXT NOT NULL,
+            expires REAL NOT NULL, total INTEGER NOT NULL,
+            UNIQUE (section, number)
+        )""",
+        """CREATE TABLE filters (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, expires INTEGER NOT NULL, body TEXT NOT NULL
+        )""",
+    ),
 )
 VERSION = len(STEPS)
 
@@ -38,6 +56,12 @@ OTHER_COLUMNS = (
     *("expires", "created", "reason", "seen_on", "gateway"),
 )
 ROW_TYPES = (*[str] * 5, *[int] * 6, *[str] * 3)
+# The kinds of value in each of the other tables, which a damaged file may not have.
+OTHER_TABLES: dict[str, tuple[type, ...]] = {
+    "clock": (str, float, int, int),
+    "log": (str, int, float, *[str] * 7, float, int),
+    "filters": (int, int, str),
+}
 _KEY, _OTHERS = ", ".join(KEY_COLUMNS), ", ".join(OTHER_COLUMNS)
 
 SELECT = f"SELECT {_KEY}, {_OTHERS} FROM decisions"
@@ -70,6 +94,22 @@ def record_of(row: tuple[Any, ...]) -> Record:
     details = _details(bool(address), row[1:5], row[9:])
     decision = Decision(Prefix.parse(address) if address else None, *details)
     return Record(decision, changed, keep_until, removed != 0, local != 0)
+
+
+def starts_of(network: Prefix) -> set[str]:
+    """The address column of whatever lies inside the network begins with one of these.
+
+    That lets the table's own key find it. Some that lie outside may begin so too.
+    """
+    if network.version == 4:
+        octets = min(-(-network.length // 8), 3)
+        spare = 32 - 8 * octets
+        numbers = range(network.first >> spare, (network.last >> spare) + 1)
+        return {"".join(f"{octet}." for octet in number.to_bytes(octets)) for number in numbers}
+    groups = [f"{network.first >> 112 - 16 * at & 0xFFFF:x}:" for at in range(min(network.length // 16, 7))]
+    # Any group of zero may be where `::` stands.
+    shortened = {("".join(groups[:at]) or ":") + ":" for at, group in enumerate(groups) if group == "0:"}
+    return {"".join(groups), *shortened}
 
 
 @lru_cache(maxsize=256)

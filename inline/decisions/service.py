@@ -1,64 +1,107 @@
-"""The decisions of a running gateway. Lives in the supervisor's event loop, and never blocks it."""
+"""The decisions of a running gateway. Lives in the supervisor's event loop, and never blocks it.
+
+Its callers and subscribers deal in wall times. Inside, all runs on a clock that cannot be stepped.
+"""
 
 import asyncio
-import time
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from inline.decisions import metrics
+from inline.decisions.clock import Clock
 from inline.decisions.host import own_addresses
-from inline.decisions.ipset_sync import IpsetSync
+from inline.decisions.index import DecisionIndex
+from inline.decisions.ipset_sync import IpsetSync, allow_entries
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.paused_gc import SLICE, few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
-from inline.decisions.safeguards import Refusal
+from inline.decisions.safeguards import Refusal, Safeguards
 from inline.decisions.store_sync import StoreSync
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
+from inline.kernel.firewall.address_sets import Entry
 from inline.metrics import MetricSample, table_metrics
 from inline.rules import Rules
 from inline.rules.kafka import KafkaRules
 from inline.tasks import repeat
+from inline.units import duration_text
 
 if TYPE_CHECKING:
     from inline.decisions.kafka.sync import KafkaSync
 
 Subscriber = Callable[[list[Decision], list[Decision]], object]
 BATCH_SECONDS = 0.05
+LOAD_PATIENCE = 2.5
+ANCHOR_SECONDS = 3600
 TABLE = "automatic_decisions"
+
+log = logging.getLogger(__name__)
 
 
 class DecisionService:
     def __init__(self, rules: Rules, kernel: bool = True) -> None:
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
+        self._clock = Clock()
         self._table = DecisionTable(rules)
-        self._store = StoreSync(rules.gateway.state_dir, self._table)
+        self._store = StoreSync(rules.gateway.state_dir, self._table, self._clock)
         self._exchanging = asyncio.Lock()
-        self._kernel = IpsetSync(self._table.index) if kernel else None
+        self._kernel = IpsetSync(self._table.index, self._clock) if kernel else None
         self._kafka: KafkaSync | None = None
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._loading: asyncio.Task[None] | None = None
+        self._is_cut_short = False  # by a stop, before all was loaded
+        self._told_lead = 0
+        self._anchor_wanted = asyncio.Event()
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None and not self._loading.done()
+
+    async def allowed(self, rules: Rules) -> list[Entry]:
+        """What the kernel must allow before these rules limit anything. It can be asked before `start`."""
+        stored = await self._store.allows()
+        lists = await asyncio.to_thread(DecisionIndex, rules)
+        return await asyncio.to_thread(allow_entries, lists, stored, self._clock.now())
 
     async def start(self) -> None:
-        """Returns with the stored decisions in force. A faulty store or broker does not stop it."""
+        """Returns with the stored decisions in force, unless they are so many that the rest would wait long.
+
+        A faulty store or broker does not stop it.
+        """
         await self._watch_addresses()
-        await self.refresh()
         if self._rules.kafka:
             self._kafka = self._connect(self._rules.kafka)
+        self._loading = asyncio.create_task(self._load())
+        if (await asyncio.wait([self._loading], timeout=LOAD_PATIENCE))[1]:
+            log.info("the stored decisions are still being loaded; the allows among them are in force")
+            self._loading.add_done_callback(lambda _: log.info("the stored decisions are loaded"))
+
+    async def _load(self) -> None:
+        try:
+            await self.refresh()
+        except Exception:
+            log.exception("a bug in loading the decisions")
+        if self._kafka:
             self._kafka.start()
         self._tasks = [
             # The store is polled too, in case a command was killed between writing it and telling us.
             repeat(self._exchange, 1, self._store.wanted, BATCH_SECONDS),
             repeat(self._expire, 0.25),
+            repeat(self._follow_wall_clock, 0.25),
             repeat(self._watch_addresses, 5),
+            repeat(self._renew_anchor, ANCHOR_SECONDS, self._anchor_wanted),
         ]
         if self._kernel:
             self._tasks.append(repeat(self._kernel.push, 2, self._kernel.wanted, BATCH_SECONDS))
 
     async def stop(self) -> None:
+        self._is_cut_short = self.is_loading
+        await self._loaded()
         if self._kafka:
             await self._kafka.stop()
             self._kafka = None
@@ -70,6 +113,7 @@ class DecisionService:
         if self._tasks:
             self._tasks = []
             await self.refresh()
+            await self._renew_anchor()
 
     async def apply(self, rules: Rules) -> None:
         self._rules = rules
@@ -81,16 +125,17 @@ class DecisionService:
     async def add(self, decisions: Iterable[Decision]) -> list[Decision]:
         """Returns those that were taken. The store, the kernel and the fleet follow in the background."""
         taken: list[Decision] = []
-        for part in slices(list(decisions)):
-            changes = self._table.propose(part, time.time())
+        lead = self._wall_lead()
+        for part in slices([decision.shifted(-lead) for decision in decisions]):
+            changes = self._table.propose(part, self._clock.now())
             self._commit(changes)
             taken += changes.added.values()
             await asyncio.sleep(0)
-        return taken
+        return self._by_wall(taken)
 
     async def remove(self, decisions: Iterable[Decision]) -> None:
         for part in slices(list(decisions)):
-            self._commit(self._table.withdraw(part, time.time()))
+            self._commit(self._table.withdraw(part, self._clock.now()))
             await asyncio.sleep(0)
         await self.refresh()
 
@@ -98,11 +143,12 @@ class DecisionService:
         """Returns once the store, the table and the kernel agree, or have failed to."""
         with few_collections:
             await self._exchange()
-            if self._kernel:
+            if self._kernel and not self._is_cut_short:
                 await self._kernel.push()
 
     async def resync(self) -> None:
         """Fill the ipsets anew."""
+        await self._loaded()
         if self._kernel:
             self._kernel.forget_kernel()
             await self._kernel.push()
@@ -112,16 +158,18 @@ class DecisionService:
         self._subscribers.append(callback)
 
     def in_force(self) -> list[Decision]:
-        now = time.time()
-        return [decision for decision in self._table.index if decision.expires > now]
+        now = self._clock.now()
+        return self._by_wall(decision for decision in self._table.index if decision.expires > now)
 
     def about(self, address: object) -> list[Decision]:
-        return self._table.index.about(Prefix.parse(str(address)), time.time())
+        return self._by_wall(self._table.index.about(Prefix.parse(str(address)), self._clock.now()))
 
     def static_about(self, address: object) -> list[dict[str, Any]]:
         """The entries of the rules file that cover the address, in the form of `Decision.to_json`."""
         wanted, index = Prefix.parse(str(address)), self._table.index
-        networks = [wanted.widened(length) for length in range(wanted.length + 1)]
+        networks = [
+            wider for each in (wanted, *index.translations.inner(wanted)) for wider in each.and_wider()
+        ]
         return [
             dict.fromkeys(Decision._fields)
             | {"address": str(network), "type": kind.value, "origin": "rules", "reason": "", "site": site}
@@ -138,6 +186,7 @@ class DecisionService:
         kafka, counts = self._kafka, self._table.index.counts
         return {
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
+            "loading": self.is_loading,
             "unsaved": self._store.unsaved,
             "store_fault": self._store.health.fault or None,
             "kernel_fault": self._kernel.health.fault or None if self._kernel else None,
@@ -181,7 +230,7 @@ class DecisionService:
             from inline.decisions.kafka.sync import KafkaSync
         except ImportError:
             raise InlineError("[kafka] needs confluent-kafka: pip install 'inline-gateway[kafka]'") from None
-        return KafkaSync(rules, self._table, self._commit)
+        return KafkaSync(rules, self._table, self._commit, self._clock)
 
     def _commit(self, changes: Changes, *, from_store: bool = False) -> None:
         self._store.note(changes, from_store=from_store)
@@ -190,8 +239,43 @@ class DecisionService:
         if self._kafka:
             self._kafka.share(changes)
         if changes.added or changes.removed:
-            for subscriber in self._subscribers:
-                subscriber(list(changes.added.values()), list(changes.removed.values()))
+            self._tell(self._by_wall(changes.added.values()), self._by_wall(changes.removed.values()))
+
+    def _tell(self, added: list[Decision], removed: list[Decision]) -> None:
+        for subscriber in self._subscribers:
+            subscriber(added, removed)
+
+    def _by_wall(self, decisions: Iterable[Decision]) -> list[Decision]:
+        lead = self._wall_lead()
+        return [decision.shifted(lead) for decision in decisions] if lead else list(decisions)
+
+    def _wall_lead(self) -> int:
+        self._table.wall_lead = self._clock.wall_lead()
+        return self._table.wall_lead
+
+    async def _follow_wall_clock(self) -> None:
+        """After a step, the mirrors are told each decision's new wall time."""
+        if step := self._wall_lead() - self._told_lead:
+            self._told_lead += step
+            way = "forward" if step > 0 else "back"
+            log.warning(
+                "the clock went %s by %s; decisions keep the time that they had left",
+                way,
+                duration_text(abs(step)),
+            )
+            self._anchor_wanted.set()
+            for keys in slices(list(self._table.records)):
+                now, records = self._clock.now(), filter(None, map(self._table.records.get, keys))
+                self._tell(self._by_wall(record.decision for record in records if record.in_force(now)), [])
+                await asyncio.sleep(0)
+
+    async def _renew_anchor(self) -> None:
+        async with self._exchanging:
+            await self._store.renew_anchor()
+
+    async def _loaded(self) -> None:
+        if self._loading:
+            await asyncio.wait([self._loading])
 
     async def _exchange(self) -> None:
         async with self._exchanging:
@@ -200,6 +284,8 @@ class DecisionService:
                 # The kernel gets a long list once, and not again after each slice.
                 async with self._kernel_held() if len(fresh) > SLICE else nullcontext():
                     for records in slices(fresh):
+                        if self._is_cut_short:
+                            return
                         self._take_stored(records)
                         await asyncio.sleep(0)
 
@@ -207,7 +293,7 @@ class DecisionService:
         return self._kernel.busy if self._kernel else nullcontext()
 
     def _take_stored(self, records: Sequence[Record]) -> None:
-        changes = self._table.merge(records, time.time())
+        changes = self._table.merge(records, self._clock.now())
         if len(changes.written) < len(records):
             # Rows that have expired, or that today's rules refuse, leave the store.
             held = self._table.records
@@ -215,8 +301,8 @@ class DecisionService:
         self._commit(changes, from_store=True)
 
     async def _expire(self) -> None:
-        while self._table.is_due(time.time()):
-            self._commit(self._table.expire(time.time(), SLICE))
+        while self._table.is_due(self._clock.now()):
+            self._commit(self._table.expire(self._clock.now(), SLICE))
             await asyncio.sleep(0)
 
     async def _watch_addresses(self) -> None:
@@ -226,7 +312,7 @@ class DecisionService:
                 await self._review()
 
     async def _review(self) -> None:
-        self._table.apply(self._rules, self._own_addresses)
+        self._table.apply(self._rules, Safeguards(self._rules, self._own_addresses))
         for keys in slices(list(self._table.records)):
-            self._commit(self._table.review(keys, time.time()))
+            self._commit(self._table.review(keys, self._clock.now()))
             await asyncio.sleep(0)

@@ -8,14 +8,15 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from inline.decisions import schema
-from inline.decisions.prefix import Prefix
+from inline.decisions.clock import Clock
 from inline.decisions.record import Record
+from inline.decisions.transaction import DamagedError, Transaction
 from inline.errors import InlineError
 from inline.text import printable
 
@@ -44,79 +45,37 @@ class StoreError(InlineError):
         self.disk_is_full = disk_is_full
 
 
-class _DamagedError(Exception):
-    pass
-
-
-class Position(NamedTuple):
-    identity: str  # differs once the file has been replaced
-    serial: int
-
-    def follows(self, earlier: "Position") -> bool:
-        return self.identity == earlier.identity and self.serial >= earlier.serial
-
-
-class Transaction:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-
-    def position(self) -> Position:
-        row = self._database.execute("SELECT identity, serial FROM position").fetchone()
-        if row is None or type(row[1]) is not int:
-            raise _DamagedError("it has lost its serial number")
-        return Position(*row)
-
-    def check(self) -> None:
-        if (finding := self._database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise _DamagedError(finding)
-
-    def records(self, after: int = 0) -> list[Record]:
-        return self._select("WHERE serial > ?", [after]) if after else self._select("", [])
-
-    def covering(self, address: Prefix) -> list[Record]:
-        """The records for this network, and for those that hold it."""
-        networks = [str(address.widened(length)) for length in range(address.length + 1)]
-        return self._select(f"WHERE address IN ({', '.join('?' * len(networks))})", networks)
-
-    def write(self, records: Iterable[Record], forgotten: Iterable[Record] = ()) -> None:
-        """A record replaces only an older version of itself."""
-        self._database.execute("UPDATE position SET serial = serial + 1")
-        serial = self.position().serial
-        gone = (schema.row_of(record)[: schema.DELETE_ARGUMENTS] for record in forgotten)
-        self._database.executemany(schema.DELETE, gone)
-        self._database.executemany(schema.UPSERT, ((*schema.row_of(record), serial) for record in records))
-
-    def prune(self, now: float) -> None:
-        self._database.execute("DELETE FROM decisions WHERE keep_until <= ?", [now])
-
-    def _select(self, condition: str, arguments: list[int] | list[str]) -> list[Record]:
-        try:
-            return list(
-                map(schema.record_of, self._database.execute(f"{schema.SELECT} {condition}", arguments))
-            )
-        except ValueError as error:
-            raise _DamagedError(error) from None
-
-
 class Store:
-    def __init__(self, state_dir: Path, warn: Callable[[str], object], patience: float = 30) -> None:
-        """`patience` is how many seconds to wait for another writer."""
+    def __init__(
+        self, state_dir: Path, warn: Callable[[str], object], patience: float = 30, clock: Clock | None = None
+    ) -> None:
+        """`patience` is the seconds to wait for another writer. With no `clock`, the wall's is used."""
         self.path = state_dir / FILE_NAME
         self.repairs = 0
         self._reserve = state_dir / "decisions.reserve"
         self._warn = warn
         self._patience = patience
+        self._clock = clock
 
-    def transact(self, work: Callable[[Transaction], T], *, writing: bool) -> T:
+    def transact(self, work: Callable[[Transaction], T], *, writing: bool, urgent: bool = False) -> T:
         """Run `work`, all or nothing. Once this returns, what it wrote is on the disk.
 
         A damaged file is set aside and replaced by what can be read of it, and `work` runs again.
+        On a full disk, `urgent` work takes the reserve. So does reading, if the file must be upgraded first.
         """
+        try:
+            return self._transact(work, writing)
+        except StoreError as error:
+            if not (error.disk_is_full and (urgent or not writing) and self._release_reserve()):
+                raise
+        return self._transact(work, writing)
+
+    def _transact(self, work: Callable[[Transaction], T], writing: bool) -> T:
         try:
             try:
                 with self._open(self.path, writing) as transaction:
                     return work(transaction)
-            except _DamagedError:
+            except DamagedError:
                 return self._repair_and_retry(work, writing)
         except OSError as error:
             raise StoreError(f"{self.path}: {_explained(error)}") from None
@@ -135,7 +94,7 @@ class Store:
                 with self._reserve.open("wb") as file:
                     os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
 
-    def release_reserve(self) -> bool:
+    def _release_reserve(self) -> bool:
         try:
             self._reserve.unlink()
         except OSError:
@@ -155,12 +114,15 @@ class Store:
                 database.execute("BEGIN IMMEDIATE" if must_write else "BEGIN")
                 if (version := self._version(database)) < schema.VERSION:
                     schema.upgrade(database, version)
-                yield Transaction(database)
+                transaction = Transaction(database, self._clock or Clock())
+                yield transaction
+                if writing:
+                    transaction.renew_anchor()
                 database.execute("COMMIT")
         except (sqlite3.Error, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code not in FAULTS_OF_THE_HOST:
-                raise _DamagedError(error) from None
+                raise DamagedError(error) from None
             if code == sqlite3.SQLITE_CANTOPEN and not os.access(path, os.R_OK):
                 raise PermissionError from None
             raise StoreError(f"{self.path}: {error}", disk_is_full=code == sqlite3.SQLITE_FULL) from None
@@ -170,7 +132,7 @@ class Store:
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if (tables or version) and (owner != schema.APPLICATION_ID or version < 1):
-            raise _DamagedError("it is not a store of decisions")
+            raise DamagedError("it is not a store of decisions")
         if version > schema.VERSION:
             raise StoreError(
                 f"{self.path}: has schema version {version}, and this release reads up to {schema.VERSION};"
@@ -184,13 +146,13 @@ class Store:
                 # Another process may have repaired it while this one waited for the lock.
                 with self._open(self.path, writing) as transaction:
                     return work(transaction)
-            except _DamagedError as damage:
+            except DamagedError as damage:
                 fault = printable(str(damage))
             try:
                 self._replace(fault)
                 with self._open(self.path, writing) as transaction:
                     return work(transaction)
-            except _DamagedError:
+            except DamagedError:
                 raise StoreError(f"{self.path}: is damaged ({fault}), and so is its replacement") from None
 
     def _replace(self, fault: str) -> None:
@@ -200,6 +162,8 @@ class Store:
         fresh.unlink(missing_ok=True)
         with self._open(fresh, writing=True) as transaction:
             transaction.write(saved)
+            for table in schema.OTHER_TABLES:
+                transaction.put_back(table, _readable_rows(self.path, f"SELECT * FROM {table}"))
         kept = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}")
         kept.hardlink_to(self.path)
         with suppress(FileNotFoundError):
@@ -214,14 +178,18 @@ def _salvage(path: Path) -> list[Record]:
     saved = {}
     for direction in ("ASC", "DESC"):
         order = ", ".join(f"{column} {direction}" for column in schema.KEY_COLUMNS)
-        with suppress(sqlite3.Error, UnicodeDecodeError), closing(sqlite3.connect(path)) as database:
-            database.text_factory = lambda raw: raw.decode(errors="replace")
-            database.execute("PRAGMA writable_schema = ON")  # also lets SQLite read a file that was cut short
-            for row in database.execute(f"{schema.SELECT} ORDER BY {order}"):
-                with suppress(ValueError):
-                    record = schema.record_of(row)
-                    saved[record.decision.key] = record
+        for row in _readable_rows(path, f"{schema.SELECT} ORDER BY {order}"):
+            with suppress(ValueError):
+                record = schema.record_of(row)
+                saved[record.decision.key] = record
     return list(saved.values())
+
+
+def _readable_rows(path: Path, query: str) -> Iterator[tuple[Any, ...]]:
+    with suppress(sqlite3.Error, UnicodeDecodeError), closing(sqlite3.connect(path)) as database:
+        database.text_factory = lambda raw: raw.decode(errors="replace")
+        database.execute("PRAGMA writable_schema = ON")  # also lets SQLite read a file that was cut short
+        yield from database.execute(query)
 
 
 @contextmanager

@@ -32,7 +32,8 @@ class DecisionTable:
         self.records: dict[Key, Record] = {}
         self.refusals: Counter[Refusal] = Counter()
         self.evictions = 0
-        self._safeguards = Safeguards(rules, own_addresses)
+        self.wall_lead = 0  # how far the wall clock, which dates new versions, is ahead of `now`
+        self.safeguards = Safeguards(rules, own_addresses)
         self._max_automatic = rules.decisions.max_automatic
         self._automatic: OrderedDict[Key, None] = OrderedDict()  # oldest first
         self._deadlines: list[tuple[int, int, Record]] = []  # a heap, which may hold replaced records
@@ -42,10 +43,15 @@ class DecisionTable:
     def automatic(self) -> int:
         return len(self._automatic)
 
-    def apply(self, rules: Rules, own_addresses: Iterable[Prefix] = ()) -> None:
+    @property
+    def room(self) -> int:
+        """For how many more decisions by operators."""
+        return MAX_BY_OPERATORS - len(self.records) + self.automatic
+
+    def apply(self, rules: Rules, safeguards: Safeguards | None = None) -> None:
         """Take new rules. `review` then drops the decisions that they would have refused."""
         self.index.apply(rules)
-        self._safeguards = Safeguards(rules, own_addresses)
+        self.safeguards = safeguards or Safeguards(rules)
         self._max_automatic = rules.decisions.max_automatic
 
     def review(self, keys: Iterable[Key], now: float) -> Changes:
@@ -62,8 +68,8 @@ class DecisionTable:
         for decision in decisions:
             taken = softened(decision) if decision.automatic else decision
             previous = self.records.get(taken.key)
-            if taken.expires > now and not (previous and _is_repeat(taken, previous, now)):
-                self._admit(Record.after(previous, taken, now), now, changes)
+            if taken.expires > now and not (previous and is_repeat(taken, previous, now)):
+                self._admit(Record.after(previous, taken, now + self.wall_lead), now, changes)
         return changes
 
     def withdraw(self, decisions: Iterable[Decision], now: float) -> Changes:
@@ -71,7 +77,16 @@ class DecisionTable:
         for decision in decisions:
             previous = self.records.get(decision.key)
             if previous and previous.in_force(now):
-                self._admit(Record.after(previous, previous.decision, now, removed=True), now, changes)
+                removal = Record.after(previous, previous.decision, now + self.wall_lead, removed=True)
+                self._admit(removal, now, changes)
+        return changes
+
+    def forget(self, keys: Iterable[Key]) -> Changes:
+        """Remove decisions and keep no record of it, which is safe for those that no other gateway has."""
+        changes = Changes()
+        for key in keys:
+            if record := self.records.get(key):
+                self._forget(record, changes)
         return changes
 
     def restore(self, records: Iterable[Record], now: float) -> None:
@@ -111,9 +126,9 @@ class DecisionTable:
 
     def _refusal(self, record: Record, now: float) -> Refusal | None:
         decision, automatic = record.decision, record.decision.automatic
-        if record.removed or (record.local and not automatic):
+        if record.removed or (record.local and not automatic and not decision.is_from_feed):
             return None  # `inline decisions` has already asked this gateway's operator for --force
-        if harm := self._safeguards.harm(decision):
+        if harm := self.safeguards.harm(decision):
             return harm
         if automatic and decision.address and decision.type is not DecisionType.ALLOW:
             return Refusal.ALLOWED if self.index.is_allowed(decision.address, decision.site, now) else None
@@ -121,8 +136,7 @@ class DecisionTable:
 
     def _admit(self, record: Record, now: float, changes: Changes) -> None:
         decision = record.decision
-        is_full = len(self.records) - self.automatic >= MAX_BY_OPERATORS
-        no_room = is_full and not (record.local or decision.automatic or decision.key in self.records)
+        no_room = not (record.local or self.room > 0 or decision.automatic or decision.key in self.records)
         if refusal := Refusal.FULL if no_room else self._refusal(record, now):
             self.refusals[refusal] += 1
         else:
@@ -173,7 +187,7 @@ class DecisionTable:
             heapq.heapify(self._deadlines)
 
 
-def _is_repeat(decision: Decision, previous: Record, now: float) -> bool:
+def is_repeat(decision: Decision, previous: Record, now: float) -> bool:
     """An offender trips a rule again and again, so it is renewed only when that doubles the time left."""
     left = previous.decision.expires - now
     return decision.automatic and previous.in_force(now) and decision.expires - now < 2 * left

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from inline.cli import main
+from inline.decisions import clock
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
@@ -28,6 +29,18 @@ def live(kind, address, seconds=600, origin="log", **parts):
     return manual(kind, address, seconds, time.time(), origin, **parts)
 
 
+def step_clock(monkeypatch, seconds):
+    """Only this process sees the step: the machine's own clock is left alone."""
+    wall = time.time
+    monkeypatch.setattr(time, "time", lambda: wall() + seconds)
+
+
+def pass_time(monkeypatch, seconds):
+    uptime = clock._uptime
+    monkeypatch.setattr(clock, "_uptime", lambda: uptime() + seconds)
+    step_clock(monkeypatch, seconds)
+
+
 def summary(decisions):
     return sorted(f"{decision.type} {decision.subject}" for decision in decisions)
 
@@ -40,6 +53,7 @@ def rules_in(state_dir, rules=""):
 async def serving(state_dir, rules=""):
     service = DecisionService(rules_in(state_dir, rules), kernel=False)
     await service.start()
+    await until(lambda: not service.is_loading)
     try:
         yield service
     finally:

@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 
 from inline.cli import _decisions
-from inline.decisions import editor
+from inline.decisions import editor, log
 from inline.decisions.host import ssh_client
 from inline.decisions.prefix import Prefix
-from tests.decisions.builders import live, rules_in, run_command
+from tests.decisions.builders import live, pass_time, rules_in, run_command
 
 ME, NET = "203.0.113.7", "203.0.113.0/24"
 
@@ -190,3 +190,40 @@ def test_a_stored_decision_that_todays_rules_would_refuse_can_be_deleted(decisio
     editor.Editor(rules_in(tmp_path / "state"), pytest.fail).add([live("block", "198.51.100.9")])
     assert listed() == ["block 198.51.100.9"]
     assert (decisions("delete", "198.51.100.9").code, listed()) == (0, [])
+
+
+def logged(decisions, *words):
+    entries = json.loads(decisions("log", "--json", *words).out)
+    return [(each["action"], each["type"], each["subject"], each["count"]) for each in entries]
+
+
+def test_the_log_says_who_did_what_and_keeps_what_has_expired(decisions, list_file, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "night\x1bshift")
+    decisions("add", ME, "--duration", "1m", "--reason", "scraper")
+    decisions("import", list_file("198.18.0.0/24"), "--name", "drop")
+    decisions("delete", "198.18.0.0/16")
+    assert logged(decisions) == [
+        ("added", "block", ME, 1),
+        ("imported", "block", "198.18.0.0/24", 1),
+        ("deleted", "block", "198.18.0.0/24", 1),
+    ]
+    assert len(logged(decisions, "198.18.0.9")) == len(logged(decisions, "--origin", "import")) == 2
+    assert logged(decisions, "--last", 1) == [("deleted", "block", "198.18.0.0/24", 1)]
+    pass_time(monkeypatch, 120)
+    assert logged(decisions, "--since", "1m") == []
+    line = decisions("log", ME).out.splitlines()[1]
+    assert r"night\x1bshift from 198.18.9.9  added" in line
+    assert "(expired)  manual  scraper" in line
+
+
+def test_a_long_list_is_counted_in_the_log_and_not_named(decisions, list_file, monkeypatch):
+    monkeypatch.setattr(log, "MOST_NAMED", 2)
+    decisions("import", list_file("198.18.0.1\n198.18.0.2\n198.18.0.3\n198.18.0.4\n198.18.0.5"))
+    assert [entry[2:] for entry in logged(decisions)] == [("198.18.0.1", 1), ("198.18.0.2", 1), (None, 3)]
+
+
+def test_a_translated_address_has_the_decisions_of_its_ipv4_client(decisions):
+    decisions("add", NET)
+    assert NET in decisions("list", f"64:ff9b::{ME}").out
+    refused = decisions("add", "64:ff9b::198.18.9.9", "198.18.9.0/24")
+    assert "your own SSH connection" in refused.err

@@ -6,7 +6,9 @@ from contextlib import closing
 import pytest
 
 from inline.decisions.editor import Editor, Selection
-from inline.decisions.store import Store, Transaction
+from inline.decisions.service import DecisionService
+from inline.decisions.store import Store
+from inline.decisions.transaction import Transaction
 from inline.errors import InlineError
 from tests.decisions.builders import live, metric_value, rules_in, serving, summary, until
 
@@ -106,6 +108,32 @@ def test_a_locked_store_does_not_hold_up_a_decision(tmp_path):
 
     asyncio.run(story())
     assert stored(tmp_path) == [f"block {ME}"]
+
+
+def test_the_log_names_what_traffic_and_the_gate_did(tmp_path):
+    async def story():
+        async with serving(tmp_path, "decisions.max_automatic = 1") as service:
+            await service.remove(await service.add([live("block", ME)]))
+            await service.add([live("deny", "198.18.0.2")])
+            await service.add([live("deny", "198.18.0.3")])
+
+    asyncio.run(story())
+    entries = Editor(rules_in(tmp_path), pytest.fail).read_log(Selection(), 0, None)
+    assert [(entry.who, entry.action, entry.subject) for entry in entries] == [
+        ("log", "added", ME),
+        ("web gate's admin", "deleted", ME),
+        ("log", "added", "198.18.0.2"),
+        ("log", "added", "198.18.0.3"),
+        ("inline", "dropped", "198.18.0.2"),
+    ]
+
+
+def test_the_allows_are_known_before_the_start_in_both_spellings(tmp_path):
+    rules = rules_in(tmp_path, "decisions.allow = ['2001:db8::/32']")
+    made = [("allow", ME, ""), ("allow", "198.18.0.1", "*"), ("block", "198.18.0.2", "")]
+    Editor(rules, pytest.fail).add([live(kind, at, origin="manual", site=site) for kind, at, site in made])
+    allowed = asyncio.run(DecisionService(rules, kernel=False).allowed(rules))
+    assert {str(network) for network, _ in allowed} == {ME, "64:ff9b::cb00:7107", "2001:db8::/32"}
 
 
 def test_why_is_told_of_the_static_lists(tmp_path):

@@ -11,8 +11,12 @@ from pathlib import Path
 import pytest
 
 from inline.decisions import schema
+from inline.decisions import transaction as transaction_module
+from inline.decisions.log import Entry, Section
+from inline.decisions.prefix import BITS, Prefix
 from inline.decisions.record import Record
-from inline.decisions.store import Store, StoreError, Transaction
+from inline.decisions.store import Store, StoreError
+from inline.decisions.transaction import Transaction
 from tests.decisions.builders import NOW, manual
 
 RELEASED = Path(__file__).with_name("stores")
@@ -166,3 +170,46 @@ def test_random_damage_leaves_a_working_store(store, seed):
     store.transact(lambda transaction: (transaction.check(), transaction.records()), writing=False)
     write(store, MANY[-1:])
     assert MANY[-1] in read(store)
+
+
+def test_each_section_of_the_log_has_its_own_room(store, monkeypatch):
+    monkeypatch.setattr(transaction_module, "MAX_ENTRIES", 2)
+
+    def work(transaction):
+        transaction.log([Entry.of(MANY[0].decision, "root", "added", NOW)])
+        for at in range(1, 6):
+            transaction.log([Entry.of(MANY[at].decision, "log", "added", NOW + at)], Section.TRAFFIC)
+        return [entry.subject for entry in transaction.read_log()]
+
+    assert store.transact(work, writing=True) == ["198.18.0.5", "198.18.0.4", "198.18.0.0"]
+
+
+def test_the_log_and_the_filters_of_a_damaged_file_are_saved_too(store):
+    entry = Entry.of(MANY[0].decision, "root", "added", NOW)
+    store.transact(lambda each: (each.log([entry]), each.add_filter("{}", 600)), writing=True)
+    run_sql(store, "DELETE FROM position")
+    write(store, MANY[:1])
+    log, filters = store.transact(lambda each: (list(each.read_log()), each.filters()), writing=False)
+    assert (store.repairs, log, filters) == (1, [entry], [(1, pytest.approx(600, abs=60), "{}")])
+
+
+def test_the_log_and_the_filters_of_version_2_open(store):
+    shutil.copy(RELEASED / "version-2.db", store.path)
+    log, filters = store.transact(lambda each: (list(each.read_log()), each.filters()), writing=False)
+    assert [(entry.who, entry.action, entry.subject) for entry in log] == [("root", "added", "203.0.113.7")]
+    assert [body for _, _, body in filters] == ['{"protocol": "udp"}']
+
+
+def test_whatever_lies_inside_a_network_is_found_by_its_text(store):
+    chance = random.Random(1)
+    numbers = [(4, chance.getrandbits(32)) for _ in range(40)]
+    numbers += [(6, sum(chance.choice([0, 0, 1, 0xAB]) << 16 * at for at in range(8))) for _ in range(60)]
+    addresses = [Prefix(version, number, BITS[version]) for version, number in numbers]
+    write(store, [Record.after(None, manual("block", address), NOW) for address in addresses])
+
+    def missed(transaction):
+        for network in (address.widened(chance.randrange(address.length)) for address in addresses * 3):
+            found = {record.decision.address for record in transaction.inside([network])}
+            yield from (each for each in addresses if network.covers(each) and each not in found)
+
+    assert store.transact(lambda each: list(missed(each)), writing=False) == []

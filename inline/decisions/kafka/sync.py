@@ -18,6 +18,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException
 
+from inline.decisions.clock import Clock
 from inline.decisions.kafka import messages
 from inline.decisions.kafka.client import BATCH, connect
 from inline.decisions.model import BASKERVILLE, Decision, Key
@@ -44,7 +45,9 @@ class Batch:
 
 
 class KafkaSync:
-    def __init__(self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None]) -> None:
+    def __init__(
+        self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None], clock: Clock
+    ) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
         self.last_fault: str | None = None
@@ -53,12 +56,13 @@ class KafkaSync:
         self._rules = rules
         self._table = table
         self._commit = commit
+        self._clock = clock
         self._commands = messages.CommandReader(rules)
         self._producer, self._reader = connect(rules, self.name, self._fault)
         self._thread = ThreadPoolExecutor(1, "kafka")
         self._outbox: OrderedDict[Key, None] = OrderedDict()
         # What we held at the start waits until the topic has been read, since most of it is there.
-        self._unconfirmed = set(self._ours())
+        self._unconfirmed: set[Key] = set()
         self._in_flight: Counter[str] = Counter()
         self._retry_at = 0.0
         self._to_send = asyncio.Event()
@@ -73,6 +77,7 @@ class KafkaSync:
         return len(self._outbox) + len(self._unconfirmed) + self._in_flight["decision"]
 
     def start(self) -> None:
+        self._unconfirmed = set(self._ours())
         self._tasks = [
             repeat(self._receive, 0),
             repeat(self._send, 0.1, self._to_send),
@@ -102,7 +107,7 @@ class KafkaSync:
     def share(self, changes: Changes) -> None:
         for key in changes.forgotten:
             self._outbox.pop(key, None)
-        for key, record in changes.written.items():
+        for key, record in changes.written.items() if self._tasks else ():
             if self._is_ours(record):
                 self._outbox[key] = None
                 self._to_send.set()
@@ -138,8 +143,9 @@ class KafkaSync:
             held = self._table.records.get(record.decision.key)
             if held and record.changed >= held.changed:
                 self._unconfirmed.discard(record.decision.key)
-        self._commit(self._table.merge(batch.records, time.time()))
-        self._commit(self._table.propose(batch.commands, time.time()))
+        now, lead = self._clock.now(), self._clock.wall_lead()
+        self._commit(self._table.merge((record.shifted(-lead) for record in batch.records), now))
+        self._commit(self._table.propose((decision.shifted(-lead) for decision in batch.commands), now))
         if not self.caught_up and self._reader.caught_up:
             self.caught_up = True
             self._outbox.update(dict.fromkeys(self._unconfirmed))
@@ -177,7 +183,9 @@ class KafkaSync:
             if record is None or not self._is_ours(record):
                 continue
             if not self._produce(
-                self._rules.decision_topic, *messages.write_record(record, self.name), record
+                self._rules.decision_topic,
+                *messages.write_record(record.shifted(self._clock.wall_lead()), self.name),
+                record,
             ):
                 self._outbox[key] = None
                 return

@@ -1,0 +1,158 @@
+"""What can be asked of `decisions.db`, and done to it. Times come and go by the caller's clock."""
+
+import math
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from inline.decisions import schema
+from inline.decisions.clock import Anchor, Clock
+from inline.decisions.log import MAX_ENTRIES, Entry, Section
+from inline.decisions.model import BY_OPERATORS, LAST_TIME
+from inline.decisions.prefix import Prefix
+from inline.decisions.record import Record
+
+MOST_ARGUMENTS = 500
+
+
+class DamagedError(Exception):
+    """The file's content is at fault, and not the host."""
+
+
+class Position(NamedTuple):
+    identity: str  # differs once the file has been replaced
+    serial: int
+
+    def follows(self, earlier: "Position") -> bool:
+        return self.identity == earlier.identity and self.serial >= earlier.serial
+
+
+class Transaction:
+    def __init__(self, database: sqlite3.Connection, clock: Clock) -> None:
+        self._database = database
+        self._clock = clock
+        self._lead = self._anchor().lead_of(clock)
+
+    def position(self) -> Position:
+        row = self._database.execute("SELECT identity, serial FROM position").fetchone()
+        if row is None or type(row[1]) is not int:
+            raise DamagedError("it has lost its serial number")
+        return Position(*row)
+
+    def check(self) -> None:
+        if (finding := self._database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise DamagedError(finding)
+
+    def records(self, after: int = 0) -> list[Record]:
+        return self._select("WHERE serial > ?", [after]) if after else self._select("", [])
+
+    def allows(self) -> list[Record]:
+        return self._select("WHERE type = 'allow'", [])
+
+    def of_origin(self, origin: str) -> list[Record]:
+        return self._select("WHERE origin = ?", [origin])
+
+    def exactly(self, addresses: Iterable[Prefix | None]) -> list[Record]:
+        """The records for just these networks. None stands for every session."""
+        texts = [str(address) if address else "" for address in set(addresses)]
+        parts = (texts[at : at + MOST_ARGUMENTS] for at in range(0, len(texts), MOST_ARGUMENTS))
+        return [
+            record
+            for part in parts
+            for record in self._select(f"WHERE address IN ({', '.join('?' * len(part))})", part)
+        ]
+
+    def inside(self, networks: Iterable[Prefix]) -> list[Record]:
+        """The records for whatever lies inside these networks, and perhaps for some neighbours."""
+        return [
+            record
+            for start in {start for network in networks for start in schema.starts_of(network)}
+            for record in self._select("WHERE address BETWEEN ? AND ?", [start, f"{start}~"])
+        ]
+
+    def count_by_operators(self) -> int:
+        theirs = " OR ".join(f"origin || ':' GLOB '{origin}:*'" for origin in BY_OPERATORS)
+        return int(self._database.execute(f"SELECT count(*) FROM decisions WHERE {theirs}").fetchone()[0])
+
+    def write(self, records: Iterable[Record], forgotten: Iterable[Record] = ()) -> None:
+        """A record replaces only an older version of itself."""
+        self._database.execute("UPDATE position SET serial = serial + 1")
+        serial = self.position().serial
+        gone = (schema.row_of(record)[: schema.DELETE_ARGUMENTS] for record in forgotten)
+        self._database.executemany(schema.DELETE, gone)
+        rows = ((*schema.row_of(record.shifted(-self._lead)), serial) for record in records)
+        self._database.executemany(schema.UPSERT, rows)
+
+    def prune(self) -> None:
+        self._database.execute("DELETE FROM decisions WHERE keep_until <= ?", [self._now()])
+
+    def log(self, entries: Iterable[Entry], section: Section = Section.OPERATORS) -> None:
+        execute = self._database.execute
+        (number,) = execute("SELECT ifnull(max(number), 0) FROM log WHERE section = ?", [section]).fetchone()
+        if type(number) is not int:
+            raise DamagedError("its log has lost count")
+        for entry in entries:
+            number += 1
+            self._insert("log", (section, number, *entry.shifted(-self._lead)))
+        execute("DELETE FROM log WHERE section = ? AND number <= ?", [section, number - MAX_ENTRIES])
+
+    def read_log(self) -> Iterator[Entry]:
+        """The latest entry comes first."""
+        rows = self._rows("log", "ORDER BY time DESC, rowid DESC")
+        return (Entry(*row[2:]).shifted(self._lead) for row in rows)
+
+    def filters(self) -> list[tuple[int, float, str]]:
+        """The id, the seconds left and the body of each manual filter in force."""
+        now = self._now()
+        return [(id_, expires - now, body) for id_, expires, body in self._rows("filters") if expires > now]
+
+    def add_filter(self, body: str, seconds: float) -> int:
+        self._database.execute("DELETE FROM filters WHERE expires <= ?", [self._now()])
+        return self._insert("filters", (None, math.ceil(self._now() + seconds), body))
+
+    def delete_filter(self, id_: int) -> None:
+        self._database.execute("DELETE FROM filters WHERE id = ?", [id_])
+
+    def renew_anchor(self) -> None:
+        self.put_back("clock", [self._anchor().renewed(self._clock)])
+
+    def put_back(self, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Store rows as they are, but for any that Inline cannot have written."""
+        for row in rows:
+            with suppress(sqlite3.IntegrityError):
+                if _is_sound(table, row):
+                    if table == "clock":
+                        self._database.execute("DELETE FROM clock")
+                    self._insert(table, row)
+
+    def _now(self) -> float:
+        return self._clock.now() - self._lead
+
+    def _anchor(self) -> Anchor:
+        for row in self._rows("clock"):
+            return Anchor(*row)
+        raise DamagedError("it has lost its clock")
+
+    def _insert(self, table: str, row: tuple[Any, ...]) -> int:
+        places = ", ".join("?" * len(row))
+        return self._database.execute(f"INSERT INTO {table} VALUES ({places})", row).lastrowid or 0
+
+    def _rows(self, table: str, order: str = "") -> Iterator[tuple[Any, ...]]:
+        for row in self._database.execute(f"SELECT * FROM {table} {order}"):
+            if not _is_sound(table, row):
+                raise DamagedError(f"a row of its {table} holds a value of the wrong kind")
+            yield row
+
+    def _select(self, condition: str, arguments: Sequence[int | str]) -> list[Record]:
+        rows = self._database.execute(f"{schema.SELECT} {condition}", arguments)
+        try:
+            records = list(map(schema.record_of, rows))
+        except ValueError as error:
+            raise DamagedError(error) from None
+        return [record.shifted(self._lead) for record in records] if self._lead else records
+
+
+def _is_sound(table: str, row: tuple[Any, ...]) -> bool:
+    numbers = (value for value in row if isinstance(value, int | float))
+    return tuple(map(type, row)) == schema.OTHER_TABLES[table] and all(abs(n) <= LAST_TIME for n in numbers)
