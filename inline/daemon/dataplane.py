@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from inline.daemon.events import EventLog
 from inline.daemon.pool import WorkerPool
@@ -13,6 +14,7 @@ from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.filters.service import FilterService
+from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.install import Firewall, remove_firewall
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Dataplane:
-    def __init__(self, rules: Rules, parser: str) -> None:
+    def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
         self.set_updates = SetUpdates()
         self.filters = FilterService(rules)
         self.events = EventLog(rules)
@@ -35,6 +37,7 @@ class Dataplane:
         self.repairs = 0
         self.is_intact = True
         self._rules = rules
+        self._allowed = allowed
         self._firewall: Firewall | None = None
         self._counting = asyncio.Lock()
         self._counted_at = 0.0
@@ -55,7 +58,7 @@ class Dataplane:
         async with self._counting:
             # New chains count from zero, so they are read before and again after.
             await self._count_unjudged()
-            await asyncio.to_thread(firewall.install)
+            await asyncio.to_thread(firewall.install, await self._allowed(rules))
             self._firewall, self._rules = firewall, rules
             await self.filters.apply(rules)
             self.pool.set_tracking(firewall.dns_is_tracked)

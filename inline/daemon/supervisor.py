@@ -43,8 +43,8 @@ class Supervisor:
     ) -> None:
         self._notifier = Notifier(os.environ)
         self._reloader = Reloader(loaded, overrides, self._apply, self._notifier)
-        self._dataplane = Dataplane(loaded.rules, parser)
         self._decisions = DecisionService(loaded.rules)
+        self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
         self._web = WebService(loaded.rules, self._decisions)
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
         self._state_dir = loaded.rules.gateway.state_dir.absolute()

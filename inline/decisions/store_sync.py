@@ -59,8 +59,9 @@ class StoreSync:
     async def allows(self) -> list[Decision]:
         """The stored allows alone, which is quick however many blocks there are."""
         with suppress(StoreError):  # `exchange` reports it
-            records = await asyncio.to_thread(self._transact, Transaction.allows, False)
-            return [record.decision for record in records if not record.removed]
+            if self.store.exists():
+                records = await asyncio.to_thread(self._transact, Transaction.allows, False)
+                return [record.decision for record in records if not record.removed]
         return []
 
     async def renew_anchor(self) -> None:

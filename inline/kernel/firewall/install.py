@@ -1,6 +1,7 @@
 """Putting Inline's chains and sets into the kernel, watching over them, and taking them out again."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 
 from inline.errors import InlineError
@@ -44,8 +45,11 @@ class Firewall:
         self._listed: set[ipset.Member] = set()
         self._checked_generation: int | None = None
 
-    def install(self) -> None:
-        """Replace whatever chains Inline has in the kernel. If that fails, the old ones stay."""
+    def install(self, allowed: Sequence[address_sets.Entry] = ()) -> None:
+        """Replace whatever chains Inline has in the kernel. If that fails, the old ones stay.
+
+        The `allowed` go into their sets first, so that the new chains never limit them.
+        """
         found = {family: iptables.read(family) for family in iptables.families()}
         if not self._plans:
             require_proxy_can_work(self.rules)
@@ -54,6 +58,8 @@ class Firewall:
         sets_before = ipset.existing()
         try:
             ipset.create(ipset for plan in plans for ipset in sets_of(plan))
+            if allowed:
+                address_sets.add("allow", allowed)
             for family in found:
                 iptables.write(family, found[family], wanted[family])
             self._fill_sets(plans)
