@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from inline.engine.floods.filter import filter_of
 from inline.errors import BadInputError, InlineError
 from inline.files import write_atomically
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
 from inline.rules import Rules
 from inline.rules.faults import describe
 from inline.rules.filters import FilterRules
@@ -89,8 +89,6 @@ class FilterStore:
 
 
 def operators_filters(rules: Rules, manual: Iterable[ManualFilter], now: float) -> list[KernelFilter]:
-    """The static and manual filters in force. Of static ones with one match, the strictest stands for all."""
-    tables = sorted(rules.filter, key=lambda table: -table.limit)
-    static = (KernelFilter(filter_of(table, "static"), None, rules.report_only) for table in tables)
-    current = (each.in_kernel(rules.report_only) for each in manual if each.expires > now)
-    return list({each.id: each for each in (*static, *current)}.values())
+    return static_filters(rules) + [
+        each.in_kernel(rules.report_only) for each in manual if each.expires > now
+    ]

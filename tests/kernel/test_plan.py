@@ -11,7 +11,7 @@ from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import planned
 from tests.script import rules_of
 
-EVERYTHING = "dns = { requests_per_second = 5, drop_unsolicited = true }\ntcp.syn_proxy = 1"
+EVERYTHING = "dns = { requests_per_second = 5, drop_unsolicited = true }\nfloods = {}\ntcp.syn_proxy = 1"
 VARIANTS = ["", "[dns]", "[tcp]", "tcp.syn_proxy = 3", EVERYTHING, f"report_only = true\n{EVERYTHING}"]
 
 

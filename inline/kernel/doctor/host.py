@@ -2,22 +2,28 @@
 
 import ctypes
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from inline.engine.floods.filter import Filter, Match
 from inline.errors import InlineError
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
 from inline.kernel.firewall import iptables
+from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
+from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.kernel.firewall.install import Firewall, queue_numbers
 from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import FIRST_QUEUE, is_inline_queue
+from inline.kernel.nflog import PacketLog
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability, holds
 from inline.kernel.tools import find_tool, run
 from inline.rules import Rules
+from inline.wire.packet import UDP
 
 CAPABILITIES = {"CAP_NET_ADMIN": Capability.NET_ADMIN, "CAP_NET_RAW": Capability.NET_RAW}
 WHOLE_UID_MAP = ["0", "0", "4294967295"]
@@ -75,12 +81,26 @@ def _rehearse(rules: Rules) -> Finding:
         )
     try:
         Firewall(rules).install()
+        if rules.floods or rules.filter:
+            _rehearse_filters(rules)
         with closing(Queue(FIRST_QUEUE["dns"], rules.gateway.queue_length)):
             return ok(
                 f"Linux {os.uname().release} took the chains, the sets and a queue in a scratch namespace"
             )
     except InlineError as error:
         return fail(str(error), "install this kernel's netfilter modules; after a kernel upgrade, reboot")
+
+
+def _rehearse_filters(rules: Rules) -> None:
+    """Automatic and manual filters need matches that nothing else does, and a flood is late to find out."""
+    match = Match(protocol=UDP, ports=((1, 2),), length=((60, 90),))
+    manual = KernelFilter(Filter(match, 1, "manual", ""), time.time() + 1)
+    writer = FilterWriter()
+    writer.fit(rules.gateway.servers)
+    writer.sync([*static_filters(rules), manual])
+    if rules.floods:
+        writer.sync([KernelFilter(Filter(match, 1, "automatic", ""))])
+        PacketLog().close()
 
 
 def queues(rules: Rules) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from inline.engine.floods.filter import Filter, Match, Ranges
+from inline.engine.floods.filter import Filter, Match, Ranges, filter_of
 from inline.kernel.firewall.chains import Family
 from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
@@ -25,6 +25,7 @@ from inline.kernel.firewall.flood_chains import (
     link_traffic,
 )
 from inline.kernel.firewall.save_restore import Chains
+from inline.rules import Rules
 from inline.rules.filters import PROTOCOLS, TCP_FLAGS
 from inline.rules.values import IPNetwork
 
@@ -61,6 +62,13 @@ class KernelFilter(NamedTuple):
             "bytes": size,
         }
         return {"id": self.id, **self.filter.to_json(), "match": self.filter.match.text(), **state}
+
+
+def static_filters(rules: Rules) -> list[KernelFilter]:
+    """Of those that have one match, the strictest stands for all."""
+    tables = sorted(rules.filter, key=lambda table: -table.limit)
+    filters = (KernelFilter(filter_of(table, "static"), None, rules.report_only) for table in tables)
+    return list({each.id: each for each in filters}.values())
 
 
 def filter_chains(

@@ -8,6 +8,8 @@ so that the flood guard goes on seeing a flood that is being dropped.
 `engine.floods.kernel_model` plays these rules' part in replay, so the two change together.
 """
 
+from collections.abc import Iterable
+
 from inline.engine.floods.filter import RETRY_PACKETS, RETRY_SECONDS
 from inline.engine.floods.sampling import DHCP_ANSWER_PORTS, LINK_ICMPV6_TYPES, SAMPLING, THINNING
 from inline.kernel.firewall.chains import Family, Plan, port_matches
@@ -40,7 +42,8 @@ PAIRED = "-m connlabel --label 102"
 PAIRS_PER_SECOND = 100
 
 
-def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool) -> None:
+def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str] = ()) -> None:
+    """What fits a match in `spared` is sampled, but left to another guard and not to automatic filters."""
     family = plan.family
     watched = {"INPUT": [family.server("dst")], "FORWARD": [family.server("dst")]}
     if has_nat:
@@ -55,17 +58,17 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool) -> None:
     # Conntrack takes a ping for answered once the host has answered the first with the same id.
     plan.add(TABLE, FLOODS, f"{ICMP_TYPE[family.version]} {ECHO_REQUEST[family.version]} -g {UNSOLICITED}")
     plan.add(TABLE, FLOODS, f"-p tcp --tcp-flags SYN,ACK,RST SYN -g {UNSOLICITED}")
-    spared = [
+    unwatched = [
         # Nothing says whether an untracked flow is answered, and it may be the host's heaviest.
         "-m conntrack --ctstate ESTABLISHED,RELATED,UNTRACKED",
         *(f"-p udp {ports}" for ports in port_matches("dports", rules.dns.ports if rules.dns else ())),
         "-p udp --sport {} --dport {}".format(*DHCP_ANSWER_PORTS[family.version]),
         *link_traffic(family),
     ]
-    plan.add(TABLE, FLOODS, *(f"{match} -g {OPERATORS}" for match in spared), f"-g {UNSOLICITED}")
+    plan.add(TABLE, FLOODS, *(f"{match} -g {OPERATORS}" for match in unwatched), f"-g {UNSOLICITED}")
     plan.add(TABLE, UNSOLICITED, f"-j {SAMPLE}", f"-j {OPERATORS}")
-    stranger = f"-m set ! --match-set {family.set('allow')} src"
-    plan.add(TABLE, UNSOLICITED, f"{family.member(LEASED, 'dst')} {stranger} -j {AUTOMATIC}")
+    passing = (f"-m set ! --match-set {family.set(LEASED)} dst", family.allowed("src"), *spared)
+    plan.add(TABLE, UNSOLICITED, *(f"{match} -j RETURN" for match in passing), f"-j {AUTOMATIC}")
     plan.add(TABLE, AUTOMATIC, EMPTY)
     plan.add_set(LEASED, "hash:net", "timeout 0")
     _plan_sampling(plan)

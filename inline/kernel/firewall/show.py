@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from inline.errors import InlineError
 from inline.kernel.firewall import ipset, iptables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, HOOKS, Family, Plan
+from inline.kernel.firewall.filter_chains import filter_chains, static_filters
+from inline.kernel.firewall.flood_chains import AUTOMATIC, TABLE
 from inline.kernel.firewall.install import plan_for_host, sets_of
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import planned
@@ -58,7 +60,7 @@ def in_kernel() -> Listing | None:
 
 def planned_for(rules: Rules) -> Listing:
     plans = [_plan(rules, family) for family in FAMILIES]
-    lines = [line for plan in plans for line in _planned_lines(plan)]
+    lines = [line for plan in plans for line in _planned_lines(plan, rules)]
     return Listing(False, lines, {ipset.name: 0 for plan in plans for ipset in sets_of(plan)})
 
 
@@ -70,8 +72,12 @@ def _plan(rules: Rules, family: Family) -> Plan:
         return lay_out(rules, family, may_untrack=False)
 
 
-def _planned_lines(plan: Plan) -> Iterator[Line]:
-    for name, chains in sorted(planned(plan).items()):
+def _planned_lines(plan: Plan, rules: Rules) -> Iterator[Line]:
+    tables = planned(plan)
+    if rules.filter:
+        filters = filter_chains(static_filters(rules), plan.family, rules.gateway.servers, has_nat=False)
+        tables[TABLE] |= {chain: specs for chain, specs in filters.items() if chain != AUTOMATIC}
+    for name, chains in sorted(tables.items()):
         jumps = [(hook, f"-j {CHAIN_PREFIX}{hook}") for hook in HOOKS if CHAIN_PREFIX + hook in chains]
         for chain, spec in jumps + [(chain, spec) for chain, specs in chains.items() for spec in specs]:
             yield Line(plan.family.tool, name, chain, spec, 0)
