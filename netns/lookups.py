@@ -35,11 +35,11 @@ def ask(host, name, kind, source, server=None, timeout=5, **options):
     return reply and dns.message.from_wire(reply)
 
 
-def run_into_debt(lab, inline, name, kind, version, server=None, count=100):
+def run_into_debt(lab, inline, name, kind, version, server=None, count=100, sources=None):
     """Flood one name. At one response a second and a long window, the debt outlasts any drill."""
     before = inline.metric("inline_dns_responses_exceeded_total")
     queries = forged.queries(
-        count, name, kind, server or plan.SERVER.of(version), sources=FLOODED.of(version)
+        count, name, kind, server or plan.SERVER.of(version), sources=sources or FLOODED.of(version)
     )
     send(lab.client, queries, rate=2000)
     wait_for(

@@ -115,6 +115,7 @@ def start_unbound(host, source, upstream=plan.SERVER.v4, listen="127.0.0.1"):
             use-syslog: no
             log-servfail: yes
             module-config: iterator
+            access-control: 0.0.0.0/0 allow
             cache-max-ttl: 0
             cache-max-negative-ttl: 0
             local-zone: test. nodefault

@@ -29,6 +29,7 @@ def unsigned_text(origin):
         *_texts("@", 3, 200),
         *_texts("large", 4, 200),  # Fits in 1,232 bytes with its signature.
         *_texts("huge", 15, 200),  # Needs fragments.
+        *(f"crowded A 198.51.100.{host}" for host in range(100, 140)),  # Over 512 bytes.
         "*.wild A 198.51.100.80",
         *_texts("*.wild", 4, 200),
         "child NS ns.child",

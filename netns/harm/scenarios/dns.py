@@ -1,11 +1,29 @@
 """DNS clients that share a prefix with each other, or with a flood."""
 
+import os
+import signal
+
 from inline.lab import plan
+from inline.lab.gateway import INLINE
+from inline.lab.host import wait_for
+from inline.lab.link import Flood
+from netns import forged
 from netns.harm.scenario import Kind, scenario
 from netns.lookups import look_up
-from netns.servers import start_bind
+from netns.servers import start_bind, start_unbound
 
 RULES = "[dns]\nresponses_per_second = 20\nbytes_per_second = 100000\n"
+OFFICE = [f"198.18.1.{host}" for host in range(1, 61)]
+STRANGERS = [f"198.18.{network}.7" for network in range(100)]
+
+
+def wait_for_limit(inline, reason):
+    if inline:
+        wait_for(lambda: inline.metric("inline_verdicts_total", reason=reason), f"the flood to meet {reason}")
+
+
+def random_names(lab):
+    return Flood(lab.client, forged.queries(3000, "????????.example.test"), rate=500, seconds=60)
 
 
 @scenario(Kind.SHARED_PREFIX, quick=True)
@@ -15,3 +33,76 @@ def nat64_clients(lab, protect):
     protect("gateway.workers = 2\n" + RULES)
     sources = [f"{prefix}198.18.{n}.7" for n in range(250) for prefix in ("64:ff9b::", "64:ff9b:1::")]
     return look_up(lab.client, sources, "www.example.test", "A", plan.SERVER.v6, rate=1000), len(sources)
+
+
+@scenario(Kind.SHARED_PREFIX)
+def office_behind_its_resolver(lab, protect):
+    """An office in `dns.exempt` asks Unbound for one name 60 times a second"""
+    start_bind(lab.client)
+    start_unbound(lab.server, plan.SERVER.v4, upstream=plan.CLIENT.v4, listen=plan.SERVER.v4)
+    if inline := protect(RULES + "exempt = ['198.18.1.0/24']\n[decisions]\nblock = ['198.18.1.99']"):
+        assert look_up(lab.client, ["198.18.1.99"], "www.example.test", "A", rate=1) == 0
+        assert inline.metric("inline_blocked_packets_total") == 1
+    return look_up(lab.client, OFFICE * 4, "www.example.test", "A", rate=60), 240
+
+
+@scenario(Kind.SHARED_PREFIX)
+def exempt_clients_in_an_offloaded_prefix(lab, protect):
+    """Clients in `dns.exempt`, while the kernel drops a flood from the rest of their /24"""
+    start_bind(lab.server)
+    inline = protect(RULES + "requests_per_second = 20\nexempt = ['198.18.1.0/25']")
+    queries = forged.queries(100, "www.example.test", sources="198.18.1.128/25")
+    with Flood(lab.client, queries, rate=1000, seconds=60):
+        if inline:
+            wait_for(lambda: inline.metric("inline_dns_offloaded_packets_total"), "the kernel to drop")
+        return look_up(lab.client, OFFICE, "www.example.test", "A", rate=60), len(OFFICE)
+
+
+@scenario(Kind.REPORT_ONLY, quick=True)
+def imported_log_only_no(lab, protect):
+    """BIND's `log-only no`, imported under `report_only = true`"""
+    start_bind(lab.server)
+    named = "options { rate-limit { responses-per-second 20; log-only no; }; };"
+    inline = protect("report_only = true\n" + lab.gateway.run(*INLINE, "import", "-", input=named).stdout)
+    served = look_up(lab.client, OFFICE * 2, "www.example.test", "A", rate=500)
+    wait_for_limit(inline, "dns_response_rate")
+    return served, 120
+
+
+@scenario(Kind.TURNED)
+def resolvers_in_a_flooded_network(lab, protect):
+    """A reflection over a whole /16, whose resolvers ask for the flooded name; `slip = 0`, two workers"""
+    start_bind(lab.server)
+    inline = protect("gateway.workers = 2\n" + RULES + "slip = 0")
+    queries = forged.queries(4000, "large.example.test", "TXT", sources="198.18.0.0/16")
+    with Flood(lab.client, queries, rate=1000, seconds=60):
+        wait_for_limit(inline, "dns_wide_rate")
+        return look_up(lab.client, STRANGERS, "large.example.test", "TXT", rate=50, follow=True), 100
+
+
+@scenario(Kind.TURNED)
+def strangers_in_a_surge(lab, protect):
+    """Random names start a surge, and strangers ask for a name that nobody has asked for"""
+    start_bind(lab.server)
+    inline = protect(RULES + "nxdomain_surge_per_second = 100\n[tcp]")
+    with random_names(lab):
+        wait_for_limit(inline, "dns_nxdomain_surge")
+        return look_up(lab.client, STRANGERS, "host7.example.test", "A", rate=100, follow=True), 100
+
+
+@scenario(Kind.STATE_LOST)
+def dns_worker_killed_in_a_surge(lab, protect):
+    """The DNS worker is killed in a surge that drops queries for unknown names"""
+    start_bind(lab.server)
+    inline = protect(RULES + "nxdomain_surge_per_second = 100\nsurge_action = 'drop'")
+    assert look_up(lab.client, OFFICE[:1], "www.example.test", "A", rate=1) == 1
+    with random_names(lab):
+        wait_for_limit(inline, "dns_nxdomain_surge")
+        if inline:
+            os.kill(inline.json("status")["workers"][0]["pid"], signal.SIGKILL)
+            enough = inline.metric("inline_verdicts_total", reason="dns_nxdomain_surge") + 500
+            wait_for(
+                lambda: inline.metric("inline_verdicts_total", reason="dns_nxdomain_surge") > enough,
+                "the next worker to stop the flood",
+            )
+        return look_up(lab.client, STRANGERS, "www.example.test", "A", rate=100), 100
