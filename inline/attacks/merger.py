@@ -3,6 +3,7 @@
 A report belongs to an attack under way if it has the same address, zone or site, whatever its vector; or if
 one's network holds the other's and they share a protocol. `CARPET` neighbouring attacks of one kind become
 one. So do two attacks that a wider report shows to be parts of it: the oldest absorbs the others.
+Fragments are seen before DNAT, so a public address counts as the inner one that a report has paired it with.
 
 The flood guard counts packets that other guards count too. So in each second an attack has the flood guard's
 count or the sum of the others', whichever is more. Drops are added, since a packet is dropped only once.
@@ -209,9 +210,14 @@ class Merger:
         self._open: list[_Open] = []  # the oldest first
         self._by_source: dict[Source, _Open] = {}
         self._resumable: list[Attack] = []
+        self._inner: dict[str, str] = {}  # by the public address, for the attacks under way
 
     def under_way(self) -> list[Attack]:
         return [each.attack for each in self._open]
+
+    def recent(self) -> list[Attack]:
+        """Those under way, and the latest that have ended."""
+        return [*self._resumable, *self.under_way()]
 
     def attack_of(self, worker: str, report: AttackReport) -> Attack | None:
         found = self._by_source.get((worker, report.kind, report.target))
@@ -227,12 +233,14 @@ class Merger:
         for report in reports:
             source = worker, report.kind, report.target
             is_new = source not in self._by_source
+            report = self._translated(report)
             if is_new:
                 self._by_source[source] = self._place(report, seconds)
             found = self._by_source[source]
             found.receive(source, report, self.epoch, seconds)
             if is_new:
                 self._join_carpet(found, report.kind)
+            self._learn_public_address(found, report)
         return [
             *(Change("attack_started", each.attack) for each in self._open if each not in before),
             *(Change("attack_ended", each.attack) for each in before if each not in self._open),
@@ -255,7 +263,26 @@ class Merger:
         self._open.remove(over)
         over.attack.end(cut_short=bool(over.heard))
         self.remember(over.attack)
+        self._inner = {public: inner for public, inner in self._inner.items() if self._at(inner)}
         return Change("attack_ended", over.attack)
+
+    def _translated(self, report: AttackReport) -> AttackReport:
+        inner = self._inner.get(report.target)
+        return report._replace(target=inner, public_address=report.target) if inner else report
+
+    def _learn_public_address(self, found: _Open, report: AttackReport) -> None:
+        public, network = report.public_address, network_of(report.target)
+        if not (public and network) or public in self._inner or len(self._inner) >= MAX_UNDER_WAY:
+            return
+        inner = self._inner[public] = network_text(network)
+        for other in self._at(public):
+            other.attack.target = inner
+            for vector in other.attack.vectors:
+                vector.target, vector.public_address = inner, public
+            self._join([each for each in self._open if each in (found, other)])
+
+    def _at(self, target: str) -> list[_Open]:
+        return [each for each in self._open if each.attack.network == network_of(target)]
 
     def _place(self, report: AttackReport, now: float) -> _Open:
         if related := [each for each in self._open if _belongs(report, each.attack)]:
@@ -266,9 +293,12 @@ class Merger:
         return self._open[-1]
 
     def _resume(self, report: AttackReport, now: float) -> Attack | None:
-        self._resumable = [each for each in self._resumable if now - each.last_seen <= PULSE_SECONDS]
         for attack in reversed(self._resumable):
-            if _has_kind(attack, report.kind) and _belongs(report, attack):
+            if (
+                now - attack.last_seen <= PULSE_SECONDS
+                and _has_kind(attack, report.kind)
+                and _belongs(report, attack)
+            ):
                 self._resumable.remove(attack)
                 attack.ended, attack.cut_short = None, False
                 return attack

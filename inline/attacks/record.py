@@ -94,6 +94,9 @@ class Attack:
         publics = (network_of(each.public_address) for each in self.vectors if each.public_address)
         public = covering([each for each in publics if each]) or network
         rows = [[second, *counts] for second, counts in sorted(self.timeline.rows.items())]
+        # An attack this short fills no whole second, so its average is nearer to its peak.
+        seconds = max(self.last_seen - self.started, 0.25)
+        average = (round(packets / seconds), round(8 * size / seconds)) if seconds < 2 else (0, 0)
         return {
             "id": self.id,
             "kind": vectors[0].kind,
@@ -109,8 +112,8 @@ class Attack:
             "cut_short": self.cut_short,
             "merged_into": self.merged_into,
             "pulses": self.pulses,
-            "peak_packets_per_second": self.peak_packets_per_second,
-            "peak_bits_per_second": self.peak_bits_per_second,
+            "peak_packets_per_second": max(self.peak_packets_per_second, average[0]),
+            "peak_bits_per_second": max(self.peak_bits_per_second, average[1]),
             "packets": packets,
             "bytes": size,
             "dropped": dropped,

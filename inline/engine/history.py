@@ -15,12 +15,17 @@ QUIET_NS: Final = 60_000_000_000  # a pause this long ends an episode
 # A flood of forged sources makes one-packet episodes. Their own lane keeps them from flushing the rest.
 ONCE: Final = 0
 REPEATED: Final = 1
+PROVEN: Final = 2  # the client has since shown that it holds its address, which no forged flood can
+# Among this many episodes, those of a few packets are a flood's forged sources, and not its top talkers.
+CROWD: Final = 50
+FEW_PACKETS: Final = 9
 
 
 @final
 class History:
     def __init__(self) -> None:
-        self._table = Table(CAPACITY, 2)
+        self._table = Table(CAPACITY, 3)
+        self.evicted_until: i64 = -1  # the latest packet of any episode that has had to make room
         self._high = wide_column(CAPACITY)
         self._low = wide_column(CAPACITY)
         self._length = column(CAPACITY)
@@ -48,11 +53,11 @@ class History:
         slot = table.find(key)
         if slot == ABSENT:
             if table.is_full():
-                table.remove(table.oldest(ONCE if table.count(ONCE) > CAPACITY // 4 else REPEATED))
+                self._evict()
             slot = table.insert(key, ONCE)
             self._packets[slot] = 0
         else:
-            table.touch(slot, REPEATED)
+            table.touch(slot, PROVEN if table.lane_of(slot) == PROVEN else REPEATED)
         if self._packets[slot] == 0 or now - self._last[slot] > QUIET_NS:
             self._high[slot], self._low[slot] = client
             self._length[slot] = length
@@ -66,6 +71,15 @@ class History:
         if rate > self._peak[slot]:
             self._peak[slot] = rate
 
+    def note_proven(
+        self, key: u64, client: Address, length: i64, outcome: Outcome, subject: str, now: i64
+    ) -> None:
+        """Keep the episode of a real client that was delayed. If it has been evicted, it is made again."""
+        slot = self._table.find(key)
+        if slot == ABSENT or now - self._last[slot] > QUIET_NS:
+            self.note(key, client, length, outcome, subject, 0, 0, now)
+        self._table.touch(self._table.find(key), PROVEN)
+
     def about(self, address: Address, count: i64 = 50) -> list[Episode]:
         """The latest episodes of any prefix that holds the address."""
         slots = [slot for slot in range(self._table.size) if self._covers(slot, address)]
@@ -75,13 +89,25 @@ class History:
     def heaviest(self, since: i64, count: i64 = 10) -> list[Episode]:
         """The episodes with the most packets, of those still going on at `since`."""
         best: list[tuple[int, int]] = []
-        least: i64 = 0
+        crowd: i64 = 0
+        for slot in range(self._table.size):
+            crowd += self._last[slot] >= since
+        least: i64 = FEW_PACKETS if crowd > CROWD else 0
         for slot in range(self._table.size):
             if self._last[slot] >= since and self._packets[slot] > least:
                 best.append((self._packets[slot], slot))
                 best = sorted(best, reverse=True)[:count]
-                least = best[-1][0] if len(best) == count else 0
+                least = best[-1][0] if len(best) == count else least
         return [self._episode(entry[1]) for entry in best]
+
+    def _evict(self) -> None:
+        table = self._table
+        if table.count(ONCE) > CAPACITY // 4:
+            slot = table.oldest(ONCE)
+        else:
+            slot = table.oldest(PROVEN if table.count(PROVEN) > CAPACITY // 2 else REPEATED)
+        self.evicted_until = max(self.evicted_until, self._last[slot])
+        table.remove(slot)
 
     def _covers(self, slot: i64, address: Address) -> bool:
         client, length = (self._high[slot], self._low[slot]), self._length[slot]
