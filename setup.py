@@ -22,7 +22,11 @@ def extensions() -> list:
     # The build has none of the run-time dependencies; `make lint` is the strict check.
     relaxed = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
     level = "0" if mode == "quick" else "3"
-    return mypycify([*relaxed, *modules], opt_level=level, debug_level="0", group_name="inline.hot")
+    built = mypycify([*relaxed, *modules], opt_level=level, debug_level="0", group_name="inline.hot")
+    for extension in built:
+        # This one warning takes gcc longer than optimising does, in a file of 300,000 lines.
+        extension.extra_compile_args = [*extension.extra_compile_args, "-Wno-misleading-indentation"]
+    return built
 
 
-setup(ext_modules=extensions())
+setup(ext_modules=extensions(), options={"build_ext": {"parallel": os.cpu_count()}})
