@@ -33,7 +33,7 @@ from inline.cli._decisions import (
 )
 from inline.decisions.editor import Editor, Selection
 from inline.decisions.index import DecisionIndex
-from inline.decisions.list_files import read_list
+from inline.decisions.lists.reader import MAX_FAULTS, Given, read_list
 from inline.decisions.log import Entry
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
 from inline.decisions.paused_gc import few_collections
@@ -45,6 +45,7 @@ Addresses = Annotated[
     list[str] | None, typer.Argument(metavar="[ADDRESS]...", help="IPv4 or IPv6 addresses or networks.")
 ]
 MOST_LINES = 10
+MOST_FAULTS = 1000  # more than anybody would fix by hand
 
 
 @app.callback()
@@ -145,8 +146,13 @@ def delete(
 @app.command("import")
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A list or an export; - is standard input.")],
-    kind: TypeOption = DecisionType.BLOCK,
-    duration: DurationOption = "4h",
+    kind: Annotated[
+        DecisionType | None,
+        typer.Option("--type", case_sensitive=False, help="Default: what the list says, or else block."),
+    ] = None,
+    duration: Annotated[
+        str, typer.Option(metavar="TIME", help="Such as 4h or 7d. Default: what the list says, or else 4h.")
+    ] = "",
     reason: ReasonOption = "",
     site: SiteOption = "",
     name: Annotated[str, typer.Option(help="Names the list: its origin becomes import:NAME.")] = "",
@@ -159,23 +165,27 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Make decisions from a list of addresses, all or nothing."""
-    template = template_of(kind, duration, f"{IMPORT}:{name}" if name else IMPORT, reason, site)
+    origin = f"{IMPORT}:{name}" if name else IMPORT
+    template = template_of(kind or DecisionType.BLOCK, duration or "4h", origin, reason, site)
+    terms = {Given.NAME: name, Given.TYPE: kind, Given.DURATION: duration, Given.SITE: site}
+    given = Given(sum(term.value for term, value in terms.items() if value))
     editor = open_editor(rules, force)
     text, source = list_text(file)
-    found = read_list(text, source, template)
+    found = read_list(text, source, template, given, MAX_FAULTS if skip_invalid else MOST_FAULTS)
     if found.faults and not skip_invalid:
         summary = f"nothing was imported; fix the {len(found.faults):,} bad, or add --skip-invalid"
         raise BadInputError("\n".join([*found.faults[:MOST_LINES], summary]))
-    warn_of_some(found.faults)
-    if not found.decisions and (replace or text.strip() != "[]"):
+    warn_of_some(found.notes + found.faults)
+    listed = found.decisions
+    if not listed and (replace or text.strip() != "[]"):
         raise BadInputError(f"{source}: holds no address; nothing was changed")
     safeguards = safeguards_of(editor.rules)
-    harms = {} if force else {each: harm for each in found.decisions if (harm := safeguards.harm(each))}
+    harms = {} if force else {each: harm for each in listed if (harm := safeguards.harm(each))}
     warn_of_some([f"skipped {each.subject}, which {HARMS[harm]}" for each, harm in harms.items()])
-    harmless = [each for each in found.decisions if each not in harms]
+    harmless = [each for each in listed if each not in harms]
     outcome = editor.add(harmless, replacing=template.origin if replace else "", action="imported")
     announce(editor, outcome)
-    skipped = len(found.decisions) - len(outcome.added)
+    skipped = len(listed) - len(outcome.added)
     counts = {"imported": len(outcome.added), "skipped": skipped, "removed": len(outcome.removed)}
     if as_json:
         print_json(counts | {"invalid": len(found.faults)})

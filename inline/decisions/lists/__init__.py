@@ -1,0 +1,1 @@
+"""Lists of addresses, read as their publishers ship them."""

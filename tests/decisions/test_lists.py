@@ -1,0 +1,208 @@
+import ipaddress
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from inline.decisions.lists.reader import Given, read_list
+from inline.decisions.model import DecisionType
+from inline.errors import BadInputError
+from tests.decisions.builders import NOW, automatic, manual
+
+TEMPLATE = manual("block", "::", origin="import")
+BOTH = ["203.0.113.7", "198.18.0.0/24"]
+
+STYLES = {
+    "plain": "203.0.113.7\n198.18.0.0/24",
+    "comments": "#\n# a list\n\n  203.0.113.7 # why\n// more\n; and more\n198.18.0.0/24;SBL1\n",
+    "scores": "203.0.113.7\t11\n198.18.0.0/24\t3\n",
+    "remarks": "203.0.113.7,seen by,192.0.2.9\n198.18.0.0/24 bad network\n",
+    "one line": "203.0.113.7, 198.18.0.0/24",
+    "one line, semicolons": "203.0.113.7;198.18.0.0/24",
+    "ranges": "203.0.113.7-203.0.113.7\n198.18.0.0 - 198.18.0.255\n",
+    "netmasks": "203.0.113.7/255.255.255.255\n198.18.0.0 255.255.255.0\n",
+    "first, last and length": "203.0.113.7\t203.0.113.7\t32\t9\n198.18.0.0\t198.18.0.255\t24\t7\tAS1\n",
+    "csv": '"first_seen","dst_ip"\n"2030-01-01","203.0.113.7"\n"2030-01-02","198.18.0.0/24"\n',
+    "csv, semicolons": "IP Address;Country\n203.0.113.7;XX\n;\n198.18.0.0/24;YY\n",
+    "json": json.dumps(BOTH),
+    "json lines": '{"cidr": "203.0.113.7/32"}\n{"cidr": "198.18.0.0/24"}\n{"type": "metadata", "records": 2}',
+    "a title": "Bad hosts, March\n\n203.0.113.7\n198.18.0.0/24\n",
+    "titles and a header": "Seen at 192.0.2.9,,\n,,\nid,ip,note\n1,203.0.113.7,x\n2,198.18.0.0/24,y\n",
+    "an unknown header": "seen,offender\nmonday,203.0.113.7\ntuesday,198.18.0.0/24\n",
+    "an index column": "\tip\n0\t203.0.113.7\n1\t198.18.0.0/24\n",
+    "a length column": "ip;Prefix Length\n203.0.113.7;32\n198.18.0.0;24\n",
+    "a mask column": "host,netmask\n203.0.113.7,255.255.255.255\n198.18.0.0,255.255.255.0\n",
+    "first and last": "Start End\n203.0.113.7 203.0.113.7\n198.18.0.0 198.18.0.255\n",
+    "a loose length": "203.0.113.7 / 32\n198.18.0.0 /24\n",
+    "a dash before a remark": "203.0.113.7 - scanner\n198.18.0.0/24 - spam\n",
+    "nginx on one line": "deny 203.0.113.7; deny 198.18.0.0/24;",
+    "ipset": "create bad hash:net\nadd bad 203.0.113.7 timeout 60\nadd bad 198.18.0.0/24\n",
+    "iptables": "-A INPUT -s 203.0.113.7/32 -j DROP\n-A INPUT -s 198.18.0.0/24 -j DROP\n",
+    "a router's": "add address=203.0.113.7 list=bad\ndeny ip 198.18.0.0 0.0.0.255 any\n",
+    "labelled ranges": "Bad Corp:203.0.113.7-203.0.113.7\nOther:198.18.0.0-198.18.0.255\n",
+    "columns first": "2030-01-01 12:00:00;203.0.113.7\n2030-01-02 12:00:00;198.18.0.0/24\n",
+    "json, wrapped": json.dumps({"meta": {"by": "192.0.2.9"}, "version": "1.0.0.1", "a": {"b": BOTH}}),
+    "json, deep": json.dumps({"v": [{"tags": ["x"], "p": {"nets": [each]}} for each in BOTH]}, indent=1),
+    "json, by address": json.dumps({each: {"by": "192.0.2.9"} for each in BOTH}),
+    "json rows": json.dumps([[each, 3] for each in BOTH]),
+    "json ranges": json.dumps([{"ipAddress": BOTH[0]}, {"startIp": "198.18.0.0", "endIp": "198.18.0.255"}]),
+    "json lengths": json.dumps({"data": [{"ip": BOTH[0]}, {"network": "198.18.0.0", "cidr": 24}]}),
+}
+
+
+@pytest.mark.parametrize("text", STYLES.values(), ids=STYLES)
+def test_each_style_gives_the_same_addresses(text):
+    found = read_list(text, "list", TEMPLATE)
+    assert ([each.subject for each in found.decisions], found.faults) == (BOTH, [])
+
+
+def test_an_uneven_range_becomes_several_networks():
+    found = read_list("2001:db8::1-2001:db8::4", "list", TEMPLATE)
+    assert [each.subject for each in found.decisions] == ["2001:db8::1", "2001:db8::2/127", "2001:db8::4"]
+
+
+def test_a_lines_comment_is_its_reason_unless_one_is_given():
+    line = "203.0.113.7 ; SBL1 \x1b[2J"
+    assert read_list(line, "list", TEMPLATE).decisions[0].reason == r"SBL1 \x1b[2J"
+    assert read_list(line, "list", TEMPLATE._replace(reason="mine")).decisions[0].reason == "mine"
+
+
+def test_crowdsecs_columns_set_the_type_and_the_duration():
+    (decision,) = read_list("duration,value,type\n2h,203.0.113.7,captcha", "list", TEMPLATE).decisions
+    assert (decision.type, decision.expires) == ("challenge", NOW + 7200)
+
+
+def test_an_export_comes_back_whole():
+    decisions = [
+        automatic("deny", None, session="a+/=", site="example.org"),
+        manual("allow", "::1", reason="é"),
+    ]
+    assert (
+        read_list(json.dumps([each.to_json() for each in decisions]), "list", TEMPLATE).decisions == decisions
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "203.0.113",
+        "203.0.113.7:80",
+        "example.org",
+        "<html>",
+        "203.0.113.9-203.0.113.1",
+        "203.0.113.1-9",
+        "203.0.113.7 203.0.113.999",
+        "203.0.113.7,192.0.2.1,scan",
+        "198.18.0.0 24",
+        "198.18.0.0;24",
+        "arin|US|ipv4|198.18.0.0|1024|20300101",
+        "198.18.0.0 198.18.0.255",
+        "198.18.0.1 to 198.18.0.9",
+        "203.0.113.7 /24",
+        "allow 192.0.2.9;",
+        "192.0.2.9,allow,30d",
+        "-A INPUT -s 192.0.2.9 -j ACCEPT",
+        "-A INPUT ! -s 192.0.2.9 -j DROP",
+        "from 203.0.113.7 to 198.51.100.1",
+        "Made by 192.0.2.9",
+        "<td>203.0.113.7</td>",
+        '{"ip": "203.0.113.7", "prefix": 24}',
+        '{"source": "203.0.113.7", "target": "198.51.100.1"}',
+        '{"ip": "", "reporter": "192.0.2.9"}',
+        '{"cidr": 5}',
+        "{",
+        '""',
+        '{"ip": "::1", "type": "maybe"}',
+    ],
+)
+def test_a_bad_line_is_named(line):
+    (fault,) = read_list(f"# list\n203.0.113.7\n{line}\n", "list", TEMPLATE).faults
+    assert fault.startswith("list: line 3: ")
+
+
+@pytest.mark.parametrize("text", ['["203.0.113.7",', "[" * 100_000], ids=["cut short", "deep"])
+def test_broken_json_is_refused(text):
+    with pytest.raises(BadInputError, match="starts like JSON"):
+        read_list(text, "list", TEMPLATE)
+
+
+def sample(name):
+    return (Path(__file__).with_name("lists") / f"list-{name}").read_text(encoding="utf-8")
+
+
+def meaning(found):
+    return [f"{each.type} {each.subject} {each.expires - NOW}" for each in found.decisions]
+
+
+SAMPLES = {
+    "prefix-column.csv": ["block 198.18.0.0/24 100"],
+    "sep-line.csv": ["block 203.0.113.7 7200", "allow 192.0.2.9 2592000"],
+    "prefixes-object.json": ["block 192.0.2.0/27 100", "block 2001:db8:1::/64 100"],
+    "start-end-header.txt": ["block 198.18.1.0/24 100"],
+    "nginx-deny.conf": ["block 203.0.113.7 100", "block 198.18.0.0/24 100"],
+    "cscli-raw.csv": ["block 203.0.113.7 14350", "challenge 198.18.0.0/24 3720"],
+    "accent.txt": ["block 203.0.113.7 100"],
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_published_lists(name):
+    found = read_list(sample(name), name, TEMPLATE)
+    assert (meaning(found), found.faults, found.notes) == (SAMPLES[name], [], [])
+
+
+@pytest.mark.parametrize("given", [Given.NAME, Given.TYPE, Given.ALL])
+def test_someone_elses_list_cannot_allow(given):
+    found = read_list(sample("feed-that-allows.json"), "list", TEMPLATE, given)
+    assert meaning(found) == ["block 198.18.0.0/24 100"]
+    assert found.faults == ['list: line 2: says "allow", but this list was asked to block']
+
+
+def test_someone_elses_list_cannot_outlast_or_disown_what_was_asked_for():
+    forged = manual("challenge", "203.0.113.7", 10**8, site="example.org").to_json()
+    text = json.dumps([forged, {"ip": "203.0.113.8", "duration": "9w"}, {"ip": "::2", "duration": "9s"}])
+    found = read_list(text, "list", TEMPLATE, Given.TYPE)
+    assert meaning(found) == ["block 203.0.113.7 100", "block 203.0.113.8 100", "block ::2 9"]
+    assert {(each.origin, each.site) for each in found.decisions} == {("import", "")}
+    assert "2 lines asked for a longer life" in found.notes[0]
+
+
+def test_a_list_of_allows_takes_nothing_that_is_listed_for_refusal():
+    text = json.dumps({"allowed": ["192.0.2.9"], "cidr_blocks": ["192.0.2.8"], "blocked": ["203.0.113.7"]})
+    found = read_list(text, "list", TEMPLATE._replace(type=DecisionType.ALLOW), Given.TYPE)
+    assert meaning(found) == ["allow 192.0.2.9 100", "allow 192.0.2.8 100"]
+    assert found.faults == ['list: blocked[0]: says "blocked", but this list was asked to allow']
+
+
+def test_a_number_that_could_be_a_length_is_a_score_among_other_scores():
+    assert meaning(read_list("198.18.0.0 24\n203.0.113.7 9", "list", TEMPLATE))[1] == "block 198.18.0.0 100"
+
+
+@pytest.mark.parametrize("first", ["example.org", "203.0.113", "203.0.113.x # typo", "<html>", "2001:db8"])
+def test_a_bad_first_entry_is_not_taken_for_a_title(first):
+    assert len(read_list(f"{first}\n203.0.113.7\n", "list", TEMPLATE).faults) == 1
+
+
+def test_ranges_are_cut_as_the_standard_library_cuts_them():
+    chance = random.Random(1)
+    for low, high in [(0, 2**32 - 1), *(sorted(chance.sample(range(2**32), 2)) for _ in range(50))]:
+        ends = [ipaddress.IPv4Address(each) for each in (low, high)]
+        found = read_list("{}-{}".format(*ends), "list", TEMPLATE).decisions
+        assert [each.address.network for each in found] == list(ipaddress.summarize_address_range(*ends))
+
+
+REFUSED = {
+    "mixes exported decisions": lambda: sample("feed-that-allows.json"),
+    "address of its own and also a list": lambda: json.dumps({"ip": "192.0.2.9", "nets": BOTH}),
+    "over 500,000 addresses": lambda: "1::1-ffff::fffe\n" * 9000,
+    "over 100 bad entries": lambda: "junk!\n" * 200,
+    "over 2,000,000 lines": lambda: "\n" * 2_000_001,
+    "more values than": lambda: "[" + "[]," * 2_000_000,
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_list_that_is_unclear_or_past_a_limit_is_refused_whole(cause):
+    with pytest.raises(BadInputError, match=cause):
+        read_list(REFUSED[cause](), "list", TEMPLATE, most_faults=100)
