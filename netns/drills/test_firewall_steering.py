@@ -1,12 +1,13 @@
 """With several workers, all of a client prefix meets one of them, so no limit is multiplied."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from ipaddress import ip_address, ip_network
 from random import Random
 
 import pytest
 
 from inline.kernel.firewall.install import queue_numbers
+from inline.kernel.firewall.save_restore import queue_of
 from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Link, addresses, send
@@ -67,5 +68,8 @@ def test_three_workers_let_each_prefix_have_its_limit_once(lab, run_inline):
     assert all(2 <= count <= 4 for count in passed)
     assert sorted(passed)[len(passed) // 2] == 2
     rules = inline.json("firewall", "show")["rules"]
-    by_source = [rule["packets"] for rule in rules if rule["chain"] == "INLINE-DNS-BY-SRC"]
-    assert by_source == [400] * 6
+    by_source = Counter()
+    for rule in rules:
+        if rule["chain"] == "INLINE-DNS-BY-SRC":
+            by_source[rule["tool"], queue_of(rule["rule"])] += rule["packets"]
+    assert len(by_source) == 6 and set(by_source.values()) <= {200, 400, 600}

@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 from ipaddress import ip_address, ip_network
 from random import Random
 
@@ -11,20 +12,13 @@ from inline.lab.link import addresses
 from inline.lab.stamp import address_in, udp
 from inline.rules import Rules
 
-U32 = re.compile(r'--u32 "(\w+)>>(\w+)&(\w+)=([\w,]+)"')
-
 
 def queue_taken(specs, packet):
-    """What the kernel's u32 match does with these rules."""
+    """What the kernel does with these rules."""
     for spec in specs:
-        within = re.match(r"-([sd]) (\S+)", spec)
-        if within and ip_address(addresses(packet)[within[1] == "d"]) not in ip_network(within[2]):
-            continue
-        if found := U32.search(spec):
-            offset, shift, mask = (int(number, 16) for number in found.groups()[:3])
-            values = [int(value, 16) for value in found[4].split(",")]
-            assert len(values) <= 10
-            if int.from_bytes(packet[offset : offset + 4]) >> shift & mask not in values:
+        if found := re.match(r"-([sd]) (\S+)/(\S+) -j", spec):
+            address, mask = int(ip_address(found[2])), int(ip_address(found[3]))
+            if int.from_bytes(addresses(packet)[found[1] == "d"]) & mask != address:
                 continue
         return int(re.search(r"--queue-num (\d+)", spec)[1])
     raise AssertionError("no rule took the packet")
@@ -59,6 +53,16 @@ def test_a_translated_client_goes_to_the_worker_of_its_ipv4_address(form):
     plain = [queue_taken(ipv4, udp((each, 1), ("198.51.100.1", 53), b"")) for each in clients]
     assert [queue_taken(ipv6, udp((form.format(each), 1), ("::1", 53), b"")) for each in clients] == plain
     assert len(set(plain)) == 3
+
+
+@pytest.mark.parametrize("workers", range(1, 33))
+def test_neighbouring_prefixes_are_spread_evenly_by_few_rules(workers):
+    rules = Rules.model_validate({"gateway": {"workers": workers}, "dns": {}})
+    specs = list(queue_rules(rules, FAMILIES[0], "dns", "src"))
+    packets = (udp((f"198.18.{number}.1", 1), ("198.51.100.1", 53), b"") for number in range(256))
+    shares = Counter(queue_taken(specs, packet) for packet in packets)
+    assert len(shares) == workers and min(shares.values()) >= 0.8 * max(shares.values())
+    assert len(specs) <= 3 * workers
 
 
 def test_tcp_is_steered_by_its_own_prefix():

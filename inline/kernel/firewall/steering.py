@@ -1,5 +1,11 @@
-"""Which worker gets which client. A prefix never spans two, or its limits would be multiplied."""
+"""Which worker gets which client. A prefix never spans two, or its limits would be multiplied.
 
+The last few bits of the prefix, read backwards, number its bucket, so that neighbouring prefixes part. Each
+worker has a run of buckets. A run falls into a few aligned blocks, and all the prefixes of a block end in
+the same bits. So an address and a mask match a block, and no extension is needed.
+"""
+
+import ipaddress
 from collections.abc import Iterator
 
 from inline.engine.guards import GUARDS, guards_in
@@ -7,14 +13,14 @@ from inline.kernel.firewall.chains import IPV4, Family, Side
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
+from inline.rules.values import IPNetwork
 from inline.wire.nat64 import LOCAL_USE, translated_length
 
 QUEUES_PER_GUARD = 100
 FIRST_QUEUE = {guard: 5300 + index * QUEUES_PER_GUARD for index, guard in enumerate(GUARDS)}
 # It has one worker, which reads a sample from the NFLOG group of that number, and not a queue.
 SAMPLING_GUARD = "floods"
-ADDRESS_OFFSET = {(4, "src"): 12, (4, "dst"): 16, (6, "src"): 8, (6, "dst"): 24}
-# The u32 match compares against ten values at most.
+EVERYTHING = {4: ipaddress.ip_network("0.0.0.0/0"), 6: ipaddress.ip_network("::/0")}
 BUCKETS_PER_WORKER = 8
 
 
@@ -37,28 +43,37 @@ def steering_length(rules: Rules, family: Family, guard: str) -> int:
 
 
 def queue_rules(rules: Rules, family: Family, guard: str, client: Side) -> Iterator[str]:
-    """One rule for each worker, in the words that iptables-save will use for it."""
     queues = queue_numbers(rules)[guard]
     bypass = " --queue-bypass" if rules.gateway.fail_open else ""
-    translated = _translated(rules, guard, client) if family.version == 6 and len(queues) > 1 else []
-    for within, length in (*translated, ("", steering_length(rules, family, guard))):
-        for match, queue in zip(_shares(family, client, length, len(queues)), queues, strict=False):
-            yield f"{within}{match}-j NFQUEUE --queue-num {queue}{bypass}"
+    translated = _translated(rules, guard) if family.version == 6 and len(queues) > 1 else []
+    for network, length in (*translated, (EVERYTHING[family.version], steering_length(rules, family, guard))):
+        for worker, ending in _endings(length - network.prefixlen, len(queues)):
+            yield f"{_match(client, network, length, ending)}-j NFQUEUE --queue-num {queues[worker]}{bypass}"
 
 
-def _translated(rules: Rules, guard: str, client: Side) -> list[tuple[str, int]]:
-    """A match for each translator's prefix, and where the IPv4 client's own prefix ends under it."""
+def _translated(rules: Rules, guard: str) -> list[tuple[IPNetwork, int]]:
+    """Each translator's prefix, and where the IPv4 client's own prefix ends under it."""
     layouts = [*((each, each.prefixlen) for each in rules.gateway.nat64().prefixes), (LOCAL_USE, 96)]
     ipv4_length = steering_length(rules, IPV4, guard)
-    return [(f"-{client[0]} {prefix} ", translated_length(at, ipv4_length)) for prefix, at in layouts]
+    return [(prefix, translated_length(at, ipv4_length)) for prefix, at in layouts]
 
 
-def _shares(family: Family, client: Side, length: int, workers: int) -> list[str]:
-    """Deal out the values of the prefix's last few bits, so that neighbouring prefixes part."""
-    bits = min((workers * BUCKETS_PER_WORKER).bit_length() - 1, length)
-    hands = [range(worker, 1 << bits, workers) for worker in range(min(workers, 1 << bits))]
-    # u32 loads four bytes. These end with the prefix's last byte, and may start before the address.
-    offset = ADDRESS_OFFSET[family.version, client] + (length + 7) // 8 - 4
-    value = f"{offset:#x}>>{-length % 8:#x}&{(1 << bits) - 1:#x}"
-    # The last worker takes whatever is left, so that one worker needs no match at all.
-    return [*(f'-m u32 --u32 "{value}={",".join(map(hex, hand))}" ' for hand in hands[:-1]), ""]
+def _endings(most_bits: int, workers: int) -> Iterator[tuple[int, str]]:
+    """A worker, and the bits in which some of its prefixes end. The first that fits a prefix counts."""
+    bits = min((workers * BUCKETS_PER_WORKER).bit_length() - 1, most_bits)
+    bucket = 0
+    for worker in range(workers - 1):
+        end = ((worker + 1) << bits) // workers
+        while bucket < end:
+            # The largest block that stops short of `end`. It may reach back over buckets already dealt.
+            free_bits = (bucket ^ end).bit_length() - 1
+            yield worker, f"{bucket:0{bits}b}"[: bits - free_bits][::-1]
+            bucket = (bucket >> free_bits) + 1 << free_bits
+    yield workers - 1, ""
+
+
+def _match(client: Side, network: IPNetwork, length: int, ending: str) -> str:
+    shift = network.max_prefixlen - length
+    address = network.network_address + (int(ending or "0", 2) << shift)
+    mask = network.netmask + ((1 << len(ending)) - 1 << shift)
+    return f"-{client[0]} {address}/{mask} " if int(mask) else ""
