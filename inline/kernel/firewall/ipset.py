@@ -1,5 +1,6 @@
 """Creating, filling, reading and destroying Inline's ipsets, whatever they hold."""
 
+import re
 import threading
 import time
 from collections.abc import Iterable
@@ -7,11 +8,27 @@ from typing import NamedTuple, Protocol
 
 from inline.errors import InlineError
 from inline.kernel.firewall.chains import SET_PREFIX, IpSet
-from inline.kernel.tools import run
+from inline.kernel.netlink import (
+    DUMP,
+    Attributes,
+    ask_netfilter,
+    attribute,
+    attributes_of,
+    netfilter_message,
+    text_attribute,
+    text_of,
+)
+from inline.kernel.tools import LeftoverError, diagnose, run
 
 HALVES = {"0.0.0.0/0": ["0.0.0.0/1", "128.0.0.0/1"], "::/0": ["::/1", "8000::/1"]}
 RELEASE_TRIES = 100
 RELEASE_PAUSE_SECONDS = 0.05
+SWAP_PAUSE_SECONDS = 0.02
+
+# ipset's netlink protocol: a command, its attributes, and those of a set's header.
+LIST, PROTOCOL_VERSION, HEADERS_ONLY, BIG_ENDIAN = 0x607, 6, 0x4, 0x4000
+PROTOCOL, NAME, FLAGS, HEADER, ENTRIES = 1, 2, 6, 7, 8
+BUCKETS, MEMBERS = 18, 24
 
 # Creating and refilling take several steps, and the daemon does both from more than one thread.
 _changing = threading.RLock()
@@ -31,6 +48,11 @@ class Member(NamedTuple):
     size: int
 
 
+class Header(NamedTuple):
+    members: int
+    buckets: int
+
+
 def existing() -> set[str]:
     return {name for name in run("ipset", "list", "-name").split() if name.startswith(SET_PREFIX)}
 
@@ -43,19 +65,30 @@ def restore(commands: Iterable[str]) -> str:
 
 def create(sets: Iterable[IpSet]) -> None:
     with _changing:
-        present = existing()
+        present, sets = headers(), list(sets)
         restore(f"create {name} {options}" for name, options in sets if name not in present)
+        for each in sets:
+            # An older Inline may have left one that is too small, and a set that a rule fills never grows.
+            size = re.search(r"hashsize (\d+)", each.options)
+            if size and each.name in present and present[each.name].buckets < int(size[1]):
+                _swap_in(each, ())
 
 
 def refill(ipset: IpSet, members: Iterable[str]) -> None:
     """Make these the only members, in one step: no packet meets a half-filled set."""
-    spare = f"{ipset.name}-next"
     with _changing:
         create([ipset])
-        leftover = [f"destroy {spare}"] if spare in existing() else []
-        filling = (f"add {spare} {member}" for member in members)
-        swapping = (f"swap {spare} {ipset.name}", f"destroy {spare}")
-        restore([*leftover, f"create {spare} {ipset.options}", *filling, *swapping])
+        _swap_in(ipset, members)
+
+
+def _swap_in(ipset: IpSet, members: Iterable[str]) -> None:
+    spare = f"{ipset.name}-next"
+    leftover = [f"destroy {spare}"] if spare in existing() else []
+    filling = (f"add {spare} {member}" for member in members)
+    restore([*leftover, f"create {spare} {ipset.options}", *filling, f"swap {spare} {ipset.name}"])
+    # Kernels from before December 2023 crash if a set is destroyed while a packet is still inside it.
+    time.sleep(SWAP_PAUSE_SECONDS)
+    restore([f"destroy {spare}"])
 
 
 def read(names: Iterable[str]) -> list[Member]:
@@ -69,16 +102,32 @@ def read(names: Iterable[str]) -> list[Member]:
     return members
 
 
+def headers() -> dict[str, Header]:
+    """Of each of Inline's sets. The daemon checks its sets often, so this runs no program."""
+    found = {}
+    for answer in _list(attribute(FLAGS | BIG_ENDIAN, HEADERS_ONLY.to_bytes(4))):
+        if (name := text_of(answer.get(NAME, b""))).startswith(SET_PREFIX) and HEADER in answer:
+            header = attributes_of(answer[HEADER])
+            found[name] = Header(*(int.from_bytes(header.get(each, b"")) for each in (MEMBERS, BUCKETS)))
+    return found
+
+
 def sizes() -> dict[str, int]:
     """How many members each set has, without listing them."""
-    counts, name = {}, ""
-    for line in run("ipset", "list", "-terse").splitlines():
-        label, _, value = line.partition(": ")
-        if label == "Name":
-            name = value
-        elif label == "Number of entries" and name.startswith(SET_PREFIX):
-            counts[name] = int(value)
-    return counts
+    return {name: header.members for name, header in headers().items()}
+
+
+def fingerprint(name: str) -> bytes:
+    """Changes whenever the members of a set without timeouts or counters do."""
+    return b"".join(answer.get(ENTRIES, b"") for answer in _list(text_attribute(NAME, name)))
+
+
+def _list(which: bytes) -> list[Attributes]:
+    request = netfilter_message(LIST, DUMP, 0, attribute(PROTOCOL, bytes([PROTOCOL_VERSION])) + which)
+    try:
+        return [answer for _, answer in ask_netfilter(request)]
+    except OSError as error:
+        raise InlineError(diagnose("ipset", str(error))) from None
 
 
 def destroy(names: Iterable[str]) -> None:
@@ -97,7 +146,10 @@ def destroy(names: Iterable[str]) -> None:
         if not left:
             return
         time.sleep(RELEASE_PAUSE_SECONDS)
-    raise InlineError(f"a rule that is not Inline's still uses the ipset {min(left)}; delete that rule first")
+    restore(f"flush {name}" for name in left)
+    raise LeftoverError(
+        f"a rule that is not Inline's still uses the ipset {min(left)}; delete that rule first"
+    )
 
 
 def written(network: Network) -> list[str]:

@@ -1,14 +1,30 @@
-"""Reading and changing the ruleset of one address family."""
+"""Reading and changing the ruleset of one address family.
 
+Other tools, such as Tailscale, put native nftables rules in the tables that iptables uses. iptables then
+refuses to print such a table, but it can still print and change each chain that is Inline's alone. So these
+are read one by one, and the jumps to them are found, and deleted, through netlink.
+"""
+
+import ctypes
+import socket
+from contextlib import suppress
 from pathlib import Path
 
-from inline.kernel.firewall.chains import FAMILIES, IPV4, Family
-from inline.kernel.firewall.save_restore import Chains, Ruleset, parse, script
+from inline.errors import InlineError
+from inline.kernel.firewall import nftables
+from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, IPV4, Family
+from inline.kernel.firewall.save_restore import Chains, Ruleset, SavedRule, Table, jump_changes, parse, script
 from inline.kernel.tools import find_tool, run
 
 # `/proc/net` shows the main thread's namespace, which need not be the caller's.
 PROC_NET = Path("/proc/thread-self/net")
 LOCK_WAIT_SECONDS = "5"
+TABLES = ("raw", "mangle", "nat", "filter", "security")
+NATIVE_RULE = "(native)"
+# The legacy back end's socket option that describes a table, and the size of its answer.
+GET_INFO, INFO_BYTES = 64, 84
+
+_libc = ctypes.CDLL(None)
 
 
 def families() -> tuple[Family, ...]:
@@ -21,7 +37,54 @@ def uses_nf_tables() -> bool:
 
 
 def read(family: Family, table: str | None = None) -> Ruleset:
-    return parse(run(f"{family.tool}-save", "--counters", *(("--table", table) if table else ())))
+    try:
+        found = parse(run(f"{family.tool}-save", "--counters", *(("--table", table) if table else ())))
+    except InlineError as error:
+        if "Parsing nftables rule failed" not in str(error):
+            raise
+        if table:
+            return {table: _read_among_native_rules(family, table)}
+        present = nftables.tables(nftables.FAMILY_OF[family.version])
+        return {name: read(family, name)[name] for name in present if name in TABLES}
+    return {
+        name: each if each.readable else _read_among_native_rules(family, name)
+        for name, each in found.items()
+    }
+
+
+def _read_among_native_rules(family: Family, name: str) -> Table:
+    native_family = nftables.FAMILY_OF[family.version]
+    policies = nftables.policies(native_family, name)
+    table = Table({chain: [] for chain in policies}, policies, readable=False)
+    for rule in nftables.native_rules(native_family, name):
+        spec = f"-j {rule.jump}" if rule.jump.startswith(CHAIN_PREFIX) else NATIVE_RULE
+        table.chains.setdefault(rule.chain, []).append(SavedRule(spec, rule.packets, rule.size))
+    for chain in table.ours():
+        # One that iptables cannot print has been tampered with, and will not be found equal to the plan.
+        with suppress(InlineError):
+            lines = run(family.tool, "--table", name, "--list-rules", chain).splitlines()[1:]
+            specs = (line.removeprefix(f"-A {chain}").strip() for line in lines)
+            rules = zip(table.chains[chain], specs, strict=False)
+            table.chains[chain] = [rule._replace(spec=spec) for rule, spec in rules]
+    return table
+
+
+def fingerprint(family: Family) -> object:
+    """Changes when the ruleset does, and takes no program to read.
+
+    The legacy back end gives only each table's size and number of rules, which some edits leave as they are.
+    """
+    kind, level = (
+        (socket.AF_INET, socket.IPPROTO_IP) if family is IPV4 else (socket.AF_INET6, socket.IPPROTO_IPV6)
+    )
+    sizes = []
+    for table in legacy_tables(family):
+        with socket.socket(kind, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
+            # Python's own getsockopt cannot send the name that this option needs.
+            info = ctypes.create_string_buffer(table.encode(), INFO_BYTES)
+            _libc.getsockopt(raw.fileno(), level, GET_INFO, info, ctypes.byref(ctypes.c_uint(INFO_BYTES)))
+            sizes.append(info.raw)
+    return nftables.generation(), sizes
 
 
 def legacy_tables(family: Family) -> list[str]:
@@ -41,5 +104,12 @@ def read_legacy(family: Family) -> Ruleset:
 
 def write(family: Family, found: Ruleset, wanted: dict[str, Chains]) -> None:
     """Make `wanted` Inline's only chains. Each table changes in one step, and no other rule is touched."""
+    for name, table in found.items():
+        if not table.readable:
+            surplus, _ = jump_changes(found, name, wanted.get(name, {}))
+            for rule in list(nftables.native_rules(nftables.FAMILY_OF[family.version], name)):
+                if (rule.chain, f"-j {rule.jump}") in surplus:
+                    with suppress(FileNotFoundError):
+                        nftables.delete_rule(rule)
     if changes := script(found, wanted):
         run(f"{family.tool}-restore", "--noflush", "--counters", "--wait", LOCK_WAIT_SECONDS, script=changes)

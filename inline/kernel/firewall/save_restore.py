@@ -1,6 +1,7 @@
 """Reading what iptables-save prints, and writing the iptables-restore script that changes only our part."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class SavedRule(NamedTuple):
 class Table:
     chains: dict[str, list[SavedRule]] = field(default_factory=dict)
     policies: dict[str, str] = field(default_factory=dict)
+    # False if it holds native nftables rules. Then only Inline's own chains and jumps are known in words.
     readable: bool = True
 
     def specs(self, chain: str) -> list[str]:
@@ -87,7 +89,10 @@ def closed_hooks(ruleset: Ruleset) -> list[str]:
 
 
 def script(found: Ruleset, wanted: dict[str, Chains]) -> str:
-    """Input for `iptables-restore --noflush --counters` that makes `wanted` Inline's only chains."""
+    """Input for `iptables-restore --noflush --counters` that makes `wanted` Inline's only chains.
+
+    iptables cannot find a rule among native ones, so the caller deletes the jumps of an unreadable table.
+    """
     lines = []
     for name in sorted(found.keys() | wanted.keys()):
         table, chains = found.get(name, Table()), wanted.get(name, {})
@@ -96,10 +101,12 @@ def script(found: Ruleset, wanted: dict[str, Chains]) -> str:
         changed = [
             chain for chain in chains if chain not in table.chains or table.specs(chain) != chains[chain]
         ]
+        surplus, additions = jump_changes(found, name, chains)
         changes = [
             *(f":{chain} - [0:0]" for chain in changed + stale),
             *(line for chain in changed for line in _refill(table, chain, chains[chain])),
-            *_jump_changes(found, name, chains),
+            *(f"-D {chain} {spec}" for chain, spec in surplus if table.readable),
+            *additions,
             *(f"-X {chain}" for chain in stale),
         ]
         if changes:
@@ -108,7 +115,7 @@ def script(found: Ruleset, wanted: dict[str, Chains]) -> str:
 
 
 def jumps_are_right(found: Ruleset, wanted: dict[str, Chains]) -> bool:
-    return not any(_jump_changes(found, name, chains) for name, chains in wanted.items())
+    return not any(any(jump_changes(found, name, chains)) for name, chains in wanted.items())
 
 
 def queue_of(spec: str) -> int | None:
@@ -118,14 +125,20 @@ def queue_of(spec: str) -> int | None:
 
 def _refill(table: Table, chain: str, specs: list[str]) -> Iterator[str]:
     """A queue's count carries over, because packets that passed unjudged are reckoned from it."""
-    before = {queue_of(rule.spec): rule for rule in table.chains.get(chain, ())}
+    packets: Counter[int | None] = Counter()
+    sizes: Counter[int | None] = Counter()
+    for rule in table.chains.get(chain, ()):
+        packets[queue_of(rule.spec)] += rule.packets
+        sizes[queue_of(rule.spec)] += rule.size
     for spec in specs:
         queue = queue_of(spec)
-        old = before.get(queue) if queue is not None else None
-        yield f"[{old.packets}:{old.size}] -A {chain} {spec}" if old else f"-A {chain} {spec}"
+        carries_over = queue is not None and queue in packets
+        counters = f"[{packets.pop(queue)}:{sizes[queue]}] " if carries_over else ""
+        yield f"{counters}-A {chain} {spec}"
 
 
-def _jump_changes(found: Ruleset, name: str, chains: Chains) -> list[str]:
+def jump_changes(found: Ruleset, name: str, chains: Chains) -> tuple[list[tuple[str, str]], list[str]]:
+    """The chain and text of each jump that must go, and the lines that add those that are missing."""
     table = found.get(name, Table())
     closed = closed_hooks(found) if name == JUDGING else []
     hooks = [hook for hook in HOOKS if CHAIN_PREFIX + hook in chains and hook not in closed]
@@ -136,4 +149,4 @@ def _jump_changes(found: Ruleset, name: str, chains: Chains) -> list[str]:
             surplus.remove((hook, jump))
         else:
             additions.append(f"-A {hook} {jump}" if name == JUDGING else f"-I {hook} 1 {jump}")
-    return [f"-D {chain} {spec}" for chain, spec in surplus] + additions
+    return surplus, additions

@@ -6,7 +6,6 @@ NAT, would either be fooled or cut the service off just when it is attacked.
 """
 
 import ipaddress
-import shlex
 import socket
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from inline.errors import InlineError
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, Family
-from inline.kernel.firewall.conntrack import STATEFUL, extensions
+from inline.kernel.firewall.conntrack import QUOTED, STATEFUL, extensions
 from inline.kernel.firewall.save_restore import Ruleset, Table
 from inline.kernel.firewall.tcp_chains import uses_proxy
 from inline.rules import Rules
@@ -56,7 +55,8 @@ class Line:
     def __init__(self, chain: str, spec: str) -> None:
         self.text = printable(f"-A {chain} {spec}")
         self.is_stateful = bool(extensions(spec) & STATEFUL)
-        words = shlex.split(spec)
+        # A comment can hold any text, and one with a line break arrives here with its quote still open.
+        words = QUOTED.sub("text", spec).split()
         triples = zip(["", *words], words, [*words[1:], ""], strict=False)
         self.options = {word: value for before, word, value in triples if word[:1] == "-" and before != "!"}
         self.is_catch_all = "!" not in words and self.options.keys() <= ALWAYS_TRUE
