@@ -51,11 +51,12 @@ def start_nsd(host, *, signed=False, limit=None):
     folder = _folder(host, "nsd")
     zones = write_zones(folder, signed)
     rate = limit.responses_per_second if limit else 0
+    addresses = plan.SERVER if host.name == "server" else (plan.GATEWAY_LAN.v4, "127.0.0.1")
     (folder / "nsd.conf").write_text(
         f"""
         server:
-            ip-address: {plan.SERVER.v4}
-            ip-address: {plan.SERVER.v6}
+            ip-address: {addresses[0]}
+            ip-address: {addresses[1]}
             username: ""
             database: ""
             pidfile: ""

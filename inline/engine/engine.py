@@ -6,6 +6,7 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
+from inline.engine.control_traffic import is_control_traffic
 from inline.engine.events import BETWEEN_GUARDS, DropCount, Event, PeerUpdate
 from inline.engine.floods.static_filters import StaticFilters
 from inline.engine.guard import ANY_PROTOCOL, Context, Guard
@@ -178,7 +179,7 @@ class Engine:
         # As in the chains: a block of everything, with an allow list, must not silence the servers.
         servers = self.context.servers
         is_outbound = servers.holds(source, version) and not servers.holds(packet.destination, version)
-        if is_outbound or self.context.allowed.holds(source, version):
+        if is_outbound or self.context.allowed.holds(source, version) or is_control_traffic(packet):
             return False
         client = self.context.nat64.client(source)
         key = mix_address(self.context.seed ^ 1, client)

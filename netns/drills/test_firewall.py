@@ -242,6 +242,8 @@ def test_every_kind_of_tampering_is_noticed_and_mended(lab, back_end):
         "iptables -t security -A FORWARD -j INLINE-FORWARD",
         "ip6tables -t security -I INLINE-DNS -j RETURN",
         "ipset flush",
+        "ipset del inline-servers4 198.51.100.0/24",
+        "nft flush chain inet inline fragment6",
         *(["nft flush ruleset"] if back_end == "nft" else []),
     ]:
         assert intact(lab, firewall)
@@ -275,13 +277,51 @@ def test_an_install_that_fails_half_way_changes_nothing(lab, tmp_path, monkeypat
     assert not running or intact(lab, old)
 
 
-def test_a_table_that_iptables_cannot_read_is_refused_and_kept(lab):
-    native = (
-        "table ip raw { chain PREROUTING { type filter hook prerouting priority -300; ct zone set 1; }; }"
+NATIVE_RULES = """
+    table ip nat { chain ts-postrouting { meta mark set 1; }; }
+    table ip mangle { chain PREROUTING { type filter hook prerouting priority -150; meta mark set 1; }; }
+    table ip6 raw { chain PREROUTING { type filter hook prerouting priority -300; ct zone set 0; }; }
+    table ip security { chain own { type filter hook input priority 5; tcp dport { 1, 2 } accept; }; }
+"""
+
+
+def test_native_rules_in_iptables_own_tables_stop_no_start_rollback_or_removal(lab, tmp_path, monkeypatch):
+    lab.gateway.run("nft -f -", input=NATIVE_RULES)
+    firewall = install(lab, BOTH)
+    installed = lab.gateway.run("nft --stateless list ruleset").stdout
+    assert answered(lab.client, lab.server, plan.SERVER.v4)
+    assert (queued(lab, firewall), intact(lab, firewall)) == (2, True)
+
+    with monkeypatch.context() as patch:
+        take_away_string_match(tmp_path, patch)
+        with pytest.raises(InlineError, match="no `absent` extension"):
+            install(lab)
+    assert intact(lab, firewall)
+    lab.gateway.run("iptables -t security -F INLINE-DNS")
+    assert not intact(lab, firewall)
+    install(lab, BOTH)
+    assert sorted(lab.gateway.run("nft --stateless list ruleset").stdout.split()) == sorted(installed.split())
+
+    assert remove(lab)
+    left = lab.gateway.run("nft list ruleset").stdout
+    assert ("inline" in left.lower(), left.count("meta mark set"), left.count("zone set")) == (False, 2, 1)
+
+
+def test_a_chain_that_a_native_rule_holds_on_to_is_emptied(lab):
+    install(lab, "")
+    lab.gateway.run("nft add rule ip raw PREROUTING ip saddr vmap { 192.0.2.9 : jump INLINE-BLOCKED }")
+    with pytest.raises(InlineError, match="could only be emptied"):
+        remove(lab)
+    assert answered(lab.client, lab.server, plan.SERVER.v4, source="192.0.2.9")
+    assert lab.gateway.run("ipset list -name").stdout + lab.gateway.run("ip6tables-save").stdout == ""
+
+
+def test_a_native_chain_in_the_place_of_iptables_own_is_named(lab):
+    lab.gateway.run(
+        "nft -f -", input="table ip raw { chain PREROUTING { type filter hook prerouting priority 7; }; }"
     )
-    lab.gateway.run("nft -f -", input=native)
     before = lab.gateway.run("nft list ruleset").stdout
-    with pytest.raises(InlineError, match="cannot read the `raw` table"):
+    with pytest.raises(InlineError, match="chain named PREROUTING"):
         install(lab)
     assert lab.gateway.run("nft list ruleset").stdout == before
 

@@ -6,11 +6,14 @@ import pytest
 
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets, ipset
+from inline.kernel.firewall.chains import IpSet
 from inline.kernel.firewall.install import remove_firewall
 from inline.lab import plan
 from inline.lab.host import wait_for
+from inline.lab.link import send
 from netns.blocks import timeouts
 from netns.chains import DNS_QUEUE, answered, install, lost, ruleset
+from tests.control_traffic import BLOCKED, SENT, SENT6, SPARED
 
 STRANGER = plan.Pair("198.18.7.7", "2001:db8:700::7")
 EVERYTHING = [(ip_network("0.0.0.0/0"), None), (ip_network("::/0"), None)]
@@ -64,6 +67,23 @@ def test_blocking_everything_leaves_neighbour_discovery_working(lab):
     address_sets.replace("allow", entry(STRANGER.v6))
     lab.gateway.run(f"ip neighbour delete {plan.CLIENT.v6} dev wan")
     assert answered(lab.client, lab.server, plan.SERVER.v6, source=STRANGER.v6, patience=10)
+
+
+def test_blocking_everything_spares_what_replay_spares(lab):
+    """The real errors are about flows that the server has begun."""
+    firewall = install(lab, "[tcp]")
+    address_sets.replace("block", EVERYTHING)
+    send(lab.server, [bytes(SENT), bytes(SENT6)])
+    for name, packet in (SPARED | BLOCKED).items():
+        before = firewall.metrics()[0].value
+        send(lab.client, [bytes(packet)])
+        assert firewall.metrics()[0].value - before == (name in BLOCKED), name
+
+
+def test_a_set_that_an_older_version_left_too_small_is_replaced(lab):
+    lab.gateway.run("ipset create inline-test hash:ip hashsize 1024")
+    ipset.create([IpSet("inline-test", "hash:ip hashsize 65536")])
+    assert "hashsize 65536" in lab.gateway.run("ipset list -terse").stdout
 
 
 def test_under_report_only_a_block_is_counted_and_not_enforced(lab):

@@ -57,7 +57,7 @@ def test_a_family_without_servers_gets_only_the_block_list():
 
 def test_a_block_spares_neighbour_discovery():
     spared = specs(plan_of("", IPV6), "INLINE-BLOCK", "raw")
-    assert "-p ipv6-icmp -m icmp6 --icmpv6-type 135 -j RETURN" in spared[:-1]
+    assert "-p ipv6-icmp -m icmp6 --icmpv6-type 135 -m hl --hl-eq 255 -j RETURN" in spared[:-1]
 
 
 @pytest.mark.parametrize(("fail_open", "bypass"), [("true", " --queue-bypass"), ("false", "")])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.firewall import iptables, nftables
+from inline.kernel.firewall import fragments, iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
@@ -28,7 +28,6 @@ SHORT_UDP_TIMEOUT = 10
 UNTRACKS = re.compile(r"-j (?:CT --notrack|NOTRACK)")
 PORTS = re.compile(r"(?<!! )--d?ports? ([\d,:]+)")
 
-IPTABLES_TABLES = {"raw", "mangle", "nat", "filter", "security"}
 MANAGERS = {"ufw": "ufw", "DOCKER": "Docker", "KUBE-": "Kubernetes", "cali-": "Calico", "f2b-": "fail2ban"}
 SAVED_RULESETS = tuple(
     Path("/etc", name)
@@ -124,7 +123,7 @@ def _untracked_ports(family: Family, protocol: str) -> set[int]:
 
 def other_firewalls(rules: Rules) -> Iterator[Finding]:
     rulesets = {family: iptables.read(family) for family in iptables.families()}
-    native = list(nftables.native_rules())
+    native = [rule for rule in nftables.native_rules() if f"{rule.family} {rule.table}" != fragments.OURS]
     for family, ruleset in rulesets.items():
         yield from _conflicts(family, ruleset)
     if flowtable := next((rule for rule in native if "flow_offload" in rule.uses), None):
@@ -140,7 +139,7 @@ def other_firewalls(rules: Rules) -> Iterator[Finding]:
             )
     chains = {chain for ruleset in rulesets.values() for table in ruleset.values() for chain in table.chains}
     others = {name for start, name in MANAGERS.items() if any(chain.startswith(start) for chain in chains)}
-    others |= {f"nftables {rule.family} {rule.table}" for rule in native if rule.table not in IPTABLES_TABLES}
+    others |= {f"nftables {rule.family} {rule.table}" for rule in native if rule.table not in iptables.TABLES}
     yield ok(
         f"found {', '.join(sorted(others))}; what they drop stays dropped" if others else "found no other"
     )
@@ -153,11 +152,6 @@ def _conflicts(family: Family, ruleset: Ruleset) -> Iterator[Finding]:
             "move that policy and its rules to the filter table",
         )
     for name, table in ruleset.items():
-        if not table.readable and name in ("raw", "mangle", JUDGING):
-            yield fail(
-                f"{family.tool} cannot read the {name} table, which holds native nftables rules",
-                "move them to a table with another name",
-            )
         for chain, spec in table.theirs():
             where = f"{family.tool} {name} {chain}"
             if (queue := queue_of(spec)) is not None and is_inline_queue(queue):

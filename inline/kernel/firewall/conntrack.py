@@ -1,16 +1,18 @@
-"""Whether anything on this host, apart from Inline, relies on conntrack."""
+"""Whether anything on this host, apart from Inline, relies on conntrack, or on reassembly."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, Family, Plan
+from inline.kernel.firewall.fragment_chains import Reassembly
 
 NAT = {"DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP", "nat", "masq", "redir"}
 STATEFUL = {
     *("conntrack", "state", "connbytes", "connlabel", "connlimit", "connmark", "helper", "cluster", "ipvs"),
     *("CT", "CONNMARK", "CONNSECMARK", "SYNPROXY", "ct", "flow_offload", "synproxy"),
 }
+REASSEMBLING = {*NAT, *STATEFUL, "socket", "TPROXY", "tproxy"}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 EXTENSION = re.compile(r"(?:^| )-[mj] (?!CT --notrack)(\w+)")
 
@@ -27,27 +29,32 @@ def starts_tracking(plan: Plan) -> bool:
 
 def other_user(family: Family) -> str | None:
     """Names a rule that untracked DNS would break, or None if there is none."""
-    return next(_other_users(family), None)
+    return next((f"{kind} in {where}" for where, uses in _other_rules(family) if (kind := _kind(uses))), None)
 
 
 def uses_nat(family: Family) -> bool:
-    return any(user.startswith("NAT") for user in _other_users(family))
+    return any(uses & NAT for _, uses in _other_rules(family))
 
 
-def _other_users(family: Family) -> Iterator[str]:
-    applies = ("inet", "bridge", "ip" if family.version == 4 else "ip6")
+def reassembly_of(plan: Plan) -> Reassembly:
+    ours = {name for rule in plan.rules for name in extensions(rule.spec)}
+    theirs = {name for _, uses in _other_rules(plan.family) for name in uses}
+    return Reassembly(bool(ours & REASSEMBLING), bool(theirs & REASSEMBLING), bool(theirs & NAT))
+
+
+def _other_rules(family: Family) -> Iterator[tuple[str, Set[str]]]:
+    """Where each rule that is not Inline's stands, and what it uses."""
+    applies = ("inet", "bridge", nftables.FAMILY_OF[family.version])
     try:
         for rule in nftables.native_rules():
-            ours = rule.chain.startswith(CHAIN_PREFIX)
-            if rule.family in applies and not ours and (kind := _kind(set(rule.uses))):
-                yield f"{kind} in {rule.family} {rule.table} {rule.chain}"
+            if rule.family in applies and not rule.chain.startswith(CHAIN_PREFIX):
+                yield f"{rule.family} {rule.table} {rule.chain}", rule.uses
     except OSError as error:
-        yield f"rules that could not be read ({error.strerror})"
+        yield f"nftables, for all that can be read of it ({error.strerror})", STATEFUL
     for name, table in iptables.read_legacy(family).items():
         for chain, spec in table.theirs():
-            if kind := _kind(extensions(spec)):
-                yield f"{kind} in {family.tool}-legacy {name} {chain}"
+            yield f"{family.tool}-legacy {name} {chain}", extensions(spec)
 
 
-def _kind(uses: set[str]) -> str | None:
+def _kind(uses: Set[str]) -> str | None:
     return "NAT" if uses & NAT else "a stateful rule" if uses & STATEFUL else None

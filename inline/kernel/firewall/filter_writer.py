@@ -23,6 +23,7 @@ from inline.kernel.firewall.flood_chains import (
     OPERATORS,
     TABLE,
 )
+from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.save_restore import Chains, SavedRule, Table
 from inline.rules.values import IPNetwork
 
@@ -40,6 +41,7 @@ class FilterWriter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._families = [_FamilyWriter(family) for family in iptables.families()]
+        self._fragments = FragmentFilters()
         self._counts = Counts(Counter(), Counter())
 
     def finds_chains(self) -> bool:
@@ -58,6 +60,10 @@ class FilterWriter:
         """Make these the only filters. False if some have no chains of Inline's to go into."""
         with self._lock:
             written = [each.sync(filters, self._counts) for each in self._families]
+            has_nat = any(each.has_nat for each in self._families)
+            counted = self._fragments.sync([each for each in filters if each.filter.match.fragments], has_nat)
+            for total, more in zip(self._counts, counted, strict=True):
+                total.update(more)
         return all(written)
 
     def wait_until_idle(self) -> None:

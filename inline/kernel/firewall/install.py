@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from inline.errors import InlineError
-from inline.kernel.firewall import address_sets, ipset, iptables, nftables
+from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables
+from inline.kernel.firewall.block_chains import BLOCKED
 from inline.kernel.firewall.chains import JUDGING, Family, IpSet, Plan
-from inline.kernel.firewall.conntrack import other_user, starts_tracking, uses_nat
+from inline.kernel.firewall.conntrack import other_user, reassembly_of, starts_tracking, uses_nat
 from inline.kernel.firewall.flood_chains import FILTER_PREFIX, OPERATORS, TABLE
-from inline.kernel.firewall.plan import BLOCKED, lay_out
+from inline.kernel.firewall.fragment_chains import fragment_table
+from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import (
     MADE_TABLE,
     Chains,
@@ -22,6 +24,7 @@ from inline.kernel.firewall.save_restore import (
 )
 from inline.kernel.firewall.steering import queue_numbers
 from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
+from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.rules.tcp import Mode
@@ -40,10 +43,13 @@ class Firewall:
         self.rules = rules
         self.notes: list[str] = []
         self.dns_is_tracked = True  # whether a rule of the operator's needs conntrack to follow DNS
+        self.own_tracking: set[int] = set()  # the IP versions that conntrack follows for Inline alone
         self._plans: list[Plan] = []
         self._installed: dict[Family, dict[str, Chains]] = {}  # in iptables-save's own words
-        self._listed: set[ipset.Member] = set()
-        self._checked_generation: int | None = None
+        self._listed: list[bytes] = []
+        self._fragment_table = ""
+        self._fragment_shape: fragments.Shape | None = None
+        self._checked: object = None  # the ruleset's fingerprint when it was last found intact
 
     def install(self, allowed: Sequence[address_sets.Entry] = ()) -> None:
         """Replace whatever chains Inline has in the kernel. If that fails, the old ones stay.
@@ -57,7 +63,7 @@ class Firewall:
         wanted = {plan.family: self._wanted(plan, found[plan.family]) for plan in plans}
         sets_before = ipset.existing()
         try:
-            ipset.create(ipset for plan in plans for ipset in sets_of(plan))
+            ipset.create(each for plan in plans for each in sets_of(plan))
             if allowed:
                 address_sets.add("allow", allowed)
             for family in found:
@@ -70,9 +76,12 @@ class Firewall:
         self._plans = plans
         self._installed = {family: _ours_but_filters(iptables.read(family)) for family in found}
         self._listed = self._read_listed()
-        self._checked_generation = None
-        self.dns_is_tracked = any(other_user(family) for family in found)
+        self._checked = None
+        shared = {family.version for family in found if other_user(family)}
+        self.dns_is_tracked = bool(shared)
+        self.own_tracking = {plan.family.version for plan in plans if starts_tracking(plan)} - shared
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
+        self._install_fragment_table()
 
     def intact(self) -> bool:
         """Whether the kernel holds what `install` would put there now."""
@@ -94,19 +103,18 @@ class Firewall:
         return dict(counts)
 
     def metrics(self) -> list[MetricSample]:
-        tables = (iptables.read(family, "raw").get("raw", Table()) for family in self._installed)
+        tables = (
+            iptables.read(family, name).get(name, Table())
+            for family, installed in self._installed.items()
+            for name, chains in installed.items()
+            if BLOCKED in chains
+        )
         packets = sum(rule.packets for table in tables for rule in table.chains.get(BLOCKED, ()))
         action = "report" if self.rules.only_reports(self.rules.decisions) else "drop"
         return [BLOCKED_PACKETS.sample(packets, action)]
 
     def _wanted(self, plan: Plan, found: Ruleset) -> dict[str, Chains]:
         wanted = planned(plan)
-        for name in wanted:
-            if not found.get(name, Table()).readable:
-                raise InlineError(
-                    f"{plan.family.tool} cannot read the `{name}` table, which holds native nftables rules;"
-                    " move them to a table with another name"
-                )
         if OPERATORS in wanted.get(TABLE, {}):
             held = _ours(found).get(TABLE, {})
             wanted[TABLE] |= {
@@ -124,14 +132,22 @@ class Firewall:
             for listed, networks in reversed(plan.listed.items()):
                 ipset.refill(listed, (member for each in networks for member in ipset.written(each)))
 
-    def _read_listed(self) -> set[ipset.Member]:
-        return set(ipset.read(each.name for plan in self._plans for each in plan.listed))
+    def _install_fragment_table(self) -> None:
+        """A host without nftables is protected all the same, except for its fragments."""
+        self._fragment_table = fragments_for_host(self.rules, self._plans)
+        try:
+            fragments.install(self._fragment_table, self._fragment_shape)
+        except InlineError as error:
+            self.notes.append(f"floods of fragments are neither seen nor guarded against: {error}")
+        self._fragment_shape = fragments.shape()
+
+    def _read_listed(self) -> list[bytes]:
+        return [ipset.fingerprint(each.name) for plan in self._plans for each in plan.listed]
 
     def _chains_are_intact(self) -> bool:
-        # Reading a large ruleset is slow. nf_tables can say that nothing has changed; legacy cannot.
-        generation = nftables.generation()
-        has_legacy = any(iptables.legacy_tables(plan.family) for plan in self._plans)
-        if generation is not None and generation == self._checked_generation and not has_legacy:
+        # Reading the ruleset takes programs, and a large one takes long.
+        fingerprint = [iptables.fingerprint(plan.family) for plan in self._plans]
+        if fingerprint == self._checked:
             return True
         for plan in self._plans:
             found, installed = iptables.read(plan.family), self._installed[plan.family]
@@ -139,7 +155,10 @@ class Firewall:
                 return False
             if plan_for_host(self.rules, plan.family) != plan:
                 return False
-        self._checked_generation = generation
+        fitting = fragments_for_host(self.rules, self._plans)
+        if (fitting, fragments.shape()) != (self._fragment_table, self._fragment_shape):
+            return False
+        self._checked = fingerprint
         return True
 
 
@@ -153,6 +172,10 @@ def plan_for_host(rules: Rules, family: Family) -> Plan:
     return plan
 
 
+def fragments_for_host(rules: Rules, plans: Sequence[Plan]) -> str:
+    return fragment_table(rules, {plan.family.version: reassembly_of(plan) for plan in plans})
+
+
 def sets_of(plan: Plan) -> list[IpSet]:
     return [
         *(address_sets.list_set(kind, plan.family) for kind in address_sets.KINDS),
@@ -163,12 +186,27 @@ def sets_of(plan: Plan) -> list[IpSet]:
 def remove_firewall() -> bool:
     """Take out every chain, set and table that Inline added. False if there was none."""
     found = {family: iptables.read(family) for family in iptables.families()}
+    had_table = fragments.remove()
+    faults = []
     for family, ruleset in found.items():
-        iptables.write(family, ruleset, {})
+        for name, table in ruleset.items():
+            try:
+                iptables.write(family, {name: table}, {})
+            except InlineError as error:
+                # Another tool's rule may lead into our chains. Empty, they are harmless.
+                faults.append(error)
+                _empty_chains(family, name)
         _delete_tables(family, {name for name, table in ruleset.items() if MADE_TABLE in table.chains})
     names = ipset.existing()
     ipset.destroy(names)
-    return bool(names) or any(map(_ours, found.values()))
+    if faults:
+        raise LeftoverError(f"some of Inline's chains could only be emptied: {faults[0]}")
+    return had_table or bool(names) or any(map(_ours, found.values()))
+
+
+def _empty_chains(family: Family, name: str) -> None:
+    found = iptables.read(family, name)
+    iptables.write(family, found, {name: {chain: [] for chain in found[name].ours()}})
 
 
 def _revert(found: dict[Family, Ruleset], sets_before: set[str]) -> None:
@@ -184,7 +222,7 @@ def _delete_tables(family: Family, names: set[str]) -> None:
     if names and iptables.uses_nf_tables():
         for name, table in iptables.read(family).items():
             if name in names and table.is_bare():
-                nftables.delete_if_empty(family.version, name)
+                nftables.delete_if_empty(nftables.FAMILY_OF[family.version], name)
 
 
 def _ours(ruleset: Ruleset) -> dict[str, Chains]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inline.errors import InlineError
-from inline.kernel.firewall import ipset, iptables
+from inline.kernel.firewall import fragments, ipset, iptables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, HOOKS, Family, Plan
 from inline.kernel.firewall.filter_chains import filter_chains, static_filters
 from inline.kernel.firewall.flood_chains import AUTOMATIC, TABLE
-from inline.kernel.firewall.install import plan_for_host, sets_of
+from inline.kernel.firewall.install import fragments_for_host, plan_for_host, sets_of
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import planned
 from inline.rules import Rules
@@ -31,12 +31,14 @@ class Listing:
     installed: bool
     lines: list[Line]
     sets: dict[str, int]  # and how many entries each has
+    fragments: str  # the native nftables table
 
     def to_json(self) -> dict[str, Any]:
         return {
             "installed": self.installed,
             "rules": [line._asdict() for line in self.lines],
             "sets": self.sets,
+            "fragments": self.fragments,
         }
 
     def render(self) -> str:
@@ -47,6 +49,7 @@ class Listing:
                 text.append(heading)
             text.append(self._counted(line.packets, f"-A {line.chain} {printable(line.rule, LONGEST_RULE)}"))
         text += ["\n# ipset", *(self._counted(entries, name) for name, entries in self.sets.items())]
+        text += ["\n# nftables, for fragments", self.fragments.rstrip()] if self.fragments else []
         return "\n".join(text)
 
     def _counted(self, count: int, text: str) -> str:
@@ -55,13 +58,14 @@ class Listing:
 
 def in_kernel() -> Listing | None:
     lines = [line for family in iptables.families() for line in _saved_lines(family)]
-    return Listing(True, lines, ipset.sizes()) if lines else None
+    return Listing(True, lines, ipset.sizes(), fragments.listing()) if lines else None
 
 
 def planned_for(rules: Rules) -> Listing:
     plans = [_plan(rules, family) for family in FAMILIES]
     lines = [line for plan in plans for line in _planned_lines(plan, rules)]
-    return Listing(False, lines, {ipset.name: 0 for plan in plans for ipset in sets_of(plan)})
+    sets = {each.name: 0 for plan in plans for each in sets_of(plan)}
+    return Listing(False, lines, sets, fragments_for_host(rules, plans))
 
 
 def _plan(rules: Rules, family: Family) -> Plan:
