@@ -26,6 +26,7 @@ from inline.attacks.record import (
     Network,
     Vector,
     covering,
+    is_within,
     name_of,
     network_of,
     network_text,
@@ -311,7 +312,7 @@ class Merger:
         neighbours = [
             each
             for each in self._open
-            if _has_kind(each.attack, kind) and _overlap(around, each.attack.network)
+            if _has_kind(each.attack, kind) and is_within(each.attack.target, around)
         ]
         widest = min((each.attack.network or network).prefixlen for each in [new, *neighbours])
         if len(neighbours) >= CARPET or widest < network.prefixlen:
@@ -339,17 +340,13 @@ def _belongs(report: AttackReport, attack: Attack) -> bool:
     network = network_of(report.target)
     if network is None or network == attack.network:
         return network is not None or report.target == attack.target
-    return _overlap(network, attack.network) and any(
+    return is_within(attack.target, network) and any(
         each.protocol == report.protocol for each in attack.vectors
     )
 
 
 def _has_kind(attack: Attack, kind: str) -> bool:
     return any(each.kind == kind for each in attack.vectors)
-
-
-def _overlap(one: Network, other: Network | None) -> bool:
-    return other is not None and one.version == other.version and one.overlaps(other)
 
 
 def _neighbourhood(network: Network) -> Network | None:

@@ -83,6 +83,10 @@ class Attack:
     def network(self) -> Network | None:
         return network_of(self.target)
 
+    def is_aimed_at(self, network: Network) -> bool:
+        publics = (each.public_address for each in self.vectors if each.public_address)
+        return any(is_within(target, network) for target in (self.target, *publics))
+
     def named_vectors(self) -> list[Vector]:
         """The TCP guard knows only that packets are strays. The flood guard may have a better name."""
         is_named = any(each.protocol == "tcp" and each.kind not in TCP_GUARD_KINDS for each in self.vectors)
@@ -149,6 +153,12 @@ def split_target(target: str) -> tuple[Network | None, int | None]:
 
 def network_of(target: str) -> Network | None:
     return split_target(target)[0]
+
+
+def is_within(target: str, network: Network) -> bool:
+    """Whether a target shares an address with the network."""
+    named = network_of(target)
+    return named is not None and named.version == network.version and named.overlaps(network)
 
 
 def network_text(network: Network) -> str:

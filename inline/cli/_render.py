@@ -1,8 +1,10 @@
 """The answers of `status` and `why`, as lines for a person."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from inline.attacks import words
+from inline.filters.lines import filter_lines
 from inline.text import printable
 from inline.units import duration_text, time_text
 
@@ -14,19 +16,26 @@ MAX_LISTED = 10
 def status_lines(status: Json, now: float) -> Iterator[str]:
     yield f"Inline {status['version']}, process {status['pid']}, up {duration_text(status['uptime_seconds'])}"
     blocks = {
+        "FAULTS": [_fault(each, now) for each in status["faults"]],
         "Mode": _mode(status),
         "Rules": _rules(status["rules"], now),
         "Packets": _packets(status),
         "Unjudged": _unjudged(status),
         "Reasons": [f"{reason} {count:,}" for reason, count in status["reasons"].items()],
-        "Attacks": _events(status["attacks"], now) or ["none"],
-        "Defences": _events(status["defences"], now),
+        "Attacks": _first_few(list(map(_attack, status["attacks"]))) or ["none"],
+        "Defences": _first_few([_defence(each, now) for each in status["defences"]]),
+        "Filters": _first_few(filter_lines(status["filters"], now)),
         "Tables": _tables(status["tables"]),
         "Workers": map(_worker, status["workers"]),
         "Firewall": _firewall(status["firewall"]),
         "Decisions": _decisions(status["decisions"]),
+        "Notify": map(_receiver, status["notify"]),
         "Web": _web(status["web"]) if status["web"] else [],
     }
+    yield from headed(blocks)
+
+
+def headed(blocks: Mapping[str, Iterable[str]]) -> Iterator[str]:
     for heading, lines in blocks.items():
         for index, line in enumerate(lines):
             yield f"{'' if index else heading:{HEADING_WIDTH}}{printable(line, 400)}"
@@ -38,11 +47,40 @@ def why_lines(why: Json, now: float) -> Iterator[str]:
     for decision in why["decisions"]:
         yield "  " + printable(_decision(decision), 400)
     it = "Its first address" if "/" in why["address"] else "It"
-    yield f"{it} was limited, latest first:" if why["limited"] else f"{it} has no record of being limited."
-    for episode in why["limited"]:
-        yield from ("  " + printable(line, 400) for line in _episode(episode, now))
+    is_server = why["protected"] or why["attacks"]
+    if why["limited"]:
+        yield f"{it} was limited, latest first:"
+        yield from _indented(line for episode in why["limited"] for line in _episode(episode, now))
+    elif not is_server:
+        since = time_text(why["remembered_since"])
+        yield f"{it} has no record of being limited. The records go back to {since}."
+    if is_server:
+        yield "Attacks on it, latest first:" if why["attacks"] else "No attack on it is on record."
+        yield from _indented(map(_past_attack, why["attacks"]))
+    if why["defences"]:
+        yield "Its clients meet these defences now:"
+        yield from _indented(_first_few([_defence(each, now) for each in why["defences"]]))
+    if why["filters"]:
+        yield "These filters can drop its packets, and keep no record of whose they drop:"
+        yield from _indented(_first_few(filter_lines(why["filters"], now)))
+    if not is_server:
+        yield from _doubts(why, now)
     if why["silent_workers"]:
         yield f"This may be incomplete: {', '.join(why['silent_workers'])} did not answer."
+
+
+def _doubts(why: Json, now: float) -> Iterator[str]:
+    """The ways in which a client can have been limited and have no episode."""
+    if why["evicted_until"]:
+        ago = duration_text(now - why["evicted_until"])
+        yield f"Its own may be missing: records as recent as {ago} ago were evicted to make room."
+    if why["other_attacks"]:
+        yield "If it used a server during one of these attacks, it may have been delayed with no record:"
+        yield from _indented(map(_past_attack, why["other_attacks"]))
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return ("  " + printable(line, 400) for line in lines)
 
 
 def _mode(status: Json) -> Iterator[str]:
@@ -62,6 +100,11 @@ def _rules(rules: Json, now: float) -> Iterator[str]:
 def _packets(status: Json) -> Iterator[str]:
     for verdict, count in status["verdicts"].items():
         yield f"{verdict:6} {status['rates'][verdict]:>9,.0f}/s {count:>15,} in all"
+    if status["dropped_by_kernel"]:
+        yield f"the kernel made {status['dropped_by_kernel']:,} of those drops, with no worker's help"
+    if status["would_drop"]:
+        rate, count = status["rates"]["would_drop"], status["would_drop"]
+        yield f"would drop {rate:,.0f}/s, {count:,} in all, which report-only accepted"
 
 
 def _unjudged(status: Json) -> Iterator[str]:
@@ -69,13 +112,40 @@ def _unjudged(status: Json) -> Iterator[str]:
     yield f"{status['unjudged']['passed']:,} passed, {status['unjudged']['dropped']:,} dropped{rate}"
 
 
-def _events(events: list[Json], now: float) -> list[str]:
-    lines = [
-        f"{each['kind']} on {each['target'] or 'the gateway'} for {duration_text(now - each['since'])}"
-        + (f": {each['detail']}" if each["detail"] else "")
-        for each in events[:MAX_LISTED]
-    ]
-    return lines + [f"and {len(events) - MAX_LISTED} more; see --json"] * (len(events) > MAX_LISTED)
+def _fault(fault: Json, now: float) -> str:
+    return f"{fault['kind']}, {duration_text(now - fault['since'])} ago: {fault['detail']}"
+
+
+def _attack(attack: Json) -> str:
+    detail = f"; {attack['detail']}" if attack["detail"] else ""
+    return f"{attack['kind']} on {words.victim(attack)} for {words.figures(attack)}{detail}"
+
+
+def _past_attack(attack: Json) -> str:
+    state = "under way" if attack["ended"] is None else "over"
+    return f"{time_text(attack['started'])}, {state}: {_attack(attack | {'detail': ''})} [{attack['id']}]"
+
+
+def _defence(event: Json, now: float) -> str:
+    detail = f": {event['detail']}" if event["detail"] else ""
+    length = duration_text(now - event["since"])
+    return f"{event['kind']} on {event['target'] or 'the gateway'} for {length}{detail}"
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    return lines[:MAX_LISTED] + [f"and {len(lines) - MAX_LISTED} more; see --json"] * (
+        len(lines) > MAX_LISTED
+    )
+
+
+def _receiver(receiver: Json) -> str:
+    others = ("waiting", "retried", "failed", "overflowed", "held_back")
+    counts = [f"{receiver[name]:,} {name.replace('_', ' ')}" for name in others if receiver[name]]
+    error = f"; FAILING: {receiver['last_error']}" if receiver["last_error"] else ""
+    return (
+        ", ".join([f"{receiver['number']} by {receiver['method']}: {receiver['sent']:,} sent", *counts])
+        + error
+    )
 
 
 def _tables(tables: Json) -> Iterator[str]:

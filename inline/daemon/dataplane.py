@@ -6,7 +6,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from inline.attacks.record import Attack
+from inline.daemon.attacks import AttackService
 from inline.daemon.events import EventLog
+from inline.daemon.faults import Faults
+from inline.daemon.investigation import Investigator
 from inline.daemon.pool import WorkerPool
 from inline.daemon.saved_state import Boot
 from inline.daemon.set_updates import SetUpdates
@@ -32,12 +36,15 @@ class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
         self.set_updates = SetUpdates()
         self.filters = FilterService(rules)
-        self.events = EventLog(rules)
+        self.attacks = AttackService(rules, self._investigate)
+        self.faults = Faults(self.attacks.fault)
+        self.events = EventLog(self.faults)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
         self.repairs = 0
         self.is_intact = True
         self._rules = rules
         self._allowed = allowed
+        self._investigator = Investigator()
         self._firewall: Firewall | None = None
         self._counting = asyncio.Lock()
         self._counted_at = 0.0
@@ -64,7 +71,6 @@ class Dataplane:
             self.pool.set_tracking(firewall.dns_is_tracked)
             await self.pool.apply(rules)
             await self._count_unjudged()
-        self.events.apply(rules)
         for note in firewall.notes:
             if note not in noted:
                 log.info("%s", note)
@@ -135,4 +141,9 @@ class Dataplane:
         self.set_updates.receive(slot, beat.set_updates)
         self.filters.receive(beat.filter_updates)
         for event in beat.events:
-            self.events.hear(slot, event)
+            self.events.receive(slot, event)
+        self.attacks.receive(slot.name, beat.attacks)
+
+    async def _investigate(self, worker: str, attack: Attack) -> None:
+        if slot := next((each for each in self.pool.slots if each.name == worker), None):
+            await self._investigator.investigate(attack, slot, self._rules)

@@ -1,108 +1,76 @@
-"""What becomes of the workers' events: a line in the log, and a capture when an attack starts."""
+"""What becomes of the workers' events: a line in the log, and the list of defences that are on.
 
-import asyncio
-import base64
-import contextlib
+Their `attack_started` and `attack_ended` are one guard's view. The log takes attacks from the merged record.
+"""
+
 import logging
 import time
 
-from inline.child import ChildGoneError
-from inline.daemon.evidence import Evidence
-from inline.daemon.worker_messages import GetPackets
+from inline.daemon.faults import Faults
 from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Event
-from inline.errors import InlineError
-from inline.rules import Rules
 from inline.text import printable
-from inline.units import SECOND
 
-SAMPLE_SECONDS = 5
-DELIVERY_SECONDS = 30
-MAX_CAPTURES_AT_ONCE = 4
-OPENED_BY = {"attack_ended": "attack_started", "defence_off": "defence_on"}
-CLOSED_BY = {"attack_started": "attack_ended", "defence_on": "defence_off"}
-MAX_OPEN = 4096
+MAX_DEFENCES = 4096
+FAULT_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
-class OpenEvents:
-    """Attacks and defences across workers: each starts with the first to see it, and ends with the last."""
+class Defences:
+    """Each is on from when the first worker switches it on until the last switches it off."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str, str], tuple[Event, set[str]]] = {}
+        self._on: dict[tuple[str, str], tuple[Event, set[str]]] = {}
 
     def receive(self, worker: str, event: Event) -> bool:
-        """Whether the event is new for the gateway as a whole."""
-        key = OPENED_BY.get(event.what, event.what), event.kind, event.target
-        _, workers = self._open.get(key, (event, set()))
-        if event.what in CLOSED_BY:
+        """Whether the event changes anything for the gateway as a whole."""
+        key = event.kind, event.target
+        _, workers = self._on.get(key, (event, set()))
+        if event.what == "defence_on":
             is_first = not workers
-            if is_first and len(self._open) < MAX_OPEN:
-                self._open[key] = event, workers
+            if is_first and len(self._on) < MAX_DEFENCES:
+                self._on[key] = event, workers
             workers.add(worker)
             return is_first
-        if event.what in OPENED_BY:
-            workers.discard(worker)
-            if not workers:
-                self._open.pop(key, None)
+        workers.discard(worker)
+        if not workers:
+            self._on.pop(key, None)
         return not workers
 
     def forget(self, worker: str, now: int) -> list[Event]:
         """End what only this worker knew of. Its successor finds again whatever still goes on."""
         endings = [
-            event._replace(at=now, what=CLOSED_BY[event.what], detail=f"worker {worker} ended")  # type: ignore[arg-type]
-            for event, workers in self._open.values()
+            event._replace(at=now, what="defence_off", detail=f"worker {worker} ended")
+            for event, workers in self._on.values()
             if worker in workers
         ]
         return [event for event in endings if self.receive(worker, event)]
 
-    def attacks(self) -> list[Event]:
-        return [event for event, _ in self._open.values() if event.what == "attack_started"]
-
-    def defences(self) -> list[Event]:
-        return [event for event, _ in self._open.values() if event.what == "defence_on"]
+    def on(self) -> list[Event]:
+        return [event for event, _ in self._on.values()]
 
 
 class EventLog:
-    def __init__(self, rules: Rules) -> None:
-        self.open = OpenEvents()
-        self._rules = rules
-        self._captures: set[asyncio.Task[None]] = set()
+    def __init__(self, faults: Faults) -> None:
+        self.defences = Defences()
+        self._faults = faults
 
-    def apply(self, rules: Rules) -> None:
-        self._rules = rules
-
-    def hear(self, slot: WorkerSlot, event: Event) -> None:
-        if not self.open.receive(slot.name, event):
-            return
-        _log(event)
-        has_room = len(self._captures) < MAX_CAPTURES_AT_ONCE
-        if event.what == "attack_started" and self._rules.evidence.packets and has_room:
-            capture = asyncio.create_task(self._capture(slot, event))
-            self._captures.add(capture)
-            capture.add_done_callback(self._captures.discard)
+    def receive(self, slot: WorkerSlot, event: Event) -> None:
+        match event.what:
+            case "fault":
+                self._faults.report(event.kind, event.detail, event.target, FAULT_SECONDS)
+            case "notice":
+                _log(event)
+            case "defence_on" | "defence_off" if self.defences.receive(slot.name, event):
+                _log(event)
 
     def forget(self, slot: WorkerSlot) -> None:
-        for event in self.open.forget(slot.name, time.monotonic_ns()):
+        for event in self.defences.forget(slot.name, time.monotonic_ns()):
             _log(event)
-
-    async def _capture(self, slot: WorkerSlot, event: Event) -> None:
-        if slot.process is None:
-            return
-        count, deadline = self._rules.evidence.packets, time.monotonic_ns() + SAMPLE_SECONDS * SECOND
-        try:
-            with contextlib.suppress(ChildGoneError):
-                rows = await slot.process.ask(GetPackets(count, deadline), DELIVERY_SECONDS)
-                sample = [(at, base64.b64decode(datagram), size) for at, datagram, size in rows]
-                if path := await asyncio.to_thread(Evidence(self._rules).save, event, sample):
-                    log.info("saved a sample of the %s on %s in %s", event.kind, event.target, path)
-        except InlineError as error:
-            log.error("%s", error)
 
 
 def _log(event: Event) -> None:
-    level = logging.WARNING if event.what in ("attack_started", "defence_on") else logging.INFO
     subject = " ".join(filter(None, (event.kind, event.target)))
     line = ": ".join(filter(None, (event.what.replace("_", " "), subject, event.detail)))
-    log.log(level, "%s", printable(line, 500))
+    log.log(logging.WARNING if event.what == "defence_on" else logging.INFO, "%s", printable(line, 500))

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from inline.capture.decap import RAW
 from inline.capture.writer import pcap_header, pcap_record
-from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.files import write_atomically
 from inline.rules import Rules
@@ -35,13 +34,13 @@ class Evidence:
         self._packets = rules.evidence.packets
         self._quota = rules.evidence.quota_mib * MEBIBYTE
 
-    def save(self, event: Event, sample: Sample) -> Path | None:
+    def save(self, subject: str, sample: Sample) -> Path | None:
         """Write the sample as a capture, unless it is empty. Blocks on the disk; safe in any thread."""
         sample = sample[: self._packets]
         if not sample:
             return None
         capture = _capture(sample, self._quota // 4)
-        path = self.folder / _file_name(event, sample[0][0])
+        path = self.folder / _file_name(subject, sample[0][0])
         try:
             with _one_writer:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -67,9 +66,9 @@ class Evidence:
                     path.unlink()
 
 
-def _file_name(event: Event, wall_ns: int) -> str:
+def _file_name(subject: str, wall_ns: int) -> str:
     # A target can be a zone's name, which an attacker chose.
-    about = re.sub(r"[^\w.]+", "-", f"{event.kind}-{event.target}", flags=re.ASCII)[:100].strip("-.")
+    about = re.sub(r"[^\w.]+", "-", subject, flags=re.ASCII)[:100].strip("-.")
     return f"{datetime.fromtimestamp(wall_ns / 1e9, UTC):%Y%m%dT%H%M%S.%fZ}-{about or 'attack'}.pcap"
 
 

@@ -7,7 +7,7 @@ A reload holds `Reloader.changing` throughout, and goes from what is likeliest t
 3. Workers are started for new queues, so that a queue is bound before any rule points at it.
 4. The new chains replace the old. Their counters start again, so they are read before and after.
 5. Workers left without a queue stop, and the others take the new rules and keep their tables.
-6. The decisions take the new static lists.
+6. The decisions take the new static lists, and the receivers of notifications are replaced.
 
 If a step fails, steps 2 to 6 run again with the old rules. So they do when a trial (`--confirm`) runs out.
 `Supervisor._apply` holds the order of the layers, and `Dataplane.apply` that of steps 3 to 5.
@@ -31,6 +31,7 @@ from inline.rules.values import IPNetwork
 from inline.text import read_text
 
 VERSION_DIGITS = 12
+MAX_LOGGED_WARNINGS = 20
 
 RELOADS = counter("inline_reloads_total", "Reloads that were applied, failed, or were undone.", "result")
 RELOAD_GOOD = gauge("inline_last_reload_successful", "0 from a failed or undone reload until a good one.")
@@ -127,7 +128,7 @@ class Reloader:
             log.info("reloaded %s: rules %s", self.loaded.file, self.loaded.version)
             if confirm:
                 self.start_trial(confirm, before)
-            return {**self.status(), "previous_version": before.version, "warnings": self._warn()}
+            return {**self.status(), "previous_version": before.version, "warnings": self.log_warnings()}
 
     async def confirm(self) -> dict[str, Any]:
         async with self.changing:
@@ -201,10 +202,15 @@ class Reloader:
         self._results[result] += 1
         self._error = error
 
-    def _warn(self) -> list[str]:
+    def log_warnings(self) -> list[str]:
+        """Returns them all, but logs only the first few, so that they crowd out no other line."""
         warnings = self.loaded.warnings()
         if self.loaded.file != self._file:
             warnings.append(f"Inline was started with {self._file}, which a restart would read again")
-        for warning in warnings:
+        for warning in warnings[:MAX_LOGGED_WARNINGS]:
             log.warning("%s", warning)
+        if len(warnings) > MAX_LOGGED_WARNINGS:
+            log.warning(
+                "and %d more warnings, which `inline check` lists", len(warnings) - MAX_LOGGED_WARNINGS
+            )
         return warnings

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from inline import __version__
+from inline.attacks.record import is_within
 from inline.daemon.dataplane import Dataplane
+from inline.daemon.kernel_verdicts import KernelVerdicts
 from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
 from inline.daemon.stats import Rates, totals
 from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets
-from inline.daemon.worker_slot import UNJUDGED
+from inline.daemon.worker_slot import UNJUDGED, WorkerSlot
 from inline.decisions.service import DecisionService
-from inline.engine.engine import VERDICT_COUNTS
+from inline.engine.engine import FAULT, VERDICT_COUNTS
 from inline.engine.events import Episode, Event
 from inline.engine.guards import GUARDS
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.errors import BadInputError
+from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
 from inline.rules.values import parse_network
 from inline.text import printable
@@ -34,13 +37,13 @@ COUNTING_SECONDS = 3
 HEAVIEST_WITHIN_NS = 10 * SECOND
 MAX_HEAVIEST = 10
 MAX_EPISODES = 50
+MAX_ATTACKS = 5
 SAMPLE_PACKETS = 400
 SAMPLE_NS = SECOND // 3
 
 BUILD_INFO = gauge("inline_build_info", "Always 1; the label is Inline's version.", "version")
 START_TIME = gauge("inline_start_time_seconds", "When the daemon started.")
 REPORT_ONLY = gauge("inline_report_only", "1 if this table of the rules counts without dropping.", "section")
-ATTACKS = gauge("inline_attacks", "Attacks under way.")
 MEMORY = gauge("inline_resident_memory_bytes", "Memory of each of Inline's processes.", "process")
 
 
@@ -60,6 +63,7 @@ class Status:
         self._log = log
         self._started = time.time()
         self._rates = Rates()
+        self._kernel_verdicts = KernelVerdicts()
 
     def mode(self) -> str:
         modes = set(self._modes().values())
@@ -68,7 +72,7 @@ class Status:
     async def poll_metrics(self) -> None:
         """Often, because what a worker has counted since the last time dies with it."""
         await self._dataplane.pool.poll(with_metrics=True)
-        self._mark(self._dataplane.metrics())
+        self._samples()
 
     async def scrape(self) -> list[MetricSample]:
         return [
@@ -78,7 +82,7 @@ class Status:
             *self._web.metrics(),
             *(REPORT_ONLY.sample(mode == "report_only", name) for name, mode in self._modes().items()),
             *self._memory(),
-            ATTACKS.sample(len(self._dataplane.events.open.attacks())),
+            *self._dataplane.faults.metrics(),
             LINES_LEFT_OUT.sample(self._log.left_out),
             BUILD_INFO.sample(1, __version__),
             START_TIME.sample(self._started),
@@ -86,9 +90,10 @@ class Status:
 
     async def status(self) -> dict[str, Any]:
         samples = await self._fresh_metrics()
-        heaviest, _ = await self._episodes(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
+        answers = await self._ask_all(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
+        heaviest = [_episode_json(Episode(*row)) for rows in answers.values() for row in rows]
         reasons = totals(samples, VERDICT_COUNTS.name, "reason")
-        events = self._dataplane.events.open
+        dataplane = self._dataplane
         return {
             "version": __version__,
             "pid": os.getpid(),
@@ -101,8 +106,13 @@ class Status:
             "verdicts": _verdicts(samples),
             "reasons": {reason: count for reason, count in reasons.items() if reason and count},
             "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
-            "attacks": [_event_json(event) for event in events.attacks()],
-            "defences": [_event_json(event) for event in events.defences()],
+            "would_drop": _would_drop(samples),
+            "dropped_by_kernel": self._kernel_verdicts.dropped(),
+            "faults": dataplane.faults.status(),
+            "attacks": [each.to_json() | {"since": each.started} for each in dataplane.attacks.under_way()],
+            "defences": [_event_json(event) for event in dataplane.events.defences.on()],
+            "filters": dataplane.filters.to_json(),
+            "notify": [each.status() for each in dataplane.attacks.receivers.all],
             "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
             "tables": _tables(samples),
             "workers": [slot.status() for slot in self._dataplane.pool.slots],
@@ -116,7 +126,14 @@ class Status:
             network = parse_network(address)
         except ValueError:
             raise BadInputError(f"{printable(str(address))} is not an IP address") from None
-        episodes, silent = await self._episodes(GetEpisodes(network.network_address))
+        answers = await self._ask_all(GetEpisodes(network.network_address))
+        episodes = [_episode_json(Episode(*row)) for rows, _, _ in answers.values() for row in rows]
+        evicted_until = max((until for _, _, until in answers.values()), default=-1)
+        starts = [_wall_time(started) for _, started, _ in answers.values()]
+        dataplane, slots = self._dataplane, self._dataplane.pool.slots
+        recent = sorted(dataplane.attacks.recent(), key=lambda each: -each.last_seen)
+        aimed_here = [each for each in recent if each.is_aimed_at(network)]
+        elsewhere = [each for each in recent if not each.is_aimed_at(network)]
         decisions = [decision.to_json() for decision in self._decisions.about(str(network))]
         servers = self._reloader.loaded.rules.gateway.servers
         return {
@@ -124,7 +141,17 @@ class Status:
             "protected": any(network.network_address in each for each in servers),
             "decisions": self._decisions.static_about(str(network)) + decisions,
             "limited": sorted(episodes, key=lambda episode: -episode["last"])[:MAX_EPISODES],
-            "silent_workers": silent,
+            "silent_workers": [slot.name for slot in slots if slot not in answers],
+            "remembered_since": max(starts, default=self._started),
+            "evicted_until": _wall_time(evicted_until) if evicted_until >= 0 else None,
+            "attacks": [each.to_json() for each in aimed_here[:MAX_ATTACKS]],
+            "other_attacks": [each.to_json() for each in elsewhere[:MAX_ATTACKS]],
+            "defences": [
+                _event_json(each)
+                for each in dataplane.events.defences.on()
+                if is_within(each.target, network)
+            ],
+            "filters": dataplane.filters.to_json(network.network_address),
         }
 
     async def sample(self) -> dict[str, Any]:
@@ -132,24 +159,30 @@ class Status:
         answers = await self._dataplane.pool.ask_all(
             GetPackets(SAMPLE_PACKETS, time.monotonic_ns() + SAMPLE_NS), 2 * ANSWER_SECONDS
         )
-        return {"packets": sorted(row for rows in answers.values() for row in rows)}
+        # The flood guard's sample holds packets that the queues hold too, and is drawn at another rate.
+        queued = [rows for slot, rows in answers.items() if slot.kind != SAMPLING_GUARD]
+        return {
+            "packets": sorted(row for rows in queued for row in rows),
+            "nat64_prefixes": self._reloader.loaded.rules.gateway.nat64_prefixes,
+        }
 
     async def _fresh_metrics(self) -> list[MetricSample]:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(self._dataplane.count()), COUNTING_SECONDS)
-        samples = self._dataplane.metrics()
-        self._mark(samples)
+        return self._samples()
+
+    def _samples(self) -> list[MetricSample]:
+        samples = self._kernel_verdicts.added_to(
+            self._dataplane.metrics() + self._dataplane.attacks.metrics()
+        )
+        unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
+        self._rates.mark(
+            time.monotonic(), {**_verdicts(samples), "unjudged": unjudged, "would_drop": _would_drop(samples)}
+        )
         return samples
 
-    def _mark(self, samples: list[MetricSample]) -> None:
-        unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
-        self._rates.mark(time.monotonic(), {**_verdicts(samples), "unjudged": unjudged})
-
-    async def _episodes(self, question: GetHeaviest | GetEpisodes) -> tuple[list[dict[str, Any]], list[str]]:
-        """What the workers remember, and the names of those that did not say."""
-        answers = await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS)
-        silent = [slot.name for slot in self._dataplane.pool.slots if slot not in answers]
-        return [_episode_json(Episode(*row)) for rows in answers.values() for row in rows], silent
+    async def _ask_all(self, question: GetHeaviest | GetEpisodes) -> dict[WorkerSlot, Any]:
+        return await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS)
 
     def _modes(self) -> dict[str, str]:
         rules = self._reloader.loaded.rules
@@ -172,6 +205,14 @@ class Status:
 
 def _verdicts(samples: list[MetricSample]) -> dict[str, int]:
     return dict.fromkeys(VERDICTS, 0) | totals(samples, VERDICT_COUNTS.name, "verdict")
+
+
+def _would_drop(samples: list[MetricSample]) -> int:
+    """The packets that passed only because of report-only."""
+    counts = (each for each in samples if each.metric == VERDICT_COUNTS.name)
+    return sum(
+        int(n) for _, (verdict, reason), n in counts if verdict == "accept" and reason not in ("", FAULT.name)
+    )
 
 
 def _tables(samples: list[MetricSample]) -> dict[str, dict[str, int]]:

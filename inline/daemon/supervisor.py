@@ -12,6 +12,7 @@ from typing import Any
 from inline import __version__
 from inline.daemon.control_server import ControlServer, NamespaceClaim
 from inline.daemon.dataplane import Dataplane
+from inline.daemon.health import Health, RunningMark
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
 from inline.daemon.reload import LoadedRules, Overrides, Reloader
@@ -48,12 +49,14 @@ class Supervisor:
         self._web = WebService(loaded.rules, self._decisions)
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
         self._state_dir = loaded.rules.gateway.state_dir.absolute()
+        self._running_mark = RunningMark(self._state_dir)
         self._control = ControlServer(
             self._state_dir,
             {
                 "status": self._status.status,
                 "why": self._status.why,
                 "sample": self._status.sample,
+                "attacks": self._dataplane.attacks.unsaved,
                 "reload": self._reloader.reload,
                 "confirm": self._reloader.confirm,
                 "decisions_changed": self._refresh_decisions,
@@ -76,6 +79,7 @@ class Supervisor:
                 self._reloader.start_trial(confirm, None)
             tasks = self._start_tasks()
             self._say_ready()
+            self._running_mark.set(self._dataplane.faults)
             await self._stopping.wait()
             self._notifier.stopping()
             # Held to the end, so that no reload or repair puts back what is being removed.
@@ -83,6 +87,7 @@ class Supervisor:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            self._report_stop()
         log.info("stopped; the chains are removed")
         if self._parting_error:
             raise self._parting_error
@@ -95,6 +100,8 @@ class Supervisor:
             await started.enter_async_context(self._control)
             if rules.metrics:
                 await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
+            await self._dataplane.attacks.start()
+            started.push_async_callback(_without_fail, self._dataplane.attacks.stop)
             started.push_async_callback(self._dataplane.stop)
             await self._dataplane.start()
             for service in (self._decisions, self._web):
@@ -112,6 +119,7 @@ class Supervisor:
             log.error("the web layer keeps the rules that it has: %s", error)
         await self._dataplane.apply(rules)
         await self._decisions.apply(rules)
+        await self._dataplane.attacks.apply(rules)
 
     def _start_tasks(self) -> list[asyncio.Task[None]]:
         return [
@@ -122,6 +130,7 @@ class Supervisor:
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),
             repeat(self._show_life, 0.5),
             repeat(self._status.poll_metrics, 1),
+            repeat(Health(self._dataplane, self._web).check, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 1),
@@ -165,13 +174,19 @@ class Supervisor:
             await self._dataplane.reload_filters()
         return await self._list_filters()
 
+    def _report_stop(self) -> None:
+        self._running_mark.remove()
+        cause = "`inline confirm` did not follow in time" if self._parting_error else "it was told to"
+        self._dataplane.faults.report(
+            "stopped", f"Inline is stopping, because {cause}, and will protect nothing"
+        )
+
     def _whereabouts(self) -> dict[str, str]:
         return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}
 
     def _say_ready(self) -> None:
         loaded = self._reloader.loaded
-        for warning in loaded.warnings():
-            log.warning("%s", warning)
+        self._reloader.log_warnings()
         workers = ", ".join(slot.name for slot in self._dataplane.pool.slots) or "none"
         log.info(
             "Inline %s is ready: %s, rules %s from %s, workers: %s",

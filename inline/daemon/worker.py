@@ -64,6 +64,7 @@ class Worker:
         self._overload = Overload()
         self._is_overloaded = False
         self._active_at = time.monotonic_ns()
+        self._started_at = time.monotonic_ns()
         self._stopping = False
 
     def run(self) -> None:
@@ -141,6 +142,7 @@ class Worker:
             journal.take_filter_updates(),
             self._engine.take_peer_updates(),
             journal.take_saved(),
+            journal.take_attack_reports(time.monotonic_ns()),
         )
 
     def _apply(self, ticket: int, command: Command) -> None:
@@ -163,7 +165,9 @@ class Worker:
             case GetHeaviest(since):
                 answer = engine.journal.history.heaviest(since)
             case GetEpisodes(address):
-                answer = engine.journal.history.about(engine.context.nat64.client(address_of(address)))
+                history = engine.journal.history
+                episodes = history.about(engine.context.nat64.client(address_of(address)))
+                answer = episodes, self._started_at, history.evicted_until
             case GetPackets(wanted, deadline):
                 self._active_at = now
                 self._sampler.request(ticket, wanted, deadline, now)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
+from inline.engine.attack_counter import AttackReport
 from inline.engine.events import Action, DropCount, Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
 from inline.engine.floods.filter import Filter, Match
 from inline.rules import Rules
@@ -53,6 +54,8 @@ class GetHeaviest(NamedTuple):
 
 
 class GetEpisodes(NamedTuple):
+    """Answered with the episodes, the worker's start, and the latest time of an evicted episode."""
+
     address: ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
@@ -75,10 +78,11 @@ class Beat(NamedTuple):
     filter_updates: list[FilterUpdate]
     peer_updates: list[PeerUpdate]
     saved: list[Saved]
+    attacks: list[AttackReport]
 
     @classmethod
     def parse(cls, body: bytes) -> "Beat":
-        received, events, set_updates, filter_updates, peer_updates, saved = json.loads(body)
+        received, events, set_updates, filter_updates, peer_updates, saved, attacks = json.loads(body)
         return cls(
             received,
             [Event(*event) for event in events],
@@ -89,6 +93,7 @@ class Beat(NamedTuple):
                 Saved(topic, tuple(key), int(ttl), tuple(values), text)
                 for topic, key, ttl, values, text in saved
             ],
+            [AttackReport(*report) for report in attacks],
         )
 
 

@@ -70,6 +70,7 @@ class WorkerSlot:
             filter=(),
             http=None,
             kafka=None,
+            notify=(),
         )
 
     def taken(self, since_last_worker: int) -> int:

@@ -56,7 +56,7 @@ class PacketLog:
 
     def __init__(self) -> None:
         self.received: i64 = 0
-        self._socket = _bind()
+        self._socket = bind(GROUP, SAMPLED_BYTES)
         self._packet = Packet()
         self._untranslated: dict[tuple[Address, int], Address] = {}  # by the source and its port
         self._public: dict[Address, Address] = {}  # by the inner address
@@ -126,24 +126,24 @@ class PacketLog:
                 self._copies.append((now + engine.context.epoch, datagram, packet.size))
 
 
-def _bind() -> socket.socket:
+def bind(group: int, copied_bytes: int) -> socket.socket:
     settings = (
         attribute(COMMAND, bytes([BIND])),
-        attribute(MODE, struct.pack("!IBx", SAMPLED_BYTES, COPY_PACKET)),
+        attribute(MODE, struct.pack("!IBx", copied_bytes, COPY_PACKET)),
         attribute(BATCH_SIZE, struct.pack("!I", BATCH_BYTES)),
         attribute(BATCH_TIMEOUT, struct.pack("!I", BATCH_CENTISECONDS)),
     )
     link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
     with suppress(PermissionError):  # in a user namespace, where the usual buffer must do
         link.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES)
-    link.send(message(CONFIG, REQUEST_WITH_ANSWER, struct.pack("!I", GROUP) + b"".join(settings)))
+    link.send(message(CONFIG, REQUEST_WITH_ANSWER, struct.pack("!I", group) + b"".join(settings)))
     _, answer = next(parts(link.recv(2 * BATCH_BYTES), MESSAGE))
     if code := -struct.unpack_from("=i", answer)[0]:
         link.close()
         raise InlineError(
-            f"NFLOG group {GROUP} is in use by another program, or this one lacks CAP_NET_ADMIN"
+            f"NFLOG group {group} is in use by another program, or this one lacks CAP_NET_ADMIN"
             if code in (errno.EPERM, errno.EBUSY)
-            else f"the kernel refused NFLOG group {GROUP}; is the nfnetlink_log module available?"
+            else f"the kernel refused NFLOG group {group}; is the nfnetlink_log module available?"
         )
     link.setblocking(False)
     return link

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -12,6 +13,8 @@ from inline.rules.section import Section
 from inline.text import printable
 
 MAX_FAULTS = 20
+# The keys whose values an error never shows.
+SECRET = re.compile(r"secret|password|^notify(\[\d+])?($|\.(command|webhook|url))")
 SHAPES = {
     "tuple_type": "must be a list in square brackets",
     "model_type": "must be a table",
@@ -38,7 +41,7 @@ def _line(fault: ErrorDetails, root: type[Section]) -> str:
         problem = f"must be a list; for a list of tables, write [[{where}]]"
     if isinstance(value, dict | Section):
         return f"{where or 'the top level'}: {problem}"
-    if "secret" in where or "password" in where:
+    if SECRET.search(where):
         return f"{where}: {problem}"
     return f"{where} = {printable(json.dumps(value, default=str, ensure_ascii=False), 80)}: {problem}"
 

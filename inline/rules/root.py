@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_validator
 
+from inline.rules.attacks import MAX_RECEIVERS, AttackRules, NotifyRules
 from inline.rules.decisions import DecisionRules
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
@@ -30,12 +31,15 @@ class Rules(Section):
     http: HttpRules | None = key(None, "The web gate and the log tailer; off when absent.")
     kafka: KafkaRules | None = key(None, "Decisions shared across a fleet; off when absent.", restart=True)
     evidence: EvidenceRules = key(EvidenceRules(), "Captures saved when an attack starts.")
+    attacks: AttackRules = key(AttackRules(), "The history that `inline attacks` lists.")
+    notify: tuple[NotifyRules, ...] = key((), "Somebody to tell of attacks and faults.")
 
-    @field_validator("filter", mode="before")
+    @field_validator("filter", "notify", mode="before")
     @classmethod
-    def _filters_are_few(cls, tables: Any) -> Any:
-        if isinstance(tables, list) and len(tables) > MAX_FILTERS:
-            raise ValueError(f"has {len(tables):,} tables, and the most is {MAX_FILTERS}")
+    def _tables_are_few(cls, tables: Any, field: ValidationInfo) -> Any:
+        most = MAX_FILTERS if field.field_name == "filter" else MAX_RECEIVERS
+        if isinstance(tables, list) and len(tables) > most:
+            raise ValueError(f"has {len(tables):,} tables, and the most is {most}")
         return tables
 
     def only_reports(self, section: Section | None) -> bool:

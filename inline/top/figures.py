@@ -2,11 +2,13 @@
 
 import base64
 from collections import Counter, deque
+from ipaddress import IPv6Network
 from typing import Any
 
 from inline.wire.address import Address, is_ipv4, prefix_text
 from inline.wire.fast import FastReader
 from inline.wire.names import name_text
+from inline.wire.nat64 import Nat64
 from inline.wire.packet import ACK, NXDOMAIN, SYN, TCP, UDP, Packet
 
 Json = dict[str, Any]
@@ -34,17 +36,36 @@ class Figures:
             rates, self.reason_rates = status["rates"], {}
         for fate in FATES:
             self.history[fate].append(rates[fate])
-        self._samples.append(_tally(sample["packets"]))
+        self._samples.append(_tally(sample["packets"], Nat64(map(IPv6Network, sample["nat64_prefixes"]))))
         self.status, self._read_at = status, now
 
     def shares(self, ranking: str) -> list[tuple[str, float]]:
         """Each protocol is sampled apart, so a share is of that protocol's queued packets."""
-        counts = sum((sample[ranking] for sample in self._samples), Counter[str]())
+        counts = self._counts(ranking)
         total = counts.total()
-        return [(name, count / total) for name, count in counts.most_common(LISTED)]
+        least = max(3, total / 100) if self.crowd(ranking) else 0
+        return [(name, count / total) for name, count in counts.most_common(LISTED) if count >= least]
+
+    def crowd(self, ranking: str) -> int:
+        """Their number, if it is so large that only those who stand out mean anything."""
+        return count if (count := len(self._counts(ranking))) > LISTED else 0
+
+    def _counts(self, ranking: str) -> Counter[str]:
+        return sum((sample[ranking] for sample in self._samples), Counter[str]())
 
     def to_json(self) -> Json:
-        kept = ("mode", "verdicts", "reasons", "unjudged", "attacks", "defences", "heaviest")
+        kept = (
+            "mode",
+            "verdicts",
+            "reasons",
+            "unjudged",
+            "attacks",
+            "defences",
+            "heaviest",
+            "would_drop",
+            "faults",
+            "filters",
+        )
         return {
             "rates": {fate: round(self.history[fate][-1], 1) for fate in FATES},
             "reason_rates": {reason: round(rate, 1) for reason, rate in self.reason_rates.items()},
@@ -61,18 +82,19 @@ def _rates(before: dict[str, int], after: dict[str, int], seconds: float) -> dic
     return {name: max(0, count - before.get(name, 0)) / seconds for name, count in after.items()}
 
 
-def _tally(packets: list[list[Any]]) -> dict[str, Counter[str]]:
+def _tally(packets: list[list[Any]], nat64: Nat64) -> dict[str, Counter[str]]:
     counts: dict[str, Counter[str]] = {ranking: Counter() for ranking in RANKINGS}
     reader, packet = FastReader(), Packet()
     for _, encoded, _ in packets:
         data = base64.b64decode(encoded)
         reader.read(packet, data, 0, len(data))
         if packet.protocol == TCP and packet.flags & (SYN | ACK) == SYN:
-            counts["tcp_clients"][_prefix(packet.source)] += 1
+            counts["tcp_clients"][_prefix(nat64.client(packet.source))] += 1
         elif packet.protocol == UDP:
             reader.read_dns(packet)
             message = packet.dns
-            counts["dns_clients"][_prefix(packet.destination if message.is_response else packet.source)] += 1
+            client = packet.destination if message.is_response else packet.source
+            counts["dns_clients"][_prefix(nat64.client(client))] += 1
             if message.is_response and message.category == NXDOMAIN and message.owner:
                 counts["names"][f"*.{name_text(message.owner).lstrip('.')} NXDOMAIN"] += 1
             elif message.name:

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from inline.attacks import words
 from inline.text import printable
 from inline.top.figures import FATES, Figures, Json, totals
 from inline.units import duration_text
@@ -48,6 +49,7 @@ def _heading(status: Json) -> Text:
 
 def _alarms(status: Json) -> Iterator[Text]:
     alarms = [f"{worker['name']} is down" for worker in status["workers"] if not worker["pid"]]
+    alarms += [printable(fault["detail"]) for fault in status["faults"]]
     if not status["firewall"]["intact"]:
         alarms.append("the firewall's chains are damaged")
     if status["rules"]["last_reload_error"]:
@@ -69,6 +71,11 @@ def _verdicts(figures: Figures, width: int, bars: str) -> Iterator[Text]:
         yield Text.assemble(
             (f"{fate:10}", STYLES[fate]), f"{recent[fate][-1]:>10,.0f}{count:>16,}  ", (graph, STYLES[fate])
         )
+    if count := figures.status["would_drop"]:
+        yield Text(
+            f"{'would drop':10}{figures.status['rates']['would_drop']:>10,.0f}{count:>16,}  report-only",
+            "red",
+        )
 
 
 def _reasons(figures: Figures) -> Iterator[Text]:
@@ -83,17 +90,26 @@ def _reasons(figures: Figures) -> Iterator[Text]:
 def _events(status: Json, now: float) -> Iterator[Text]:
     if not status["attacks"]:
         yield Text("No attack.", "dim")
-    for label, style, events in (
-        ("ATTACK", "red", status["attacks"]),
-        ("DEFENCE", "cyan", status["defences"]),
+    attacks = [(f"{each['kind']} on {words.victim(each)}", words.figures(each)) for each in status["attacks"]]
+    defences = [
+        (f"{each['kind']} on {each['target']} for {duration_text(now - each['since'])}", each["detail"])
+        for each in status["defences"]
+    ]
+    filters = [
+        (each["match"], f"{each['origin']}, {each['packets']:,} packets") for each in status["filters"]
+    ]
+    for label, style, rows in (
+        ("ATTACK", "red", attacks),
+        ("DEFENCE", "cyan", defences),
+        ("FILTER", "cyan", filters),
     ):
-        shown = events if len(events) <= MAX_EVENTS else events[: MAX_EVENTS - 1]
-        for each in shown:
-            what = f"{each['kind']} on {each['target']} for {duration_text(now - each['since'])}"
-            detail = (f"  {printable(each['detail'])}", "dim")
-            yield Text.assemble((f"{label:8}", f"bold {style}"), printable(what), detail)
-        if len(shown) < len(events):
-            yield Text(f"{'':8}and {len(events) - len(shown)} more", "dim")
+        shown = rows if len(rows) <= MAX_EVENTS else rows[: MAX_EVENTS - 1]
+        for what, detail in shown:
+            yield Text.assemble(
+                (f"{label:8}", f"bold {style}"), printable(what), (f"  {printable(detail)}", "dim")
+            )
+        if len(shown) < len(rows):
+            yield Text(f"{'':8}and {len(rows) - len(shown)} more", "dim")
 
 
 def _limited(episodes: list[Json], unicode: bool) -> Table:
@@ -114,14 +130,21 @@ def _limited(episodes: list[Json], unicode: bool) -> Table:
 
 
 def _talkers(figures: Figures, count: int, unicode: bool) -> RenderableType:
-    rankings = {title: shares[:count] for name, title in TITLES.items() if (shares := figures.shares(name))}
+    rankings = {title: cells[:count] for name, title in TITLES.items() if (cells := _ranking(figures, name))}
     if not rankings:
         return Text("No packet was queued lately.", "dim")
     rows: list[list[str]] = [[] for _ in range(max(map(len, rankings.values())))]
-    for shares in rankings.values():
+    for cells in rankings.values():
         for index, row in enumerate(rows):
-            row.append(_share(*shares[index]) if index < len(shares) else "")
+            row.append(cells[index] if index < len(cells) else "")
     return _table([(title, 1) for title in rankings], rows, unicode)
+
+
+def _ranking(figures: Figures, name: str) -> list[str]:
+    shares = figures.shares(name)
+    if crowd := figures.crowd(name):
+        shares.append((f"spread over {crowd - len(shares):,}", 1 - sum(share for _, share in shares)))
+    return [_share(*each) for each in shares]
 
 
 def _share(name: str, share: float) -> str:

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from inline.daemon.evidence import Evidence
-from inline.engine.events import Event
 from inline.errors import InlineError
 from inline.rules import parse_rules
 from inline.units import MEBIBYTE
@@ -14,7 +13,7 @@ from tests.replay.files import read_frames
 from tests.script import sec
 
 NOON = sec(1_767_268_800)
-ATTACK = Event(0, "attack_started", "syn_flood", "[2001:db8::1]:80", "")
+ATTACK = "syn_flood-[2001:db8::1]:80"
 
 
 def evidence(folder, keys=""):
@@ -49,7 +48,7 @@ def test_the_quota_holds_when_attacks_start_together(tmp_path):
 
 
 def test_a_target_cannot_choose_the_path(tmp_path):
-    path = evidence(tmp_path).save(ATTACK._replace(target="../../\n" + "x" * 300), large_sample(0))
+    path = evidence(tmp_path).save("../../\n" + "x" * 300, large_sample(0))
     assert path.parent == tmp_path / "evidence" and path.name.isprintable()
 
 

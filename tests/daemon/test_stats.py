@@ -2,9 +2,12 @@
 
 from random import Random
 
-from inline.daemon.events import OpenEvents
-from inline.daemon.stats import Odometer, Rates, Shortfall, Turns, WorkerMetrics
+from inline.daemon.events import Defences
+from inline.daemon.kernel_verdicts import KernelVerdicts
+from inline.daemon.stats import Odometer, Rates, Shortfall, Turns, WorkerMetrics, totals
+from inline.engine.engine import VERDICT_COUNTS
 from inline.engine.events import Event
+from inline.kernel.firewall.install import BLOCKED_PACKETS
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
 
 
@@ -74,26 +77,35 @@ def test_rates_forget_a_flood_within_seconds_however_often_they_are_marked():
     assert rates.per_second() == {"drop": 0}
 
 
-STARTED = Event(1, "attack_started", "syn_flood", "198.51.100.53:80", "")
-ENDED = STARTED._replace(what="attack_ended")
+ON = Event(1, "defence_on", "syn_retry", "198.51.100.53:80", "")
+OFF = ON._replace(what="defence_off")
 
 
-def test_attack_starts_with_the_first_worker_and_ends_with_the_last():
-    events = OpenEvents()
-    assert [events.receive(worker, STARTED) for worker in ("tcp-0", "tcp-1")] == [True, False]
-    assert not events.receive("tcp-0", ENDED)
-    assert events.attacks() == [STARTED]
-    assert events.receive("tcp-1", ENDED)
-    assert events.attacks() == []
+def test_defence_starts_with_the_first_worker_and_ends_with_the_last():
+    defences = Defences()
+    assert [defences.receive(worker, ON) for worker in ("tcp-0", "tcp-1")] == [True, False]
+    assert not defences.receive("tcp-0", OFF)
+    assert defences.on() == [ON]
+    assert defences.receive("tcp-1", OFF)
+    assert defences.on() == []
 
 
 def test_what_only_a_dead_worker_knew_ends_with_it():
-    events = OpenEvents()
-    events.receive("tcp-0", STARTED)
-    events.receive("tcp-1", STARTED)
-    events.receive("tcp-0", Event(2, "defence_on", "syn_retry", "", ""))
-    assert [(event.what, event.kind) for event in events.forget("tcp-0", 9)] == [("defence_off", "syn_retry")]
-    assert (events.attacks(), events.defences()) == ([STARTED], [])
+    defences = Defences()
+    defences.receive("tcp-0", ON)
+    defences.receive("tcp-1", ON)
+    defences.receive("tcp-0", Event(2, "defence_on", "drop_entry", "", ""))
+    assert [(each.what, each.kind) for each in defences.forget("tcp-0", 9)] == [("defence_off", "drop_entry")]
+    assert defences.on() == [ON]
+
+
+def test_kernel_drops_are_verdicts_that_outlast_a_reload():
+    kernel = KernelVerdicts()
+    for counted in (40, 100, 7):
+        samples = kernel.added_to(
+            [BLOCKED_PACKETS.sample(counted, "drop"), VERDICT_COUNTS.sample(0, "drop", "blocked")]
+        )
+    assert totals(samples, VERDICT_COUNTS.name, "reason") == {"blocked": 107}
 
 
 def test_longest_turn_is_remembered_for_half_a_minute_at_least():

@@ -1,4 +1,4 @@
-"""The view, from made-up answers. netns/test_top.py runs it against a daemon."""
+"""The view, from made-up answers. netns/drills/test_top.py runs it against a daemon."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ from inline.top.screen import frame
 from tests.packets import nxdomain, response, segment
 
 ATTACK = {"kind": "dns_flood", "target": "[red]x[/red]", "detail": "\x1b[2J", "since": 940}
+RECORD = ATTACK | {"address": None, "public_address": None, "packets": 0, "ended": None}
 EPISODE = {"network": "192.0.2.0/24", "subject": "a." * 100, "reason": "dns_response_rate"}
 EPISODE |= {"packets": 12345, "peak_rate": 900, "limit": 20}
 
@@ -22,7 +23,10 @@ def status(count=0, **changes):
         "uptime_seconds": 90,
         "mode": "enforcing",
         "rules": {"last_reload_error": None, "confirm_within_seconds": None},
-        "rates": {"accept": 0, "slip": 0, "drop": 0, "unjudged": 0},
+        "rates": {"accept": 0, "slip": 0, "drop": 0, "unjudged": 0, "would_drop": 0},
+        "would_drop": 0,
+        "faults": [],
+        "filters": [],
         "verdicts": {"accept": 4 * count, "slip": count, "drop": count},
         "reasons": {"dns_response_rate": 2 * count},
         "unjudged": {"passed": count, "dropped": count},
@@ -35,7 +39,10 @@ def status(count=0, **changes):
 
 
 def sample(*packets):
-    return {"packets": [[0, base64.b64encode(packet).decode(), len(packet)] for packet in packets]}
+    return {
+        "packets": [[0, base64.b64encode(packet).decode(), len(packet)] for packet in packets],
+        "nat64_prefixes": ["64:ff9b::/96"],
+    }
 
 
 def drawn(figures, width=100, height=24, unicode=True):
@@ -63,6 +70,13 @@ def test_rates_are_differences_and_talkers_are_shares():
     } <= set(rows(figures))
 
 
+def test_forged_sources_are_no_top_talkers_and_a_translated_client_is_itself():
+    figures = Figures()
+    forged = [segment("S", f"198.18.{n}.1") for n in range(90)]
+    figures.update(status(), sample(*forged, *[segment("S", "64:ff9b::203.0.113.5")] * 10), 10)
+    assert rows(figures)[-2:] == ["10% 203.0.113.0/24", "90% spread over 90"]
+
+
 def test_a_restarted_daemon_is_not_compared_with_the_last_one():
     figures = Figures()
     figures.update(status(1), sample(), 10)
@@ -73,16 +87,19 @@ def test_a_restarted_daemon_is_not_compared_with_the_last_one():
 def test_outside_text_stays_text_and_faults_stand_out():
     figures = Figures()
     down = [{"name": "dns-0", "pid": None, "waiting": 0}]
-    figures.update(status(attacks=[ATTACK], workers=down), sample(response(r"\027[2J[red]x.test")), 10)
-    assert {r"ATTACK dns_flood on [red]x[/red] for 1m \x1b[2J", "dns-0 is down"} <= set(rows(figures))
+    figures.update(
+        status(attacks=[RECORD], defences=[ATTACK], workers=down), sample(response(r"\027[2J[red]x.test")), 10
+    )
+    assert {r"DEFENCE dns_flood on [red]x[/red] for 1m \x1b[2J", "dns-0 is down"} <= set(rows(figures))
+    assert "ATTACK dns_flood on [red]x[/red] not measured yet" in rows(figures)
     assert "\x1b" not in "".join(drawn(figures))
 
 
 @pytest.mark.parametrize(("width", "height", "unicode"), [(80, 24, True), (40, 24, False), (200, 60, True)])
 def test_a_crowded_frame_fits_the_terminal(width, height, unicode):
     figures = Figures()
-    crowded = status(9, attacks=[ATTACK] * 200, defences=[ATTACK] * 200, heaviest=[EPISODE] * 10)
-    figures.update(crowded, sample(*(response(client=f"198.18.{n}.1") for n in range(60))), 10)
+    crowded = status(9, attacks=[RECORD] * 200, defences=[ATTACK] * 200, heaviest=[EPISODE] * 10)
+    figures.update(crowded, sample(*(response(client=f"198.18.{n}.1") for n in range(50))), 10)
     lines = drawn(figures, width, height, unicode)
     assert len(lines) == height and max(map(len, lines)) <= width
     assert unicode or "".join(lines).isascii()

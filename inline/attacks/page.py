@@ -1,0 +1,61 @@
+"""One attack as a page for a customer or an upstream. It names no client, inner address or path."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from inline.attacks import words
+from inline.attacks.record import Json
+from inline.engine import engine  # noqa: F401  (declares every reason)
+from inline.engine.outcome import REASONS
+from inline.html import render
+from inline.html.charts import Buckets, Chart, Span, stacked_chart
+from inline.units import SECOND
+
+MAX_BUCKETS = 720
+
+
+class Capture(NamedTuple):
+    size: int | None  # None if it is no longer kept
+    digest: str
+
+
+def attack_page(attack: Json) -> str:
+    chart, step = _chart(attack)
+    return render(
+        "attack.html",
+        attack=attack,
+        victim=attack["public_address"] if words.is_translated(attack) else attack["target"],
+        timeline=chart,
+        step=step,
+        meanings={name: reason.meaning for name, reason in REASONS.items()},
+        captures=[_capture(Path(path)) for path in attack["evidence"]],
+        words=words,
+    )
+
+
+def _chart(attack: Json) -> tuple[Chart, int]:
+    """The chart, and the seconds that each of its steps averages over."""
+    rows, step = attack["timeline"]["rows"], attack["timeline"]["step"]
+    start, end = int(attack["started"]), int(attack["last_seen"])
+    step *= (end - start) // step // MAX_BUCKETS + 1
+    margin = 1 + (end - start) // step // 30
+    buckets = Buckets(start // step - margin, step * SECOND, end // step - start // step + 1 + 2 * margin)
+    layers = {name: [0.0] * buckets.used for name in ("accepted", "reported", "dropped")}
+    for second, packets, _, dropped, reported in rows:
+        if 0 <= (index := second // step - buckets.first) < buckets.used:
+            for name, count in zip(layers, (packets - dropped - reported, reported, dropped), strict=True):
+                layers[name][index] += max(0, count) / step
+    spans = [
+        Span("attack", each["name"], "", round(each["started"] * SECOND), round(each["last_seen"] * SECOND))
+        for each in attack["vectors"]
+    ]
+    return stacked_chart(buckets, layers, spans), step
+
+
+def _capture(path: Path) -> Capture:
+    try:
+        with path.open("rb") as file:
+            return Capture(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+    except OSError:
+        return Capture(None, "")

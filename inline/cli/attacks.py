@@ -1,0 +1,145 @@
+"""`inline attacks`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inline.attacks import words
+from inline.attacks.record import Attack, Json
+from inline.attacks.store import AttackStore, from_stored_form
+from inline.cli._common import JsonOption, RulesOption, print_json, warn
+from inline.cli._render import headed
+from inline.columns import columns
+from inline.daemon.control_client import NotRunningError, ask
+from inline.daemon.locate import find_state_dir
+from inline.errors import BadInputError, InlineError
+from inline.html.figures import compact, percent, size
+from inline.rules.values import parse_duration
+from inline.text import counted, printable
+from inline.units import time_text
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def list_(
+    context: typer.Context,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Only those seen since: 12h, or 2026-01-31T22:00Z.")
+    ] = None,
+    rules: RulesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List attacks, the oldest first. It works with the daemon down."""
+    if context.invoked_subcommand:
+        context.obj = rules, as_json
+        return
+    earliest = _moment(since) if since is not None else float("-inf")
+    attacks = [each.to_json() for each in _attacks(rules) if each.ended is None or each.ended >= earliest]
+    if as_json:
+        print_json(attacks)
+    elif attacks:
+        headings = ("Id", "Started", "Lasted", "Target", "Vector", "Peak/s", "Bits/s", "Stopped")
+        print(*columns(headings, [_row(each) for each in attacks]), sep="\n")
+    else:
+        print("No attack is on record" + (f" since {time_text(max(earliest, 0))}." if since else "."))
+
+
+@app.command()
+def show(
+    context: typer.Context,
+    attack_id: Annotated[str, typer.Argument(metavar="ID", help="From the list; its beginning will do.")],
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page to send on; - is standard output.")
+    ] = None,
+    rules: RulesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Tell one attack's story."""
+    found = _attacks(rules or context.obj[0], attack_id.strip().lower())
+    if len(found) != 1:
+        problem = f"{len(found)} attacks have an id that begins so" if found else "no attack has this id"
+        raise BadInputError(f"{printable(attack_id)}: {problem}; `inline attacks` lists them")
+    attack = found[0].to_json(with_timeline=True)
+    if html:
+        _write_page(attack, html)
+    if as_json or context.obj[1]:
+        print_json(attack)
+    elif html is None:
+        print(*_story(attack), sep="\n")
+
+
+def _attacks(rules: Path | None, prefix: str = "") -> list[Attack]:
+    state_dir, unsaved = find_state_dir(rules), None
+    with suppress(NotRunningError):
+        unsaved = ask(state_dir, "attacks")["attacks"]
+    attacks = {each.id: each for each in AttackStore(state_dir).read(warn, prefix=prefix)}
+    for each in attacks.values():
+        if each.ended is None and unsaved is None:  # the daemon died under it
+            each.end(cut_short=True)
+    attacks |= {each.id: each for each in map(from_stored_form, unsaved or ()) if each.id.startswith(prefix)}
+    return sorted((each for each in attacks.values() if not each.merged_into), key=lambda each: each.started)
+
+
+def _moment(text: str) -> float:
+    with suppress(ValueError, OverflowError):
+        return time.time() - parse_duration(text)
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text.strip()).timestamp()
+    raise BadInputError(
+        f"--since {printable(text)}: must be a duration such as 12h, or a time such as 2026-01-31T22:00Z"
+    )
+
+
+def _row(attack: Json) -> tuple[str, ...]:
+    stopped = percent(attack["dropped"] or attack["would_drop"], attack["packets"])
+    by = "report-only" if attack["would_drop"] and not attack["dropped"] else ", ".join(attack["stopped_by"])
+    return (
+        attack["id"],
+        time_text(attack["started"]),
+        words.length(attack) + (" so far" if attack["ended"] is None else ""),
+        words.victim(attack),
+        attack["vector"],
+        f"{attack['peak_packets_per_second']:,}",
+        compact(attack["peak_bits_per_second"]),
+        f"{stopped} ({by})" if by else stopped,
+    )
+
+
+def _story(attack: Json) -> Iterator[str]:
+    yield printable(f"Attack {attack['id']}: {attack['vector']} on {words.victim(attack)}", 400)
+    unit = words.unit(attack)
+    blocks = {
+        "Started": [f"{time_text(attack['started'])}; {words.detection(attack)}"],
+        "Ended": [words.ending(attack)],
+        "Lasted": [words.length(attack)],
+        "Peak": [words.peak(attack)],
+        "In all": [f"{counted(attack['packets'], unit)}, {size(attack['bytes'])}; {words.stopped(attack)}"],
+        "Stopped by": [f"{reason} {count:,}" for reason, count in attack["stopped_by"].items()],
+        "Vectors": [
+            f"{each['name']} on {words.vector_target(each)}, {counted(each['packets'], unit)}"
+            + f": {each['detail']}" * bool(each["detail"])
+            for each in attack["vectors"]
+        ],
+        "Filters": [words.filter_text(each) + " (in force)" * each["in_force"] for each in attack["filters"]],
+        "Evidence": [path + " (since deleted)" * (not Path(path).exists()) for path in attack["evidence"]],
+    }
+    yield from headed(blocks)
+
+
+def _write_page(attack: Json, path: Path) -> None:
+    from inline.attacks.page import attack_page
+
+    page = attack_page(attack)
+    if str(path) == "-":
+        typer.echo(page.encode())
+        return
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InlineError(f"{path}: cannot be written: {error.strerror}") from None

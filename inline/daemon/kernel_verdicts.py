@@ -1,0 +1,39 @@
+"""Counts what the kernel drops for Inline as verdicts, under the reasons that replay would give."""
+
+from collections import Counter
+
+from inline.daemon.stats import merged
+from inline.engine.engine import VERDICT_COUNTS
+from inline.metrics import MetricSample
+
+# A counter of the kernel's drops, by its name and labels, and the verdict and reason that it stands for.
+VERDICTS = {
+    ("inline_blocked_packets_total", "drop"): ("drop", "blocked"),
+    ("inline_blocked_packets_total", "report"): ("accept", "blocked"),
+    ("inline_filtered_packets_total", "automatic", "drop"): ("drop", "flood_filter"),
+    ("inline_would_filter_packets_total",): ("accept", "flood_filter"),
+    ("inline_filtered_packets_total", "manual", "drop"): ("drop", "filter"),
+    ("inline_filtered_packets_total", "manual", "report"): ("accept", "filter"),
+    ("inline_filtered_packets_total", "static", "drop"): ("drop", "filter"),
+    ("inline_filtered_packets_total", "static", "report"): ("accept", "filter"),
+    ("inline_dns_offloaded_packets_total",): ("drop", "dns_offloaded"),
+}
+
+
+class KernelVerdicts:
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, ...], int] = {}
+        self._totals: Counter[tuple[str, str]] = Counter()
+
+    def added_to(self, samples: list[MetricSample]) -> list[MetricSample]:
+        for metric, labels, value in samples:
+            if verdict := VERDICTS.get(key := (metric, *labels)):
+                before, self._last[key] = self._last.get(key, 0), int(value)
+                # A rule's counter starts again when the chains are replaced.
+                self._totals[verdict] += int(value) - (before if value >= before else 0)
+        return merged(
+            [*samples, *(VERDICT_COUNTS.sample(n, *verdict) for verdict, n in self._totals.items())]
+        )
+
+    def dropped(self) -> int:
+        return sum(count for (verdict, _), count in self._totals.items() if verdict == "drop")

@@ -1,0 +1,108 @@
+"""The morning after: what was recorded of a flood, and who was told."""
+
+import os
+import signal
+
+import pytest
+
+from inline.lab import plan
+from inline.lab.host import wait_for
+from inline.lab.link import Flood, send
+from inline.lab.traffic.generate import flood_packets
+from netns import forged
+from netns.faults import paused, status, worker_pids
+from netns.receiver import Receiver
+from tests.replay.files import read_frames
+
+FLOODS = "evidence.packets = 100\n[floods]\npackets_per_second = 300\n"
+
+
+def reflection(target):
+    return list(flood_packets("ntp-reflection", 2000, target=target))
+
+
+def test_flood_is_notified_and_outlives_a_crash_as_one_attack(lab, run_inline):
+    lab.gateway.run(f"iptables -t nat -A PREROUTING -d {plan.GATEWAY_WAN.v4} -j DNAT --to {plan.SERVER.v4}")
+    lab.gateway.iptables("-P FORWARD DROP")
+    receiver = Receiver(lab)
+    inline = run_inline(FLOODS + receiver.rules)
+    with Flood(lab.client, reflection(plan.GATEWAY_WAN), rate=2000, seconds=120):
+        told = receiver.wait_for("attack_started")["attack"]
+        wait_for(lambda: "saved a sample" in inline.process.log, "evidence")
+        now = wait_for(lambda: (found := status(inline))["verdicts"]["drop"] > 500 and found, "drops")
+        wait_for(lambda: b".pcap" in next(inline.state_dir.glob("attacks/*.json")).read_bytes(), "the record")
+        assert "Attacks on it" in inline.cli("why", plan.GATEWAY_WAN.v4).stdout
+        inline.process.kill()
+        inline.process.wait()
+    assert (told["vector"], told["target"]) == ("NTP reflection", plan.SERVER.v4)
+    assert now["reasons"]["flood_filter"] == now["dropped_by_kernel"] == now["verdicts"]["drop"]
+
+    [down] = inline.json("attacks", "--since", "1h")
+    assert (down["id"], down["cut_short"], down["public_address"]) == (told["id"], True, plan.GATEWAY_WAN.v4)
+    assert down["started"] < down["ended"] and 0 < down["dropped"] <= down["packets"]
+    assert [123] in [each.get("source_ports") for each in down["filters"]]
+    assert len(list(read_frames([inline.state_dir / down["evidence"][0]]))) > 0
+
+    inline.start()
+    wait_for(lambda: receiver.faults() == ["crashed"], "the crash to be told")
+    assert inline.stop() == 0
+    assert receiver.faults() == ["crashed", "stopped"]
+    assert [len(receiver.events(name)) for name in ("attack_started", "attack_ended")] == [1, 1]
+    assert [(each["id"], each["ended"]) for each in inline.json("attacks")] == [(told["id"], down["ended"])]
+
+
+def test_overload_a_dead_worker_and_flushed_chains_are_faults(lab, run_inline):
+    receiver = Receiver(lab)
+    inline = run_inline("gateway.queue_length = 100\ndns.requests_per_second = 5000\n" + receiver.rules)
+    with lab.server.listen("::", 53, udp=True), paused(inline.process.pid, worker_pids(inline)["dns-0"]):
+        send(lab.client, forged.queries(1000, "www.example.test"))
+    wait_for(lambda: "overloaded" in receiver.faults(), "the overload to be told")
+    os.kill(worker_pids(inline)["dns-0"], signal.SIGKILL)
+    lab.gateway.iptables("-t security -F")
+    wait_for(lambda: {"worker_down", "chains_changed"} < set(receiver.faults()), "the other faults")
+    assert "fault: overloaded: worker dns-0 cannot keep up" in inline.process.log
+    assert inline.metric("inline_faults_total") == 3
+    assert "FAULTS" in inline.cli("status").stdout
+
+
+@pytest.mark.long
+def test_syn_flood_that_two_guards_see_behind_dnat_is_one_attack(lab, run_inline):
+    public, receiver = lab.dnat(80), Receiver(lab)
+    inline = run_inline(FLOODS + "[tcp]\nmax_half_open = 64\n" + receiver.rules)
+    with lab.server.listen("::", 80):
+        sent = send(lab.client, forged.segments(12_000, public.v4), rate=2000)
+        attack = receiver.wait_for("attack_ended", 90)["attack"]
+    assert (attack["kind"], attack["target"]) == ("syn_flood", f"{plan.SERVER.v4}:80")
+    assert attack["public_address"] == public.v4
+    assert attack["packets"] == pytest.approx(sent, rel=0.2)
+    assert [each["id"] for each in inline.json("attacks")] == [attack["id"]]
+    assert len(receiver.events("attack_started")) == inline.process.log.count("attack started") == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["syn-carpet", "udp-carpet"])
+def test_carpet_is_one_notification(lab, run_inline, kind):
+    receiver = Receiver(lab)
+    rules = "[floods]\nnetwork_packets_per_second = 2000\n[tcp]\nmax_half_open = 64\n"
+    inline = run_inline(rules + receiver.rules)
+    with lab.server.listen("::", 80), lab.server.listen("::", 443):
+        send(lab.client, list(flood_packets(kind, 40_000, target=plan.SERVERS)), rate=5000)
+    assert [event["attack"]["address"] for event in receiver.events("attack_started")] == [plan.SERVERS.v4]
+    assert len(inline.json("attacks")) == 1
+
+
+@pytest.mark.long
+def test_report_only_shows_what_would_be_dropped(lab, run_inline):
+    inline = run_inline(FLOODS, "--report-only")
+    with Flood(lab.client, reflection(plan.SERVER), rate=2000, seconds=120):
+        now = wait_for(lambda: (found := status(inline))["would_drop"] > 2000 and found, "the estimate")
+        assert "would drop" in inline.cli("status").stdout
+    assert now["verdicts"]["drop"] == now["attacks"][0]["dropped"] == 0 < now["attacks"][0]["would_drop"]
+
+
+@pytest.mark.long
+def test_public_address_is_known_without_the_flood_guard(lab, run_inline, version):
+    public, receiver = lab.dnat(80).of(version), Receiver(lab)
+    run_inline("[tcp]\nmax_half_open = 64\n" + receiver.rules)
+    with lab.server.listen("::", 80), Flood(lab.client, forged.segments(5000, public), rate=1000, seconds=60):
+        assert receiver.wait_for("attack_started")["attack"]["public_address"] == public
