@@ -47,11 +47,12 @@ def start_bind(host, *, port=53, signed=False, limit=None, options="", zone_opti
     )
 
 
-def start_nsd(host, *, signed=False, limit=None):
+def start_nsd(host, *, signed=False, limit=None, cookie_secret=None):
     folder = _folder(host, "nsd")
     zones = write_zones(folder, signed)
     rate = limit.responses_per_second if limit else 0
     addresses = plan.SERVER if host.name == "server" else (plan.GATEWAY_LAN.v4, "127.0.0.1")
+    cookies = f'answer-cookie: yes cookie-secret: "{cookie_secret}"' if cookie_secret else ""
     (folder / "nsd.conf").write_text(
         f"""
         server:
@@ -65,6 +66,7 @@ def start_nsd(host, *, signed=False, limit=None):
             xfrdir: {folder}
             ipv4-edns-size: 4096
             ipv6-edns-size: 4096
+            {cookies}
             rrl-ratelimit: {rate}
             rrl-whitelist-ratelimit: {rate}
             rrl-slip: {limit.slip if limit else 2}
@@ -76,7 +78,7 @@ def start_nsd(host, *, signed=False, limit=None):
     return _serving(host, host.start("nsd", "-d", "-c", folder / "nsd.conf"), zones, 53)
 
 
-def start_knot(host, *, signed=False, limit=None, cookie_secret=None):
+def start_knot(host, *, signed=False, limit=None, cookie_secret=None, signs_online=False):
     folder = _folder(host, "knot")
     zones = write_zones(folder, signed)
     modules = {}
@@ -96,6 +98,7 @@ def start_knot(host, *, signed=False, limit=None, cookie_secret=None):
     for module, settings in modules.items():
         lines += [f"{module}:", "  - id: lab", *(f"    {key}: {value}" for key, value in settings.items())]
     lines += ["template:", "  - id: default", *(f"    global-module: {module}/lab" for module in modules)]
+    lines += ["    module: mod-onlinesign"] * signs_online
     lines += ["zone:", *(f"  - domain: {origin}\n    file: {path}" for origin, path in zones.items())]
     (folder / "knot.conf").write_text("\n".join([*lines, ""]))
     return _serving(host, host.start("knotd", "-c", folder / "knot.conf"), zones, 53)

@@ -15,7 +15,7 @@ import pytest
 from inline.lab import plan
 from inline.lab.host import wait_for
 from netns.lookups import BYSTANDER, NEIGHBOUR, ask, exchange, run_into_debt
-from netns.servers import dig, start_bind, start_knot
+from netns.servers import dig, start_bind, start_knot, start_nsd
 
 ALWAYS_SLIP = "[dns]\nresponses_per_second = 1\nwindow = 3600\nslip = 1\n"
 SECRET = "00112233445566778899aabbccddeeff"
@@ -59,12 +59,12 @@ def test_a_client_that_first_asks_during_a_flood_earns_a_cookie_from_its_slip(la
     assert dig_www(lab, NEIGHBOUR.v4, cookie)[:2] == (False, 1)
 
 
-@pytest.mark.parametrize("software", ["BIND", "Knot"])
+@pytest.mark.parametrize("software", ["BIND", "Knot", pytest.param("NSD", marks=pytest.mark.long)])
 def test_the_servers_secret_proves_a_cookie_that_inline_never_saw(lab, run_inline, software):
     if software == "BIND":
         start_bind(lab.server, options=f'cookie-secret "{SECRET}";')
     else:
-        start_knot(lab.server, cookie_secret=SECRET)
+        (start_knot if software == "Knot" else start_nsd)(lab.server, cookie_secret=SECRET)
     cookies = {client: dig_www(lab, client, CLIENT_COOKIE)[2] for client in NEIGHBOUR}
     inline = run_inline(f'{ALWAYS_SLIP}cookie_secrets = ["{SECRET}"]')
     for version in (4, 6):
@@ -137,11 +137,18 @@ def test_a_response_signed_with_tsig_is_never_rewritten(lab, run_inline):
     assert limited is None or (limited.had_tsig and limited.answer)
 
 
-def test_a_reply_that_the_server_truncated_passes_as_it_is(lab, run_inline):
+def test_a_reply_that_the_server_truncated_passes_as_it_is_only_if_it_is_empty(lab, run_inline):
     start_bind(lab.server, options="rrset-order { order none; };")
-    query = dns.message.make_query("large.example.test", "TXT").to_wire()
-    truncated = exchange(lab.client, query, NEIGHBOUR.v4)
-    assert dns.message.from_wire(truncated).flags & dns.flags.TC
+    # With EDNS, BIND sends an empty reply. Without, it leaves in as many records as fit.
+    query = dns.message.make_query("large.example.test", "TXT", use_edns=0, payload=512).to_wire()
+    plain = dns.message.make_query("large.example.test", "TXT").to_wire()
+    truncated, filled = (exchange(lab.client, each, NEIGHBOUR.v4) for each in (query, plain))
+    replies = [dns.message.from_wire(each) for each in (truncated, filled)]
+    assert [(each.flags & dns.flags.TC, len(each.answer)) for each in replies] == [
+        (dns.flags.TC, 0),
+        (dns.flags.TC, 1),
+    ]
     inline = run_inline("dns = { responses_per_second = 1, window = 3600, slip = 0 }")
     run_into_debt(lab, inline, "large.example.test", "TXT", 4)
     assert [exchange(lab.client, query, NEIGHBOUR.v4) for _ in range(5)] == [truncated] * 5
+    assert exchange(lab.client, plain, NEIGHBOUR.v4, timeout=0.3) is None

@@ -12,7 +12,7 @@ from inline.lab.stamp import udp
 from inline.lab.traffic import messages
 from netns import forged
 from netns.lookups import BYSTANDER, NEIGHBOUR, ask
-from netns.servers import dig, start_bind, start_unbound
+from netns.servers import dig, start_bind, start_knot, start_unbound
 
 
 @pytest.mark.parametrize("behind_dnat", [False, True], ids=["routed", "dnat"])
@@ -34,7 +34,7 @@ def test_random_names_from_everywhere_stop_at_the_gateway(lab, run_inline, behin
             wait_for(lambda: stopped() > enough, "more of the flood")
             arrived = tap.take()
             assert not [packet for packet in arrived if b"example" in packet]
-            assert bool(arrived) == behind_dnat  # the husks, which only NAT needs
+            assert bool(arrived) == behind_dnat  # the emptied queries, which only NAT needs
 
         for version in (4, 6):
             stranger, server = NEIGHBOUR.of(version), public.of(version)
@@ -54,6 +54,18 @@ def test_random_names_from_everywhere_stop_at_the_gateway(lab, run_inline, behin
                 )
 
             wait_for(is_trusted, "the handshake to vouch for the client")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dnssec", [False, True])
+def test_a_surge_starts_at_a_server_that_signs_on_the_fly(lab, run_inline, dnssec):
+    start_knot(lab.server, signs_online=True)
+    inline = run_inline("dns.nxdomain_surge_per_second = 10")
+    assert (
+        ask(lab.client, "typo.example.test", "A", BYSTANDER.v4, want_dnssec=True).rcode() == dns.rcode.NOERROR
+    )
+    send(lab.client, forged.queries(200, "????????.example.test", dnssec=dnssec), rate=100)
+    wait_for(lambda: inline.metric("inline_verdicts_total", reason="dns_nxdomain_surge") >= 170, "the surge")
 
 
 def test_a_protected_resolver_gets_its_answers_and_none_that_it_did_not_ask_for(lab, run_inline):

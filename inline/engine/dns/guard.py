@@ -11,7 +11,6 @@ from inline.engine.dns.policy import Allowance, Policy, Settings
 from inline.engine.dns.rate_limiter import Client, RateLimiter
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.dns.responses import (
-    SIGNAL,
     account_category,
     amplifies,
     charge_beyond_bind,
@@ -144,7 +143,7 @@ class DnsGuard(Guard):
         return samples + self._surge.metrics() + self._questions.metrics()
 
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
-        message, limiter = packet.dns, self._limiter
+        message = packet.dns
         if self._is_exempt(packet.destination, packet.version):
             return ACCEPTED
         self._responses[message.category] += 1
@@ -158,14 +157,10 @@ class DnsGuard(Guard):
             self._vouched += 1
             outcome = self._spared("its query had a valid server cookie")
         else:
-            outcome = charge_category(limiter, client, packet, category)
-            total = self._charge_total(packet.source, client, packet, policy.all, 1)
-            if total is not ACCEPTED:
-                outcome = total
-            elif outcome is ACCEPTED:
-                outcome = charge_beyond_bind(limiter, client, packet, category, self._settings.wildcards)
-                if outcome is ACCEPTED and amplifies(packet):
-                    outcome = self._charge_wide_prefix(client, packet, category)
+            outcome = self._charge_response(client, packet, category)
+            if outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
+                client = self._client(client.address, policy.wide, now)
+                outcome = self._charge_response(client, packet, category)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
             self._flood_detector.count(packet.source, client, packet.size, outcome)
@@ -215,18 +210,22 @@ class DnsGuard(Guard):
             self._offload.consider(server, client, allowance, packets)
         return outcome
 
-    def _charge_wide_prefix(self, client: Client, packet: Packet, category: i64) -> Outcome:
-        """Only what can slip is charged, and not to a proven client: nobody real loses an answer by it."""
-        policy = client.policy.wide
-        if policy is None or category == ERROR or category == SIGNAL or not can_slip(packet):
-            return ACCEPTED
-        if self._resolvers.is_proven(client.address, client.now):
-            return ACCEPTED
-        wide = self._client(client.address, policy, client.now)
-        outcome = charge_category(self._limiter, wide, packet, category)
-        if outcome is ACCEPTED:
-            outcome = charge_beyond_bind(self._limiter, wide, packet, category, self._settings.wildcards)
-        return outcome
+    def _charge_response(self, client: Client, packet: Packet, category: i64) -> Outcome:
+        outcome = charge_category(self._limiter, client, packet, category)
+        total = self._charge_total(packet.source, client, packet, client.policy.all, 1)
+        if total is not ACCEPTED:
+            return total
+        if outcome is not ACCEPTED:
+            return outcome
+        return charge_beyond_bind(self._limiter, client, packet, category, self._settings.wildcards)
+
+    def _counts_widely(self, client: Client, packet: Packet) -> bool:
+        """Only what can slip, and not for a proven client, so that nobody real loses an answer by it."""
+        return (
+            amplifies(packet)
+            and can_slip(packet)
+            and not self._resolvers.is_proven(client.address, client.now)
+        )
 
     def _is_exempt(self, client: Address, version: i64) -> bool:
         self.matched += 1

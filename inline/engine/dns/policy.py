@@ -55,7 +55,8 @@ class _Allowances:
         if self._wide_share is None:
             return Allowance(reason, rate, self._limits.window, salt)
         # With a window of a second, a pulse leaves no debt for so many clients to pay off.
-        return Allowance(reasons.WIDE_RATE, int(rate * self._wide_share), 1, mix(salt, 1))
+        wide_rate = int(rate * self._wide_share) if reason.slipped is not reason.dropped else 0
+        return Allowance(reasons.WIDE_RATE, wide_rate, 1, mix(salt, 1))
 
 
 @final
@@ -64,7 +65,7 @@ class Policy:
 
     A flood that is spread over a whole network stays under the limits of each prefix in it. So a policy has a
     `wide` twin, with the same accounts for a /16 or a /32 and larger allowances. Far more real clients share
-    those accounts, so their excess always slips.
+    those accounts, so their excess always slips, and the limits that only drop have no twin.
     """
 
     def __init__(self, whole: Rules, zone: Zone | None, context: Context, is_wide: bool = False) -> None:

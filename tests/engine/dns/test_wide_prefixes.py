@@ -28,9 +28,19 @@ def large(client):
     return response("large.example.test", client=client, **LARGE)
 
 
-@pytest.mark.parametrize("pattern", ["198.19.{}.1", "2001:db8:{}::1", "64:ff9b::198.19.{}.1"])
-def test_a_network_gets_sixteen_times_the_allowance_and_then_only_slips(pattern):
-    assert spread(Script(RULES), 100, pattern) == {ACCEPT: 32, SLIPPED: 68}
+@pytest.mark.parametrize(
+    ("pattern", "victim"),
+    [
+        ("198.19.{}.1", "198.19.0.0/16"),
+        ("2001:db8:{}::1", "2001:db8::/32"),
+        ("64:ff9b::198.19.{}.1", "198.19.0.0/16"),
+    ],
+)
+def test_a_network_gets_sixteen_times_the_allowance_and_then_only_slips(pattern, victim):
+    script = Script(RULES + "all_per_second = 1")
+    assert spread(script, 100, pattern) == {ACCEPT: 32, SLIPPED: 68}
+    [attack] = script.engine.journal.attacks.values()
+    assert attack.detail == f"dns_wide_rate, aimed at the victim {victim}"
 
 
 @pytest.mark.parametrize(
