@@ -37,8 +37,10 @@ from inline.decisions.lists.reader import MAX_FAULTS, Given, read_list
 from inline.decisions.log import Entry
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
 from inline.decisions.paused_gc import few_collections
+from inline.decisions.safeguards import Refusal
 from inline.decisions.translations import Translations
 from inline.errors import BadInputError, InlineError
+from inline.rules.filters import filter_instead_of_block
 
 app = typer.Typer(no_args_is_help=True)
 Addresses = Annotated[
@@ -81,6 +83,8 @@ def add(
             warn(f"{decision.subject} is allowed, so this has no effect until that allow is gone")
         elif harm := safeguards.harm(decision):
             warn(f"{decision.subject} {HARMS[harm]}")
+            if harm is Refusal.SERVER and decision.type is DecisionType.BLOCK and decision.for_packets:
+                warn(filter_instead_of_block(decision.subject))
     if kind is not DecisionType.ALLOW and not (editor.rules.http or wanted[0].for_packets):
         warn("only the web gate acts on this decision, and the rules have no [http]")
     elif kind is DecisionType.BLOCK and editor.rules.only_reports(editor.rules.decisions):

@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -14,14 +13,14 @@ from inline.cli._common import JsonOption, RulesOption, print_json, warn
 from inline.cli._decisions import DurationOption, ReasonOption, daemon_rules
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.decisions.host import ssh_connection
-from inline.engine.floods.filter import Match, filter_of
+from inline.engine.floods.filter import filter_of
 from inline.errors import BadInputError, InlineError
 from inline.filters.lines import described, filter_lines
 from inline.filters.safeguards import covers_ssh, warnings_about
 from inline.filters.store import FilterStore, ManualFilter, operators_filters
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.rules import Rules
-from inline.rules.filters import MAX_FILTERS
+from inline.rules.filters import FilterRules
 from inline.rules.values import seconds
 from inline.text import printable
 
@@ -74,23 +73,27 @@ def add(
     except ValueError as error:
         raise BadInputError(f"--duration {printable(duration, 40)}: {error}") from None
     keys = _keys(to, source, protocol, ports, source_ports, length, tcp_flags, icmp_types, fragments)
-    table = _checked(keys | {"limit": limit, "reason": reason, "expires": expires})
+    manual = ManualFilter(
+        _checked(keys | {"limit": limit, "reason": printable(reason, len(reason))}), expires
+    )
     loaded = daemon_rules(rules)
-    added = table.in_kernel(loaded.report_only)
+    added = manual.in_kernel(loaded.report_only)
     if not force and covers_ssh(added.filter.match, ssh_connection(), loaded.gateway.servers):
         raise BadInputError(
             "that filter covers your own SSH connection; nothing was changed. Add --force if you mean it"
         )
-
-    def with_it(held: list[ManualFilter]) -> list[ManualFilter]:
-        others = [each for each in held if each.in_kernel().id != added.id]
-        if len(others) >= MAX_FILTERS:
-            raise BadInputError(
-                f"there are {MAX_FILTERS} manual filters, which is the most; delete one first"
-            )
-        return [*others, table]
-
-    _change(loaded, with_it)
+    store = FilterStore(loaded.gateway.state_dir, warn)
+    replaced = store.add(manual)
+    try:
+        _put_into_effect(loaded, store)
+    except InlineError as error:
+        # A filter that the kernel refuses would keep every later one out too.
+        store.delete(lambda each: each.id == manual.id)
+        for each in replaced:
+            store.add(each)
+        with suppress(InlineError):
+            _put_into_effect(loaded, store)
+        raise InlineError(f"{error}; the filter was not added") from None
     for warning in warnings_about(added.filter, loaded):
         warn(warning)
     _report("Added", [added.to_json()], as_json)
@@ -103,8 +106,8 @@ def list_(rules: RulesOption = None, as_json: JsonOption = False) -> None:
     try:
         answer = ask(loaded.gateway.state_dir, "filters")
     except NotRunningError:
-        manual = FilterStore(loaded.gateway.state_dir).read()
-        found = [each.to_json() for each in operators_filters(loaded, manual, time.time())]
+        manual = FilterStore(loaded.gateway.state_dir, warn).read()
+        found = [each.to_json() for each in operators_filters(loaded, manual)]
         warn("Inline is not running; these are the filters that it will start with")
     else:
         found = answer["filters"]
@@ -136,24 +139,26 @@ def delete(
     keys = _keys(to, source, protocol, ports, source_ports, length, tcp_flags, icmp_types, fragments)
     if not (ids or keys or everything):
         raise BadInputError("name a filter by its id or by options such as --to, or give --all")
-    given = (filter_of(_checked(keys | {"expires": 0}), "manual").match if keys else Match()).to_json()
+    given = filter_of(_checked(keys), "manual").match.to_json() if keys else {}
 
-    def is_named(table: ManualFilter) -> bool:
-        held = table.in_kernel()
-        fields = held.filter.match.to_json()
+    def is_named(held: ManualFilter) -> bool:
+        fields = held.in_kernel().filter.match.to_json()
         return (not ids or held.id in ids) and all(fields.get(name) == given[name] for name in given)
 
-    def without_them(held: list[ManualFilter]) -> list[ManualFilter]:
-        unknown = set(ids or ()) - {each.in_kernel().id for each in held}
-        if unknown or not (everything or any(map(is_named, held))):
-            which = f"has the id {printable(min(unknown), 40)}" if unknown else "matches"
-            raise InlineError(
-                f"no manual filter {which}; nothing was changed."
-                " A static one is changed in the rules file, and an automatic one ends with its flood"
-            )
-        return [each for each in held if not is_named(each)]
-
-    removed = _change(daemon_rules(rules), without_them)
+    loaded = daemon_rules(rules)
+    store = FilterStore(loaded.gateway.state_dir, warn)
+    unknown = set(ids or ()) - {each.id for each in store.read()}
+    removed = [] if unknown else store.delete(is_named)
+    if not (removed or everything) or unknown:
+        which = f"has the id {printable(min(unknown), 40)}" if unknown else "matches"
+        raise InlineError(
+            f"no manual filter {which}; nothing was changed."
+            " A static one is changed in the rules file, and an automatic one ends with its flood"
+        )
+    try:
+        _put_into_effect(loaded, store)
+    except InlineError as error:
+        warn(f"the change is stored, but may not be in force yet: {error}")
     _report("Deleted", [each.in_kernel().to_json() for each in removed], as_json)
 
 
@@ -181,9 +186,9 @@ def _keys(
     return {name: value for name, value in keys.items() if value is not None}
 
 
-def _checked(keys: dict[str, Any]) -> ManualFilter:
+def _checked(keys: dict[str, Any]) -> FilterRules:
     try:
-        return ManualFilter.model_validate(keys)
+        return FilterRules.model_validate(keys)
     except ValidationError as error:
         fault = error.errors()[0]
         subject = "that filter"
@@ -193,28 +198,7 @@ def _checked(keys: dict[str, Any]) -> ManualFilter:
         raise BadInputError(f"{subject} {fault['msg'].removeprefix('Value error, ')}") from None
 
 
-def _change(rules: Rules, edit: Callable[[list[ManualFilter]], list[ManualFilter]]) -> list[ManualFilter]:
-    """Store the edited list and put it into effect, or else change nothing. Returns the filters that went."""
-    store, now = FilterStore(rules.gateway.state_dir), time.time()
-    with store.locked():
-        before = [each for each in store.read() if each.expires > now]
-        after = edit(before)
-        store.write(after)
-        try:
-            _put_into_effect(rules, after)
-        except InlineError as error:
-            if all(each in before for each in after):
-                warn(f"the change is stored, but may not be in force yet: {error}")
-            else:
-                # A filter that the kernel refuses would keep every later one out too.
-                store.write(before)
-                with suppress(InlineError):
-                    _put_into_effect(rules, before)
-                raise InlineError(f"{error}; the filter was not added") from None
-    return [each for each in before if each not in after]
-
-
-def _put_into_effect(rules: Rules, manual: list[ManualFilter]) -> None:
+def _put_into_effect(rules: Rules, store: FilterStore) -> None:
     """Through the daemon, or in the chains that a dead one left."""
     state_dir = rules.gateway.state_dir
     try:
@@ -222,7 +206,7 @@ def _put_into_effect(rules: Rules, manual: list[ManualFilter]) -> None:
     except NotRunningError:
         if find_beacon():
             warn(f"the running Inline does not use {state_dir}, so it will not see this change")
-        elif _write_directly(rules, manual):
+        elif _write_directly(rules, store.read()):
             warn("Inline is not running, so the chains that it left were changed directly")
         else:
             warn("Inline is not running; the change is stored, and takes effect when it starts")
@@ -233,7 +217,7 @@ def _write_directly(rules: Rules, manual: list[ManualFilter]) -> bool:
     with suppress(InlineError):
         if os.geteuid() == 0 and writer.finds_chains():
             writer.fit(rules.gateway.servers)
-            return writer.sync(operators_filters(rules, manual, time.time()))
+            return writer.sync(operators_filters(rules, manual))
     return False
 
 

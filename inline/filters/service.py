@@ -5,9 +5,11 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
+from inline.decisions.clock import Clock
 from inline.engine.events import FilterUpdate
 from inline.errors import InlineError
 from inline.filters.store import FilterStore, ManualFilter, operators_filters
@@ -15,7 +17,7 @@ from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
-from inline.rules.filters import MAX_FILTERS
+from inline.rules.filters import MAX_FILTERS, FilterRules
 
 ORIGINS = ("static", "manual", "automatic")
 ACTIONS = ("drop", "report")
@@ -34,13 +36,15 @@ log = logging.getLogger(__name__)
 class FilterService:
     def __init__(self, rules: Rules) -> None:
         self.changed = asyncio.Event()
-        self.manual: list[ManualFilter] = []
         self.store_fault: str | None = None
         self.has_chains = False
         self._rules = rules
-        self._store = FilterStore(rules.gateway.state_dir)
+        self._store = FilterStore(rules.gateway.state_dir, partial(log.error, "%s"))
+        self._clock = Clock()
+        self._wall_lead = 0  # when the store was read
         self._writer = FilterWriter()
         self._writing = asyncio.Lock()
+        self._stored: list[ManualFilter] = []
         self._operators: list[KernelFilter] = []
         self._automatic: dict[str, tuple[KernelFilter, float]] = {}  # and when it lapses, on a steady clock
         self._asked: list[KernelFilter] | None = None  # what the kernel has, if that is known
@@ -48,22 +52,27 @@ class FilterService:
         self._packets: Counter[tuple[str, str]] = Counter()  # by origin and action
         self._bytes: Counter[tuple[str, str]] = Counter()
 
+    @property
+    def manual(self) -> list[FilterRules]:
+        return [each.table for each in self._stored]
+
     async def load(self) -> None:
         """Read the store. If it cannot be read, the filters that were read before stay."""
+        self._wall_lead = self._clock.wall_lead()
         try:
-            self.manual, self.store_fault = await asyncio.to_thread(self._store.read), None
+            self._stored, self.store_fault = await asyncio.to_thread(self._store.read), None
         except InlineError as error:
             if self.store_fault != str(error):
                 log.error("%s", error)
             self.store_fault = str(error)
 
     def needs_chains(self, rules: Rules) -> bool:
-        return bool(rules.floods or rules.filter or self.manual)
+        return bool(rules.floods or rules.filter or self._stored)
 
     async def apply(self, rules: Rules) -> None:
         """Call once the chains that these rules and the manual filters need are in the kernel."""
         self._rules, self.has_chains = rules, self.needs_chains(rules)
-        self._operators = operators_filters(rules, self.manual, 0)
+        self._operators = operators_filters(rules, self._stored)
         if self.has_chains:
             await asyncio.to_thread(self._writer.fit, rules.gateway.servers)
         await self.sync()
@@ -80,6 +89,10 @@ class FilterService:
 
     async def keep_up(self) -> None:
         """Carry out what has been asked for, and take out what has lapsed."""
+        # The kernel ends a manual filter by the wall clock. The store knows how long each really has left.
+        if self.has_chains and self._clock.wall_lead() != self._wall_lead:
+            await self.load()
+            await self.apply(self._rules)
         if self._in_force() != self._asked:
             await self.sync()
 

@@ -1,94 +1,86 @@
-"""The manual filters, in one JSON file. Commands write it, with or without a daemon; the daemon reads it."""
+"""The manual filters in `decisions.db`. Commands write them, with or without a daemon; the daemon reads them.
 
-import fcntl
-import json
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+Each row holds the keys of a `[[filter]]` table as JSON, so the format is that of the rules file.
+"""
+
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import NamedTuple
 
-from pydantic import ValidationError
-
+from inline.decisions.host import operator
+from inline.decisions.log import FILTER, Entry
+from inline.decisions.store import Store
+from inline.decisions.transaction import Transaction
 from inline.engine.floods.filter import filter_of
-from inline.errors import BadInputError, InlineError
-from inline.files import write_atomically
+from inline.errors import BadInputError
 from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
 from inline.rules import Rules
-from inline.rules.faults import describe
-from inline.rules.filters import FilterRules
-from inline.rules.section import REQUIRED, Section, key
-from inline.rules.values import whole
-from inline.text import printable, read_text
-
-FILE_NAME = "filters.json"
-VERSION = 1
-MAX_MIB = 1
+from inline.rules.filters import MAX_FILTERS, FilterRules
 
 
-class ManualFilter(FilterRules):
-    expires: Annotated[int, whole(0, 2**40)] = key(REQUIRED, "In seconds since 1970.")
+class ManualFilter(NamedTuple):
+    table: FilterRules
+    expires: int  # in seconds since 1970
+
+    @property
+    def id(self) -> str:
+        return self.in_kernel().id
 
     def in_kernel(self, only_reports: bool = False) -> KernelFilter:
-        return KernelFilter(filter_of(self, "manual"), self.expires, only_reports)
-
-
-class _File(Section):
-    version: int
-    filters: tuple[ManualFilter, ...]
+        return KernelFilter(filter_of(self.table, "manual"), self.expires, only_reports)
 
 
 class FilterStore:
-    def __init__(self, state_dir: Path) -> None:
-        self.path = state_dir / FILE_NAME
+    def __init__(self, state_dir: Path, warn: Callable[[str], object]) -> None:
+        self._store = Store(state_dir, warn)
+        self._warn = warn
 
     def read(self) -> list[ManualFilter]:
-        """Those that have expired stay until the next write, so a wrong clock erases nothing by itself."""
-        try:
-            if not self.path.exists():
-                return []
-            stored: Any = json.loads(read_text(self.path, limit_mib=MAX_MIB))
-            if isinstance(stored, dict) and stored.get("version", VERSION) != VERSION:
-                version = printable(str(stored["version"]), 20)
-                raise InlineError(f"{self.path}: has version {version}, and this Inline reads only {VERSION}")
-            return list(_File.model_validate(stored).filters)
-        except PermissionError:
-            raise InlineError(f"only root may open {self.path}; try sudo") from None
-        except ValidationError as error:
-            fault = describe(error, _File, str(self.path)).splitlines()[0]
-        except (ValueError, RecursionError) as error:
-            fault = f"{self.path}: not valid JSON ({error})"
-        except BadInputError as error:
-            fault = str(error)
-        raise InlineError(f"{fault}; mend the file, or delete it to start again with no manual filter")
+        return list(self._store.transact(self._rows, writing=False).values()) if self._store.exists() else []
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold this from a read to its write, so that two commands at once lose nothing."""
-        try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = os.open(self.path.with_suffix(".lock"), os.O_RDONLY | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise self._unwritable(error) from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(lock)
+    def add(self, added: ManualFilter) -> list[ManualFilter]:
+        """Returns the filter with the same match that this one replaces, if there is one."""
 
-    def write(self, filters: Iterable[ManualFilter]) -> None:
-        tables = [each.model_dump(mode="json", exclude_defaults=True) for each in filters]
-        try:
-            write_atomically(self.path, json.dumps({"version": VERSION, "filters": tables}).encode())
-        except OSError as error:
-            raise self._unwritable(error) from None
+        def work(transaction: Transaction) -> list[ManualFilter]:
+            held = self._rows(transaction)
+            replaced = {row: each for row, each in held.items() if each.id == added.id}
+            if len(held) - len(replaced) >= MAX_FILTERS:
+                raise BadInputError(f"there are {MAX_FILTERS} manual filters, which is the most; delete one first")
+            for row in replaced:
+                transaction.delete_filter(row)
+            body = added.table.model_dump_json(exclude_defaults=True)
+            transaction.add_filter(body, added.expires - time.time() - 0.5)  # which the store rounds up
+            transaction.log([_entry(added, "added")])
+            return list(replaced.values())
 
-    def _unwritable(self, error: OSError) -> InlineError:
-        hint = "; try sudo" if isinstance(error, PermissionError) else ""
-        return InlineError(f"{self.path}: cannot be written: {error.strerror}{hint}; nothing was changed")
+        return self._store.transact(work, writing=True, urgent=True)
+
+    def delete(self, is_named: Callable[[ManualFilter], bool]) -> list[ManualFilter]:
+        def work(transaction: Transaction) -> list[ManualFilter]:
+            named = {row: each for row, each in self._rows(transaction).items() if is_named(each)}
+            for row in named:
+                transaction.delete_filter(row)
+            transaction.log(_entry(each, "deleted") for each in named.values())
+            return list(named.values())
+
+        return self._store.transact(work, writing=True, urgent=True) if self._store.exists() else []
+
+    def _rows(self, transaction: Transaction) -> dict[int, ManualFilter]:
+        rows = {}
+        for row, seconds, body in transaction.filters():
+            try:
+                rows[row] = ManualFilter(FilterRules.model_validate_json(body), round(time.time() + seconds))
+            except ValueError:
+                self._warn(f"{self._store.path}: row {row} of its filters is not a filter, and is ignored")
+        return rows
 
 
-def operators_filters(rules: Rules, manual: Iterable[ManualFilter], now: float) -> list[KernelFilter]:
-    return static_filters(rules) + [
-        each.in_kernel(rules.report_only) for each in manual if each.expires > now
-    ]
+def operators_filters(rules: Rules, manual: Iterable[ManualFilter]) -> list[KernelFilter]:
+    return static_filters(rules) + [each.in_kernel(rules.report_only) for each in manual]
+
+
+def _entry(manual: ManualFilter, action: str) -> Entry:
+    match, limit, origin, reason = manual.in_kernel().filter
+    subject = f"{match.text()}, limit {limit}" if limit else match.text()
+    return Entry(time.time(), operator(), action, FILTER, subject, "", origin, reason, manual.expires)

@@ -136,3 +136,11 @@ class FilterRules(Section):
             if f"!{flag}" in self.tcp_flags:
                 return f"has both {flag} and !{flag} in tcp_flags, so no packet could match"
         return None
+
+
+def filter_instead_of_block(network: object) -> str:
+    return (
+        "a block changes nothing for a protected server: it neither stops traffic to it nor silences it."
+        f" To drop what comes to it, run `inline filters add --to {network}`, with --protocol and --port to"
+        f" narrow that; to drop what it sends, run `inline filters add --from {network}`"
+    )
