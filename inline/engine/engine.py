@@ -47,9 +47,19 @@ def make_reader(parser: str) -> Reader:
 @final
 class Engine:
     def __init__(
-        self, rules: Rules, seed: int = 0, parser: str = "fast", workers: int = 1, live: bool = False
+        self,
+        rules: Rules,
+        seed: int = 0,
+        parser: str = "fast",
+        workers: int = 1,
+        live: bool = False,
+        only: str = "",
     ) -> None:
-        """The `workers` divide the clients between them. A `live` engine leaves blocks to the kernel."""
+        """The `workers` divide the clients between them. A `live` engine leaves blocks to the kernel.
+
+        A worker's engine has `only` the guard of that name, which may still read the others' tables.
+        """
+        self._only = only
         self.reader = make_reader(parser)
         self.packet = Packet()
         self.context = Context(rules, self.reader, mix(u64(seed % (int(ALL) + 1)), 1), workers, live)
@@ -73,7 +83,7 @@ class Engine:
         for guard in self.guards.values():
             guard.apply(rules)
         for name in guards_in(rules):
-            if name not in self.guards:
+            if name not in self.guards and self._only in ("", name):
                 self.guards[name] = GUARDS[name].make(self.context, rules)
                 self.guards[name].protocol = GUARDS[name].protocol
         # The kernel samples, then filters, and only then queues.
