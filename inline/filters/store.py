@@ -46,7 +46,7 @@ class FilterStore:
             held = self._rows(transaction)
             replaced = {row: each for row, each in held.items() if each.id == added.id}
             if len(held) - len(replaced) >= MAX_FILTERS:
-                raise BadInputError(f"there are {MAX_FILTERS} manual filters, which is the most; delete one first")
+                raise BadInputError(f"there are {MAX_FILTERS} manual filters, which is the most; delete one")
             for row in replaced:
                 transaction.delete_filter(row)
             body = added.table.model_dump_json(exclude_defaults=True)
@@ -77,7 +77,9 @@ class FilterStore:
 
 
 def operators_filters(rules: Rules, manual: Iterable[ManualFilter]) -> list[KernelFilter]:
-    return static_filters(rules) + [each.in_kernel(rules.report_only) for each in manual]
+    """The first that a packet fits decides. A manual filter is added in need, so none may shadow it."""
+    strictest_first = sorted(manual, key=lambda each: each.table.limit)
+    return [each.in_kernel(rules.report_only) for each in strictest_first] + static_filters(rules)
 
 
 def _entry(manual: ManualFilter, action: str) -> Entry:

@@ -13,7 +13,7 @@ from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Link, send
 from inline.lab.stamp import echo_request, tcp, udp
-from inline.rules.filters import FilterRules
+from inline.rules.filters import MAX_LIMIT, MAX_VALUES, FilterRules
 from netns.chains import answered, install, lost, rules_of, ruleset, tracked
 
 STRANGER = plan.Pair("198.19.0.9", "2001:db8:8000::9")
@@ -59,6 +59,7 @@ def test_each_field_matches_what_it_says_and_counts_it(gateway, version):
         return tcp((client, source_port), (server, 7000), flags)
 
     ping, icmp = echo_request(client, server, bytes(8)), ("icmp", 8) if version == 4 else ("icmpv6", 128)
+    most = list(range(100, 100 + 2 * MAX_VALUES, 2))
     cases = [
         ({"to": server}, [datagram(), ping], []),
         ({"from": client, "protocol": "udp"}, [datagram()], [datagram(source=outsider), segment("S")]),
@@ -71,6 +72,11 @@ def test_each_field_matches_what_it_says_and_counts_it(gateway, version):
             {"protocol": "udp", "ports": "7001-7002", "length": [header + 5, header + 9]},
             [datagram(port=7001, size=5), datagram(port=7002, size=9)],
             [datagram(port=7000, size=5), datagram(port=7001, size=7), datagram(port=7001, size=10)],
+        ),
+        (
+            dict.fromkeys(("source_ports", "ports", "length"), most),
+            [datagram(162, 100, size=130 - header)],
+            [datagram(161, 100, size=130 - header), datagram(162, 100, size=161 - header)],
         ),
         ({"tcp_flags": ["syn", "!ack"]}, [segment("S"), segment("SE")], [segment("SA"), segment("R")]),
         ({"tcp_flags": ["syn", "ece", "!cwr"]}, [segment("SE")], [segment("S"), segment("SEC")]),
@@ -123,6 +129,15 @@ def test_under_a_limit_a_newcomer_who_tries_again_has_room_of_its_own(gateway):
     passed = gateway.passing(flood + tries)
     assert tries[1] in passed
     assert 5 + 3 + 1 <= len(passed) <= 5 + 3 + 1 + 5 * (time.monotonic() - began)
+
+
+def test_the_first_filter_that_a_packet_fits_decides(gateway):
+    tables = [{"source_ports": 1, "limit": MAX_LIMIT}, {"to": plan.SERVER.v4}]
+    gateway.writer.sync(
+        [KernelFilter(filter_of(FilterRules.model_validate(each), "static")) for each in tables]
+    )
+    packets = [udp((STRANGER.v4, port), (plan.SERVER.v4, 7000), b"") for port in (1, 2)]
+    assert gateway.passing(packets) == packets[:1]
 
 
 def test_a_filter_may_name_the_public_address_behind_dnat(lab, gateway):

@@ -28,22 +28,17 @@ def test_a_filter_is_one_jump_and_a_chain_that_ends_in_its_drop():
     ntp = wanted(to="198.51.100.50", protocol="udp", source_ports=[123, 1900], expires=86400)
     chains = chains_for(ntp)
     assert chains[OPERATORS][1:] == [
-        f"-d 198.51.100.50/32 -p udp --sport 123:1900 -m time --datestop 1970-01-02T00:00:00 -j {ntp.chain}"
+        "-d 198.51.100.50/32 -p udp -m multiport --sports 123:1900 -m multiport ! --sports 124:1899"
+        f" -m time --datestop 1970-01-02T00:00:00 -g {ntp.chain}"
     ]
-    assert chains[ntp.chain] == ["-p udp --sport 124:1899 -j RETURN", "-j DROP"]
+    assert chains[ntp.chain] == ["-j DROP"]
     assert ntp.chain not in chains_for(ntp, family=IPV6)
-
-
-def test_its_rules_grow_with_the_sum_of_its_ranges():
-    values = list(range(100, 164, 2))
-    widest = wanted(protocol="udp", ports=values, source_ports=values, length=values)
-    assert len(chains_for(widest)[widest.chain]) == 3 * 31 + 1
 
 
 def test_renewing_an_automatic_filter_changes_no_rule():
     first, renewed = (wanted("automatic", expires, to="198.51.100.50") for expires in (100, 102))
     assert chains_for(first) == chains_for(renewed)
-    assert chains_for(first)[AUTOMATIC] == [f"-d 198.51.100.50/32 -j {first.chain}"]
+    assert chains_for(first)[AUTOMATIC] == [f"-d 198.51.100.50/32 -g {first.chain}"]
 
 
 def test_a_new_limit_keeps_the_id_but_not_the_kernels_old_rate():
@@ -61,9 +56,9 @@ def test_under_report_only_no_filter_drops():
     assert chains_for(static)[static.chain] == ["-j RETURN"]
 
 
-def test_of_two_static_filters_with_one_match_the_stricter_holds():
+def test_of_two_static_filters_with_one_match_the_first_holds():
     tables = "".join(f"[[filter]]\nports = 7\nlimit = {limit}\n" for limit in (50, 5, 500))
-    assert [each.filter.limit for each in static_filters(rules_of(tables))] == [5]
+    assert [each.filter.limit for each in static_filters(rules_of(tables))] == [50]
 
 
 def test_no_filter_cuts_off_neighbour_discovery():
@@ -100,7 +95,7 @@ class TestPlan:
     def test_static_filters_alone_start_no_tracking_and_are_shown_before_they_are_installed(self):
         rules = rules_of("[[filter]]\nprotocol = 'gre'")
         assert not starts_tracking(lay_out(rules, IPV4, may_untrack=True))
-        assert f"-p 47 -j {static_filters(rules)[0].chain}" in planned_for(rules).render()
+        assert f"-p 47 -g {static_filters(rules)[0].chain}" in planned_for(rules).render()
 
     def test_rules_with_neither_floods_nor_filters_leave_mangle_alone(self):
         assert "mangle" not in planned(lay_out(rules_of("[dns]"), IPV4, may_untrack=True))

@@ -1,8 +1,10 @@
 """The iptables rules for a list of filters.
 
-Each filter has a chain whose last rule drops, and so counts. The rule that leads there tests the whole match,
-except that it takes several ranges as one, from the lowest value to the highest. The filter's own chain then
-returns whatever lies between them. So the number of rules is the sum of the ranges, and not their product.
+A filter is a rule that tests its match, and a chain that applies its limit and whose last rule drops, and so
+counts. The rule leads there by goto, so the first filter that a packet fits decides.
+
+The matches in one rule must all hold, and none can list many ranges. So several ranges are tested as the one
+that spans them all, less each gap between them.
 """
 
 import hashlib
@@ -13,7 +15,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from inline.engine.floods.filter import Filter, Match, Ranges, filter_of
-from inline.kernel.firewall.chains import Family
+from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
 from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
     COUNT_TRY,
@@ -33,6 +35,7 @@ ICMP_OF = {4: PROTOCOLS["icmp"], 6: PROTOCOLS["icmpv6"]}
 UNNAMED_FLAGS = TCP_FLAGS["ece"] | TCP_FLAGS["cwr"]  # iptables' `tcp` match does not know these
 FLAGS_AT = {4: "0>>22&0x3C@12>>16", 6: "52>>16"}
 PROTOCOL_AT = {4: 6, 6: 3}  # u32 loads four bytes, and these end with it
+RANGES_PER_MATCH = PORTS_PER_MATCH // 2
 LAST_DATESTOP = 2**31 - 1
 
 
@@ -65,10 +68,12 @@ class KernelFilter(NamedTuple):
 
 
 def static_filters(rules: Rules) -> list[KernelFilter]:
-    """Of those that have one match, the strictest stands for all."""
-    tables = sorted(rules.filter, key=lambda table: -table.limit)
-    filters = (KernelFilter(filter_of(table, "static"), None, rules.report_only) for table in tables)
-    return list({each.id: each for each in filters}.values())
+    """In the file's order. Of those that have one match, only the first could ever decide."""
+    first: dict[str, KernelFilter] = {}
+    for table in rules.filter:
+        each = KernelFilter(filter_of(table, "static"), None, rules.report_only)
+        first.setdefault(each.id, each)
+    return list(first.values())
 
 
 def filter_chains(
@@ -84,9 +89,9 @@ def filter_chains(
             translated = f"-m conntrack --ctstate DNAT --ctdir ORIGINAL --ctorigdst {match.to}"
             places.append(f"{_option('-s', match.source)} {translated}")
         leading = (f"{place} {header}" for place in places for header in _headers(match, family))
-        jumps = [" ".join(f"{rule} {_deadline(each)} -j {each.chain}".split()) for rule in leading]
+        jumps = [" ".join(f"{rule} {_deadline(each)} -g {each.chain}".split()) for rule in leading]
         chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
-        chains[each.chain] = [*(f"{gap} -j RETURN" for gap in _gaps(match)), *_limit(each, family)]
+        chains[each.chain] = list(_limit(each, family))
     if chains[OPERATORS]:
         chains[OPERATORS].insert(0, "-i lo -j RETURN")
     return {name: specs or [EMPTY] for name, specs in chains.items()}
@@ -117,14 +122,13 @@ def _addresses(match: Match, family: Family) -> str:
 
 def _headers(match: Match, family: Family) -> list[str]:
     """Matches for the rest of the packet, of which at most one can fit."""
-    length = _option("-m length --length", _whole_span(match.length))
+    length = _length(match.length)
     if match.protocol == 0:  # which `-p` takes for every protocol
         return [f'-m u32 --u32 "{PROTOCOL_AT[family.version]}&0xFF=0" {length}']
     if match.icmp_types:
         return [f"{ICMP_TYPE[family.version]} {kind} {length}" for kind in match.icmp_types]
-    source_ports, ports = _whole_span(match.source_ports), _whole_span(match.ports)
-    header = f"{_option('--sport', source_ports)} {_option('--dport', ports)} {_flags(match, family)}"
-    return [f"-p {each} {header} {length}" for each in _protocols(match)] or [length]
+    ports = f"{_ports('--sports', match.source_ports)} {_ports('--dports', match.ports)}"
+    return [f"-p {each} {_flags(match, family)} {ports} {length}" for each in _protocols(match)] or [length]
 
 
 def _protocols(match: Match) -> list[str]:
@@ -143,19 +147,31 @@ def _flags(match: Match, family: Family) -> str:
     return f"--tcp-flags {names(tested)} {names(match.flags_set)}" if tested else ""
 
 
-def _gaps(match: Match) -> Iterator[str]:
-    for protocol in _protocols(match):
-        yield from (f"-p {protocol} --sport {gap}" for gap in _between(match.source_ports))
-        yield from (f"-p {protocol} --dport {gap}" for gap in _between(match.ports))
-    yield from (f"-m length --length {gap}" for gap in _between(match.length))
+def _ports(option: str, ranges: Ranges) -> str:
+    if not ranges:
+        return ""
+    gaps = _between(ranges)
+    groups = (",".join(gaps[at : at + RANGES_PER_MATCH]) for at in range(0, len(gaps), RANGES_PER_MATCH))
+    tests = [f"{option} {_range(ranges[0][0], ranges[-1][1])}", *(f"! {option} {each}" for each in groups)]
+    return " ".join(f"-m multiport {test}" for test in tests)
 
 
-def _whole_span(ranges: Ranges) -> str | None:
-    return f"{ranges[0][0]}:{ranges[-1][1]}" if ranges else None
+def _length(ranges: Ranges) -> str:
+    if not ranges:
+        return ""
+    tests = [
+        f"--length {_range(ranges[0][0], ranges[-1][1])}",
+        *(f"! --length {gap}" for gap in _between(ranges)),
+    ]
+    return " ".join(f"-m length {test}" for test in tests)
+
+
+def _range(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}:{last}"
 
 
 def _between(ranges: Ranges) -> list[str]:
-    return [f"{below + 1}:{above - 1}" for (_, below), (above, _) in pairwise(ranges) if above - below > 1]
+    return [_range(below + 1, above - 1) for (_, below), (above, _) in pairwise(ranges) if above - below > 1]
 
 
 def _deadline(each: KernelFilter) -> str:
