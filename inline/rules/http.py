@@ -27,6 +27,7 @@ HARDEST_KIND_DIFFICULTY = 22
 
 Lifetime = Annotated[int, seconds(1, 400 * 86400)]  # browsers keep no cookie for longer
 Count = Annotated[int, whole(0, 1_000_000_000)]
+Rate = Annotated[int, whole(1, 1_000_000)]
 
 
 class RuleDecision(StrEnum):
@@ -38,6 +39,7 @@ class RuleDecision(StrEnum):
 
 class SiteChallenge(Enum):
     OFF = "off"
+    AUTO = "auto"
     BLOCK = "block"
     NO_BLOCK = "no_block"
 
@@ -86,9 +88,22 @@ class ChallengeRules(Section):
         3000, "Requests that one solution carries in a minute before another is needed; 0 is no limit."
     )
     max_failures: Count = key(
-        20, "Unsolved pages and wrong passwords allowed in `failure_interval` before a block; 0 never blocks."
+        100,
+        "Wrong passwords, and puzzles sent to programs that are not browsers, allowed in `failure_interval`"
+        " before those programs get 403. With 0 nobody is denied or blocked for failing.",
     )
     failure_interval: Interval = key(20.0, "Seconds over which failures are counted.")
+    block_requests_per_second: Rate = key(
+        100, "A client that is refused this often for 10 seconds is blocked in the kernel."
+    )
+    exceptions: tuple[UrlPath, ...] = key(
+        ("/robots.txt", "/.well-known/"),
+        "Paths that no challenge covers, on any site: exact, or prefixes if they end in `/`.",
+    )
+    auto_requests_per_second: Rate = key(
+        100, 'A site with `challenge = "auto"` is challenged above this rate. `inline replay` suggests one.'
+    )
+    auto_hold: Lifetime = key(30, "How long that challenge stays on after the rate has fallen.")
     page: FilePath | None = key(None, "Your own HTML around the solver, which replaces `<!-- inline -->`.")
     bot_score: Flag = key(False, "Fingerprint browsers, for Banjax's `X-Banjax-Bot-*` headers.")
 
@@ -114,8 +129,11 @@ class SessionRules(Section):
 
 class Site(SiteSection):
     challenge: Annotated[SiteChallenge, one_of(SiteChallenge)] = key(
-        SiteChallenge.OFF, 'Challenge every visitor. Under "no_block", failing it never earns a block.'
+        SiteChallenge.OFF,
+        'Challenge every visitor: under "auto" only in a flood, and otherwise always. Under "no_block",'
+        " failing it is never punished.",
     )
+    auto_requests_per_second: Rate | None = key(None, "Overrides `http.challenge.auto_requests_per_second`.")
     challenge_exceptions: tuple[UrlPath, ...] = key(
         (), "Path prefixes spared from the site-wide challenge and from run-time challenges."
     )
@@ -164,7 +182,7 @@ class HttpRules(Section):
         None, "For sites with `disable_logging`. Default: `ban_log` + `.tmp`."
     )
     decision_duration: Lifetime = key(300, "How long a rule's allow, challenge or deny lasts.")
-    block_duration: Lifetime = key(300, "How long a block lasts, from a rule or for failed challenges.")
+    block_duration: Lifetime = key(300, "How long a rule's block, or a penalty for failed challenges, lasts.")
     ipv6_prefix_length: Annotated[int, whole(32, 128)] = key(
         64, "IPv6 addresses in one prefix are one client."
     )
@@ -206,7 +224,12 @@ class HttpRules(Section):
         usual = self.block_duration if rule.decision is RuleDecision.BLOCK else self.decision_duration
         return rule.duration or usual
 
+    def flood_threshold(self, site: Site) -> int:
+        return site.auto_requests_per_second or self.challenge.auto_requests_per_second
+
     def warnings(self) -> Iterator[str]:
+        if not self.session.enabled and any(site.challenge is SiteChallenge.AUTO for site in self.site):
+            yield 'http.session is off, so challenge = "auto" cannot spare those who were already browsing'
         if self.every_rule() and not self.access_log:
             yield "[http] has log rules but no access_log, so they will run only in `inline replay`"
         if self.secret and len(self.secret) < SHORTEST_GOOD_SECRET:

@@ -15,7 +15,7 @@ import time
 
 from inline.child import Parent
 from inline.decisions.index import DecisionIndex
-from inline.decisions.model import Decision
+from inline.decisions.model import Decision, DecisionType
 from inline.decisions.prefix import Prefix, Ranges
 from inline.errors import InlineError
 from inline.kernel import privileges
@@ -72,6 +72,8 @@ class WebProcess:
                 if match.fired:
                     request = match.line.host, *match.line.request()
                     self._pending.request_ban(match.rule.penalty, match.client, request, now)
+                    if DecisionType(match.rule.penalty.decision).refuses:
+                        self._state.note_offender(match.client, request[-1], match.rule.penalty.seconds, now)
             await asyncio.sleep(0)
 
     async def send_messages(self, parent: Parent) -> None:
@@ -88,11 +90,13 @@ class WebProcess:
 
     def _apply(self, setup: Setup) -> None:
         state = self._state
-        state.index.apply(setup.rules)
+        state.index.use_lists_of(setup.lists)
         self._pending.wants_reports, self._pending.report_only = setup.wants_reports, setup.report_only
         self._proxies = Ranges(map(Prefix.of, setup.http.trusted_proxies))
         self._gate, self._admin = Gate(setup, state), Admin(setup, state)
-        self._log_rules = LogRules(setup.http, state.index, state.rule_hits, self._pending.counts)
+        self._log_rules = LogRules(
+            setup.rules, setup.http, state.index, state.rule_hits, self._pending.counts
+        )
 
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
         for decision in removed:

@@ -45,8 +45,8 @@ class Penalty(NamedTuple):
         return cls(rule.label[:MAX_TEXT], True, rule.decision, http.duration_of(rule))
 
     @classmethod
-    def of_failure(cls, http: HttpRules, trigger: str) -> "Penalty":
-        return cls(trigger, False, RuleDecision.BLOCK, http.block_duration)
+    def of_failure(cls, http: HttpRules, trigger: str, decision: RuleDecision) -> "Penalty":
+        return cls(trigger, False, decision, http.block_duration)
 
     def decision_on(self, client: Client, host: str, now: float) -> Decision:
         return Decision.make(

@@ -11,10 +11,11 @@ from contextlib import suppress
 
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.service import DecisionService
+from inline.rules.http import RuleDecision
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.web import messages
-from inline.web.clients import Client, client_at
+from inline.web.clients import Client, Clients
 from inline.web.gate.admin import liftable
 from inline.web.logs.ban_log import BanLog
 from inline.web.messages import BanRequest, Message, Penalty, site_name
@@ -34,12 +35,16 @@ class Penalties:
 
     def apply(self, setup: Setup) -> None:
         self._http = http = setup.http
+        self._clients = Clients(setup.rules, http)
         self._report_only = setup.report_only
         self._ban_log = BanLog(http, setup.report_only)
         self._permitted = {Penalty.of_rule(http, rule) for _, rule in http.every_rule()}
         if http.challenge.max_failures:
             triggers = (messages.FAILED_CHALLENGE, messages.FAILED_PASSWORD)
-            self._permitted |= {Penalty.of_failure(http, trigger) for trigger in triggers}
+            kinds = (RuleDecision.DENY, RuleDecision.BLOCK)
+            self._permitted |= {
+                Penalty.of_failure(http, trigger, kind) for trigger in triggers for kind in kinds
+            }
 
     async def receive(self, message: Message) -> None:
         if message.bans:
@@ -97,5 +102,5 @@ class Penalties:
 
     def _client(self, address: str) -> Client | None:
         with suppress(ValueError):
-            return client_at(address, self._http.ipv6_prefix_length)
+            return self._clients.at(address)
         return None

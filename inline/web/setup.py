@@ -4,21 +4,25 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
+from inline.decisions.index import DecisionIndex
 from inline.errors import BadInputError, InlineError
 from inline.files import write_atomically
 from inline.rules import Rules
+from inline.rules.gateway import GatewayRules
 from inline.rules.http import SHORTEST_GOOD_SECRET, HttpRules
 from inline.text import read_text
 
 SECRET_FILE = "web-secret"
 MARKER = "<!-- inline -->"
 MAX_PAGE_MIB = 1
+MAX_LISTED = 10_000  # by the admin routes
 
 
 class Setup(NamedTuple):
-    rules: Rules  # only the tables that the web process needs
+    rules: Rules  # only the keys that the web process needs
     http: HttpRules
     secret: str
+    lists: DecisionIndex  # the static lists, ready for look-up
     challenge_page: str | None = None
     login_page: str | None = None
     wants_reports: bool = False
@@ -29,10 +33,15 @@ class Setup(NamedTuple):
 
 
 def prepare(rules: Rules, http: HttpRules) -> Setup:
+    """Slow for long lists, so call it in a thread."""
+    index, gateway = DecisionIndex(rules), GatewayRules().but(nat64_prefixes=rules.gateway.nat64_prefixes)
+    for lists in (index.global_lists, *index.site_lists.values()):
+        lists.abridge(MAX_LISTED)
     return Setup(
-        Rules().but(report_only=rules.report_only, decisions=rules.decisions),
+        Rules().but(report_only=rules.report_only, gateway=gateway),
         http,
         http.secret or kept_secret(rules.gateway.state_dir / SECRET_FILE),
+        index,
         _own_page(http.challenge.page),
         _own_page(http.login.page),
         wants_reports=rules.kafka is not None,

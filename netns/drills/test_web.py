@@ -37,9 +37,9 @@ def visit(lab, source, path="/", cookie="", seconds=20):
     return int(response.split()[1]), response
 
 
-def is_dropped(lab, source):
+def is_dropped(lab, source, seconds=0.5):
     try:
-        visit(lab, source, seconds=0.5)
+        visit(lab, source, seconds=seconds)
     except TimeoutError:
         return True
     return False
@@ -75,6 +75,7 @@ def test_baskervilles_commands_reach_the_gate_and_its_reports_come_back(lab, run
         broker = Broker()
     inline = run_inline(
         f"{broker.rules}\n[http.challenge]\ndifficulty = 4\nmax_failures = 3\nfailure_interval = 600"
+        "\nblock_requests_per_second = 2"
     )
     wait_for(lambda: inline.json("status")["decisions"]["kafka"]["caught_up"], "Kafka")
     broker.command(
@@ -84,7 +85,8 @@ def test_baskervilles_commands_reach_the_gate_and_its_reports_come_back(lab, run
     page = wait_for(lambda: "data-puzzle" in (page := visit(lab, solver)[1]) and page, "the challenge")
     assert visit(lab, solver, cookie=f"deflect_challenge3={solution_to(page)}")[0] == 200
     assert [visit(lab, bot)[0] for _ in range(4)] == [429, 429, 429, 403]
-    wait_for(lambda: is_dropped(lab, bot), "the block")
+    assert not is_dropped(lab, bot, seconds=20)
+    wait_for(lambda: is_dropped(lab, bot), "the block that its rate earns")
 
     def reported():
         with lab.gateway.entered():

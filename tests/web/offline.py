@@ -9,6 +9,7 @@ from urllib.parse import quote
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
+from inline.web.clients import Clients
 from inline.web.gate.answers import Answer
 from inline.web.gate.http_server import HttpRequest
 from inline.web.gate.state import GateState
@@ -18,6 +19,7 @@ from inline.web.setup import Setup
 NOW = 2_000_000_000
 PASSWORD = "corréct horse"
 HASH = "$scrypt$ln=4,r=8,p=1$ET1zVJsm2tzGIV3f7tgp4g$eQpl+xMr9K+mtk0m1zd192qSawddAn0dTLM9MHVxJ9I"
+BROWSER = "Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0"
 HOME, AWAY = "192.0.2.1", "203.0.113.9"
 MARKUP = '<script>alert("x")</script>\'$host&'
 
@@ -26,7 +28,7 @@ class OfflineGate:
     def __init__(self, toml="", secret="a secret for tests", **pages):
         rules = parse_rules(toml if "[http" in toml else f"{toml}\n[http]")
         self.state = GateState(DecisionIndex(rules), rules.http.max_table_size)
-        self.setup = Setup(rules, rules.http, secret, **pages)
+        self.setup = Setup(rules, rules.http, secret, self.state.index, **pages)
         self.state.pending.wants_reports = True
         self.state.pending.report_only = self.setup.report_only
         self.gate = Gate(self.setup, self.state)
@@ -51,10 +53,19 @@ class OfflineGate:
         return f"deflect_challenge3={solution_to(self.get(*path, **details).body.decode())}"
 
     def guess(self, password, **details):
-        return self.get("/wp-admin/", x_inline_password=quote(password), **details)
+        """Asks again for as long as it is told to wait, as the page does."""
+        answers = (self.get("/wp-admin/", x_inline_password=quote(password), **details) for _ in range(60))
+        return next(answer for answer in answers if answer.status != 202)
 
     def log_in(self, password=PASSWORD, **details):
         return header(self.guess(password, **details), "Set-Cookie").partition(";")[0]
+
+    def impose(self):
+        """Make the decisions that have been asked for, as the supervisor would."""
+        for ban in self.message()["bans"]:
+            client = Clients(self.setup.rules, self.setup.http).at(ban.address)
+            self.state.index.add(ban.penalty.decision_on(client, ban.host, NOW))
+        return [(each.type, each.subject) for each in self.state.index]
 
     def message(self):
         return self.state.pending.take()

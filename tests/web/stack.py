@@ -1,6 +1,8 @@
 """The real thing on loopback: the web process under its service, nginx, and an origin."""
 
 import asyncio
+import base64
+import hashlib
 import http.client
 import json
 import os
@@ -20,11 +22,17 @@ from inline.rules.load import parse_rules
 from inline.web.service import WebService
 
 SHIPPED_CONFIG = Path(__file__).parents[2] / "deploy" / "nginx.conf"
+ORIGINS_PAGE = b'<link rel=icon href=data:,><h1>The origin</h1><p id=end style="margin:300vh 0">The end'
+WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+WEBSOCKET_GREETING = (
+    b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    b"Sec-WebSocket-Accept: %s\r\n\r\n\x81\x05hello"
+)
 
 
-def shipped_config(port, gate, origin, log):
+def shipped_config(port, gate, origin, log, file=SHIPPED_CONFIG):
     """deploy/nginx.conf, with only its addresses, names and log changed."""
-    config = SHIPPED_CONFIG.read_text()
+    config = file.read_text()
     for old, new in {
         "listen 80;": f"listen 127.0.0.1:{port};",
         "listen [::]:80;": f"listen [::1]:{port};",
@@ -67,6 +75,10 @@ def exchange(port, raw):
         return connection.makefile("rb").read()
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 class _Origin(BaseHTTPRequestHandler):
     def __getattr__(self, name):
         if name.startswith("do_"):
@@ -76,11 +88,18 @@ class _Origin(BaseHTTPRequestHandler):
     def _answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.command, self.path, self.headers, body))
+        if key := self.headers.get("Upgrade") == "websocket" and self.headers["Sec-WebSocket-Key"]:
+            accept = base64.b64encode(hashlib.sha1(f"{key}{WEBSOCKET_GUID}".encode()).digest())
+            self.wfile.write(WEBSOCKET_GREETING % accept)
+            return
         self.send_response(200)
+        if "cacheable" in self.path:
+            self.send_header("Cache-Control", "public, max-age=600")
+            self.send_header("CDN-Cache-Control", "max-age=600")
         self.send_header("Content-Type", "text/html")
         self.send_header("X-Origin", "yes")
         self.end_headers()
-        self.wfile.write(b"<link rel=icon href=data:,><h1>The origin</h1>")
+        self.wfile.write(ORIGINS_PAGE)
 
     def log_message(self, *arguments):
         pass
@@ -140,7 +159,7 @@ class Stack(ExitStack):
         self.run(self.decisions.apply(self.rules(toml)))
 
     def start_origin(self):
-        server = self.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Origin))
+        server = self.enter_context(_Server(("127.0.0.1", 0), _Origin))
         self.seen = server.seen = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         self.callback(server.shutdown)

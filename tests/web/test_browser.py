@@ -124,6 +124,20 @@ def test_a_cookie_that_never_arrives_stops_the_reloading_before_a_block(tab):
     assert tab.stack.decisions.in_force() == []
 
 
+@pytest.mark.parametrize("framed", [False, True])
+def test_a_login_whose_cookie_is_not_kept_says_what_to_do(tab, framed):
+    page = tab.open("other.test" if framed else "example.test", "/wp-admin/")
+    if framed:
+        page.set_content(f'<iframe src="{tab.url.replace("other", "example")}" height=600></iframe>')
+        page = page.frame_locator("iframe")
+    else:
+        page.route("**/*", lambda route: page.context.clear_cookies() or route.continue_())
+    page.get_by_label("Password").fill(PASSWORD)
+    page.get_by_role("button", name="Continue").click()
+    expect(page.get_by_role("status")).to_contain_text("needs cookies")
+    expect(page.get_by_role("link", name="Open it in a new tab")).to_have_count(int(framed))
+
+
 def test_the_fingerprint_that_a_browser_writes_is_one_that_the_gate_reads(tab):
     tab.open("www.example.test", rules="challenge = { difficulty = 4, bot_score = true }")
     assert tab.reaches_origin()

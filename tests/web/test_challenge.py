@@ -4,8 +4,21 @@ import json
 
 import pytest
 
+from inline.web.clients import Clients
 from inline.web.gate.answers import Reason
-from tests.web.offline import AWAY, HASH, HOME, MARKUP, OfflineGate, attempts, header, solution_to, zero_bits
+from tests.web.offline import (
+    AWAY,
+    BROWSER,
+    HASH,
+    HOME,
+    MARKUP,
+    NOW,
+    OfflineGate,
+    attempts,
+    header,
+    solution_to,
+    zero_bits,
+)
 
 PAGE, PASSED = Reason.CHALLENGE_PAGE, Reason.CHALLENGE_PASSED
 
@@ -111,13 +124,13 @@ def test_one_puzzle_carries_only_so_many_requests_however_it_is_solved():
     assert gate.says(cookie=cookies[0], at=61) == PASSED
 
 
-def test_too_many_failures_earn_one_block():
+def test_too_many_failures_earn_one_denial():
     gate = challenging("max_failures = 6\nfailure_interval = 10")
     assert [gate.get("/a/../b?c", agent=MARKUP).status for _ in range(9)] == [429] * 6 + [403] * 3
     assert gate.says() == "TooManyFailedChallenges"
     assert gate.message()["bans"] == [
         (
-            ("failed challenge sha_inv", False, "block", 300),
+            ("failed challenge sha_inv", False, "deny", 300),
             HOME,
             "example.test",
             "GET",
@@ -144,21 +157,94 @@ def test_failures_are_counted_by_ipv6_prefix():
         ("/frame", {"accept": "text/html", "sec_fetch_dest": "iframe"}),
         ("/next", {"accept": "text/html", "sec_fetch_dest": "document", "sec_purpose": "prefetch"}),
         ("/favicon.ico?v=2", {}),
+        ("/tab", {"accept": "text/html"}),
+        ("/api", {"accept": "*/*", "agent": BROWSER}),
     ],
 )
-def test_sub_requests_are_refused_but_earn_no_block(path, headers):
+def test_a_puzzle_served_to_a_browser_is_not_a_failure(path, headers):
     gate = challenging("max_failures = 3")
     assert {gate.says(path, **headers) for _ in range(50)} == {PAGE}
     assert gate.says(accept="text/html") == PAGE
     assert gate.message()["bans"] == []
 
 
-@pytest.mark.parametrize(
-    "headers", [{}, {"accept": "*/*"}, {"accept": "text/html", "referer": "http://a.test/"}]
-)
-def test_pages_and_plain_clients_do_earn_one(headers):
+@pytest.mark.parametrize("headers", [{}, {"accept": "*/*"}, {"accept": "application/rss+xml"}])
+def test_a_puzzle_served_to_a_program_is_one(headers):
     gate = challenging("max_failures = 1")
     assert [gate.get(**headers).status for _ in range(2)] == [429, 403]
+
+
+def test_a_feed_readers_denial_touches_nobody_else_at_its_address():
+    gate = challenging("max_failures = 3", 'challenge = "block"\nchallenge_exceptions = ["/feed"]')
+    solved = gate.solve(agent=BROWSER)
+    assert [gate.get("/rss").status for _ in range(5)] == [429] * 3 + [403] * 2
+    assert gate.impose() == [("deny", HOME)]
+    assert gate.says(cookie=solved) == gate.says(cookie=gate.solve(agent=BROWSER)) == PASSED
+    assert {gate.get(path).status for path in ("/feed", "/robots.txt")} == {200}
+    assert gate.says(host="unchallenged.test") == "NoMention"
+    assert gate.says("/rss", at=299) == "TooManyFailedChallenges"
+    assert gate.says("/rss", at=301) == PAGE
+
+
+def test_only_a_high_rate_earns_a_block_whatever_the_client_claims_to_be():
+    gate = challenging("block_requests_per_second = 20")
+    solved = gate.solve(agent=BROWSER, at=-20)
+    assert {gate.says(agent=BROWSER, at=n / 19) for n in range(400)} == {PAGE}
+    assert gate.impose() == []
+    assert [gate.get(agent=BROWSER, at=40).status for _ in range(201)] == [429] * 200 + [403]
+    assert gate.impose() == [("block", HOME)]
+    # Behind a CDN the kernel cannot drop it, and the gate still tells its visitors apart.
+    assert (gate.says(agent=BROWSER, at=60), gate.says(cookie=solved, at=60)) == ("ExpiringBlock", PASSED)
+
+
+def test_a_log_rules_denial_spares_solved_visitors_until_a_second_program_trips_it():
+    gate = challenging()
+    solved = gate.solve()
+    client = Clients(gate.setup.rules, gate.setup.http).at(HOME)
+    gate.decide("deny", origin="log")
+    assert gate.says(cookie=solved, agent=BROWSER) == "ExpiringBlock"
+    gate.state.note_offender(client, "x HTTP/1.1 FeedReader/2", 60, NOW)
+    assert gate.says(cookie=solved, agent=BROWSER) == PASSED
+    assert gate.get("/robots.txt", agent=BROWSER).status == 200
+    assert gate.says(agent=BROWSER) == "ExpiringBlock"
+    assert {gate.says(cookie=solved, agent=each) for each in ("FeedReader/2", "", 'a"b')} == {"ExpiringBlock"}
+    gate.state.note_offender(client, "Disguise/1", 60, NOW)
+    assert gate.says(cookie=solved, agent=BROWSER) == "ExpiringBlock"
+
+
+def test_an_operators_denial_spares_nobody_even_beside_an_automatic_one():
+    gate = challenging()
+    solved = gate.solve()
+    gate.decide("block", origin="failed_challenge")
+    gate.decide("deny")
+    assert gate.says(cookie=solved) == gate.says("/robots.txt") == "ExpiringBlock"
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [{}, {"site": "", "top": f'decisions.challenge = ["{HOME}"]'}, {"site": 'user_agents.challenge = ["."]'}],
+)
+def test_paths_meant_for_programs_are_exempt_from_every_challenge(rules):
+    gate = challenging(**rules)
+    assert {gate.get(path).status for path in ("/robots.txt", "/.well-known/acme-challenge/x_Y")} == {200}
+    assert {gate.says(path) for path in ("/robots.txt2", "/robots.txt/../a", "/.well-known/..;/a")} == {PAGE}
+    assert challenging("exceptions = []", **rules).says("/robots.txt") == PAGE
+
+
+def test_a_flood_cannot_hide_in_those_paths():
+    gate = challenging()
+    statuses = [gate.get(f"/.well-known/{n}", agent=BROWSER).status for n in range(200)]
+    assert statuses == [200] * 120 + [429] * 80  # 60 for each of the site's names
+    assert gate.get("/robots.txt", ip=AWAY).status == gate.get("/robots.txt", at=61).status == 200
+
+
+def test_translated_clients_count_as_their_ipv4_selves():
+    gate = challenging("max_failures = 1", top='decisions.deny = ["64:ff9b::192.0.2.66", "192.0.2.67"]')
+    solved = gate.solve(ip=f"64:ff9b::{HOME}")
+    assert (gate.says(cookie=solved), gate.says(cookie=solved, ip=f"64:ff9b::{AWAY}")) == (PASSED, PAGE)
+    assert gate.says(ip=f"64:ff9b::{AWAY}") == "TooManyFailedChallenges"
+    assert gate.impose() == [("deny", AWAY)]
+    assert {gate.says(ip=f"64:ff9b::192.0.2.{n}") for n in (66, 67)} == {"GlobalBlock"}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def line(at=0, ip=HOME, host="example.test", path="/search"):
 def fired(toml, *lines, hits=None):
     """For each line, the rules that it fires."""
     rules = parse_rules(toml)
-    tailer = LogRules(rules.http, DecisionIndex(rules), Windows(1000) if hits is None else hits, Counter())
+    tailer = LogRules(
+        rules, rules.http, DecisionIndex(rules), Windows(1000) if hits is None else hits, Counter()
+    )
     return ["+".join(hit.rule.identity for hit in tailer.run(each) if hit.fired) for each in lines]
 
 

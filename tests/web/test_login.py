@@ -1,12 +1,14 @@
-import asyncio
 import base64
 import hashlib
+import threading
 import unicodedata
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
 
-from inline.web.gate.answers import Answer, Reason
+from inline.web.gate import login, password_checks
+from inline.web.gate.answers import Reason
 from inline.web.gate.passwords import hash_password, password_matches
 from tests.replay.files import inline
 from tests.web.offline import AWAY, HASH, HOME, MARKUP, PASSWORD, OfflineGate, header
@@ -111,23 +113,72 @@ def test_right_passwords_use_up_no_guesses():
     assert [gate.guess(PASSWORD).status for _ in range(3)] == [204] * 3
 
 
-def test_persistent_guessing_earns_a_block():
+def test_persistent_guessing_earns_a_denial():
     gate = protecting(top="[http.challenge]\nmax_failures = 7")
     assert [gate.guess("wrong").status for _ in range(8)] == [401] * 5 + [429] * 2 + [403]
     assert [each.penalty.trigger for each in gate.message()["bans"]] == ["failed challenge password"]
 
 
-def test_a_botnets_guesses_are_shed_and_others_are_answered_meanwhile():
-    gate = protecting()
-    replies = [gate.ask("/wp-admin", ip=f"198.18.0.{n}", x_inline_password=quote("wrong")) for n in range(50)]
-    assert [reply.status for reply in replies if isinstance(reply, Answer)] == [429] * 46
+@pytest.fixture
+def slow_hash(monkeypatch):
+    """No password is checked until `go` is set. `checked` lists them in order."""
+    slow = SimpleNamespace(go=threading.Event(), checked=[])
+
+    def matches(password, stored):
+        slow.checked.append(password)
+        return slow.go.wait(30) and password_matches(password, stored)
+
+    monkeypatch.setattr(password_checks, "password_matches", matches)
+    monkeypatch.setattr(login, "WAIT_SECONDS", 0.01)
+    yield slow
+    slow.go.set()
+    monkeypatch.undo()
+
+
+def send(gate, password, ip):
+    return gate.get("/wp-admin", ip=ip, x_inline_password=quote(password))
+
+
+def test_a_login_that_must_wait_is_told_to_and_asking_again_is_no_new_guess(slow_hash, monkeypatch):
+    gate, editors = protecting(), [f"198.18.0.{n}" for n in range(8)]
+    waiting = [send(gate, PASSWORD, ip) for ip in editors for _ in range(7)]
+    assert {(each.status, header(each, "Retry-After")) for each in waiting} == {(202, "1")}
     assert gate.says("/") == Reason.NO_MENTION
+    monkeypatch.setattr(login, "WAIT_SECONDS", 30)
+    slow_hash.go.set()
+    assert [send(gate, PASSWORD, ip).status for ip in editors] == [204] * 8
+    assert len(slow_hash.checked) == 8
 
-    async def finish():
-        return await asyncio.gather(*replies[:4])
 
-    assert [answer.status for answer in asyncio.run(finish())] == [401] * 4
-    assert gate.guess(PASSWORD).status == 204
+def test_a_first_guess_goes_before_repeated_ones_and_a_full_queue_refuses_nobody(slow_hash, monkeypatch):
+    monkeypatch.setattr(password_checks, "MAX_CHECKS", 5)
+    gate = protecting()
+    for number in range(4):
+        send(gate, f"wrong{number}", AWAY)
+    assert {send(gate, PASSWORD, ip).status for ip in [HOME] + ["198.18.0.1"] * 9} == {202}
+    monkeypatch.setattr(login, "WAIT_SECONDS", 30)
+    slow_hash.go.set()
+    assert send(gate, PASSWORD, HOME).status == send(gate, PASSWORD, "198.18.0.1").status == 204
+    assert slow_hash.checked[:2] == ["wrong0", PASSWORD]
+
+
+def test_a_guess_that_nobody_waits_for_is_not_checked(slow_hash, monkeypatch):
+    monkeypatch.setattr(password_checks, "ABANDONED_SECONDS", -1)
+    assert send(protecting(), "wrong", AWAY).status == 202
+    assert slow_hash.checked == []
+
+
+def test_the_page_can_ask_whether_its_login_was_kept():
+    gate = protecting()
+    asks = [gate.get("/wp-admin", x_inline_password="%?", cookie=each) for each in (gate.log_in(), "")]
+    assert [(each.status, header(each, "X-Accel-Redirect")) for each in asks] == [(204, None), (412, None)]
+
+
+def test_whatever_a_login_grants_is_private():
+    gate = protecting()
+    granted = [gate.get(path, cookie=gate.log_in()) for path in ("/wp-admin/", "/")]
+    assert [header(each, "Cache-Control") for each in granted] == ["private, no-store", "private"]
+    assert {header(each, "X-Accel-Redirect") for each in granted} == {"@access_granted"}
 
 
 def test_a_parents_password_and_login_work_on_its_subdomains_but_not_the_reverse():

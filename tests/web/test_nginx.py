@@ -2,17 +2,21 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 
 from inline.lab.host import wait_for
 from inline.web.gate.urls import normal_path
+from inline.web.references import Reference
 from tests.web.offline import HASH, PASSWORD, solution_to
-from tests.web.stack import Stack, exchange, fetch
+from tests.web.stack import Stack, exchange, fetch, shipped_config
 
 RULES = f"""
     ADMIN
@@ -25,6 +29,7 @@ RULES = f"""
     deny = ["127.0.0.66"]
     allow = ["127.0.0.7"]
 """
+RELEASED_CONFIG = Path(__file__).parent / "nginx-0.1.0.conf"
 HARD = {"Host": "hard.example.test"}
 SPELLINGS = [
     *("/wp-admin/", "/wp-admin", "/%77p-admin/x", "/a/../wp-admin/x", "//wp-admin/", "/a%2f%2e%2e/wp-admin"),
@@ -67,7 +72,13 @@ def banjaxs():
         yield stack.start(RULES).start_nginx(banjaxs_config)
 
 
-@pytest.fixture(params=["shipped", "banjaxs"])
+@pytest.fixture(scope="module")
+def released():
+    with Stack() as stack:
+        yield stack.start(RULES).start_nginx(partial(shipped_config, file=RELEASED_CONFIG))
+
+
+@pytest.fixture(params=["shipped", "released", "banjaxs"])
 def site(request):
     return request.getfixturevalue(request.param)
 
@@ -138,6 +149,73 @@ def test_admin_routes_are_not_reachable_through_nginx(shipped):
 def test_a_password_never_reaches_the_origin(shipped):
     assert shipped.get(Host="open.example.test", X_Inline_Password="secret").is_origins
     assert "X-Inline-Password" not in shipped.seen[-1][2]
+
+
+@pytest.mark.parametrize(
+    ("inherited", "in_front"),
+    [
+        ("proxy_cache pages; proxy_cache_key $scheme$host$request_uri; proxy_cache_valid any 1h;", "off"),
+        # nginx's own key is the same for every host.
+        (
+            "proxy_cache pages; proxy_cache_valid any 1h; proxy_ignore_headers Cache-Control Set-Cookie;",
+            "off",
+        ),
+        ("expires 1h;", "pages"),
+    ],
+    ids=["inherited", "inherited and heedless", "in front"],
+)
+def test_no_cache_gives_a_protected_page_to_anyone_else(stack, inherited, in_front):
+    front = stack.free_port()
+    stack.start(RULES).start_nginx(
+        lambda port, *rest: (
+            f"""
+            proxy_cache_path {stack.folder}/cache keys_zone=pages:1m; {inherited}
+            set_real_ip_from 127.0.0.1; {shipped_config(port, *rest)}
+            server {{
+                listen 127.0.0.1:{front}; expires off;
+                proxy_cache {in_front}; proxy_ignore_headers Set-Cookie;
+                proxy_set_header Host $host; proxy_set_header X-Real-IP $remote_addr;
+                location / {{ proxy_pass http://127.0.0.1:{port}; }}
+            }}
+        """
+        )
+    )
+    get, secret = partial(fetch, front), "/wp-admin/cacheable"
+    login = get(secret, X_Inline_Password=quote(PASSWORD)).headers["Set-Cookie"].partition(";")[0]
+    editors = get(secret, Cookie=login)
+    assert (editors.is_origins, editors.headers.get_all("Cache-Control")) == (True, ["private, no-store"])
+    assert "CDN-Cache-Control" not in editors.headers
+    assert [get(secret, source=source).status for source in ("127.0.0.2", "127.0.0.66")] == [401, 403]
+
+    # The origin is asked again, so not even a host without a password has the page from the cache.
+    before = len(stack.seen)
+    assert get(secret, Host="open.example.test").is_origins and len(stack.seen) == before + 1
+    # Public pages are still cached, and an inherited cache is still behind the gate.
+    assert get("/cacheable").is_origins and get("/cacheable").is_origins and len(stack.seen) == before + 2
+    assert in_front == "pages" or get("/cacheable", source="127.0.0.66").status == 403
+
+
+def test_a_login_is_private_under_any_config(site):
+    login = site.get("/wp-admin/", X_Inline_Password=quote(PASSWORD)).headers["Set-Cookie"].partition(";")[0]
+    assert "private, no-store" in site.get("/wp-admin/cacheable", Cookie=login).headers.get_all(
+        "Cache-Control"
+    )
+
+
+def test_only_a_websocket_may_upgrade(shipped):
+    upgrade = {"Connection": "keep-alive, Upgrade", "Sec_WebSocket_Key": "a2V5"}
+    assert shipped.get(Upgrade="WebSocket", **upgrade).status == 101
+    assert shipped.get(Upgrade="websocket", **upgrade, **HARD).status == 429
+    assert shipped.get(Upgrade="h2c", **upgrade).status == 200
+    assert "Upgrade" not in shipped.seen[-1][2]
+
+
+def test_a_denied_visitor_gets_a_page_with_a_reference(shipped):
+    denied = shipped.get("/logo.png", source="127.0.0.66")
+    assert (denied.status, denied.headers["Content-Type"]) == (403, "text/html")
+    assert denied.headers.get_all("Cache-Control") == ["no-cache,no-store"]
+    reference = Reference.parse(re.search("<code>(.*)</code>", denied.text)[1])
+    assert (str(reference.address), reference.reason) == ("127.0.0.66", "GlobalBlock")
 
 
 def test_a_dual_stack_visitor_solves_one_more_challenge(shipped):

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from inline.child import Child, Frame
+from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
@@ -42,7 +43,7 @@ class Supervisor:
             http.rule = [{{ name = "scraper", regex = "a", decision = "deny" }}]
         """)
         self.decisions = Recording(rules, kernel=False)
-        self.penalties = Penalties(Setup(rules, rules.http, "secret"), self.decisions)
+        self.penalties = Penalties(Setup(rules, rules.http, "secret", DecisionIndex(rules)), self.decisions)
 
     def receive(self, bans=(), **message):
         message["bans"] = [ban(each) for each in bans]

@@ -219,7 +219,7 @@ def test_a_killed_process_is_replaced_and_nothing_is_forgotten(stack):
     stack.wait_for_status(403, AWAY)
 
 
-def test_failed_challenges_become_a_block_that_ends_cleanly(stack):
+def test_failed_challenges_become_a_denial_that_ends_cleanly(stack):
     stack.start("""
         block_duration = 2
         challenge = { max_failures = 2, failure_interval = 600 }
@@ -230,7 +230,7 @@ def test_failed_challenges_become_a_block_that_ends_cleanly(stack):
     assert (entry["rule_type"], entry["trigger"], entry["number_of_fails"]) == (
         *("failed_challenge", "failed challenge sha_inv", 2),
     )
-    assert stack.metric("inline_web_offences_total", "failed_challenge", "block") == 1
+    assert stack.metric("inline_web_offences_total", "failed_challenge", "deny") == 1
     stack.wait_for_status(429)
 
 
@@ -248,7 +248,7 @@ def test_others_are_answered_while_a_password_is_being_checked(stack):
         guess = pool.submit(stack.ask, AWAY, "/a", X_Inline_Password="guess")
         wait_for(lambda: len(list(threads.iterdir())) > 1, "the hashing to start")
         assert [stack.ask().status for _ in range(20)] == [200] * 20
-        assert not guess.done()
+        assert guess.result().status == 202
         stack.stop()
 
 

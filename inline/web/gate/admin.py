@@ -12,15 +12,14 @@ from inline.decisions.static_lists import StaticLists
 from inline.rules.http_values import bare_host
 from inline.text import printable
 from inline.units import time_text
-from inline.web.clients import Client, client_at
+from inline.web.clients import Client, Clients
 from inline.web.gate.answers import NO_CACHE, Answer, text
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.state import GateState
-from inline.web.setup import Setup
+from inline.web.setup import MAX_LISTED, Setup
 from inline.web.windows import Windows
 
 BANJAX_NAMES = dict(zip(DecisionType, ("Allow", "Challenge", "NginxBlock", "IptablesBlock"), strict=True))
-MAX_LISTED = 10_000  # the gate waits while a list is written
 UNBAN_SECONDS = 5
 # Set by a proxy or a web page, neither of which has any business here.
 FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
@@ -43,6 +42,7 @@ def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
 class Admin:
     def __init__(self, setup: Setup, state: GateState) -> None:
         self._http = setup.http
+        self._clients = Clients(setup.rules, setup.http)
         self._state = state
         self._index = state.index
         self._routes: dict[tuple[str, str], Callable[[Fields, float], Reply]] = {
@@ -132,7 +132,7 @@ class Admin:
 
     def _client(self, fields: Fields) -> Client:
         try:
-            return client_at(_required(fields, "ip").strip(), self._http.ipv6_prefix_length)
+            return self._clients.at(_required(fields, "ip").strip())
         except ValueError as error:
             raise _BadRequestError(error) from None
 

@@ -31,7 +31,10 @@ class Reason(StrEnum):
     NO_MENTION = "NoMention"
 
     CHALLENGE_PAGE = "ChallengePage"
+    EARLIER_VISITOR = "EarlierVisitor"
     PASSWORD_PAGE = "PasswordPage"
+    PASSWORD_WAITING = "PasswordWaiting"
+    LOGIN_CHECK = "LoginCheck"
     RIGHT_PASSWORD = "RightPassword"
     WRONG_PASSWORD = "WrongPassword"
     TOO_MANY_GUESSES = "TooManyGuesses"
@@ -52,19 +55,13 @@ class Answer(NamedTuple):
 
 
 # nginx keeps the connection after a redirect only if the answer has no body.
-def grant(reason: Reason) -> Answer:
-    return Answer(200, f"X-Accel-Redirect: @access_granted\r\nX-Banjax-Decision: {reason}\r\n", b"", reason)
+def grant(reason: Reason, location: str = "@access_granted") -> Answer:
+    return Answer(200, f"X-Accel-Redirect: {location}\r\nX-Banjax-Decision: {reason}\r\n", b"", reason)
 
 
 def deny(reason: Reason) -> Answer:
     headers = f"X-Accel-Redirect: @access_denied\r\nX-Banjax-Decision: {reason}\r\n{NO_CACHE}"
     return Answer(403, headers, b"", reason)
-
-
-def failure(problem: str, *, closed: bool) -> Answer:
-    """Failing closed is a denial, because many nginx configs send every 500 on to the origin."""
-    answer = Answer(500, "X-Accel-Redirect: @fail_open\r\n", b"", Reason.FAILED_OPEN)
-    return (deny(Reason.FAILED_CLOSED) if closed else answer).with_headers(f"X-Banjax-Error: {problem}\r\n")
 
 
 def text(status: int, message: str, reason: Reason | None = None) -> Answer:

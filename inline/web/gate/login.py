@@ -1,31 +1,35 @@
 """Password-protected paths.
 
 The password page sends the password in a header, because nginx gives the gate no request bodies. The right
-one is answered with a signed cookie, bound to the client, the host and the stored hash. Checking a password
-is slow on purpose, so it is done in a thread, and each client has only so many guesses.
+one is answered with a signed cookie, bound to the client, the host and the stored hash. Each client has only
+so many guesses. Whatever a login grants is marked private, so that no cache gives it to anyone else.
 """
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from inline.web.gate.answers import NO_CACHE, Answer, Reason, deny, grant, text
+from inline.web.gate.answers import NO_CACHE, Answer, Reason, grant, text
 from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
-from inline.web.gate.passwords import MAX_PASSWORD_BYTES, password_matches
-from inline.web.gate.request import GateRequest
+from inline.web.gate.password_checks import Check
+from inline.web.gate.passwords import MAX_PASSWORD_BYTES
+from inline.web.gate.request import PLAIN_HTTP, GateRequest
 from inline.web.gate.sites import Sites
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
-from inline.web.messages import FAILED_PASSWORD, PASSED
+from inline.web.messages import FAILED, FAILED_PASSWORD, PASSED
+from inline.web.references import denial
 from inline.web.setup import Setup
 
 LOGIN_COOKIE = "deflect_password3"
 PASSWORD_HEADER = "x-inline-password"
-MAX_PASSWORDS_WAITING = 4
-# One thread, so that guessing can take neither the event loop nor more than one hash's memory.
-HASHING = ThreadPoolExecutor(1, "password")
+IS_LOGGED_IN = "%?"  # in that header; no escaped password looks like it
+WAIT_SECONDS = 1.5  # the shipped config waits for 2
+WAITING = text(
+    202, "the password is waiting to be checked; send it again", Reason.PASSWORD_WAITING
+).with_headers("Retry-After: 1\r\n")
 
 
 class Realm(NamedTuple):
@@ -51,23 +55,26 @@ class Logins:
 
     def answer(self, request: GateRequest) -> Reply | None:
         """None if passwords have no bearing on the request."""
-        site = request.site
+        site, realm = request.site, self.login_of(request)
         # First, so that a password is never granted onwards to the origin.
+        if request.headers.get(PASSWORD_HEADER) == IS_LOGGED_IN:
+            return Answer(204 if realm else 412, NO_CACHE, b"", Reason.LOGIN_CHECK)
         if PASSWORD_HEADER in request.headers:
             return self._guess(request)
-        for token in request.tokens(LOGIN_COOKIE):
-            for realm in self._realms(request):
-                if self._signer.is_valid(token, realm.facts(request), request.now, self._lifetime(request)):
-                    return grant(realm.reason)
+        if realm:
+            return _private_grant(request, realm.reason)
         if site.rules.protected_paths and site.is_password_exception(request.target):
             return grant(Reason.PASSWORD_EXCEPTION)
         if not site.protects(request.target):
             return None
-        if self._state.count_failure(
-            request, self._http, FAILED_PASSWORD, counts=not request.is_sub_request()
-        ):
-            return deny(Reason.TOO_MANY_FAILED_PASSWORDS)
-        return self._page.answer(401, Reason.PASSWORD_PAGE, host=request.host)
+        return self._refused(request, self._page.answer(request, 401, Reason.PASSWORD_PAGE), is_guess=False)
+
+    def login_of(self, request: GateRequest) -> Realm | None:
+        for token in request.tokens(LOGIN_COOKIE):
+            for realm in self._realms(request):
+                if self._signer.is_valid(token, realm.facts(request), request.now, self._lifetime(request)):
+                    return realm
+        return None
 
     def _realms(self, request: GateRequest) -> list[Realm]:
         own, parent = request.site.rules.password_hash, request.site.rules.password_from
@@ -80,43 +87,61 @@ class Logins:
         return request.site.rules.login_lifetime or self._rules.lifetime
 
     def _guess(self, request: GateRequest) -> Reply:
-        state, rules = self._state, self._rules
-        if state.passwords_waiting >= MAX_PASSWORDS_WAITING:
-            return text(429, "too many passwords are being checked", Reason.TOO_MANY_GUESSES)
-        if state.guesses.hit(self._guesser(request), request.now, rules.guess_interval) > rules.max_guesses:
+        checks, rules = self._state.password_checks, self._rules
+        sent = unquote_to_bytes(request.headers[PASSWORD_HEADER].encode("latin-1"))
+        password = sent[: MAX_PASSWORD_BYTES + 1].decode(errors="replace")
+        hashes = tuple(realm.password_hash for realm in self._realms(request))
+        key = self._guesser(request), password, hashes
+        if check := checks.find(key):
+            return self._verdict_on(request, key, check)
+        guesses = self._state.guesses.hit(self._guesser(request), request.now, rules.guess_interval)
+        if guesses > rules.max_guesses:
             return self._refused(request, text(429, "too many guesses", Reason.TOO_MANY_GUESSES))
-        state.passwords_waiting += 1
-        return self._check(request)
+        if not checks.has_room():
+            self._state.guesses.refund(self._guesser(request))
+            return WAITING
+        return self._verdict_on(request, key, checks.start(key, Check(password, hashes), guesses))
 
     def _guesser(self, request: GateRequest) -> tuple[str, str]:
         """By site and not by host, or each name under a wildcard would bring new guesses."""
         return request.client.name, request.site.rules.password_from or request.site.rules.names[0]
 
-    async def _check(self, request: GateRequest) -> Answer:
-        sent = unquote_to_bytes(request.headers[PASSWORD_HEADER].encode("latin-1"))
-        password = sent[: MAX_PASSWORD_BYTES + 1].decode(errors="replace")
-        loop = asyncio.get_running_loop()
-        try:
-            for realm in self._realms(request):
-                if await loop.run_in_executor(HASHING, password_matches, password, realm.password_hash):
-                    return self._logged_in(request, realm)
-        finally:
-            self._state.passwords_waiting -= 1
+    async def _verdict_on(self, request: GateRequest, key: Hashable, check: Check) -> Answer:
+        await asyncio.wait([asyncio.wrap_future(check.matched)], timeout=WAIT_SECONDS)
+        if not check.matched.done() or check.matched.cancelled():
+            return WAITING
+        is_first = self._state.password_checks.finish(key)
+        for realm in self._realms(request):
+            if realm.password_hash == check.matched.result():
+                if is_first:
+                    self._state.guesses.refund(self._guesser(request))
+                return self._logged_in(request, realm)
         return self._refused(request, text(401, "wrong password", Reason.WRONG_PASSWORD))
 
-    def _refused(self, request: GateRequest, answer: Answer) -> Answer:
-        is_too_many = self._state.count_failure(request, self._http, FAILED_PASSWORD)
-        return deny(Reason.TOO_MANY_FAILED_PASSWORDS) if is_too_many else answer
+    def _refused(self, request: GateRequest, answer: Answer, *, is_guess: bool = True) -> Answer:
+        self._state.pending.report(FAILED, request.client, request.host)
+        if self._state.count_refusal(request, self._http, FAILED_PASSWORD, is_guess=is_guess):
+            return denial(Reason.TOO_MANY_FAILED_PASSWORDS, request.client.address, request.now)
+        return answer
 
     def _logged_in(self, request: GateRequest, realm: Realm) -> Answer:
-        self._state.guesses.refund(self._guesser(request))
         self._state.failures.forget(request.client.name)
         self._state.pending.report(PASSED, request.client, request.host)
         earlier = [each for each in request.tokens(LOGIN_COOKIE) if _looks_like_token(each)]
         value = ".".join([self._signer.issue(realm.facts(request), request.now), *earlier[:1]])
         domain = request.host if request.host in self._parents else ""
-        cookie = request.set_cookie(LOGIN_COOKIE, value, self._lifetime(request), domain)
-        return Answer(204, NO_CACHE + cookie, b"", Reason.RIGHT_PASSWORD)
+        is_plain = request.headers.get("x-forwarded-proto") == "http"
+        names = (LOGIN_COOKIE, LOGIN_COOKIE + PLAIN_HTTP) if is_plain else (LOGIN_COOKIE,)
+        cookies = "".join(request.set_cookie(name, value, self._lifetime(request), domain) for name in names)
+        return Answer(204, NO_CACHE + cookies, b"", Reason.RIGHT_PASSWORD)
+
+
+def _private_grant(request: GateRequest, reason: Reason) -> Answer:
+    """nginx copies the gate's Cache-Control into the origin's answer."""
+    if not request.site.protects(request.target):
+        return grant(reason).with_headers("Cache-Control: private\r\n")
+    granted = grant(reason, "@access_private") if request.has_private_location else grant(reason)
+    return granted.with_headers("Cache-Control: private, no-store\r\n")
 
 
 def _looks_like_token(text: str) -> bool:

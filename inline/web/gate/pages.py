@@ -3,34 +3,43 @@
 import base64
 import hashlib
 import html
+import re
 from importlib.resources import files
 from string import Template
 
 from inline.web.gate.answers import NO_CACHE, Answer, Reason
+from inline.web.gate.request import GateRequest
 from inline.web.setup import MARKER
 
+# A flood is answered with these pages, so they are sent without their comments and indentation.
+UNNEEDED = re.compile(r"^ *//.*\n|^ +", re.MULTILINE)
 # Read at import, while the process can still read its own installation.
-ASSETS = {asset.name: asset.read_text("utf-8") for asset in (files(__package__) / "assets").iterdir()}
+ASSETS = {
+    asset.name: UNNEEDED.sub("", asset.read_text("utf-8"))
+    for asset in (files(__package__) / "assets").iterdir()
+}
 
 
 class Page:
     def __init__(self, title: str, part: str, scripts: list[str], own_page: str | None) -> None:
-        style = ASSETS["page.css"]
-        script = "".join(ASSETS[name] for name in scripts)
+        style, leave = ASSETS["page.css"], ASSETS["leave.js"].strip()
+        # One block, so that no name of ours meets one of an operator's page.
+        script = '"use strict";{' + "".join(ASSETS[name] for name in ("resume.js", *scripts)) + "}"
         frame = own_page or Template(ASSETS["page.html"]).substitute(title=title, style=style)
         before, _, after = frame.partition(MARKER)
         self._before, self._after = before.encode(), f"<script>{script}</script>{after}".encode()
-        self._part = Template(ASSETS[part])
+        self._part = Template(Template(ASSETS["part.html"]).safe_substitute(part=ASSETS[part], leave=leave))
         self._headers = f"Content-Type: text/html; charset=utf-8\r\n{NO_CACHE}"
         # An operator's own page may load what it likes.
         if own_page is None:
             self._headers += (
-                f"Content-Security-Policy: default-src 'none'; script-src {_source(script)};"
-                f" style-src {_source(style)}; img-src data:; connect-src 'self'; base-uri 'none';"
-                " form-action 'none'\r\n"
+                f"Content-Security-Policy: default-src 'none'; script-src {_source(script)}"
+                f" {_source(leave)}; style-src {_source(style)}; img-src data:;"
+                " connect-src 'self'; base-uri 'none'\r\n"
             )
 
-    def answer(self, status: int, reason: Reason, **values: object) -> Answer:
+    def answer(self, request: GateRequest, status: int, reason: Reason, **values: object) -> Answer:
+        values |= {"host": request.host, "method": request.method[:20], "sender": request.sender()}
         part = self._part.substitute({name: html.escape(str(value)) for name, value in values.items()})
         return Answer(status, self._headers, self._before + part.encode() + self._after, reason)
 

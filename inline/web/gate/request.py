@@ -1,13 +1,20 @@
 """One visitor's request, as nginx describes it."""
 
+import re
 from typing import NamedTuple
 
 from inline.web.clients import Client
 from inline.web.gate.sites import SitePolicy
 from inline.web.gate.urls import normal_path
 
-MAX_TOKENS = 6
+MAX_TOKENS = 8
 COOKIE_PREFIX = "deflect_"
+# Plain HTTP cannot replace a cookie that HTTPS has set, so it has a second name for each.
+PLAIN_HTTP = "_http"
+SESSION_COOKIE = "deflect_session"
+SAME, HIDDEN = "same", "hidden"
+ORIGIN = re.compile(r"https?://[\w.:\[\]-]{1,260}(?=/|$)", re.ASCII)
+BROWSER_HEADERS = ("sec-fetch-site", "sec-fetch-dest", "referer", "origin")
 ASSET_TYPES = ("image/", "text/css", "video/", "audio/", "font/", "application/font", "text/event-stream")
 ASSET_SUFFIXES = (
     *(".css", ".js", ".mjs", ".map", ".wasm", ".webmanifest"),
@@ -22,6 +29,7 @@ def read_cookies(header: str) -> dict[str, str]:
     for pair in header.split(";"):
         if COOKIE_PREFIX in pair:
             name, _, value = pair.strip().partition("=")
+            name = name.removesuffix(PLAIN_HTTP)
             cookies[name] = f"{cookies[name]}.{value}" if name in cookies else value
     return cookies
 
@@ -36,6 +44,7 @@ class GateRequest(NamedTuple):
     headers: dict[str, str]
     cookies: dict[str, str]
     now: float
+    has_private_location: bool = False  # nginx's config has @access_private
 
     def tokens(self, name: str) -> list[str]:
         """A cookie may hold two tokens, for a visitor with both IPv4 and IPv6."""
@@ -47,18 +56,31 @@ class GateRequest(NamedTuple):
         attributes = f"Path=/; Max-Age={lifetime}; HttpOnly; SameSite=Lax{scope}{secure}"
         return f"Set-Cookie: {name}={value}; {attributes}\r\n"
 
-    def is_sub_request(self) -> bool:
-        """Whether a page asked for this, so that nobody will see the answer or could solve it."""
+    def is_from_browser(self) -> bool:
+        """Whether somebody may be about to solve a puzzle, or a page asked for this and nobody will see one.
+
+        Any bot can look like this. All that it gains is a puzzle where it would have got 403.
+        """
         headers = self.headers
-        if "sec-purpose" in headers or "purpose" in headers:
-            return True
-        if destination := headers.get("sec-fetch-dest"):
-            return destination != "document"
-        # Browsers send no Sec-Fetch headers over plain HTTP.
         accept = headers.get("accept", "")
-        return "text/html" not in accept and (
-            accept.startswith(ASSET_TYPES)
-            or "referer" in headers
-            or "origin" in headers
+        return (
+            self.agent.startswith("Mozilla/")
+            or "text/html" in accept
+            or accept.startswith(ASSET_TYPES)
+            or any(name in headers for name in BROWSER_HEADERS)
             or normal_path(self.target).lower().endswith(ASSET_SUFFIXES)
         )
+
+    def sender(self) -> str:
+        """The origin of the page that made this request, or SAME or HIDDEN if that is ours, or nothing."""
+        headers = self.headers
+        relation = headers.get("sec-fetch-site")
+        if relation in ("same-origin", "none"):
+            return SAME
+        # Plain HTTP has no such header, and a site may hide its Origin. Only its own forms bring our cookie.
+        is_plain = headers.get("x-forwarded-proto") == "http"
+        if is_plain and headers.get("origin") == "null" and SESSION_COOKIE in self.cookies:
+            return HIDDEN
+        named = ORIGIN.match(headers.get("origin") or headers.get("referer", ""))
+        # After a redirect through another site, the Referer may still be ours.
+        return named[0] if named and relation != "cross-site" else ""

@@ -3,11 +3,10 @@
 import re
 
 from inline.decisions.model import session_id
-from inline.web.gate.request import GateRequest
-from inline.web.gate.tokens import Signer
+from inline.web.gate.request import SESSION_COOKIE, GateRequest
+from inline.web.gate.tokens import TICKS, Signer, issued_at
 from inline.web.setup import Setup
 
-SESSION_COOKIE = "deflect_session"
 SAFE_TO_ECHO = re.compile(r"[A-Za-z0-9+/=._-]{1,128}")
 
 
@@ -15,6 +14,10 @@ class Sessions:
     def __init__(self, setup: Setup) -> None:
         self._rules = setup.http.session
         self._signer = Signer(setup.secret, "session")
+
+    def began_before(self, request: GateRequest, session: str, moment: float) -> bool:
+        is_ours = self._signer.is_valid(session, _facts(request), request.now, self._rules.lifetime)
+        return is_ours and issued_at(session) + 1 / TICKS <= moment
 
     def identify(self, request: GateRequest) -> tuple[str, str]:
         """The session that the visitor presented, and headers that name or start a valid one.
@@ -25,7 +28,7 @@ class Sessions:
         if not rules.enabled:
             return "", ""
         presented = session_id(request.cookies.get(SESSION_COOKIE, ""))
-        facts = f"{request.client.name}\n{request.host}"
+        facts = _facts(request)
         if (
             self._signer.is_valid(presented, facts, request.now, rules.lifetime)
             if rules.verify
@@ -35,3 +38,7 @@ class Sessions:
         new = self._signer.issue(facts, request.now)
         cookie = request.set_cookie(SESSION_COOKIE, new, rules.lifetime)
         return presented, f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"
+
+
+def _facts(request: GateRequest) -> str:
+    return f"{request.client.name}\n{request.host}"

@@ -5,6 +5,9 @@ from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules, Site, UserAgents
 from inline.web.gate.urls import configured_path, path_readings
 
+# A visitor chooses the User-Agent anyway, and must not also choose how long the search takes.
+MAX_AGENT_LENGTH = 512
+
 
 class AgentLists:
     def __init__(self, lists: UserAgents) -> None:
@@ -15,11 +18,14 @@ class AgentLists:
             for regex in getattr(lists, kind)
         }
 
-    def type_of(self, agent: str) -> DecisionType | None:
+    def entry_for(self, agent: str) -> tuple[DecisionType, str] | None:
+        """The harshest list that matches, and the pattern in it."""
         if not self._patterns:
             return None
-        found = self._patterns.found_in(agent.encode("latin-1").decode(errors="replace"))
-        return max((self._types[regex] for regex in found), key=lambda kind: kind.severity) if found else None
+        found = self._patterns.found_in(agent[:MAX_AGENT_LENGTH].encode("latin-1").decode(errors="replace"))
+        return max(
+            ((self._types[each], each) for each in found), key=lambda each: each[0].severity, default=None
+        )
 
 
 class SitePolicy:
@@ -51,6 +57,15 @@ class Sites:
             self._by_name |= dict.fromkeys(site.names, SitePolicy(site))
         self._unlisted = SitePolicy(Site(names=("*",)))
         self._protecting = [site for site in set(self._by_name.values()) if site.rules.protected_paths]
+        exceptions = [configured_path(path) for path in http.challenge.exceptions]
+        self._exempt_paths = set(exceptions)
+        self._exempt_folders = tuple(path for path in exceptions if path.endswith("/"))
+
+    def is_exempt_everywhere(self, target: str) -> bool:
+        return all(
+            path in self._exempt_paths or path.startswith(self._exempt_folders)
+            for path in path_readings(target)
+        )
 
     def get(self, host: str) -> SitePolicy:
         return for_host(self._by_name, host) or self._unlisted

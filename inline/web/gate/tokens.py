@@ -1,6 +1,6 @@
 """Signed tokens, from which all three cookies are made. The server stores nothing.
 
-A token is the time of issue (4 bytes), a random number (8) and a MAC (16), in hex. The MAC also covers the
+A token is the time of issue (5 bytes), a random number (7) and a MAC (16), in hex. The MAC also covers the
 facts that the token is bound to, which the server supplies again when it checks one.
 """
 
@@ -8,14 +8,15 @@ import hashlib
 import hmac
 import os
 
-TIME_BYTES = 4
-STAMP_BYTES = TIME_BYTES + 8
+TIME_BYTES = 5
+TICKS = 256  # in a second
+STAMP_BYTES = TIME_BYTES + 7
 MAC_BYTES = 16
 TOKEN_LENGTH = 2 * (STAMP_BYTES + MAC_BYTES)
 
 
-def issued_at(token: str) -> int:
-    return int(token[: 2 * TIME_BYTES], 16)
+def issued_at(token: str) -> float:
+    return int(token[: 2 * TIME_BYTES], 16) / TICKS
 
 
 class Signer:
@@ -26,7 +27,7 @@ class Signer:
         self._keyed = hashlib.blake2s(key=key, digest_size=MAC_BYTES)
 
     def issue(self, facts: str, now: float) -> str:
-        stamp = (int(now).to_bytes(TIME_BYTES) + os.urandom(STAMP_BYTES - TIME_BYTES)).hex()
+        stamp = (int(now * TICKS).to_bytes(TIME_BYTES) + os.urandom(STAMP_BYTES - TIME_BYTES)).hex()
         return stamp + self._mac(stamp, facts)
 
     def is_valid(self, token: str, facts: str, now: float, lifetime: int) -> bool:

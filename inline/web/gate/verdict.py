@@ -2,27 +2,29 @@
 
 The first of these that has something to say decides:
 
-1. a denial of the address or the session;
+1. a denial of the address or the session, unless it is automatic and spares this visitor;
 2. the password, on a site that has one: a login grants everything, and a protected path needs one;
 3. the site's address lists, and then its User-Agent lists;
 4. the global address lists, and then the global User-Agent lists;
 5. run-time decisions;
-6. the site-wide challenge.
+6. the site-wide challenge, which is on always, in a flood, or for as long as an operator has asked.
 
 A request that cannot be judged goes to the origin, unless it might be for a protected path.
 """
 
 import logging
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from inline.decisions.index import Ruling
-from inline.decisions.model import BASKERVILLE, DecisionType
+from inline.decisions.model import BASKERVILLE, FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.rules.http import SiteChallenge
 from inline.rules.http_values import bare_host
 from inline.throttle import Throttle
-from inline.web.clients import client_at
-from inline.web.gate.answers import Answer, Reason, deny, failure, grant, text
+from inline.web.clients import Clients
+from inline.web.floods import EVERYONE, SITE_CHALLENGE
+from inline.web.gate.answers import Answer, Reason, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
@@ -30,19 +32,26 @@ from inline.web.gate.request import GateRequest, read_cookies
 from inline.web.gate.sessions import Sessions
 from inline.web.gate.sites import AgentLists, Sites
 from inline.web.gate.state import GateState
+from inline.web.references import NO_ADDRESS, cause_of, denial
 from inline.web.setup import Setup
 
 ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path
 MAX_HOST_LENGTH = 255
-# What each source of a verdict answers when it allows, and when it refuses.
+HAS_PRIVATE_LOCATION = "&private=yes"  # how the shipped config's query ends
+# A flood could otherwise choose the paths that every site leaves open.
+EXEMPT_PER_MINUTE = 60
+# What each source of a verdict answers when it allows, and why it refuses.
 ANSWERS = {
-    "site": (grant(Reason.SITE_ALLOW), deny(Reason.SITE_DENY)),
-    "site agent": (grant(Reason.SITE_AGENT_ALLOW), deny(Reason.SITE_AGENT_DENY)),
-    "global": (grant(Reason.GLOBAL_ALLOW), deny(Reason.GLOBAL_DENY)),
-    "global agent": (grant(Reason.GLOBAL_AGENT_ALLOW), deny(Reason.GLOBAL_AGENT_DENY)),
-    "runtime": (grant(Reason.RUNTIME_ALLOW), deny(Reason.RUNTIME_DENY)),
+    "site": (grant(Reason.SITE_ALLOW), Reason.SITE_DENY),
+    "site agent": (grant(Reason.SITE_AGENT_ALLOW), Reason.SITE_AGENT_DENY),
+    "global": (grant(Reason.GLOBAL_ALLOW), Reason.GLOBAL_DENY),
+    "global agent": (grant(Reason.GLOBAL_AGENT_ALLOW), Reason.GLOBAL_AGENT_DENY),
+    "runtime": (grant(Reason.RUNTIME_ALLOW), Reason.RUNTIME_DENY),
 }
 NO_MENTION = grant(Reason.NO_MENTION)
+REPORT_ONLY = grant(Reason.REPORT_ONLY)
+EARLIER_VISITOR = grant(Reason.EARLIER_VISITOR)
+FAILED_OPEN = Answer(500, "X-Accel-Redirect: @fail_open\r\n", b"", Reason.FAILED_OPEN)
 MISSING = {
     "x-client-ip": "no valid address in X-Client-IP; add proxy_set_header X-Client-IP $remote_addr",
     "x-requested-host": "no X-Requested-Host; add proxy_set_header X-Requested-Host $host",
@@ -54,7 +63,9 @@ log = logging.getLogger(__name__)
 
 class Gate:
     def __init__(self, setup: Setup, state: GateState) -> None:
-        self._ipv6_prefix_length = setup.http.ipv6_prefix_length
+        self._http = setup.http
+        self._state = state
+        self._clients = Clients(setup.rules, setup.http)
         self._enforcing = not setup.report_only
         self._index = state.index
         self._counts = state.pending.counts
@@ -71,81 +82,143 @@ class Gate:
         try:
             reply = self._answer(sent, now)
         except Exception as error:
-            reply = self._failure(sent, "a bug in Inline; see its log", error)
+            reply = self._failure(sent, now, "a bug in Inline; see its log", error)
         return self._counted(reply) if isinstance(reply, Answer) else self._counted_later(reply)
 
     def _answer(self, sent: HttpRequest, now: float) -> Reply:
         headers = sent.headers
         try:
-            client = client_at(headers.get("x-client-ip", ""), self._ipv6_prefix_length)
+            client = self._clients.at(headers.get("x-client-ip", ""))
         except ValueError:
-            return self._failure(sent, MISSING["x-client-ip"])
+            return self._failure(sent, now, MISSING["x-client-ip"])
         host, target = _host(sent), headers.get("x-requested-path", "")
         if not (host and target):
             problem = MISSING["x-requested-path" if host else "x-requested-host"]
             if self._sites.may_protect(host, target):
-                return self._failure(sent, problem)
+                return self._failure(sent, now, problem)
             # A visitor can make either empty, so failing open would be a way round every denial.
             self._log_fault(problem)
         method = headers.get("x-requested-method", sent.method)
         agent = headers.get("x-client-user-agent", "")
         cookies = read_cookies(headers.get("cookie", ""))
+        has_private = sent.target.endswith(HAS_PRIVATE_LOCATION)
         request = GateRequest(
-            client, host, self._sites.get(host), method, target, agent, headers, cookies, now
+            client, host, self._sites.get(host), method, target, agent, headers, cookies, now, has_private
         )
         session, session_headers = self._sessions.identify(request)
         reply = self._judge(request, session)
         return reply.with_headers(session_headers) if isinstance(reply, Answer) else reply
 
     def _judge(self, request: GateRequest, session: str) -> Reply:
-        """Denials of the address or session, then passwords, and then everything else."""
-        heeds = (lambda each: each.origin != BASKERVILLE) if request.site.rules.ignore_baskerville else None
-        ruling = self._index.ruling(request.client.address, request.host, session, request.now, heeds)
-        denial = ANSWERS[ruling.source][1] if ruling and ruling.type.refuses else None
-        if denial and self._enforcing:
-            return denial
+        client, heeds = request.client, partial(self._heeds, request)
+        ruling = self._index.ruling(client.address, request.host, session, request.now, heeds)
+        if client.translated and not ruling:
+            ruling = self._index.ruling(client.translated, request.host, session, request.now, heeds)
+        denied = self._by_ruling(request, ruling) if ruling and ruling.type.refuses else None
+        if denied and self._enforcing:
+            return denied
         if request.site.has_password and (reply := self._logins.answer(request)):
             return reply
-        answer = denial or self._by_lists(request, ruling) or self._site_wide(request)
-        return answer if self._enforcing or answer.status == 200 else grant(Reason.REPORT_ONLY)
+        answer = denied or self._by_lists(request, ruling) or self._site_wide(request, session)
+        return answer if self._enforcing or answer.status == 200 else REPORT_ONLY
+
+    def _heeds(self, request: GateRequest, decision: Decision) -> bool:
+        """An automatic denial names an address, which honest visitors may share with whatever earned it."""
+        if decision.origin == BASKERVILLE:
+            return not request.site.rules.ignore_baskerville
+        if decision.origin == FAILED_CHALLENGE:
+            # The denial acts only where a puzzle would be sent: see `state`.
+            return decision.type is DecisionType.BLOCK and not self._needs_no_puzzle(request)
+        if decision.origin == LOG and decision.type.refuses:
+            return not (self._state.is_bystander(request) and self._needs_no_puzzle(request))
+        return decision.origin != SITE_CHALLENGE
+
+    def _needs_no_puzzle(self, request: GateRequest) -> bool:
+        return (
+            self._challenges.has_solution(request)
+            or self._logins.login_of(request) is not None
+            or request.site.is_challenge_exception(request.target)
+            or self._sites.is_exempt_everywhere(request.target)
+        )
 
     def _by_lists(self, request: GateRequest, ruling: Ruling | None) -> Answer | None:
-        if ruling and ruling.source == "site":
-            return self._apply(request, ruling.type, "site")
-        if kind := request.site.agents.type_of(request.agent):
-            return self._apply(request, kind, "site agent")
-        if ruling and ruling.source == "global":
-            return self._apply(request, ruling.type, "global")
-        if kind := self._agents.type_of(request.agent):
-            return self._apply(request, kind, "global agent")
+        for source, agents in (("site", request.site.agents), ("global", self._agents)):
+            if ruling and ruling.source == source:
+                return self._by_ruling(request, ruling)
+            if entry := agents.entry_for(request.agent):
+                return self._apply(request, f"{source} agent", *entry)
         if (
             ruling
             and ruling.type is DecisionType.CHALLENGE
             and request.site.is_challenge_exception(request.target)
         ):
             return grant(Reason.CHALLENGE_EXCEPTION)
-        return ruling and self._apply(request, ruling.type, "runtime")
+        return ruling and self._by_ruling(request, ruling)
 
-    def _site_wide(self, request: GateRequest) -> Answer:
-        site = request.site
-        if site.rules.challenge is SiteChallenge.OFF:
+    def _by_ruling(self, request: GateRequest, ruling: Ruling) -> Answer:
+        cause = cause_of(ruling.decision) if ruling.decision and ruling.type.refuses else ""
+        return self._apply(request, ruling.source, ruling.type, cause)
+
+    def _apply(self, request: GateRequest, source: str, kind: DecisionType, cause: str) -> Answer:
+        granted, reason = ANSWERS[source]
+        if kind is DecisionType.CHALLENGE:
+            return self._pass(request, Reason.CHALLENGE_EXCEPTION) or self._refuse(request)
+        return denial(reason, request.client.address, request.now, cause) if kind.refuses else granted
+
+    def _site_wide(self, request: GateRequest, session: str) -> Answer:
+        mode, now = request.site.rules.challenge, request.now
+        if mode is SiteChallenge.BLOCK or mode is SiteChallenge.NO_BLOCK:
+            return self._pass_site(request) or self._refuse(request, may_punish=mode is SiteChallenge.BLOCK)
+        asked_at = self._asked_at(request)
+        if mode is SiteChallenge.OFF and not asked_at:
             return NO_MENTION
+        site = request.site.rules
+        load = self._state.floods.load_of(site.names[0] if mode is SiteChallenge.AUTO else request.host)
+        load.count(self._http.flood_threshold(site), self._http.challenge.auto_hold, now)
+        if not (since := load.challenged_since(asked_at, now)):
+            return NO_MENTION
+        if granted := self._pass_site(request):
+            return granted
+        if self._sessions.began_before(request, session, since) and load.spares(
+            request.client.name, self._state.free_requests, now
+        ):
+            return EARLIER_VISITOR
+        load.count_challenged(self._enforcing)
+        return self._refuse(request)
+
+    def _asked_at(self, request: GateRequest) -> int:
+        """When `inline challenge` named this host, or 0."""
+        for decision in self._index.exactly(EVERYONE[request.client.address.version], request.now):
+            if decision.origin == SITE_CHALLENGE and decision.site == request.host:
+                return decision.created
+        return 0
+
+    def _pass_site(self, request: GateRequest) -> Answer | None:
+        site = request.site
         if site.is_password_exception(request.target) or site.is_challenge_exception(request.target):
             return grant(Reason.SITE_WIDE_EXCEPTION)
-        return self._challenge(request, may_block=site.rules.challenge is SiteChallenge.BLOCK)
+        return self._pass(request, Reason.SITE_WIDE_EXCEPTION)
 
-    def _apply(self, request: GateRequest, kind: DecisionType, source: str) -> Answer:
-        return self._challenge(request) if kind is DecisionType.CHALLENGE else ANSWERS[source][kind.refuses]
+    def _pass(self, request: GateRequest, if_exempt: Reason) -> Answer | None:
+        if self._enforcing and (granted := self._challenges.passed(request)):
+            return granted
+        if not self._sites.is_exempt_everywhere(request.target):
+            return None
+        # By site and not by host, or each name under a wildcard would bring a new allowance.
+        key = request.client.name, request.site.rules.names[0], "exempt"
+        allowance = EXEMPT_PER_MINUTE * len(request.site.rules.names)
+        return grant(if_exempt) if self._state.free_requests.hit(key, request.now, 60) <= allowance else None
 
-    def _challenge(self, request: GateRequest, *, may_block: bool = True) -> Answer:
-        if not self._enforcing:
-            return grant(Reason.REPORT_ONLY)
-        return self._challenges.answer(request, may_block=may_block)
+    def _refuse(self, request: GateRequest, *, may_punish: bool = True) -> Answer:
+        return self._challenges.refuse(request, may_punish=may_punish) if self._enforcing else REPORT_ONLY
 
-    def _failure(self, sent: HttpRequest, problem: str, error: Exception | None = None) -> Answer:
+    def _failure(self, sent: HttpRequest, now: float, problem: str, error: Exception | None = None) -> Answer:
+        """Failing closed is a denial, because many nginx configs send every 500 on to the origin."""
         self._log_fault(problem, error)
-        target = sent.headers.get("x-requested-path", "")
-        return failure(problem, closed=self._sites.may_protect(_host(sent), target))
+        answer = FAILED_OPEN
+        if self._sites.may_protect(_host(sent), sent.headers.get("x-requested-path", "")):
+            answer = denial(Reason.FAILED_CLOSED, NO_ADDRESS, now)
+        return answer.with_headers(f"X-Banjax-Error: {problem}\r\n")
 
     def _log_fault(self, problem: str, error: Exception | None = None) -> None:
         if self._throttle.allows(problem):

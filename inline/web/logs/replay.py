@@ -72,7 +72,7 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
         raise BadInputError("an access log is judged by [[http.rule]] tables, and the rules have no [http]")
     table, cutter = DecisionTable(rules), LineCutter()
     counts: Counter[str] = Counter()
-    log_rules = LogRules(rules.http, table.index, Windows(rules.http.max_table_size), counts)
+    log_rules = LogRules(rules, rules.http, table.index, Windows(rules.http.max_table_size), counts)
     summary = LogSummary(
         rules=[RuleResult(each.identity, each.rule.decision.value) for each in log_rules.rules]
     )

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from inline.decisions.index import DecisionIndex
 from inline.decisions.static_lists import for_host
+from inline.rules import Rules
 from inline.rules.http import HttpRules, LogRule, Site
-from inline.web.clients import Client, client_at
+from inline.web.clients import Client, Clients, is_allowed
 from inline.web.logs.formats import NO_HOST, LogLine, read_line
 from inline.web.messages import Penalty
 from inline.web.windows import Windows
@@ -35,11 +36,14 @@ class RuleMatch(NamedTuple):
 
 
 class LogRules:
-    def __init__(self, http: HttpRules, index: DecisionIndex, hits: Windows, counts: Counter[str]) -> None:
+    def __init__(
+        self, rules: Rules, http: HttpRules, index: DecisionIndex, hits: Windows, counts: Counter[str]
+    ) -> None:
         self.rules = list(_rules(http))
         self.first_time: float | None = None
         self.last_time: float | None = None
         self._http = http
+        self._clients = Clients(rules, http)
         self._index = index
         self._hits = hits
         self._counts = counts
@@ -51,11 +55,11 @@ class LogRules:
 
     def run(self, lines: bytes, now: float | None = None) -> Iterator[RuleMatch]:
         """`now` says which run-time allows are in force; a replay goes by each line's time."""
-        usual_host, prefix_length = self._http.log_host or NO_HOST, self._http.ipv6_prefix_length
+        usual_host = self._http.log_host or NO_HOST
         for raw in lines.split(b"\n"):
             line = read_line(raw, usual_host)
             try:
-                client = line and client_at(line.address, prefix_length)
+                client = line and self._clients.at(line.address)
             except ValueError:
                 client = None
             if not (line and client):
@@ -66,7 +70,7 @@ class LogRules:
                 self.first_time = line.time
             self.last_time = line.time
             found = self._patterns.found_in(line.text)
-            if found and not self._index.is_allowed(client.address, line.host, now or line.time):
+            if found and not is_allowed(self._index, client, line.host, now or line.time):
                 yield from self._count(found, line, client)
 
     def _count(self, found: list[str], line: LogLine, client: Client) -> Iterator[RuleMatch]:

@@ -1,34 +1,45 @@
-(function () {
-  "use strict";
-  const [form, field, status, submit, plain] =
-    ["form", "password", "status", "submit", "plain"].map(name => document.getElementById("inline-" + name));
-  const REFUSALS = {
-    401: "That password is not right.",
-    403: "Too many attempts. Access is blocked for a while.",
-    429: "Too many attempts. Wait a minute, then try again.",
-  };
+const form = part("form"), field = part("password"), submit = part("submit"), refusal = part("refusal");
+const REFUSALS = {
+  401: "That password is not right.",
+  403: "Too many attempts. Wait a few minutes, then try again.",
+  429: "Too many attempts. Wait a minute, then try again.",
+};
+const IS_LOGGED_IN = "%?", WAITING = 202, YES = 204, NO = 412;
 
-  // nginx does not show the gate a request's body, and URLs are logged, so the password goes in a header.
-  async function refusal() {
-    if (!navigator.cookieEnabled) return "Logging in needs cookies. Allow them for this site, then try again.";
-    const headers = { "X-Inline-Password": encodeURIComponent(field.value) };
-    const answer = await fetch(location.href, { headers, cache: "no-store", redirect: "error" }).catch(() => ({}));
-    if (answer.status === 204) return "";
-    return REFUSALS[answer.status] || "The password could not be checked. Try again in a moment.";
+// nginx does not show the gate a request's body, and URLs are logged, so the password goes in a header.
+async function ask(value) {
+  const options = { headers: { "X-Inline-Password": value }, cache: "no-store", redirect: "error" };
+  return (await fetch(address, options).catch(() => ({}))).status;
+}
+
+async function logIn(password) {
+  let status;
+  while ((status = await ask(encodeURIComponent(password))) === WAITING) {
+    say("Your password is waiting for its turn to be checked. Keep this page open.");
+    await new Promise(done => setTimeout(done, 500));
   }
+  say("");
+  // No script can see the login's cookie, so only the gate knows whether the browser has kept it.
+  return status === YES ? ask(IS_LOGGED_IN) : status;
+}
 
-  form.onsubmit = async function (event) {
-    event.preventDefault();
-    if (submit.getAttribute("aria-disabled")) return;
-    submit.setAttribute("aria-disabled", "true");
-    status.textContent = "";
-    status.textContent = await refusal();
-    if (!status.textContent) return location.reload();
-    submit.removeAttribute("aria-disabled");
-    field.focus();
-    field.select();
-  };
-  form.hidden = false;
-  plain.hidden = window.isSecureContext;
+form.onsubmit = async function (event) {
+  event.preventDefault();
+  if (submit.getAttribute("aria-disabled")) return;
+  submit.setAttribute("aria-disabled", "true");
+  refusal.textContent = "";
+  const status = await logIn(field.value);
+  if (status === YES) {
+    form.hidden = part("plain").hidden = true;
+    say("Done. Opening the page\u2026");
+    return resume(false);
+  }
+  if (status === NO) askForCookies("Logging in");
+  else refusal.textContent = REFUSALS[status] || "The password could not be checked. Try again in a moment.";
+  submit.removeAttribute("aria-disabled");
   field.focus();
-})();
+  field.select();
+};
+form.hidden = false;
+part("plain").hidden = window.isSecureContext;
+field.focus();

@@ -1,0 +1,1 @@
+top.location.replace(document.currentScript.dataset.url)
