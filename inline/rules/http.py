@@ -10,10 +10,12 @@ from pydantic import model_validator
 from inline.rules.http_values import (
     Host,
     Interval,
+    Logs,
     PasswordHash,
     Patterns,
     Regex,
     Secret,
+    Syslog,
     UrlPath,
     parse_hash,
 )
@@ -170,12 +172,16 @@ class HttpRules(Section):
     admin_listen: Listen | None = key(
         None, "Where Banjax's admin routes answer, with no authentication; off when absent.", restart=True
     )
-    trusted_proxies: tuple[Network, ...] = key(LOOPBACK, "Who may connect to either port.")
+    trusted_proxies: tuple[Network, ...] = key(
+        LOOPBACK, "Who may connect to either port, send syslog, or stand between a client and a log's writer."
+    )
     user: Text = key("nobody", "The account of the web process, when Inline runs as root.", restart=True)
     secret: Secret | None = key(
         None, "Signs cookies; give a whole fleet the same one. Default: generated, and kept in `state_dir`."
     )
-    access_log: FilePath | None = key(None, "The log that the rules are run on.")
+    access_log: Logs = key(
+        (), "The logs that the rules are run on: files, or what `trusted_proxies` send by syslog."
+    )
     log_host: Host | None = key(None, "The host of log lines that name none, as in the combined format.")
     ban_log: FilePath | None = key(None, "Where to write Banjax's ban log; off when absent.")
     ban_log_temp: FilePath | None = key(
@@ -232,7 +238,17 @@ class HttpRules(Section):
             yield 'http.session is off, so challenge = "auto" cannot spare those who were already browsing'
         if self.every_rule() and not self.access_log:
             yield "[http] has log rules but no access_log, so they will run only in `inline replay`"
+        for log in self.access_log:
+            if isinstance(log, Syslog) and len(log.tag) < SHORTEST_GOOD_SECRET and _is_exposed(log.server):
+                yield (
+                    f"{log} has no secret tag of {SHORTEST_GOOD_SECRET} characters or more, so whoever"
+                    " can forge a trusted proxy's address can have any client banned"
+                )
         if self.secret and len(self.secret) < SHORTEST_GOOD_SECRET:
             yield "http.secret signs logins and is short enough to guess; leave it out to have one made"
-        if self.admin_listen and not ipaddress.ip_address(self.admin_listen.host).is_loopback:
+        if self.admin_listen and _is_exposed(self.admin_listen):
             yield "http.admin_listen is not on loopback, and its routes have no authentication"
+
+
+def _is_exposed(endpoint: Endpoint) -> bool:
+    return not ipaddress.ip_address(endpoint.host).is_loopback

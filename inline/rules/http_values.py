@@ -4,17 +4,22 @@ import base64
 import ipaddress
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import re2
 
-from inline.rules.values import STRING, Kind, parse_duration
+from inline.rules.values import STRING, Endpoint, Kind, parse_duration, parse_endpoint, parse_path
 
 HOST = re.compile(r"\*|(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\]")
 SCRYPT = re.compile(r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)\$([A-Za-z0-9+/]{11,86})\$([A-Za-z0-9+/]{43})")
 MAX_SCRYPT_BYTES = 256 << 20
 MAX_INTERVAL = 30 * 86400
 DIGEST_BYTES = 32
+GROUP_SIZE = 250  # of regular expressions; RE2 limits their words, and holds up other threads to compile them
+QUICK_STEPS = 2_500_000
+SYSLOG_PORT = 514
+MAX_LOGS = 64
 
 
 class StoredHash(NamedTuple):
@@ -57,27 +62,54 @@ def bare_host(host: str) -> str:
 
 
 class Patterns:
-    """Many regular expressions searched for in one pass, in time linear in the text."""
+    """Many regular expressions searched for together, in time linear in the text.
+
+    One pass finds the literal words that each needs, and only those that could match are then run, one by
+    one. A single automaton for them all would grow exponentially on a text that is made of their words.
+    """
 
     def __init__(self, regexes: Iterable[str]) -> None:
-        self.regexes = list(dict.fromkeys(regexes))
-        self._set = re2.Set.SearchSet(_re2_options())
-        try:
-            for regex in self.regexes:
-                self._set.Add(regex)
-            self._set.Compile()
-        except re2.error:
-            raise ValueError("has regular expressions that together are too large for RE2") from None
+        unique = list(dict.fromkeys(regexes))
+        groups = [unique[at : at + GROUP_SIZE] for at in range(0, len(unique), GROUP_SIZE)]
+        self._filters = [(group, _filter_of(group)) for group in groups]
+        sizes = [each.re(number).programsize for group, each in self._filters for number in range(len(group))]
+        self._steps_per_byte = len(sizes) + 5 * max(sizes, default=0)
+
+    def is_quick_on(self, text: str) -> bool:
+        """Whether a search takes a few milliseconds at worst. It releases the interpreter's lock."""
+        return len(text) * self._steps_per_byte <= QUICK_STEPS
 
     def found_in(self, text: str) -> list[str]:
         """Those that match, in no particular order."""
-        found = self._set.Match(text.encode())
-        return [self.regexes[number] for number in found] if found else []
+        raw = text.encode()
+        return [group[number] for group, each in self._filters for number in each.Match(raw) or ()]
+
+
+def _filter_of(regexes: list[str]) -> Any:
+    together, options = re2.Filter(), _re2_options()
+    try:
+        for regex in regexes:
+            together.Add(regex, options)
+        together.Compile()
+    except re2.error:
+        raise ValueError("has regular expressions that together are too large for RE2") from None
+    return together
+
+
+class Syslog(NamedTuple):
+    """Where nginx sends its log over UDP, and the tag that each line must have."""
+
+    server: Endpoint
+    tag: str = ""
+
+    def __str__(self) -> str:
+        return f"syslog:server={self.server}"  # the tag is a secret
 
 
 def _re2_options() -> Any:
     options = re2.Options()
     options.log_errors = False
+    options.never_capture = True
     options.max_mem = 64 << 20
     return options
 
@@ -128,6 +160,33 @@ def _interval(value: Any) -> float:
     return float(length)
 
 
+def _syslog(text: str) -> Syslog:
+    """Written as in nginx's `access_log`, whose other parameters mean nothing here."""
+    written = dict(each.strip().rpartition("=")[::2] for each in text.split(","))
+    server, tag = written.get("server") or written.get("", ""), written.get("tag", "")
+    if not re.fullmatch(r"\w{0,32}", tag, re.ASCII):
+        raise ValueError("nginx allows a tag of up to 32 letters, digits and underscores")
+    try:
+        has_port = ":" in server.rpartition("]")[2]
+        return Syslog(parse_endpoint(server if has_port or not server else f"{server}:{SYSLOG_PORT}"), tag)
+    except ValueError:
+        raise ValueError("syslog needs an IP address of this host") from None
+
+
+def _logs(value: Any) -> tuple[Path | Syslog, ...]:
+    logs = [
+        _syslog(each.removeprefix("syslog:"))
+        if isinstance(each, str) and each.startswith("syslog:")
+        else parse_path(each)
+        for each in (value if isinstance(value, list | tuple) else [value])
+    ]
+    if len(logs) > MAX_LOGS:
+        raise ValueError(f"at most {MAX_LOGS}")
+    if len(set(map(str, logs))) < len(logs):
+        raise ValueError("one is listed twice, so its lines would count twice")
+    return tuple(logs)
+
+
 def _hash(value: Any) -> str:
     text = _string(value).strip()
     parse_hash(text)
@@ -146,6 +205,14 @@ Regex = Annotated[str, Kind("a regular expression in RE2's syntax", _regex, STRI
 Secret = Annotated[str, Kind("text that is not empty", _secret, STRING)]
 PasswordHash = Annotated[
     str, Kind("what `inline password` prints, or Banjax's SHA-256 in hex or base64", _hash, STRING)
+]
+Logs = Annotated[
+    tuple[Path | Syslog, ...],
+    Kind(
+        'a path or "syslog:server=ADDRESS:PORT,tag=SECRET" in quotes, or a list of them',
+        _logs,
+        {"type": ["string", "array"], "items": STRING},
+    ),
 ]
 Interval = Annotated[
     float,

@@ -121,7 +121,7 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _endpoint(value: Any) -> Endpoint:
+def parse_endpoint(value: Any) -> Endpoint:
     if isinstance(value, Endpoint):
         return value
     host, colon, port = value.rpartition(":") if isinstance(value, str) else ("", "", "")
@@ -143,7 +143,7 @@ def _text(value: Any) -> str:
     raise ValueError
 
 
-def _path(value: Any) -> Path:
+def parse_path(value: Any) -> Path:
     if isinstance(value, str | Path) and value and "\0" not in str(value):
         return Path(value)
     raise ValueError
@@ -152,7 +152,7 @@ def _path(value: Any) -> Path:
 STRING = {"type": "string"}
 Flag = Annotated[bool, Kind("true or false", _flag, {"type": "boolean"})]
 Text = Annotated[str, Kind("text in quotes", _text, STRING)]
-FilePath = Annotated[Path, Kind("a path in quotes", _path, STRING)]
+FilePath = Annotated[Path, Kind("a path in quotes", parse_path, STRING)]
 Port = Annotated[int, whole(1, 65535)]
 Network = Annotated[IPNetwork, Kind('an address or a network, such as "192.0.2.0/24"', parse_network, STRING)]
-Listen = Annotated[Endpoint, Kind('an address and a port, such as "127.0.0.1:9153"', _endpoint, STRING)]
+Listen = Annotated[Endpoint, Kind('an address and a port, such as "127.0.0.1:9153"', parse_endpoint, STRING)]

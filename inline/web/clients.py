@@ -1,13 +1,14 @@
 """Who counts as one client: an IPv4 address, or an IPv6 prefix."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from inline.decisions.index import DecisionIndex
-from inline.decisions.prefix import Prefix
+from inline.decisions.prefix import Prefix, Ranges
 from inline.rules import Rules
 from inline.rules.http import HttpRules
 from inline.wire.address import address_of, address_text
+from inline.wire.nat64 import Nat64
 
 REMEMBERED = 16384
 
@@ -21,20 +22,21 @@ class Client(NamedTuple):
 
 class Clients:
     def __init__(self, rules: Rules, http: HttpRules) -> None:
-        self._nat64 = rules.gateway.nat64()
-        self._ipv6_prefix_length = http.ipv6_prefix_length
-        self.at = lru_cache(REMEMBERED)(self._at)
+        self.at = lru_cache(REMEMBERED)(partial(_client_at, rules.gateway.nat64(), http.ipv6_prefix_length))
 
-    def _at(self, text: str) -> Client:
-        """Raises ValueError unless the text is one address."""
-        if "/" in text:
-            raise ValueError("a network is not a client")
-        seen = Prefix.parse(text)
-        address = (
-            Prefix.parse(address_text(self._nat64.client(address_of(text)))) if seen.version == 6 else seen
-        )
-        network = address.widened(self._ipv6_prefix_length) if address.version == 6 else address
-        return Client(address, network, str(network), None if address == seen else seen)
+
+def _client_at(nat64: Nat64, ipv6_prefix_length: int, text: str) -> Client:
+    """Raises ValueError unless the text is one address."""
+    if "/" in text:
+        raise ValueError("a network is not a client")
+    seen = Prefix.parse(text)
+    address = Prefix.parse(address_text(nat64.client(address_of(text)))) if seen.version == 6 else seen
+    network = address.widened(ipv6_prefix_length) if address.version == 6 else address
+    return Client(address, network, str(network), None if address == seen else seen)
+
+
+def trusted_proxies(http: HttpRules) -> Ranges:
+    return Ranges(map(Prefix.of, http.trusted_proxies))
 
 
 def is_allowed(index: DecisionIndex, client: Client, host: str, now: float) -> bool:

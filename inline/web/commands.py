@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from inline.decisions.model import Decision
-from inline.web.setup import Setup
 
 
 class Apply(NamedTuple):
     """The first command, and the one for each reload."""
 
-    setup: Setup
+    setup: bytes  # a pickle of its own, so that the web process can leave the reading of it to a thread
 
 
 class MirrorDecisions(NamedTuple):

@@ -22,7 +22,7 @@ from inline.web.windows import Windows
 # `inline challenge` makes decisions of this origin on these networks, so that it is stored like any other.
 SITE_CHALLENGE = f"{MANUAL}:challenge"
 EVERYONE = {4: Prefix.parse("0.0.0.0/0"), 6: Prefix.parse("::/0")}
-KIND = "http_flood"
+KIND, PROTOCOL, REASON = "http_flood", "http", "challenge"
 BURST_SECONDS = 2
 SPARED_PER_MINUTE = 600  # for each client
 STOPPED = "Newcomers must solve the challenge."
@@ -72,7 +72,7 @@ class SiteLoad:
             self._lately["requests"] += 1
         elif is_exceeded:
             self._flooded_since = self._all.since / SECOND
-            self._counter = AttackCounter(KIND, self._name, "http", floor=threshold)
+            self._counter = AttackCounter(KIND, self._name, PROTOCOL, floor=threshold)
             self._counter.add(self._all.requests, 0, self._all.since, at)
 
     def challenged_since(self, asked_at: int, now: float) -> float:
@@ -86,7 +86,7 @@ class SiteLoad:
     def count_challenged(self, enforced: bool) -> None:
         """The request that was last counted did not reach the origin, or under report-only would not have."""
         if self._counter:
-            self._counter.add_drops(1, "challenge", enforced, self._counted_at, self._counted_at)
+            self._counter.add_drops(1, REASON, enforced, self._counted_at, self._counted_at)
             self._lately["challenged"] += 1
 
     def spares(self, client: str, requests: Windows, now: float) -> bool:
@@ -128,7 +128,7 @@ class Floods:
         return self._loads.get(name) or self._loads.setdefault(name, SiteLoad(name))
 
     def reports(self, now: float) -> list[AttackReport]:
-        """Call it often, because it also ends the floods that are over."""
+        """Call it a few times a second, because it also ends the floods that are over."""
         at = int(now * SECOND)
         found = [report for load in self._loads.values() if (report := load.report(at))]
         self._loads = {name: load for name, load in self._loads.items() if not load.is_idle(at)}

@@ -5,8 +5,10 @@ Everything is imported first, because the installation may be unreadable to the 
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
+import pickle
 import pwd
 import resource
 import socket
@@ -16,10 +18,11 @@ import time
 from inline.child import Parent
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.rules.values import Endpoint
+from inline.web.clients import trusted_proxies
 from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
 from inline.web.gate.answers import Answer, Reason, text
@@ -27,13 +30,26 @@ from inline.web.gate.http_server import MAX_CONNECTIONS, Listener
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
-from inline.web.logs.rules import LogRules
-from inline.web.messages import BEAT_SECONDS, MESSAGE_SECONDS
+from inline.web.logs.rules import LogRules, RuleMatch
+from inline.web.messages import BEAT_SECONDS, MAX_ITEMS, MESSAGE_SECONDS, FloodReport
 from inline.web.setup import Setup
 
-# About a millisecond of work, after which requests get their turn.
-LOG_SLICE_BYTES = 16 << 10
+LOG_CHUNK_BYTES = 16 << 10
+LOG_SLICE_SECONDS = 0.004  # of work on the log, after which requests get their turn
+SWITCH_SECONDS = 0.0002  # how long a thread may keep the event loop waiting, each time that it wakes
+MANY_DECISIONS = 500
+SPARE_FILES = 256
 UNTRUSTED = text(403, "this address is not in http.trusted_proxies")
+
+
+class Judges:
+    """All that is made from the rules. Making it is slow and changes nothing, so a thread may do it."""
+
+    def __init__(self, setup: Setup, state: GateState) -> None:
+        self.setup = setup
+        self.proxies = trusted_proxies(setup.http)
+        self.gate, self.admin = Gate(setup, state), Admin(setup, state)
+        self.log_rules = LogRules(setup.rules, setup.http, state.index, state.rule_hits, state.pending.counts)
 
 
 class WebProcess:
@@ -42,19 +58,17 @@ class WebProcess:
         self._pending = self._state.pending
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
-        self._apply(setup)
+        self._use(Judges(setup, self._state))
 
     async def receive_commands(self, parent: Parent) -> None:
-        readable = asyncio.Event()
-        asyncio.get_running_loop().add_reader(parent, readable.set)
-        while await readable.wait():
-            readable.clear()
+        while True:
+            await _readable(parent)
             for ticket, command in parent.receive():
                 match command:
                     case MirrorDecisions(added, removed):
                         self._mirror(added, removed)
                     case Apply(setup):
-                        self._apply(setup)
+                        self._use(await asyncio.to_thread(self._prepare, setup))
                     case Listen():
                         await self._listen()
                 parent.answer(ticket)
@@ -65,38 +79,58 @@ class WebProcess:
         await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(pipe, "rb", 0)
         )
-        while chunk := await reader.read(LOG_SLICE_BYTES):
-            now = time.time()
-            for match in self._log_rules.run(cutter.whole_lines(chunk), now):
-                self._pending.counts["rule_matches"] += 1
-                if match.fired:
-                    request = match.line.host, *match.line.request()
-                    self._pending.request_ban(match.rule.penalty, match.client, request, now)
-                    if DecisionType(match.rule.penalty.decision).refuses:
-                        self._state.note_offender(match.client, request[-1], match.rule.penalty.seconds, now)
+        due = 0.0
+        while chunk := await reader.read(LOG_CHUNK_BYTES):
+            rules, now = self._judges.log_rules, time.time()
+            for line, client in rules.read(cutter.whole_lines(chunk)):
+                if rules.patterns.is_quick_on(line.text):
+                    found = rules.patterns.found_in(line.text)
+                else:
+                    found = await asyncio.to_thread(rules.patterns.found_in, line.text)
+                for match in rules.count(found, line, client, now) if found else ():
+                    self._note(match, now)
+                if time.monotonic() >= due:
+                    await asyncio.sleep(0)
+                    due = time.monotonic() + LOG_SLICE_SECONDS
             await asyncio.sleep(0)
 
     async def send_messages(self, parent: Parent) -> None:
         due = 0.0
         while True:
             await asyncio.sleep(MESSAGE_SECONDS)
-            if parent.flush() and (self._pending.is_urgent or time.monotonic() >= due):
-                due = time.monotonic() + BEAT_SECONDS
+            is_due = time.monotonic() >= due
+            if parent.flush() and (is_due or self._pending.is_urgent):
                 tables = self._state.tables()
                 for name, table in tables.items():
                     self._pending.counts[name], table.evictions = table.evictions, 0
                 sizes = {name: len(table) for name, table in tables.items()}
-                parent.beat(self._pending.take() | {"tables": sizes})
+                message = self._pending.take() | {"tables": sizes}
+                if is_due:
+                    due, floods = (
+                        time.monotonic() + BEAT_SECONDS,
+                        self._state.floods.reports(time.time())[:MAX_ITEMS],
+                    )
+                    message["floods"] = [
+                        [getattr(each, name) for name in FloodReport._fields] for each in floods
+                    ]
+                parent.beat(message)
 
-    def _apply(self, setup: Setup) -> None:
-        state = self._state
-        state.index.use_lists_of(setup.lists)
+    def _prepare(self, setup: bytes) -> Judges:
+        return Judges(pickle.loads(setup), self._state)
+
+    def _use(self, judges: Judges) -> None:
+        self._judges, setup = judges, judges.setup
+        self._state.index.use_lists_of(setup.lists)
         self._pending.wants_reports, self._pending.report_only = setup.wants_reports, setup.report_only
-        self._proxies = Ranges(map(Prefix.of, setup.http.trusted_proxies))
-        self._gate, self._admin = Gate(setup, state), Admin(setup, state)
-        self._log_rules = LogRules(
-            setup.rules, setup.http, state.index, state.rule_hits, self._pending.counts
-        )
+        gc.freeze()  # a collection that walked all this would keep requests waiting
+
+    def _note(self, match: RuleMatch, now: float) -> None:
+        self._pending.counts["rule_matches"] += 1
+        if match.fired:
+            penalty, request = match.rule.penalty, (match.line.host, *match.line.request())
+            self._pending.request_ban(penalty, match.client, request, now)
+            if DecisionType(penalty.decision).refuses:
+                self._state.note_offender(match.client, request[-1], penalty.seconds, now)
 
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
         for decision in removed:
@@ -106,21 +140,35 @@ class WebProcess:
             # The decision now does the refusing, and the client starts afresh when it ends.
             if decision.type.refuses and self._state.failures:
                 self._state.failures.forget(decision.subject)
+        if len(added) >= MANY_DECISIONS:
+            gc.freeze()
 
     async def _listen(self) -> None:
-        gate = Listener(lambda request: self._gate.answer(request, time.time()), self._admit)
+        room = min(MAX_CONNECTIONS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES) // 2)
+        gate = Listener(lambda request: self._judges.gate.answer(request, time.time()), self._admit, room)
         self._servers = [await gate.serve(self._gate_port)]
         if self._admin_port:
             admin = Listener(
-                lambda request: self._admin.answer(request, time.time()), self._admit, reads_bodies=True
+                lambda request: self._judges.admin.answer(request, time.time()),
+                self._admit,
+                room,
+                reads_bodies=True,
             )
             self._servers.append(await admin.serve(self._admin_port))
 
     def _admit(self, peer: str) -> Answer | None:
-        if self._proxies.covers(Prefix.parse(peer.partition("%")[0])):
+        if self._judges.proxies.covers(Prefix.parse(peer.partition("%")[0])):
             return None
         self._pending.counts[Reason.UNTRUSTED_PEER] += 1
         return UNTRUSTED
+
+
+async def _readable(parent: Parent) -> None:
+    """Watched only while it is waited for, or the loop would spin during a reload."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(parent, readable.set)
+    await readable.wait()
+    loop.remove_reader(parent)
 
 
 def _bind(endpoint: Endpoint, key: str) -> socket.socket:
@@ -153,7 +201,8 @@ def _give_up_privileges(user: str) -> None:
 
 
 async def _serve(parent: Parent) -> None:
-    ticket, (setup,) = parent.wait_for_command()
+    ticket, first = parent.wait_for_command()
+    setup = pickle.loads(first.setup)
     try:
         process = WebProcess(setup)
         _give_up_privileges(setup.http.user)
@@ -161,6 +210,7 @@ async def _serve(parent: Parent) -> None:
         parent.refuse(ticket, str(error))
         return
     parent.answer(ticket)
+    del first, setup  # or a reload would never free them
     log_pipe = sys.stdin.fileno()
     jobs = [process.receive_commands(parent), process.send_messages(parent), process.run_rules_on(log_pipe)]
     done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
@@ -170,6 +220,7 @@ async def _serve(parent: Parent) -> None:
 def main() -> None:
     privileges.name_process("inline-web")
     logging.basicConfig(format="%(message)s")
+    sys.setswitchinterval(SWITCH_SECONDS)
     with contextlib.suppress(ConnectionError):
         asyncio.run(_serve(Parent(int(sys.argv[1]))))
 

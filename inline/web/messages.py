@@ -12,7 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from inline.child import Role
 from inline.decisions import model
 from inline.decisions.model import Decision, host_or_nothing
+from inline.engine.attack_counter import AttackCounter, AttackReport
 from inline.rules.http import HttpRules, LogRule, RuleDecision
+from inline.text import printable
+from inline.web import floods
 from inline.web.clients import Client
 from inline.web.windows import Windows
 
@@ -30,6 +33,7 @@ PASSED, FAILED = "ip_passed_challenge", "ip_failed_challenge"
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Number = Annotated[int, Field(ge=0, lt=1 << 53)]
+Time = Annotated[int, Field(ge=-1, lt=1 << 62)]
 
 
 class Penalty(NamedTuple):
@@ -71,6 +75,34 @@ class BanRequest(NamedTuple):
     agent: Text
 
 
+class FloodReport(NamedTuple):
+    """The fields of an `AttackReport` that the gate fills. Times are nanoseconds since 1970."""
+
+    target: Text
+    detail: Text
+    first: Time
+    last: Time
+    rows: Annotated[list[tuple[Time, Number, Number, Number, Number]], Field(max_length=MAX_ITEMS)]
+    is_over: bool
+
+    def attack_report(self, shift: int) -> AttackReport:
+        """`shift` turns its times into those of the reader's clock."""
+        first, last = (each + shift if each >= 0 else each for each in (self.first, self.last))
+        rows = [[at + shift, *counts] for at, *counts in self.rows]
+        challenged = sum(dropped + reported for *_, dropped, reported in rows)
+        return (
+            AttackCounter(floods.KIND, self.target, floods.PROTOCOL)
+            .report(0, self.is_over)
+            ._replace(
+                detail=printable(self.detail),
+                first=first,
+                last=last,
+                rows=rows,
+                reasons={floods.REASON: challenged},
+            )
+        )
+
+
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
@@ -79,6 +111,7 @@ class Message(BaseModel):
         [], max_length=MAX_ITEMS
     )
     unbans: list[Text] = Field([], max_length=MAX_ITEMS)
+    floods: list[FloodReport] | None = Field(None, max_length=MAX_ITEMS)  # None between two counts
     counts: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # since the last message
     tables: dict[Text, Number] = Field({}, max_length=MAX_ITEMS)  # entries in use
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.service import DecisionService
-from inline.rules.http import RuleDecision
+from inline.rules.http import HttpRules, RuleDecision
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.web import messages
@@ -22,6 +22,13 @@ from inline.web.messages import BanRequest, Message, Penalty, site_name
 from inline.web.setup import Setup
 
 log = logging.getLogger(__name__)
+
+
+def permitted_penalties(http: HttpRules) -> set[Penalty]:
+    triggers = (messages.FAILED_CHALLENGE, messages.FAILED_PASSWORD) if http.challenge.max_failures else ()
+    kinds = (RuleDecision.DENY, RuleDecision.BLOCK)
+    for_failures = {Penalty.of_failure(http, trigger, kind) for trigger in triggers for kind in kinds}
+    return for_failures | {Penalty.of_rule(http, rule) for _, rule in http.every_rule()}
 
 
 class Penalties:
@@ -38,13 +45,7 @@ class Penalties:
         self._clients = Clients(setup.rules, http)
         self._report_only = setup.report_only
         self._ban_log = BanLog(http, setup.report_only)
-        self._permitted = {Penalty.of_rule(http, rule) for _, rule in http.every_rule()}
-        if http.challenge.max_failures:
-            triggers = (messages.FAILED_CHALLENGE, messages.FAILED_PASSWORD)
-            kinds = (RuleDecision.DENY, RuleDecision.BLOCK)
-            self._permitted |= {
-                Penalty.of_failure(http, trigger, kind) for trigger in triggers for kind in kinds
-            }
+        self._permitted = permitted_penalties(http)
 
     async def receive(self, message: Message) -> None:
         if message.bans:

@@ -1,30 +1,40 @@
 """The supervisor's handle on the web layer: it starts, feeds, watches and restarts the web process."""
 
 import asyncio
+import itertools
 import logging
+import pickle
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from inline.child import START_SECONDS, Child, keep_running
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
+from inline.engine.attack_counter import AttackReport
 from inline.errors import InlineError
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
 from inline.rules import Rules
+from inline.rules.http import SiteChallenge
 from inline.throttle import Throttle
+from inline.units import time_text
 from inline.web import metrics
+from inline.web.clients import Clients
 from inline.web.commands import Apply, Listen, MirrorDecisions
+from inline.web.floods import EVERYONE, SITE_CHALLENGE
 from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
-from inline.web.logs.follow import LogFollower
-from inline.web.messages import WEB, Message
-from inline.web.penalties import Penalties
+from inline.web.logs.sources import LogSources
+from inline.web.messages import WEB, FloodReport, Message
+from inline.web.penalties import Penalties, permitted_penalties
+from inline.web.references import Reference, cause_of
 from inline.web.setup import Setup, prepare
 
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000
 LOG_POLL_SECONDS = 0.05
+MAX_ENDED_DENIALS = 10_000
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +43,16 @@ class WebService:
     """Does nothing while the rules have no `[http]`."""
 
     def __init__(self, rules: Rules, decisions: DecisionService) -> None:
-        self._first_rules = rules
+        self.on_attack_reports: Callable[[list[AttackReport]], None] | None = None
+        self._rules = rules
+        self._ended_denials: deque[Decision] = deque(maxlen=MAX_ENDED_DENIALS)
         self._decisions = decisions
         self._layer: _Layer | None = None
         decisions.subscribe(self._mirror)
 
     async def start(self) -> None:
         """Returns once the gate answers. Raises InlineError."""
-        await self.apply(self._first_rules)
+        await self.apply(self._rules)
 
     async def apply(self, rules: Rules) -> None:
         """Raises InlineError, and then what ran before is still running."""
@@ -48,10 +60,11 @@ class WebService:
             await self.stop()
             return
         setup = await asyncio.to_thread(prepare, rules, rules.http)
+        self._rules = rules
         if self._layer:
             await self._layer.apply(setup)
             return
-        self._layer = _Layer(setup, self._decisions)
+        self._layer = _Layer(setup, self._decisions, self._report_attacks)
         try:
             await self._layer.start()
         except BaseException:
@@ -69,7 +82,33 @@ class WebService:
     def status(self) -> dict[str, Any]:
         return self._layer.status() if self._layer else {}
 
+    def explain(self, reference: Reference) -> dict[str, Any]:
+        return {
+            "reference": str(reference),
+            "time": time_text(reference.time),
+            "decision": reference.reason.value,
+            "explanation": reference.explanation(self._causes(reference)),
+        }
+
+    def _causes(self, reference: Reference) -> Iterator[str]:
+        """Whatever is known that could have denied this address, the likeliest first."""
+        http = self._rules.http
+        yield from map(cause_of, self._decisions.about(reference.address))
+        for each in itertools.chain(self._ended_denials, self._decisions.in_force()):
+            if each.address is None or each.address.covers(reference.address):
+                yield cause_of(each)
+        if http:
+            yield from http.user_agents.deny
+            yield from (regex for site in http.site for regex in site.user_agents.deny)
+            client = Clients(self._rules, http).at(str(reference.address))
+            yield from (cause_of(each.decision_on(client, "", 0)) for each in permitted_penalties(http))
+
+    def _report_attacks(self, reports: list[AttackReport]) -> None:
+        if self.on_attack_reports:
+            self.on_attack_reports(reports)
+
     def _mirror(self, added: list[Decision], removed: list[Decision]) -> None:
+        self._ended_denials += (each for each in removed if each.type.refuses)
         if self._layer and self._layer.child:
             self._layer.child.send(MirrorDecisions(added, removed))
 
@@ -77,13 +116,17 @@ class WebService:
 class _Layer:
     """The web layer while it is on."""
 
-    def __init__(self, setup: Setup, decisions: DecisionService) -> None:
+    def __init__(
+        self, setup: Setup, decisions: DecisionService, report_attacks: Callable[[list[AttackReport]], None]
+    ) -> None:
         self.child: Child[Message] | None = None
         self._is_listening = False
         self._setup = setup
         self._decisions = decisions
         self._penalties = Penalties(setup, decisions)
-        self._follower: LogFollower | None = None
+        self._report_attacks = report_attacks
+        self._flooded: list[str] = []
+        self._logs = LogSources()
         self._reading = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._counts: Counter[str] = Counter()
@@ -103,7 +146,7 @@ class _Layer:
             await self._follow()
             try:
                 if self.child:
-                    await self.child.ask(Apply(setup), START_SECONDS)
+                    await self._send_setup(self.child)
             except InlineError as error:
                 log.error("%s; its successor gets the new rules", error)
 
@@ -114,11 +157,13 @@ class _Layer:
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.child:
             await self.child.reap()
-        if self._follower:
-            self._follower.close()
+        self._logs.close()
 
     def status(self) -> dict[str, Any]:
-        http, counts, follower = self._setup.http, self._counts, self._follower
+        http, counts, logs = self._setup.http, self._counts, self._logs
+        faults = [
+            f"{name}: {each}" if len(logs.by_name) > 1 else each for name, each in logs.problems.items()
+        ]
         return {
             "listen": str(http.listen),
             "up": self._is_up,
@@ -127,15 +172,19 @@ class _Layer:
             "report_only": self._setup.report_only,
             "ban_log_fault": self._penalties.ban_log_fault,
             "requests": {reason.value: counts[reason] for reason in Reason if counts[reason]},
-            "access_log": follower
-            and {
-                "path": str(follower.path),
+            "challenged": self._challenged(),
+            "access_log": {
+                "path": ", ".join(logs.by_name),
                 "lines": counts["read_lines"],
                 "junk": counts["junk_lines"],
                 "matches": counts["rule_matches"],
-                "backlog_bytes": follower.backlog,
-                "fault": follower.problem,
-            },
+                "backlog_bytes": logs.backlog,
+                "refused": logs.counts["refused_lines"],
+                "lost": logs.counts["lost_syslog_lines"],
+                "fault": "; ".join(faults) or None,
+            }
+            if logs.by_name
+            else None,
         }
 
     def metrics(self) -> list[MetricSample]:
@@ -152,12 +201,15 @@ class _Layer:
             *(TABLE_CAPACITY.sample(self._setup.http.max_table_size, table) for table in TABLES),
             *(TABLE_EVICTIONS.sample(counts[table], table) for table in TABLES),
         ]
-        if self._follower:
+        samples.append(metrics.CHALLENGED_SITES.sample(len({each["site"] for each in self._challenged()})))
+        if (logs := self._logs).by_name:
             samples += [
+                metrics.LOG_LINES.sample(logs.counts["refused_lines"], "refused"),
+                metrics.LOST.sample(logs.counts["lost_syslog_lines"], "syslog_lines"),
                 *(metrics.LOG_LINES.sample(counts[f"{result}_lines"], result) for result in ("read", "junk")),
                 metrics.RULE_MATCHES.sample(counts["rule_matches"]),
-                metrics.LOG_BACKLOG.sample(self._follower.backlog),
-                metrics.LOG_UP.sample(int(not self._follower.problem)),
+                metrics.LOG_BACKLOG.sample(logs.backlog),
+                metrics.LOG_UP.sample(int(not logs.problems)),
             ]
         return samples
 
@@ -170,7 +222,7 @@ class _Layer:
             child = await Child.spawn(WEB)
             child.on_beat = self._receive
             try:
-                await child.ask(Apply(self._setup), START_SECONDS)
+                await self._send_setup(child)
                 # From here on it is sent each change, so the copy and the changes leave no gap.
                 self.child, in_force = child, self._decisions.in_force()
                 for start in range(0, len(in_force), DECISIONS_IN_A_COMMAND):
@@ -183,6 +235,9 @@ class _Layer:
             self._is_listening = True
             return child
 
+    async def _send_setup(self, child: Child[Message]) -> None:
+        await child.ask(Apply(await asyncio.to_thread(pickle.dumps, self._setup)), START_SECONDS)
+
     async def _reap(self, child: Child[Message]) -> None:
         self._is_listening = False
         log.error("the web process is being replaced: it %s", await child.reap())
@@ -193,28 +248,51 @@ class _Layer:
         for name in COUNTED:
             self._counts[name] += message.counts.get(name, 0)
         self._entries = message.tables
+        if message.floods is not None:
+            self._receive_floods(message.floods)
         await self._penalties.receive(message)
 
+    def _receive_floods(self, floods: list[FloodReport]) -> None:
+        """It may speak only of sites that are watched, or were until now."""
+        if not (floods or self._flooded):
+            return
+        watched = {site.names[0] for site in self._setup.http.site if site.challenge is SiteChallenge.AUTO}
+        watched |= {each["site"] for each in self._challenged()}
+        floods = [each for each in floods if each.target in watched]
+        self._flooded = [each.target for each in floods if not each.is_over]
+        if floods:
+            self._report_attacks(
+                [each.attack_report(time.monotonic_ns() - time.time_ns()) for each in floods]
+            )
+
+    def _challenged(self) -> list[dict[str, Any]]:
+        """The sites whose challenge is on for a time."""
+        asked = [each for each in self._decisions.about(EVERYONE[4]) if each.origin == SITE_CHALLENGE]
+        return [
+            *({"site": site, "cause": "flood", "until": None} for site in self._flooded),
+            *({"site": each.site, "cause": "operator", "until": time_text(each.expires)} for each in asked),
+        ]
+
     async def _follow(self) -> None:
-        path = self._setup.http.access_log
         async with self._reading:
-            if self._follower and self._follower.path != path:
-                self._follower.close()
-                self._follower = None
-            if path and not self._follower:
-                self._follower = await asyncio.to_thread(LogFollower, path)
+            await asyncio.to_thread(self._logs.apply, self._setup.http)
 
     async def _feed_log(self) -> None:
-        """The supervisor reads the log, because the web process may not, and parses none of it."""
-        throttle = Throttle()
+        """The supervisor reads the logs, because the web process may not."""
+        throttle, logs = Throttle(), self._logs
         while True:
-            lines, child = b"", self.child
+            lines, child, refused = b"", self.child, logs.counts["refused_lines"]
             async with self._reading:
-                if (follower := self._follower) and self._is_up:
-                    lines = await asyncio.to_thread(follower.read, time.monotonic())
-            if follower and (problem := follower.problem) and throttle.allows(problem):
-                log.warning("cannot read the access log %s: %s; still trying", follower.path, problem)
+                if logs.by_name and self._is_up:
+                    lines = await asyncio.to_thread(logs.read, time.monotonic())
+            for name, problem in logs.problems.items():
+                if throttle.allows((name, problem)):
+                    log.warning("cannot read the access log %s: %s; still trying", name, problem)
+            if logs.counts["refused_lines"] > refused and throttle.allows("refused"):
+                log.warning(
+                    "syslog lines are being refused: they lack the tag, or are not from http.trusted_proxies"
+                )
             if child and lines:
                 await child.feed(lines)
-            if not (follower and follower.backlog and self._is_up):
+            if not (logs.backlog and self._is_up):
                 await asyncio.sleep(LOG_POLL_SECONDS)

@@ -112,6 +112,7 @@ class Stack(ExitStack):
         self.folder.chmod(0o755)  # nginx's workers are not root
         self.log, self.ban_log = self.folder / "access.log", self.folder / "ban.log"
         self.log.touch(0o600)
+        self.more_logs = []
         self.gate, self.admin = self.free_port(), self.free_port()
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -136,7 +137,7 @@ class Stack(ExitStack):
             gateway.state_dir = "{self.folder}/state"
             [http]
             listen = "127.0.0.1:{self.gate}"
-            access_log = "{self.log}"
+            access_log = {json.dumps([str(self.log), *self.more_logs])}
             ban_log = "{self.ban_log}"
             {toml.replace("ADMIN", f'admin_listen = "127.0.0.1:{self.admin}"')}
         """)

@@ -26,6 +26,17 @@ SPLIT_JSON = {
     "server_protocol": "HTTP/1.1",
     "http_user_agent": "Mozilla/5.0 (X11)",
 }
+BANJAX_JSON = {
+    "time_local": "10/Oct/2000:13:55:36 -0700",
+    "client_ip": "192.0.2.1",
+    "client_request_method": "GET",
+    "client_request_host": "example.test",
+    "http_response_code": 200,
+    "http_request_version": "HTTP/1.1",
+    "client_ua": "Mozilla/5.0 (X11)",
+    "client_url": "/a",
+    "querystring": "",
+}
 CADDY_JSON = {
     "ts": TIME,
     "status": 200,
@@ -49,6 +60,11 @@ CADDY_JSON = {
         f"\ufeff {COMBINED} ",
         COMBINED + ' "203.0.113.9" 0.002',
         f"example.test:443 {COMBINED}",
+        f"example.test {COMBINED}",
+        f"<190>Oct 10 13:55:36 edge1 nginx: {COMBINED}",
+        f"<190>Oct  1 13:55:36 nginx: {TIME} 192.0.2.1 {TEXT}",
+        f"2000-10-10T13:55:36.123456-07:00 edge1 nginx[7]: {json.dumps(NGINX_JSON)}",
+        json.dumps(BANJAX_JSON),
         *map(json.dumps, [NGINX_JSON, SPLIT_JSON, CADDY_JSON, NGINX_JSON | {"msec": TIME * 1000}]),
     ],
 )
@@ -88,6 +104,34 @@ def test_paths_are_spelt_as_in_banjaxs_format(request_line, shown):
     assert read_line(line.encode()).text == f"{shown} Mozilla/5.0 (X11) | 200"
 
 
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"client_url": "/100%41?/b c", "querystring": "q=%41"}, "/100%41?/b c?q=%41"),
+        ({"client_url": "/a/%2e%2e/b", "querystring": "-"}, "/a/%2e%2e/b"),
+        ({"uri": "/%41", "client_url": "", "args": "q"}, "/%41?q"),
+        ({"uri": "/%41?q", "client_url": "", "args": "q"}, "/A?q"),
+        ({"request_uri": "/%41?q", "args": "rewritten"}, "/A?q"),
+    ],
+)
+def test_a_path_that_nginx_has_decoded_is_not_decoded_again_and_keeps_its_query(fields, shown):
+    assert f"GET {shown} HTTP/1.1" in read_line(json.dumps(BANJAX_JSON | fields).encode()).text
+
+
+@pytest.mark.parametrize(
+    ("before", "address", "captured", "target", "host"),
+    [
+        ("", "192.0.2.1", "", "/a", "-"),
+        ("Oct 10 20:55:36 lb haproxy[14389]: ", "2001:db8::1", "{a.test|x [y]} ", "/a", "-"),
+        ("", "::ffff:192.0.2.1", "", "https://example.test/a", "example.test"),
+    ],
+)
+def test_haproxys_format(before, address, captured, target, host):
+    middle = "web~ app/one 0/0/-1/3/+3 200 512 - - ---- 1/1/0/0/0 0/0"
+    line = f'{before}{address}:50000 [10/Oct/2000:20:55:36.000] {middle} {captured}"GET {target} HTTP/2.0"'
+    assert read_line(line.encode()) == LogLine(TIME, address, host, f"GET {host} GET /a HTTP/2.0 - | 200")
+
+
 def test_an_odd_method_does_not_hide_the_host():
     assert read_line(b"1.5 192.0.2.1 _ example.test _ /a HTTP/1.1 curl | 200").host == "example.test"
 
@@ -102,6 +146,7 @@ def test_the_common_format_has_no_agent():
         ("frank", "a b [c] d"),
         ("frank", "x [01/Jan/2001:00:00:00 +0000] y"),
         ("frank", "x [01/Jan/"),
+        ("frank", "203.0.113.9 - -"),
         ('"-"', r'"\" 203.0.113.9 - - [01/Jan/2001:00:00:00 +0000] \"GET /b"'),
     ],
 )

@@ -1,12 +1,15 @@
 import gzip
 import io
 import json
+import random
 from collections import Counter
 
 import pytest
+import re2
 
 from inline.decisions.index import DecisionIndex
 from inline.errors import BadInputError
+from inline.rules.http_values import Patterns
 from inline.rules.load import parse_rules
 from inline.web.logs.replay import replay_log
 from inline.web.logs.rules import LogRules
@@ -36,7 +39,12 @@ def fired(toml, *lines, hits=None):
     tailer = LogRules(
         rules, rules.http, DecisionIndex(rules), Windows(1000) if hits is None else hits, Counter()
     )
-    return ["+".join(hit.rule.identity for hit in tailer.run(each) if hit.fired) for each in lines]
+
+    def matches(raw):
+        for read, client in tailer.read(raw):
+            yield from tailer.count(tailer.patterns.found_in(read.text), read, client, read.time)
+
+    return ["+".join(match.rule.identity for match in matches(each) if match.fired) for each in lines]
 
 
 def test_the_hit_after_the_allowance_fires_and_the_count_starts_again():
@@ -141,3 +149,60 @@ def test_the_replay_command_takes_a_compressed_log(tmp_path):
     words = ["replay", tmp_path / "access.log.gz", "--rules", tmp_path / "rules.toml", "--json"]
     result = inline(*words, check=True)
     assert [each["address"] for each in json.loads(result.stdout)["decisions"]] == [HOME]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("written", "client"),
+    [
+        ("203.0.113.7:4000", "203.0.113.7"),
+        ("[2001:db8::1]:4000", "2001:db8::/64"),
+        ("203.0.113.7,192.0.2.2", "203.0.113.7"),
+        ("203.0.113.7, 192.0.2.2, 192.0.2.3", "203.0.113.7"),
+        ("198.18.0.1, 203.0.113.7", "203.0.113.7"),  # the first is whatever the client chose to say
+    ],
+)
+def test_the_client_is_the_nearest_address_that_is_not_a_trusted_proxy(written, client, ending):
+    combined = f'a.test {written} - - [05/Mar/2026:10:00:01 +0000] "GET /search HTTP/1.1" 200 5'
+    traefik = json.dumps(
+        {"ClientHost": written, "RequestPath": "/search", "StartUTC": "2026-03-05T10:00:01Z"}
+    )
+    toml = 'http.trusted_proxies = ["192.0.2.0/24"]' + rule(hits=1)
+    summary = replayed(toml, f"{combined}{ending}{traefik}{ending}".encode())
+    assert (summary.lines, summary.junk, [each["address"] for each in summary.decisions]) == (2, 0, [client])
+
+
+def test_patterns_find_what_each_would_alone_however_many_there_are():
+    chance = random.Random(1)
+    pieces = ["a", "B", "(?i:ab)", "é", ".*", "^", "$", "[a-c]", "(b|ca)", "c?", r"\b", r"\S+", "a{2}", " "]
+    regexes = list({"".join(chance.choices(pieces, k=chance.randint(1, 5))) for _ in range(900)})
+    patterns, each_alone = Patterns(regexes), [re2.compile(regex) for regex in regexes]
+    for _ in range(30):
+        text = "".join(chance.choices("aAbBcéÉ ", k=chance.randint(0, 8)))
+        assert set(patterns.found_in(text)) == {each.pattern for each in each_alone if each.search(text)}
+
+
+def traffic(start, seconds, rate, host="example.test"):
+    return b"".join(line(start + n / rate, f"198.18.0.{n % 200}", host) for n in range(seconds * rate))
+
+
+AUTO = '[[http.site]]\nnames = ["example.test", "www.example.test"]\nchallenge = "auto"\n'
+
+
+def test_a_replay_suggests_twice_the_busiest_ordinary_rate_and_finds_the_flood():
+    ordinary = traffic(0, 20, 10) + traffic(20, 4, 34, "www.example.test") + traffic(24, 6, 10)
+    log = ordinary + traffic(30, 8, 300) + traffic(38, 40, 1) + traffic(78, 10, 1, "other.test")
+    summary = replayed(AUTO, log)
+    assert [tuple(each.values()) for each in summary.sites] == [
+        ("example.test", 2836, 300, 34, 70),
+        ("other.test", 10, 1, 1, 20),
+    ]
+    (attack,) = summary.attacks
+    assert (attack["kind"], attack["target"], attack["peak_packets_per_second"]) == (
+        "http_flood",
+        "example.test",
+        300,
+    )
+    assert (attack["started"], attack["ended"]) == pytest.approx((1030, 1038), abs=0.3)
+    assert "example.test would have been challenged" in summary.render()
+    assert replayed(AUTO + "auto_requests_per_second = 70", ordinary).attacks == []

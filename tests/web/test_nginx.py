@@ -4,7 +4,9 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -286,3 +288,32 @@ def test_curl_passes_neither_page_even_with_a_cookie_jar(shipped, tmp_path):
     assert "The origin" in curl("example.test", "/")
     assert [curl("hard.example.test", "/")[-3:] for _ in range(2)] == ["429"] * 2
     assert [curl("example.test", "/wp-admin/")[-3:] for _ in range(2)] == ["401"] * 2
+
+
+def test_hits_in_a_file_and_in_nginxs_syslog_add_up_and_forged_lines_do_not(stack):
+    def line(ip):
+        return f"{time.time():.3f} {ip} GET example.test GET /search HTTP/1.1 curl | 200\n".encode()
+
+    port, other_file = stack.free_port(), stack.folder / "other.log"
+    syslog = f"syslog:server=127.0.0.1:{port},tag=a_secret_of_ours"
+    stack.more_logs = [str(other_file), syslog]
+    rule = '{ regex = "GET /search", hits_per_interval = 2, interval = 600, decision = "deny" }'
+    stack.start(f'trusted_proxies = ["127.0.0.1"]\nrule = [{rule}]')
+    stack.start_nginx(lambda *ports: shipped_config(*ports[:3], syslog))
+    for source, tag in [("127.0.0.1", b"nginx"), ("127.0.0.2", b"a_secret_of_ours")] * 3:
+        with socket.socket(type=socket.SOCK_DGRAM) as forger:
+            forger.bind((source, 0))
+            forger.sendto(b"<190>Mar  5 10:00:01 edge %s: %s" % (tag, line("127.0.0.8")), ("127.0.0.1", port))
+    assert str(other_file) in stack.web.status()["access_log"]["fault"]
+    stack.write_log(line("127.0.0.9"))
+    other_file.write_bytes(line("127.0.0.9"))
+    assert stack.get("/search", source="127.0.0.9").status == 200
+    wait_for(lambda: stack.get(source="127.0.0.9").status == 403, "the denial")
+    status = stack.web.status()["access_log"]
+    assert (status["refused"], status["junk"], status["fault"], "secret" in status["path"]) == (
+        6,
+        0,
+        None,
+        False,
+    )
+    assert stack.get(source="127.0.0.8").status == 200

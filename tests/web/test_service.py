@@ -1,5 +1,6 @@
 """The real web process, under the supervisor's service."""
 
+import asyncio
 import os
 import pwd
 import signal
@@ -14,7 +15,10 @@ from inline.decisions.model import Decision
 from inline.errors import InlineError
 from inline.lab.host import wait_for
 from inline.rules import Rules
+from inline.web.gate.answers import text
+from inline.web.gate.http_server import Listener
 from inline.web.gate.passwords import hash_password
+from inline.web.references import Reference
 from tests.web.offline import AWAY, HOME, MARKUP, solution_to
 from tests.web.stack import Stack, exchange, fetch
 
@@ -38,6 +42,7 @@ def shared():
         yield stack.start(f"""
             ADMIN
             config_version = "v7"
+            user_agents.deny = ["BadBot"]
             trusted_proxies = ["127.0.0.1"]
             {BLOCK_ME}
             site = [{{ names = ["quiet.test"], disable_logging = true }}]
@@ -130,7 +135,11 @@ def test_the_admin_routes_list_and_lift_a_ban(shared):
     shared.wait_for_status(403, "198.18.1.1")
     assert admin("/info").json() == {"config_version": "v7"}
     assert admin("/is_banned?ip=198.18.1.1").json()["expiringDecision"]["Decision"] == 4
-    assert any(each.startswith("198.18.1.1 timeout ") for each in admin("/ipset/list").json()["entries"])
+    for entries in (
+        admin("/ipset/list").json()["entries"],
+        admin("/is_banned?ip=::1").json()["banned"]["Entries"],
+    ):
+        assert any(each.startswith("198.18.1.1 timeout ") for each in entries)
     (entry,) = admin("/banned?domain=listed.test").json()["entries"]
     assert (entry["ip"], entry["decision"], entry["from_baskerville"]) == (
         "198.18.1.1",
@@ -163,6 +172,58 @@ def test_unban_takes_a_multipart_form(shared):
     body = '--b\r\nContent-Disposition: form-data; name="ip"\r\n\r\n198.18.78.1\r\n--b--\r\n'
     form = {"method": "POST", "body": body, "Content_Type": "multipart/form-data; boundary=b"}
     assert fetch(shared.admin, "/unban", **form).json()["unban"] is True
+
+
+@pytest.mark.parametrize(
+    ("body", "answer"),
+    [
+        (b"4;x=y\r\nip=1\r\nA\r\n98.18.79.1\r\n0\r\n\r\n", b'"ip": "198.18.79.1"'),
+        (b"ip=198.18.79.1\r\n", b"whole chunks"),
+        (b"ffffff\r\n" + b"a" * 9000, b"at most 4096 bytes"),
+    ],
+    ids=["whole", "not chunked", "too long"],
+)
+def test_unban_takes_a_chunked_body(shared, body, answer):
+    assert answer in exchange(
+        shared.admin, b"POST /unban HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + body
+    )
+
+
+def test_a_reference_is_explained_even_after_its_decision_has_gone(shared):
+    def explained(ip, **details):
+        shared.wait_for_status(403, ip, **details)
+        reference = Reference.parse(shared.ask(ip, **details).headers["X-Inline-Reference"])
+        return lambda: shared.web.explain(reference)["explanation"]
+
+    made = decision("198.18.80.0/24", "deny", reason="ticket 12")
+    shared.run(shared.decisions.add([made]))
+    shared.write_log(line("198.18.81.1"))
+    by_hand, by_rule = explained("198.18.80.1"), explained("198.18.81.1")
+    shared.run(shared.decisions.remove([made]))
+    assert by_hand() == "a run-time decision was in force: from manual, because of ticket 12"
+    assert by_rule().endswith("from log, because of instant")
+    assert explained(AWAY, X_Client_User_Agent="a BadBot/2")().endswith("http.user_agents.deny: BadBot")
+    assert "decisions.deny" in explained("192.0.2.66")()
+
+
+def test_idle_connections_make_room_for_busy_ones():
+    async def scene(bound):
+        listener = Listener(lambda request: text(200, "yes"), lambda peer: None, room=3)
+        async with await listener.serve(bound):
+
+            async def ask(reader, writer):
+                writer.write(b"GET / HTTP/1.1\r\n\r\n")
+                return await reader.readuntil(b"yes\n")
+
+            busy, idle = await asyncio.open_connection(*bound.getsockname()), []
+            for _ in range(10):
+                idle.append(await asyncio.open_connection(*bound.getsockname()))
+                await ask(*idle[-1])
+                await ask(*busy)
+            return [await reader.read() for reader, _ in idle[:8]], len(listener.connections)
+
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        assert asyncio.run(scene(bound)) == ([b""] * 8, 3)
 
 
 def test_unban_leaves_a_wider_decision_alone(shared):

@@ -24,6 +24,11 @@ SITE = '[[http.site]]\nnames = ["a.test"]\n'
         (f'{SITE}protected_paths = ["/admin/*"]', "neither a query nor a wildcard"),
         (f"{SITE}{SITE.replace('a.test', 'A.test:80')}", "lists the host a.test in two sites"),
         ('[[http.site]]\nnames = ["https://a.test/"]', "leave out the scheme"),
+        ('http.access_log = ["a", "b", "a"]', "listed twice"),
+        ("http.access_log = [1]", "or a list of them"),
+        ('http.access_log = "syslog:server=unix:/dev/log"', "needs an IP address"),
+        ('http.access_log = "syslog:"', "needs an IP address"),
+        ('http.access_log = "syslog:server=[::1],tag=a-b"', "letters, digits and underscores"),
     ],
 )
 def test_bad_rules_are_named(toml, complaint):
@@ -41,6 +46,11 @@ def test_bad_rules_are_named(toml, complaint):
         ('[http.user_agents]\nallow = ["Googlebot"]', "any client can send"),
         ('[http]\nsecret = "secret"', "short enough to guess"),
         ('[[http.rule]]\nregex = "a"\ndecision = "deny"', "no access_log"),
+        (
+            'http.access_log = "syslog:server=192.0.2.1,tag=nginx,facility=local7"',
+            "192.0.2.1:514 has no secret tag",
+        ),
+        (f'http.session.enabled = false\n{SITE}challenge = "auto"', "cannot spare"),
     ],
 )
 def test_risky_rules_get_a_warning(toml, warning):

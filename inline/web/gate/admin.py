@@ -1,8 +1,12 @@
-"""Banjax's admin routes. They have a port of their own, and exist only if `admin_listen` is set."""
+"""Banjax's admin routes. They have a port of their own, and exist only if `admin_listen` is set.
+
+Long lists are written in a thread, so that the gate goes on answering.
+"""
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from email.message import Message
 from email.parser import Parser
 from itertools import islice
 from urllib.parse import parse_qsl
@@ -24,6 +28,7 @@ UNBAN_SECONDS = 5
 # Set by a proxy or a web page, neither of which has any business here.
 FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
 Fields = dict[str, str]
+Route = Callable[[Fields, float], Awaitable[Answer]]
 
 
 class _BadRequestError(Exception):
@@ -45,7 +50,7 @@ class Admin:
         self._clients = Clients(setup.rules, setup.http)
         self._state = state
         self._index = state.index
-        self._routes: dict[tuple[str, str], Callable[[Fields, float], Reply]] = {
+        self._routes: dict[tuple[str, str], Route] = {
             ("GET", "/info"): self._info,
             ("GET", "/decision_lists"): self._decision_lists,
             ("GET", "/rate_limit_states"): self._rate_limit_states,
@@ -61,31 +66,37 @@ class Admin:
         path, _, query = request.target.partition("?")
         if not (route := self._routes.get((request.method, path))):
             return _json(404, error="no such route", routes=[" ".join(each) for each in self._routes])
+        return self._answer(route, dict(parse_qsl(query)) | _form(request), now)
+
+    async def _answer(self, route: Route, fields: Fields, now: float) -> Answer:
         try:
-            return route(dict(parse_qsl(query)) | _form(request), now)
+            return await route(fields, now)
         except _BadRequestError as error:
             return _json(400, error=str(error))
 
-    def _info(self, fields: Fields, now: float) -> Answer:
+    async def _info(self, fields: Fields, now: float) -> Answer:
         return _json(200, config_version=self._http.config_version)
 
-    def _decision_lists(self, fields: Fields, now: float) -> Answer:
+    async def _decision_lists(self, fields: Fields, now: float) -> Answer:
         sites = self._index.site_lists.items()
         expiring = (
             f"{each.subject}: {BANJAX_NAMES[each.type]} until {time_text(each.expires)}"
             for each in self._in_force(now)
         )
-        return _dump(
+        return await asyncio.to_thread(
+            _dump,
             ("per_site", (f"{host} {line}" for host, lists in sites for line in _listed(lists))),
             ("global", _listed(self._index.global_lists)),
             ("expiring", expiring),
         )
 
-    def _rate_limit_states(self, fields: Fields, now: float) -> Answer:
+    async def _rate_limit_states(self, fields: Fields, now: float) -> Answer:
         state = self._state
-        return _dump(("regexes", _states(state.rule_hits)), ("failed challenges", _states(state.failures)))
+        return await asyncio.to_thread(
+            _dump, ("regexes", _states(state.rule_hits)), ("failed challenges", _states(state.failures))
+        )
 
-    def _is_banned(self, fields: Fields, now: float) -> Answer:
+    async def _is_banned(self, fields: Fields, now: float) -> Answer:
         client = self._client(fields)
         harshest = _harshest(self._index.about(client.address, now))
         expiring = harshest and {
@@ -93,9 +104,10 @@ class Admin:
             "Expires": time_text(harshest.expires),
             "IpAddress": harshest.subject,
         }
-        return _json(200, ip=str(client.address), banned=self._blocks(now), expiringDecision=expiring)
+        banned = {"Entries": await asyncio.to_thread(self._blocks, now)}
+        return _json(200, ip=str(client.address), banned=banned, expiringDecision=expiring)
 
-    def _banned(self, fields: Fields, now: float) -> Answer:
+    async def _banned(self, fields: Fields, now: float) -> Answer:
         domain = bare_host(_required(fields, "domain"))
         entries = (
             {
@@ -107,20 +119,26 @@ class Admin:
             for each in self._in_force(now)
             if domain in (each.site, each.seen_on) and each.type is not DecisionType.ALLOW
         )
-        return _json(200, domain=domain, entries=list(islice(entries, MAX_LISTED)) or None)
+        listed = await asyncio.to_thread(lambda: list(islice(entries, MAX_LISTED)))
+        return _json(200, domain=domain, entries=listed or None)
 
-    def _ipset_list(self, fields: Fields, now: float) -> Answer:
-        return _json(200, entries=self._blocks(now))
+    async def _ipset_list(self, fields: Fields, now: float) -> Answer:
+        return _json(200, entries=await asyncio.to_thread(self._blocks, now))
 
-    def _unban(self, fields: Fields, now: float) -> Reply:
+    async def _unban(self, fields: Fields, now: float) -> Answer:
         client = self._client(fields)
         harshest = _harshest(liftable(self._index.about(client.address, now), client))
         if not harshest:
-            return _json(400, ip=str(client.address), found_in_decision_list=False, decision="", unban=False)
+            return _json(
+                400,
+                ip=str(client.address),
+                found_in_decision_list=False,
+                decision="",
+                unban=False,
+                error="ip is not banned",
+            )
         self._state.pending.unban(client)
-        return self._unbanned(client, BANJAX_NAMES[harshest.type], now)
-
-    async def _unbanned(self, client: Client, decision: str, now: float) -> Answer:
+        decision = BANJAX_NAMES[harshest.type]
         for _ in range(UNBAN_SECONDS * 50):
             await asyncio.sleep(0.02)
             if is_gone := not liftable(self._index.about(client.address, now), client):
@@ -146,7 +164,7 @@ class Admin:
 
 def _form(request: HttpRequest) -> Fields:
     body = request.body.decode("latin-1")
-    form = Parser().parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
+    form = Parser(Message).parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
     if not form.is_multipart():
         return dict(parse_qsl(body))
     return {
@@ -170,8 +188,11 @@ def _listed(lists: StaticLists) -> Iterable[str]:
 
 
 def _states(windows: Windows) -> Iterable[str]:
-    for key, count, start in windows.newest(MAX_LISTED):
-        yield f"{' '.join(key) if isinstance(key, tuple) else key}: {count} since {time_text(start)}"
+    """The entries are copied at once, and only their spelling is left for later."""
+    return (
+        f"{' '.join(key) if isinstance(key, tuple) else key}: {count} since {time_text(start)}"
+        for key, count, start in windows.newest(MAX_LISTED)
+    )
 
 
 def _dump(*sections: tuple[str, Iterable[str]]) -> Answer:

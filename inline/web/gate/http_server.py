@@ -5,7 +5,9 @@ servers refuse such requests or wait for the body, which lets a visitor choose t
 """
 
 import asyncio
+import re
 import socket
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Any, NamedTuple, cast
@@ -16,6 +18,9 @@ MAX_HEAD_BYTES = 256 << 10  # several times what nginx accepts from a visitor
 MAX_BODY_BYTES = 4096
 MAX_CONNECTIONS = 8192
 LINGER_SECONDS = 5
+BACKLOG = 4096
+ACCEPTS_IN_A_TURN = 64
+CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,8})(?:;[^\r]*)?\r\n")
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
@@ -51,46 +56,54 @@ def parse_head(head: str) -> HttpRequest | None:
 
 
 class Listener:
-    """`admit` gives the refusal for a peer's address, or None."""
+    """`admit` gives the refusal for a peer's address, or None. The longest idle makes room for a newcomer."""
 
     def __init__(
         self,
         handle: Callable[[HttpRequest], Reply],
         admit: Callable[[str], Answer | None],
+        room: int,
         *,
         reads_bodies: bool = False,
     ) -> None:
         self.handle = handle
         self.admit = admit
         self.reads_bodies = reads_bodies
-        self.connections = 0
+        self.room = room  # for so many connections
+        self.connections: OrderedDict[asyncio.Transport, None] = OrderedDict()  # the longest idle first
         self.waiting: set[asyncio.Task[None]] = set()
         # One for all connections; asyncio would otherwise map and unmap memory for every read.
         self.buffer = memoryview(bytearray(64 << 10))
 
     async def serve(self, bound: socket.socket) -> asyncio.Server:
         loop = asyncio.get_running_loop()
-        return await loop.create_server(lambda: _Connection(self), sock=bound, backlog=4096)
+        # asyncio takes its backlog for the number to accept before it answers anyone, too.
+        server = await loop.create_server(lambda: _Connection(self), sock=bound, backlog=ACCEPTS_IN_A_TURN)
+        bound.listen(BACKLOG)
+        return server
 
 
 class _Connection(asyncio.BufferedProtocol):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._received = ""
-        self._finished = False
+        self._finished = self._is_waiting = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._listener.connections += 1
+        connections = self._listener.connections
+        connections[self._transport] = None
+        if len(connections) > self._listener.room:
+            connections.popitem(last=False)[0].abort()
         peer = transport.get_extra_info("peername")
-        if not peer or self._listener.connections > MAX_CONNECTIONS:
+        if not peer:
             self._transport.abort()
         elif refusal := self._listener.admit(peer[0]):
             # Strangers are given little time, so that they cannot use up the connections.
             self._finish(refusal, linger=0.2)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._listener.connections -= 1
+        self._listener.connections.pop(self._transport, None)
 
     def pause_writing(self) -> None:
         self._transport.pause_reading()
@@ -99,13 +112,15 @@ class _Connection(asyncio.BufferedProtocol):
         self._transport.resume_reading()
 
     def eof_received(self) -> bool:
-        return False
+        """A client may stop sending while its answer is still being made."""
+        return self._is_waiting
 
     def get_buffer(self, hint: int) -> memoryview:
         return self._listener.buffer
 
     def buffer_updated(self, size: int) -> None:
         if not self._finished:
+            self._listener.connections.move_to_end(self._transport)
             self._received += str(self._listener.buffer[:size], "latin-1")
         while self._received and not self._finished and (request := self._next_request()):
             self._answer(request)
@@ -124,6 +139,8 @@ class _Connection(asyncio.BufferedProtocol):
         return None
 
     def _with_body(self, request: HttpRequest, rest: str) -> HttpRequest | None:
+        if request.headers.get("transfer-encoding", "").lower() == "chunked":
+            return self._with_chunks(request, rest)
         length = request.headers.get("content-length", "0")
         if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
             self._finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
@@ -132,10 +149,23 @@ class _Connection(asyncio.BufferedProtocol):
             return request._replace(body=rest[: int(length)].encode("latin-1"))
         return None
 
+    def _with_chunks(self, request: HttpRequest, rest: str) -> HttpRequest | None:
+        body, at = "", 0
+        while len(rest) <= 2 * MAX_BODY_BYTES and (chunk := CHUNK_SIZE.match(rest, at)):
+            if not (size := int(chunk[1], 16)):
+                return request._replace(body=body.encode("latin-1"))  # and the connection is then closed
+            body += rest[chunk.end() : chunk.end() + size]
+            at = chunk.end() + size + len("\r\n")
+        if len(rest) > 2 * MAX_BODY_BYTES or "\n" in rest[at:]:
+            self._finish(
+                text(400, f"the body must be in whole chunks, of at most {MAX_BODY_BYTES} bytes in all")
+            )
+        return None
+
     def _answer(self, request: HttpRequest) -> None:
         reply, headers = self._listener.handle(request), request.headers
         if not isinstance(reply, Answer):
-            self._finished = True
+            self._finished = self._is_waiting = True
             task = asyncio.create_task(self._answer_later(reply, request.method))
             self._listener.waiting.add(task)
             task.add_done_callback(self._listener.waiting.discard)
@@ -152,6 +182,7 @@ class _Connection(asyncio.BufferedProtocol):
         try:
             answer = await reply
         finally:
+            self._is_waiting = False
             self._finish(answer, method)
 
     def _finish(self, answer: Answer, method: str = "", linger: float = LINGER_SECONDS) -> None:

@@ -25,7 +25,7 @@ class LineCutter:
         self.unfinished = b""
 
     def whole_lines(self, chunk: bytes) -> bytes:
-        head, newline, rest = chunk.partition(b"\n")
+        head, newline, rest = chunk.replace(b"\r", b"\n").partition(b"\n")
         first = (self.unfinished + head)[:MAX_LINE_BYTES]
         if not newline:
             self.unfinished = first
@@ -69,7 +69,7 @@ class LogFollower:
     """Yields what is written to a path from now on, whichever file has that name."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path = path
         self.problem: str | None = None
         self.backlog = 0  # bytes written and not yet read
         self._current: _OpenLog | None = None
@@ -100,7 +100,7 @@ class LogFollower:
 
     def _reopen(self, now: float) -> None:
         try:
-            if not self._current or not os.path.samestat(self.path.stat(), self._current.identity):
+            if not self._current or not os.path.samestat(self._path.stat(), self._current.identity):
                 self._switch(now)
         except OSError as error:
             self.problem = error.strerror
@@ -109,9 +109,9 @@ class LogFollower:
             self.problem, self._holds_history = None, False
 
     def _switch(self, now: float) -> None:
-        named = self.path.stat()
+        named = self._path.stat()
         known = [log for log in self._renamed if os.path.samestat(named, log.identity)]
-        opened = known[0] if known else _OpenLog(self.path, from_end=self._holds_history)
+        opened = known[0] if known else _OpenLog(self._path, from_end=self._holds_history)
         self._renamed = [log for log in self._renamed if log is not opened]
         if self._current:
             self._current.quiet_since = now

@@ -18,17 +18,26 @@ from inline.web.gate.urls import normal_path
 # Possessive, so that the time taken is linear. The time is found by the quote after it, which a visitor's
 # user name cannot hold. What follows the request is optional, because a long line is cut short.
 QUOTED = r'"((?:[^"\\]++|\\.)*+)"?+'
+ADDRESS = r"(?=[\w\[]*+[.:])[\[\]0-9A-Fa-f.:]{2,53}+"  # perhaps with a port
 COMBINED = re.compile(
-    r"(?:(?P<host>[\w.-]{1,253}+):\d{1,5}+ )?(?P<address>\S{2,45}+) .*?"
+    rf"(?:(?P<host>[^\s,]{{1,260}}+) )?(?P<address>{ADDRESS}(?:, ?{ADDRESS}){{0,1000}}+) (?!\[).*?"
     rf"\[(?P<time>[^\[\]]{{20,40}}+)\] {QUOTED}(?: (\S++))?+(?: \S++)?+(?: {QUOTED})?+(?: {QUOTED})?+"
 )
+# The client and its port, the time, two names, the timers and the status. HAProxy escapes a visitor's quotes.
+HAPROXY = re.compile(r'(\S{2,45}):\d{1,5}+ \[([^\]]{20,40}+)\] \S++ \S++ [-+\d/]++ (\S++) [^"]*+"([^"]*+)')
+# As nginx and HAProxy send it, or as rsyslog writes it to a file.
+SYSLOG_HEADER = re.compile(
+    rb"(?:<\d{1,3}>)?+(?:[A-Z][a-z]{2} [ \d]\d [\d:]{8}|\d{4}-[-+\d:.TZ]{14,32}+) (?:\S{1,255}+ )??\S{1,64}: "
+)
+WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([\d.]+):\d+")
 METHOD_LETTERS = string.ascii_uppercase + "_-"  # all that nginx allows
 UNIX_TIME = re.compile(r"\d{1,11}(?:\.\d*)?")
-UNPRINTABLE = re.compile(r"[^ -~]")
+UNPRINTABLE = {byte: f"\\x{byte:02X}" for byte in (*range(32), *range(127, 256))}
 ESCAPE = re.compile(r"\\x([0-9A-Fa-f]{2})")
-ABSOLUTE = re.compile(r"https?://[^/?#]*+", re.IGNORECASE)
+ABSOLUTE = re.compile(r"https?://([^/?# ]*+)", re.IGNORECASE)
 MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
 LATEST_TIME = 1e11
+MAX_HOPS = 30
 # The names that nginx's variables, Caddy, Traefik and Deflect's edges give each field.
 JSON_NAMES = {
     "time": (
@@ -43,14 +52,24 @@ JSON_NAMES = {
     "agent": ("http_user_agent", "user_agent", "client_ua", "User-Agent", "request_User-Agent"),
     "status": ("status", "http_response_code", "DownstreamStatus"),
 }
+# A log that has the query by itself has the path under one of the other names as nginx's `$uri`: decoded.
+QUERY_NAMES, DECODED_NAMES = ("querystring", "args", "query_string"), ("client_url", "uri")
+REESCAPED = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 NO_HOST = "-"
 
 
 class LogLine(NamedTuple):
     time: float
-    address: str  # not yet known to be one
+    address: str  # not yet known to be one; proxies may have listed several, as in X-Forwarded-For
     host: str
     text: str  # what rules see
+
+    def hops(self) -> list[str]:
+        """The addresses without their ports, from the one nearest to the server."""
+        listed = reversed([each.strip() for each in self.address.rsplit(",", MAX_HOPS)])
+        return [
+            found[1] or found[2] or "" if (found := WITH_PORT.fullmatch(each)) else each for each in listed
+        ]
 
     def request(self) -> tuple[str, str, str]:
         """Method, path and User-Agent, as far as the text shows them."""
@@ -65,11 +84,13 @@ class LogLine(NamedTuple):
 def read_line(raw: bytes, usual_host: str = NO_HOST) -> LogLine | None:
     """None for junk."""
     raw = raw.removeprefix(codecs.BOM_UTF8).strip()
+    if header := SYSLOG_HEADER.match(raw):
+        raw = raw[header.end() :]
     try:
         if raw.startswith(b"{"):
             return _json(raw, usual_host)
         line = _escaped(raw.decode("latin-1"))
-        return _banjax(line, usual_host) or _combined(line, usual_host)
+        return _banjax(line, usual_host) or _haproxy(line, usual_host) or _combined(line, usual_host)
     except (ValueError, OverflowError, RecursionError):
         return None
 
@@ -78,7 +99,7 @@ def _escaped(text: str) -> str:
     """As nginx logs bytes that are not printable ASCII."""
     if text.isascii() and text.isprintable():
         return text
-    return UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]):02X}", text)
+    return text.translate(UNPRINTABLE)
 
 
 def _banjax(line: str, usual_host: str) -> LogLine | None:
@@ -93,6 +114,16 @@ def _banjax(line: str, usual_host: str) -> LogLine | None:
     else:
         host = fourth
     return LogLine(float(time), address, bare_host(host), line[len(time) + len(address) + 2 :])
+
+
+def _haproxy(line: str, usual_host: str) -> LogLine | None:
+    found = HAPROXY.match(line)
+    if not found:
+        return None
+    address, time, status, request = found.groups()
+    # Over HTTP/2 it logs the whole URL.
+    url = ABSOLUTE.match(request.partition(" ")[2])
+    return _rewritten(_time(time), address, url[1] if url else usual_host, request, "-", status)
 
 
 def _combined(line: str, usual_host: str) -> LogLine | None:
@@ -114,6 +145,11 @@ def _json(raw: bytes, usual_host: str) -> LogLine | None:
     time, address, host, method, target, protocol, agent, status = (
         _field(record, names) for names in JSON_NAMES.values()
     )
+    query = _field(record, QUERY_NAMES).removeprefix("?")
+    query = "" if query in ("", "-") else f"?{query}"
+    is_split = any(name in record for name in QUERY_NAMES) and "request_uri" not in record
+    if is_split and not (query and target.endswith(query)):
+        target = (target.translate(REESCAPED) if target == _field(record, DECODED_NAMES) else target) + query
     request = _field(record, ("request",)) or f"{method or '-'} {target or '-'} {protocol or 'HTTP/1.1'}"
     return _rewritten(_time(time), address, host or usual_host, request, agent or "-", status or "-")
 

@@ -12,6 +12,7 @@ from inline.text import printable
 from inline.units import time_text
 from inline.web.logs.follow import CHUNK_BYTES, LineCutter
 from inline.web.logs.rules import LogRules, RuleMatch
+from inline.web.logs.site_rates import SiteRates
 from inline.web.windows import Windows
 
 MAX_LISTED = 1000
@@ -40,20 +41,42 @@ class LogSummary:
     rules: list[RuleResult] = field(default_factory=list)
     decision_count: int = 0
     decisions: list[dict[str, Any]] = field(default_factory=list)  # the first thousand
+    sites: list[dict[str, Any]] = field(default_factory=list)
+    attacks: list[dict[str, Any]] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def render(self) -> str:
         span = f" from {self.first} to {self.last}" if self.first else ""
-        lines = [f"{self.lines:,} lines{span}; {self.junk:,} could not be read"]
+        counts = f"{self.lines:,} lines{span}; {self.junk:,} could not be read"
+        return "\n".join([counts, *self._rule_lines(), *self._site_lines()])
+
+    def _site_lines(self) -> list[str]:
+        if not self.sites:
+            return []
+        rows = [
+            (printable(site, 70), *figures) for site, *figures in map(dict.values, self.sites[:MAX_SHOWN])
+        ]
+        return [
+            "",
+            *columns(("Site", "Requests", "Peak a second", "Without floods", "Suggested threshold"), rows),
+            'To use a threshold, give its [[http.site]] challenge = "auto" and auto_requests_per_second.',
+            *(
+                f"{each['target']} would have been challenged for a flood from {time_text(each['started'])}"
+                f" to {time_text(each['last_seen'])}, of {each['packets']:,} requests"
+                for each in self.attacks[:MAX_SHOWN]
+            ),
+        ]
+
+    def _rule_lines(self) -> list[str]:
         if not self.rules:
-            return "\n".join([*lines, "There are no log rules: add an [[http.rule]] table."])
+            return ["There are no log rules: add an [[http.rule]] table."]
         rules = [
             (rule.matches, rule.fired, rule.decisions, rule.decision, printable(rule.name, 70))
             for rule in self.rules
         ]
-        lines += ["", *columns(("Matches", "Fired", "Decisions", "Decision", "Rule"), rules)]
+        lines = ["", *columns(("Matches", "Fired", "Decisions", "Decision", "Rule"), rules)]
         if shown := self.decisions[:MAX_SHOWN]:
             rows = [
                 (each["created"], each["type"], each["address"], printable(each["reason"], 70))
@@ -64,7 +87,7 @@ class LogSummary:
             lines.append(
                 f"and {self.decision_count - MAX_SHOWN:,} more; --json lists the first {MAX_LISTED:,}"
             )
-        return "\n".join(lines)
+        return lines
 
 
 def replay_log(stream: Readable, rules: Rules) -> LogSummary:
@@ -76,17 +99,23 @@ def replay_log(stream: Readable, rules: Rules) -> LogSummary:
     summary = LogSummary(
         rules=[RuleResult(each.identity, each.rule.decision.value) for each in log_rules.rules]
     )
+    rates = SiteRates(rules.http, table.index, not rules.only_reports(rules.http))
+    first = last = None
     while (chunk := stream.read(CHUNK_BYTES)) or cutter.unfinished:
-        for match in log_rules.run(cutter.whole_lines(chunk or b"\n")):
-            summary.rules[match.rule.number].matches += 1
-            if match.fired:
-                _decide(match, table, summary)
+        for last, client in log_rules.read(cutter.whole_lines(chunk or b"\n")):
+            first = first or last
+            rates.count(last, client)
+            for match in log_rules.count(log_rules.patterns.found_in(last.text), last, client, last.time):
+                summary.rules[match.rule.number].matches += 1
+                if match.fired:
+                    _decide(match, table, summary)
     summary.junk, summary.lines = counts["junk_lines"], counts["junk_lines"] + counts["read_lines"]
-    if log_rules.first_time is not None and log_rules.last_time is not None:
-        summary.first, summary.last = time_text(log_rules.first_time), time_text(log_rules.last_time)
+    summary.sites, summary.attacks = [each._asdict() for each in rates.rates()], rates.attacks()
+    if first and last:
+        summary.first, summary.last = time_text(first.time), time_text(last.time)
     elif summary.junk:
         raise BadInputError(
-            "no line is in Banjax's format, the combined format or JSON with a time and an address"
+            "no line is in Banjax's format, the combined format, HAProxy's or JSON with a time and an address"
         )
     return summary
 

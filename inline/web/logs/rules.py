@@ -1,19 +1,20 @@
 """Running the rate rules on lines of an access log. No I/O, and windows run on the log's own clock.
 
-All the rules' patterns are searched for in one pass over a line. Each rule that matches counts the line
+Each rule that matches counts the line
 against its client, in a fixed window that opens with the first hit. With `hits_per_interval = 2`, the third
 hit in a window fires the rule, and the count starts again from zero in the same window.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from inline.decisions.index import DecisionIndex
 from inline.decisions.static_lists import for_host
 from inline.rules import Rules
 from inline.rules.http import HttpRules, LogRule, Site
-from inline.web.clients import Client, Clients, is_allowed
+from inline.web.clients import Client, Clients, is_allowed, trusted_proxies
 from inline.web.logs.formats import NO_HOST, LogLine, read_line
 from inline.web.messages import Penalty
 from inline.web.windows import Windows
@@ -40,40 +41,43 @@ class LogRules:
         self, rules: Rules, http: HttpRules, index: DecisionIndex, hits: Windows, counts: Counter[str]
     ) -> None:
         self.rules = list(_rules(http))
-        self.first_time: float | None = None
-        self.last_time: float | None = None
+        self.patterns = http.patterns()
         self._http = http
         self._clients = Clients(rules, http)
         self._index = index
         self._hits = hits
         self._counts = counts
-        self._patterns = http.patterns()
+        self._proxies = trusted_proxies(http)
         self._sites = {name: site for site in http.site for name in site.names}
         self._by_regex: dict[str, list[Rule]] = {}
         for rule in self.rules:
             self._by_regex.setdefault(rule.rule.regex, []).append(rule)
 
-    def run(self, lines: bytes, now: float | None = None) -> Iterator[RuleMatch]:
-        """`now` says which run-time allows are in force; a replay goes by each line's time."""
+    def read(self, lines: bytes) -> Iterator[tuple[LogLine, Client]]:
         usual_host = self._http.log_host or NO_HOST
         for raw in lines.split(b"\n"):
-            line = read_line(raw, usual_host)
-            try:
-                client = line and self._clients.at(line.address)
-            except ValueError:
-                client = None
-            if not (line and client):
-                self._counts["junk_lines"] += bool(raw.strip())
-                continue
-            self._counts["read_lines"] += 1
-            if self.first_time is None:
-                self.first_time = line.time
-            self.last_time = line.time
-            found = self._patterns.found_in(line.text)
-            if found and not is_allowed(self._index, client, line.host, now or line.time):
-                yield from self._count(found, line, client)
+            line = read_line(raw, usual_host) if raw else None
+            if line and (client := self._client(line)):
+                self._counts["read_lines"] += 1
+                yield line, client
+            elif raw.strip():
+                self._counts["junk_lines"] += 1
 
-    def _count(self, found: list[str], line: LogLine, client: Client) -> Iterator[RuleMatch]:
+    def _client(self, line: LogLine) -> Client | None:
+        """Of several addresses, the nearest that is not a trusted proxy: it could have made up the rest."""
+        with suppress(ValueError):
+            return self._clients.at(line.address)
+        with suppress(ValueError):
+            for client in map(self._clients.at, line.hops()):
+                if not self._proxies.covers(client.address):
+                    break
+            return client
+        return None
+
+    def count(self, found: list[str], line: LogLine, client: Client, now: float) -> Iterator[RuleMatch]:
+        """`found` is what `patterns` found in the line, and `now` says which run-time allows are in force."""
+        if not found or is_allowed(self._index, client, line.host, now):
+            return
         site = for_host(self._sites, line.host)
         for rule in sorted(rule for regex in found for rule in self._by_regex[regex]):
             if (rule.site is None or rule.site is site) and not for_host(rule.skipped, line.host):
