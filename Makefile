@@ -33,7 +33,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-long: packages-test .venv/installed
+long: packages-bench .venv/installed
 	$(BIN)/pytest -s tests netns -m long
 
 harm: packages-test .venv/installed

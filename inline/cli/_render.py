@@ -192,8 +192,12 @@ def _web(web: Json) -> Iterator[str]:
     yield f"gate on {web['listen']}, {state}{restarts}"
     if web["requests"]:
         yield ", ".join(f"{reason} {count:,}" for reason, count in web["requests"].items())
+    for each in web.get("challenged", ()):
+        why = f"by hand, until {each['until']}" if each["until"] else "for a flood"
+        yield f"challenging {each['site']} {why}"
     if log := web["access_log"]:
-        counts = ", ".join(f"{log[name]:,} {name}" for name in ("lines", "junk", "matches"))
+        names = ("lines", "junk", "matches", *(name for name in ("refused", "lost") if log.get(name)))
+        counts = ", ".join(f"{log[name]:,} {name}" for name in names)
         yield f"{log['path']}: " + (f"UNREADABLE: {log['fault']}" if log["fault"] else counts)
     if fault := web["ban_log_fault"]:
         yield f"BAN LOG FAULT: {fault}"

@@ -13,10 +13,11 @@ from inline.child import START_SECONDS, Child, keep_running
 from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.engine.attack_counter import AttackReport
-from inline.errors import InlineError
+from inline.errors import BadInputError, InlineError
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
 from inline.rules import Rules
 from inline.rules.http import SiteChallenge
+from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import time_text
 from inline.web import metrics
@@ -82,12 +83,17 @@ class WebService:
     def status(self) -> dict[str, Any]:
         return self._layer.status() if self._layer else {}
 
-    def explain(self, reference: Reference) -> dict[str, Any]:
+    async def explain(self, reference: str) -> dict[str, Any]:
+        """Why the visitor who was given this reference was denied."""
+        try:
+            denial = Reference.parse(str(reference))
+        except ValueError:
+            raise BadInputError(f"{printable(str(reference))} is not a denied visitor's reference") from None
         return {
-            "reference": str(reference),
-            "time": time_text(reference.time),
-            "decision": reference.reason.value,
-            "explanation": reference.explanation(self._causes(reference)),
+            "reference": str(denial),
+            "time": time_text(denial.time),
+            "decision": denial.reason.value,
+            "explanation": denial.explanation(self._causes(denial)),
         }
 
     def _causes(self, reference: Reference) -> Iterator[str]:

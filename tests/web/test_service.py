@@ -18,7 +18,6 @@ from inline.rules import Rules
 from inline.web.gate.answers import text
 from inline.web.gate.http_server import Listener
 from inline.web.gate.passwords import hash_password
-from inline.web.references import Reference
 from tests.web.offline import AWAY, HOME, MARKUP, solution_to
 from tests.web.stack import Stack, exchange, fetch
 
@@ -192,8 +191,8 @@ def test_unban_takes_a_chunked_body(shared, body, answer):
 def test_a_reference_is_explained_even_after_its_decision_has_gone(shared):
     def explained(ip, **details):
         shared.wait_for_status(403, ip, **details)
-        reference = Reference.parse(shared.ask(ip, **details).headers["X-Inline-Reference"])
-        return lambda: shared.web.explain(reference)["explanation"]
+        reference = shared.ask(ip, **details).headers["X-Inline-Reference"]
+        return lambda: shared.run(shared.web.explain(reference))["explanation"]
 
     made = decision("198.18.80.0/24", "deny", reason="ticket 12")
     shared.run(shared.decisions.add([made]))

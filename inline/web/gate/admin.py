@@ -4,9 +4,9 @@ Long lists are written in a thread, so that the gate goes on answering.
 """
 
 import asyncio
+import email.message  # noqa: F401 (the parser would import it late, when the installation may be unreadable)
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from email.message import Message
 from email.parser import Parser
 from itertools import islice
 from urllib.parse import parse_qsl
@@ -164,7 +164,7 @@ class Admin:
 
 def _form(request: HttpRequest) -> Fields:
     body = request.body.decode("latin-1")
-    form = Parser(Message).parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
+    form = Parser().parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
     if not form.is_multipart():
         return dict(parse_qsl(body))
     return {
