@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -27,7 +26,7 @@ _ATTACK = TypeAdapter(Attack)
 
 
 def stored_form(attack: Attack) -> Json:
-    return {"version": VERSION, "attack": asdict(attack)}
+    return {"version": VERSION, "attack": _ATTACK.dump_python(attack, mode="json")}
 
 
 def from_stored_form(stored: Json) -> Attack:

@@ -1,5 +1,6 @@
 """`inline attacks`."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -54,23 +55,26 @@ def list_(
 def show(
     context: typer.Context,
     attack_id: Annotated[str, typer.Argument(metavar="ID", help="From the list; its beginning will do.")],
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a page to send on; - is standard output.")
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="For --html. Default: the pipe, or else ID.html.")
     ] = None,
+    html: Annotated[bool, typer.Option("--html", help="Write a page for a customer or an upstream.")] = False,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Tell one attack's story."""
+    if file and not html:
+        raise BadInputError(f"{printable(str(file))}: give one ID, and a FILE only with --html")
     found = _attacks(rules or context.obj[0], attack_id.strip().lower())
     if len(found) != 1:
         problem = f"{len(found)} attacks have an id that begins so" if found else "no attack has this id"
         raise BadInputError(f"{printable(attack_id)}: {problem}; `inline attacks` lists them")
     attack = found[0].to_json(with_timeline=True)
     if html:
-        _write_page(attack, html)
-    if as_json or context.obj[1]:
+        _write_page(attack, file)
+    elif as_json or context.obj[1]:
         print_json(attack)
-    elif html is None:
+    else:
         print(*_story(attack), sep="\n")
 
 
@@ -132,14 +136,16 @@ def _story(attack: Json) -> Iterator[str]:
     yield from headed(blocks)
 
 
-def _write_page(attack: Json, path: Path) -> None:
+def _write_page(attack: Json, path: Path | None) -> None:
     from inline.attacks.page import attack_page
 
     page = attack_page(attack)
-    if str(path) == "-":
+    if path is None and not sys.stdout.isatty():
         typer.echo(page.encode())
         return
+    path = path or Path(f"{attack['id']}.html")
     try:
         path.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InlineError(f"{path}: cannot be written: {error.strerror}") from None
+    print(f"Wrote {path}.")
