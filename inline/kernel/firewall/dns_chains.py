@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from inline.engine.dns.policy import traffic_needed
 from inline.engine.events import Action
+from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import (
     CHAIN_PREFIX,
     JUDGING,
@@ -92,4 +93,4 @@ def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
     far_port: Ports = "dports" if route.dns_port == "sports" else "sports"
     unsure = [f"-p udp {ports}" for ports in port_matches(far_port, dns.ports)]
     unsure += [COOKIE] if dns.exempt_cookies else []
-    plan.add(JUDGING, chain, *(f"{match} -j RETURN" for match in unsure), f"{member} -j DROP")
+    plan.add(JUDGING, chain, *(f"{match} -j RETURN" for match in unsure), LOG_DROP, f"{member} -j DROP")
