@@ -56,6 +56,10 @@ class Frame:
         """Whether it is part of a datagram that could not be put together."""
         return self.kind == FRAGMENT and self.leader is None
 
+    def is_judged(self) -> bool:
+        """Whether the engine sees it. Any other frame is accepted, or follows its leader."""
+        return self.kind == DATAGRAM or self.is_stray_fragment()
+
     def raw(self) -> bytes:
         return self.data[self.start : self.end]
 

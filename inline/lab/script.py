@@ -10,7 +10,7 @@ import tomli
 import tomlkit
 
 from inline.capture.fragments import piece_of
-from inline.capture.frame import DATAGRAM, Frame
+from inline.capture.frame import Frame
 from inline.capture.merge import Captures
 from inline.capture.pipeline import Traffic
 from inline.engine.address_set import AddressSet
@@ -139,7 +139,7 @@ class Script:
         return ""
 
     def _add_frame(self, frame: Frame) -> None:
-        if frame.kind == DATAGRAM or frame.is_stray_fragment():
+        if frame.is_judged():
             choose_layer(frame, self._servers, self._reader, self._packet)
             self.add(frame.number, frame.now, frame.ip())
             return

@@ -6,9 +6,11 @@ from mypy_extensions import i64
 
 from inline.capture.frame import Frame
 from inline.engine.engine import BLOCKED, Engine
+from inline.engine.floods.policy import FLOOD_FILTER
 from inline.engine.guard import port_map
 from inline.engine.outcome import ACCEPT, OUTCOMES, VERDICTS, Outcome
 from inline.engine.table import ABSENT, Table, column, wide_column
+from inline.replay.excerpt import lead_in
 from inline.replay.judge import Observer
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
@@ -46,7 +48,9 @@ class Side:
     def client_of(self, outcome: Outcome) -> Address:
         """Of the packet that this side has just limited."""
         packet = self.engine.packet
-        if outcome is BLOCKED.dropped or not self.engine.context.protects(packet.source, packet.version):
+        if outcome is BLOCKED.dropped or outcome is FLOOD_FILTER.dropped:
+            return packet.source
+        if not self.engine.context.protects(packet.source, packet.version):
             return packet.source
         if packet.protocol == UDP:
             answers = packet.dns.is_response and self._udp_ports[packet.source_port] != 0
@@ -64,6 +68,7 @@ class Comparison(Observer):
         self.ours = self.theirs  # until the replay starts
         self._rules = rules
         self._other = other
+        self._lists_no_servers = not other.gateway.servers
         self._table = Table(capacity, 2)
         self._high = wide_column(capacity)
         self._low = wide_column(capacity)
@@ -73,9 +78,12 @@ class Comparison(Observer):
         self.ours = Side(self._rules, engine, self._table.capacity)
 
     def found_servers(self, servers: list[IPNetwork]) -> None:
-        other = self._other
-        if not other.gateway.servers:
-            self.theirs.engine.apply(other.but(gateway=other.gateway.but(servers=tuple(servers))))
+        if self._lists_no_servers:
+            self._other = self._other.but(gateway=self._other.gateway.but(servers=tuple(servers)))
+            self.theirs.engine.apply(self._other)
+
+    def found_excerpt(self, frames: list[Frame]) -> None:
+        lead_in(self.theirs.engine, self._other, frames)
 
     def ticked(self, now: i64) -> None:
         self.theirs.engine.tick(now)

@@ -14,7 +14,7 @@ from inline.engine.outcome import ACCEPT, ACCEPTED, REASONS, VERDICTS, Outcome
 from inline.errors import BadInputError
 from inline.replay.dissect import dissect
 from inline.replay.judge import Judge
-from inline.replay.warnings import unsupported
+from inline.replay.warnings import EXCERPT, unsupported
 from inline.rules import Rules
 from inline.text import counted, printable
 from inline.units import SECOND, time_text
@@ -83,10 +83,9 @@ def explain(
     judge = Judge(rules, parser, 0, [])
     wanted: Frame | None = None
     with closing(captures):
-        for arrived, ready in Traffic(captures).rounds():
+        for arrived, ready in judge.prepared(Traffic(captures).rounds()):
             if arrived and arrived[0].number <= number <= arrived[-1].number:
                 wanted = arrived[number - arrived[0].number]
-            judge.look_ahead(ready)
             speaker = _speaker_for(wanted) if wanted else None
             if wanted and speaker in ready:
                 judge.judge_all(ready[: ready.index(speaker)])
@@ -116,7 +115,7 @@ def _explained(judge: Judge, wanted: Frame, speaker: Frame) -> Explanation:
         return Explanation(wanted, dissection, [f"not judged: {unsupported(speaker.ether_type)}"], ACCEPTED)
     if speaker.kind != kinds.DATAGRAM:
         return Explanation(wanted, dissection, [f"not judged: {UNJUDGED[speaker.kind]}"], ACCEPTED)
-    steps = list(judge.steps)
+    steps = [EXCERPT] * judge.was_led_in + judge.steps
     if speaker.ip_data is not speaker.data:
         steps.insert(0, f"this is a fragment; its datagram is judged whole, at frame {speaker.number}")
         dissection += ["", "Reassembled:", *dissect(speaker.ip(), RAW)]

@@ -1,15 +1,19 @@
 """The frame loop: every frame gets an outcome, and is counted."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
-from inline.capture.frame import DATAGRAM, DUPLICATE, KINDS, Frame
+from inline.capture.frame import DUPLICATE, KINDS, Frame
 from inline.engine.engine import Engine
 from inline.engine.events import Event
 from inline.engine.outcome import ACCEPTED, DROP, OUTCOMES, SLIP, Outcome
 from inline.engine.table import column
+from inline.replay.attacks import AttackList
 from inline.replay.counts import Counts
+from inline.replay.excerpt import Round, lead_in, read_opening
 from inline.replay.handshakes import Handshakes, drops_syn
 from inline.replay.servers import ServerFinder, choose_layer
 from inline.rules import Rules
@@ -31,6 +35,9 @@ class Observer:
 
     def found_servers(self, servers: list[IPNetwork]) -> None:
         """The rules list no servers, and from now on these are taken for them."""
+
+    def found_excerpt(self, frames: list[Frame]) -> None:
+        """The capture is so short that an engine needs `excerpt.lead_in`."""
 
     def ticked(self, now: i64) -> None:
         """Called after each tick of the engine."""
@@ -54,6 +61,8 @@ class Judge:
         self.kinds = column(KINDS)
         self.delayed: i64 = 0
         self.events: list[Event] = []
+        self.attacks = AttackList(self.engine.journal)
+        self.was_led_in = False
         self.first: i64 = -1
         self.now: i64 = 0
         self.keeps_slips = False
@@ -67,8 +76,21 @@ class Judge:
         for observer in observers:
             observer.start(self.engine)
 
-    def look_ahead(self, frames: list[Frame]) -> None:
-        """Call with each batch before any of it is judged."""
+    def prepared(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        """The same rounds, each after the engine has been told what looking ahead shows."""
+        opening, excerpt = read_opening(rounds)
+        if excerpt:
+            self._find_servers(excerpt)
+            self.events += lead_in(self.engine, self.rules, excerpt)
+            self.was_led_in = len(self.engine.journal.attacks) > 0
+            for observer in self._observers:
+                observer.found_excerpt(excerpt)
+        for arrived, ready in chain(opening, rounds):
+            if not excerpt:
+                self._find_servers(ready)
+            yield arrived, ready
+
+    def _find_servers(self, frames: list[Frame]) -> None:
         finder = self.finder
         if finder is not None and finder.look(frames):
             servers = finder.servers()
@@ -87,7 +109,7 @@ class Judge:
             self._advance(frame.now)
         outcome = ACCEPTED
         leader = frame.leader
-        if frame.kind == DATAGRAM or frame.is_stray_fragment():
+        if frame.is_judged():
             outcome = self._judge_datagram(frame)
         elif leader is not None:
             outcome = leader.outcome or ACCEPTED
@@ -149,5 +171,6 @@ class Judge:
         self.engine.tick(now)
         self.engine.take_peer_updates()  # there is no other worker to receive them
         self.collect_events()
+        self.attacks.tick(now)
         for observer in self._observers:
             observer.ticked(now)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from inline.attacks import words
+from inline.attacks.record import Json
 from inline.columns import columns
 from inline.engine.outcome import REASONS, VERDICTS
 from inline.replay.compare import Comparison
 from inline.replay.summary import Summary
 from inline.replay.warnings import listed
-from inline.text import counted
+from inline.text import counted, printable
 from inline.units import SECOND, duration_text, time_text
 
 LISTED_EVENTS = 10
@@ -23,7 +25,18 @@ SEEN = {
 
 
 def render(summary: Summary) -> str:
-    parts = [_heading, _seen, _protocols, _verdicts, _reasons, _remarks, _most_limited, _events]
+    parts = [
+        _heading,
+        _seen,
+        _protocols,
+        _verdicts,
+        _reasons,
+        _remarks,
+        _attacks,
+        _most_limited,
+        _events,
+        _advice,
+    ]
     return "\n\n".join(text for part in parts if (text := "\n".join(part(summary))))
 
 
@@ -108,6 +121,21 @@ def _remarks(summary: Summary) -> Iterator[str]:
         )
 
 
+def _attacks(summary: Summary) -> Iterator[str]:
+    for attack in summary.attacks[:LISTED_EVENTS]:
+        yield from (printable(line, 400) for line in _attack(attack.to_json()))
+    if len(summary.attacks) > LISTED_EVENTS:
+        yield f"and {counted(len(summary.attacks) - LISTED_EVENTS, 'more attack')}, which --json lists"
+
+
+def _attack(attack: Json) -> Iterator[str]:
+    yield f"Attack: {attack['vector']} on {attack['target']}, from {time_text(attack['started'])}"
+    yield f"  {words.figures(attack)}"
+    if attack["detail"]:
+        yield f"  {attack['detail']}"
+    yield from (f"  Filter: {words.filter_text(each)}" for each in attack["filters"])
+
+
 def _most_limited(summary: Summary) -> list[str]:
     rows = [
         [each.network, each.packets, each.peak_rate or None, each.limit or None, each.reason, each.subject]
@@ -117,10 +145,16 @@ def _most_limited(summary: Summary) -> list[str]:
 
 
 def _events(summary: Summary) -> Iterator[str]:
+    """Attacks have a part of their own, with the times of their packets and not of their detection."""
+    events = [event for event in summary.events if not event.what.startswith("attack")]
     rows = [
         [time_text(event.at // SECOND), event.what.replace("_", " "), event.kind, event.target, event.detail]
-        for event in summary.events[:LISTED_EVENTS]
+        for event in events[:LISTED_EVENTS]
     ]
     yield from columns(["Time", "Event", "Kind", "Target", "Detail"], rows)
-    if len(summary.events) > LISTED_EVENTS:
-        yield f"and {len(summary.events) - LISTED_EVENTS:,} more, which --json lists"
+    if len(events) > LISTED_EVENTS:
+        yield f"and {len(events) - LISTED_EVENTS:,} more, which --json lists"
+
+
+def _advice(summary: Summary) -> Iterator[str]:
+    return (each.text for each in summary.advice)

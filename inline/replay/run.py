@@ -7,6 +7,7 @@ from pathlib import Path
 from inline.capture.frame import Frame
 from inline.capture.merge import Captures
 from inline.capture.pipeline import Traffic
+from inline.replay.advice import Adviser
 from inline.replay.judge import Judge, Observer
 from inline.replay.outputs import Outbox, Outputs
 from inline.replay.summary import Summary, summarise
@@ -18,6 +19,7 @@ def replay(
     rules: Rules,
     *,
     parser: str = "fast",
+    advise: bool = True,
     seed: int = 0,
     observers: Sequence[Observer] = (),
     outputs: Outputs | None = None,
@@ -34,11 +36,15 @@ def replay(
         traffic, judge = Traffic(opened), Judge(rules, parser, seed, list(observers))
         outbox = Outbox(outputs, opened, stack) if outputs and any(outputs) else None
         judge.keeps_slips = bool(outputs and (outputs.accepted or outputs.dropped))
-        for arrived, ready in traffic.rounds():
-            judge.look_ahead(ready)
-            judge.judge_all(select(ready) if select else ready)
+        adviser, rounds = Adviser(), traffic.rounds()
+        if select:
+            rounds = ((arrived, select(ready)) for arrived, ready in rounds)
+        for arrived, ready in judge.prepared(rounds):
+            judge.judge_all(ready)
+            if advise:
+                adviser.keep(ready)
             if outbox:
                 outbox.push(arrived)
             if progress:
                 progress(opened)
-        return summarise(traffic, judge, rules)
+        return summarise(traffic, judge, adviser)

@@ -13,7 +13,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.capture.frame import DATAGRAM, Frame
+from inline.capture.frame import Frame
 from inline.engine.address_set import AddressSet
 from inline.engine.guard import port_map
 from inline.rules import Rules
@@ -81,7 +81,7 @@ class ServerFinder:
     def _pairs_in(self, frames: list[Frame]) -> list[Pair]:
         pairs: dict[int, Pair] = {}
         for frame in frames:
-            if frame.kind != DATAGRAM and not frame.is_stray_fragment():
+            if not frame.is_judged():
                 continue
             if frame.tunnel_start != frame.ip_start:
                 # A mirror port's feed opens nothing, but a flood of tunnel packets has many sources.

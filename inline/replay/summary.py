@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from inline.attacks.record import Attack
 from inline.capture.frame import (
     DATAGRAM,
     DUPLICATE,
@@ -17,10 +18,10 @@ from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
 from inline.engine.events import Episode, Event
 from inline.engine.outcome import OUTCOMES, VERDICTS
+from inline.replay.advice import Advice, Adviser
 from inline.replay.counts import Counts
 from inline.replay.judge import Judge
 from inline.replay.warnings import warnings_about
-from inline.rules import Rules
 from inline.rules.filters import PROTOCOLS
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
@@ -47,6 +48,8 @@ class Summary:
     incomplete_fragments: int
     start: int  # nanoseconds since 1970, on the replay's clock
     end: int
+    attacks: list[Attack]
+    advice: list[Advice]
     events: list[Event]
     heaviest: list[Episode]
     warnings: list[str]
@@ -82,6 +85,8 @@ class Summary:
             "incomplete_fragments": self.incomplete_fragments,
             "start": self.start / SECOND if self.frames else None,
             "end": self.end / SECOND if self.frames else None,
+            "attacks": [attack.to_json() for attack in self.attacks],
+            "advice": [each._asdict() | {"text": each.text} for each in self.advice],
             "events": [event._asdict() | {"at": event.at / SECOND} for event in self.events],
             "most_limited": [
                 episode._asdict() | {"first": episode.first / SECOND, "last": episode.last / SECOND}
@@ -91,8 +96,10 @@ class Summary:
         }
 
 
-def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
+def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
+    judge.engine.tick(judge.now)  # so that the last packets are counted in their attack
     judge.collect_events()
+    attacks = judge.attacks.finish(judge.now)
     counts, kinds = judge.counts, list(judge.kinds)
     verdicts, sizes, outcomes = dict.fromkeys(VERDICTS, 0), dict.fromkeys(VERDICTS, 0), {}
     for outcome, frames, size in zip(OUTCOMES, judge.outcomes, judge.sizes, strict=False):
@@ -124,9 +131,11 @@ def summarise(traffic: Traffic, judge: Judge, rules: Rules) -> Summary:
         incomplete_fragments=traffic.reassembly.incomplete,
         start=max(judge.first, 0),
         end=judge.now,
+        attacks=attacks,
+        advice=adviser.advise(judge.rules, attacks),
         events=judge.events,
         heaviest=[each for each in judge.engine.journal.history.heaviest(0) if _stands_out(each, outcomes)],
-        warnings=[*traffic.captures.warnings, *warnings_about(traffic, judge, rules)],
+        warnings=[*traffic.captures.warnings, *warnings_about(traffic, judge)],
     )
 
 

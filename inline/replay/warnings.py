@@ -8,11 +8,16 @@ from inline.capture.frame import DATAGRAM, DUPLICATE, TOO_DEEP, TOO_SHORT, UNKNO
 from inline.capture.pipeline import Traffic
 from inline.engine.engine import FAULT
 from inline.engine.guards import guards_in
+from inline.replay.attacks import MAX_ATTACKS
 from inline.replay.judge import MAX_EVENTS, Judge
 from inline.rules import Rules
 from inline.text import counted
 
 LISTED = 4
+EXCERPT = (
+    "the capture lasts under a second, so it is judged as an excerpt of a flood that was already under way;"
+    " a gateway lets a flood pass until it has found it"
+)
 TAGS = {
     0x22F3: "TRILL",
     0x88E5: "MACsec",
@@ -34,7 +39,8 @@ def listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:LISTED])) + more
 
 
-def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str]:
+def warnings_about(traffic: Traffic, judge: Judge) -> Iterator[str]:
+    rules = judge.rules
     if not traffic.captures.frames:
         yield "the capture holds no frames"
         return
@@ -42,6 +48,10 @@ def warnings_about(traffic: Traffic, judge: Judge, rules: Rules) -> Iterator[str
     yield from _disorder(traffic, judge)
     yield from _one_sided(judge, rules)
     yield from _unmatched(judge, rules)
+    if judge.was_led_in:
+        yield EXCERPT
+    if judge.attacks.is_full:
+        yield f"only the first {MAX_ATTACKS:,} attacks are kept"
     if len(judge.events) == MAX_EVENTS:
         yield f"only the first {MAX_EVENTS:,} events are kept"
 
@@ -111,10 +121,10 @@ def _one_sided(judge: Judge, rules: Rules) -> Iterator[str]:
 
 
 def _unmatched(judge: Judge, rules: Rules) -> Iterator[str]:
-    if not guards_in(rules):
+    if not guards_in(rules) and not rules.filter:
         yield "the rules have no [dns] or [tcp] table and no [floods], so nothing is rate limited"
-    elif judge.kinds[DATAGRAM] and not judge.engine.matched():
-        servers = judge.rules.gateway.servers
+    elif guards_in(rules) and judge.kinds[DATAGRAM] and not judge.engine.matched():
+        servers = rules.gateway.servers
         where = f"gateway.servers ({listed(servers)})" if servers else "a port in dns.ports or tcp.ports"
-        ports = " on a listed port" if servers and not getattr(rules, "floods", None) else ""
+        ports = " on a listed port" if servers and not rules.floods else ""
         yield f"no packet matched {where}{ports}, so the rules judged nothing"

@@ -1,16 +1,22 @@
 """What `replay.html` shows, worked out from a replay."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from inline import html
+from inline.attacks import words
+from inline.attacks.record import Attack
 from inline.engine.events import Event
+from inline.engine.floods.policy import MEGABITS_KEY, NETWORK_KEY, PACKETS_KEY
 from inline.engine.outcome import ACCEPT, DROP, REASONS, SLIP
 from inline.html.charts import Buckets, Chart, Span, limit_chart, stacked_chart
 from inline.replay.report.recorder import NO_SUCH_NAME, ONE_ANSWER, REPORTED, Ranking, Rate, Recorder, Row
 from inline.replay.report.series import Series
-from inline.replay.summary import Summary
+from inline.replay.summary import NOTABLE_SHARE, Summary
+from inline.replay.warnings import listed
 from inline.rules.dns import DnsRules
+from inline.rules.floods import FloodRules
 from inline.rules.tcp import TcpRules
 from inline.text import counted, printable
 from inline.units import SECOND, duration_text, time_text
@@ -34,9 +40,10 @@ CATEGORY_RULES = {
     "referral": "dns.referrals_per_second",
     "error": "dns.errors_per_second",
 }
+REFLECTION_RULES = {*CATEGORY_RULES.values(), "dns.bytes_per_second", "dns.same_answer_per_second"}
 MEANINGS = {
     f"{table}.{key}": (field.description or "").replace("`", "").split(". ")[0].split(";")[0].rstrip(".")
-    for table, section in (("dns", DnsRules), ("tcp", TcpRules))
+    for table, section in (("dns", DnsRules), ("tcp", TcpRules), ("floods", FloodRules))
     for key, field in section.model_fields.items()
 }
 
@@ -58,6 +65,7 @@ class TopList(NamedTuple):
     title: str
     noun: str
     is_exact: bool
+    is_spread: bool  # so thinly that no row stands out
     rows: list[tuple[Label, Row]]
 
 
@@ -68,10 +76,13 @@ def render_page(recorder: Recorder, summary: Summary, names: Sequence[str]) -> s
     layers = {
         name: [count * SECOND / series.width for count in series.line(fate)] for name, fate in FATES.items()
     }
-    spans = [span for span, _ in events if span.role != "notice"]
+    attacks = [attack.to_json() for attack in summary.attacks]
+    spans = [*_attack_spans(summary.attacks), *(span for span, _ in events if span.role == "defence")]
     given = {verdict for _, verdict in summary.outcomes}
     order = list(MEANINGS)
-    rates = sorted(recorder.rates, key=lambda rate: (order.index(rate.rule), rate.limit))
+    rates = sorted(
+        (rate for rate in recorder.rates if rate.peak), key=lambda rate: (order.index(rate.rule), rate.limit)
+    )
     return html.render(
         "replay.html",
         summary=summary,
@@ -80,12 +91,14 @@ def render_page(recorder: Recorder, summary: Summary, names: Sequence[str]) -> s
         fates=FATES,
         title=_title(names),
         facts=_facts(summary),
-        attacks=[span.kind for span in spans if span.role == "attack"],
+        attacks=attacks,
+        words=words,
+        total_size=sum(summary.sizes.values()),
         bucket_seconds=series.width / SECOND,
         verdicts=stacked_chart(_buckets(series), layers, spans[:MARKED_SPANS]),
         rates=[_rate_card(recorder, rate) for rate in rates],
         unlimited=_unlimited(recorder, summary),
-        rankings=_top_lists(recorder),
+        rankings=_top_lists(recorder, summary),
         reasons=[REASONS[name] for name in summary.reasons],
         limiting_verdicts={verdict: word for verdict, word in LIMITING_VERDICTS.items() if verdict in given},
         events=events,
@@ -105,21 +118,30 @@ def _facts(summary: Summary) -> list[str]:
         counted(summary.frames, "frame"),
         counted(summary.seen["dns_responses"], "DNS response"),
         counted(summary.seen["tcp_syns"], "TCP SYN"),
+        *([f"Taken for the servers: {listed(summary.servers)}"] if summary.servers else []),
+    ]
+
+
+def _attack_spans(attacks: list[Attack]) -> list[Span]:
+    return [
+        Span("attack", each.kind, each.target, round(each.started * SECOND), round(each.last_seen * SECOND))
+        for attack in attacks
+        for each in attack.vectors
     ]
 
 
 def _spans(events: Sequence[Event]) -> list[tuple[Span, str]]:
-    """Each attack, defence and notice from its start to its end, with its detail."""
+    """Each defence and notice from its start to its end, with its detail."""
     spans: list[tuple[Span, str]] = []
     under_way: dict[tuple[str, str, str], int] = {}
     for event in events:
         key = (event.what.partition("_")[0], event.kind, event.target)
-        if event.what == "notice":
+        if event.what in ("notice", "fault"):
             spans.append((Span(*key, event.at, event.at), event.detail))
-        elif event.what in ("attack_started", "defence_on") and key not in under_way:
+        elif event.what == "defence_on" and key not in under_way:
             under_way[key] = len(spans)
             spans.append((Span(*key, event.at, None), event.detail))
-        elif event.what in ("attack_ended", "defence_off") and key in under_way:
+        elif event.what == "defence_off" and key in under_way:
             index = under_way.pop(key)
             spans[index] = spans[index][0]._replace(end=event.at), spans[index][1]
     return spans
@@ -140,7 +162,9 @@ def _unlimited(recorder: Recorder, summary: Summary) -> list[str]:
 
 def _rate_card(recorder: Recorder, rate: Rate) -> RateCard:
     who = []
-    if rate.rule == "tcp.max_half_open":
+    if rate.rule in (NETWORK_KEY, MEGABITS_KEY):
+        who.append(prefix_text(rate.client, recorder.network_length(rate.client)))
+    elif rate.rule in ("tcp.max_half_open", PACKETS_KEY):
         who.append(address_text(rate.client))
     elif rate.client != (0, 0):
         who.append(prefix_text(rate.client, recorder.prefix_length(rate.client)))
@@ -150,25 +174,30 @@ def _rate_card(recorder: Recorder, rate: Rate) -> RateCard:
     return RateCard(rate.rule, MEANINGS[rate.rule], rate.peak, rate.limit, " ".join(who), chart)
 
 
-def _top_lists(recorder: Recorder) -> list[TopList]:
+def _top_lists(recorder: Recorder, summary: Summary) -> list[TopList]:
     names, noun = (
         (recorder.answered, "Responses") if recorder.answered.top(1) else (recorder.asked, "Queries")
     )
     lists = [
-        _top_list("prefixes", "Top prefixes", "Packets", recorder.prefixes, _prefix_label),
+        _top_list("prefixes", "Top prefixes", "Packets", recorder.prefixes, partial(_prefix_label, summary)),
         _top_list("names", "Top names", noun, names, _name_label),
         _top_list("services", "Top services", "Packets", recorder.services, _service_label),
     ]
-    return [each for each in lists if each.rows]
+    return [each for each in lists if each.rows or each.is_spread]
 
 
 def _top_list(name: str, title: str, noun: str, ranking: Ranking, label: Callable[[Row], Label]) -> TopList:
-    rows = [(label(row), row) for row in ranking.top(LISTED_ROWS)]
-    return TopList(name, title, noun, ranking.is_exact, rows)
+    top = ranking.top(LISTED_ROWS)
+    if top and int(top[0].packets) < NOTABLE_SHARE * int(ranking.packets):
+        return TopList(name, title, noun, ranking.is_exact, True, [])
+    return TopList(name, title, noun, ranking.is_exact, False, [(label(row), row) for row in top])
 
 
-def _prefix_label(row: Row) -> Label:
-    return prefix_text(row.address, row.number), ""
+def _prefix_label(summary: Summary, row: Row) -> Label:
+    """A prefix that our own responses flood has done nothing but have its addresses forged."""
+    prefix = prefix_text(row.address, row.number)
+    is_flooded = any(each.network == prefix and each.rule in REFLECTION_RULES for each in summary.heaviest)
+    return prefix, "victim" if is_flooded and summary.attacks else ""
 
 
 def _name_label(row: Row) -> Label:

@@ -24,7 +24,7 @@ def test_a_series_widens_without_moving_or_losing_a_value(keeps_peaks, merge):
 def test_a_ranking_keeps_its_leader_through_a_flood_of_names():
     ranking = Ranking()
     for number in range(3 * MAX_ROWS):
-        ranking.count((0, 0), b"%d" % number if number % 100 else b"heavy", 1, 0, 60)
+        ranking.count((0, 0), b"%d" % number if number % 100 else b"heavy", 1, 0, 1, 60)
     rows = ranking.top(10 * MAX_ROWS)
     assert (rows[0].name, rows[0].packets, ranking.is_exact) == (b"heavy", 246, False)
     assert len(rows) <= MAX_ROWS

@@ -2,6 +2,7 @@
 
 import pytest
 
+from inline.html.figures import size
 from inline.replay.report import Report
 from inline.replay.run import replay
 from inline.rules import parse_rules
@@ -65,7 +66,11 @@ def test_the_page_shows_what_happened_and_when(show):
     assert words(page, ".lane b") == ["dns_flood", "syn_flood", "syn_retry"]
     assert across(page, ".lane i")[0] == pytest.approx(0.205, abs=0.01)
     assert across(page, ".lane.defence i")[0] == pytest.approx(0.605, abs=0.01)
-    assert words(page, "#prefixes td")[:3] == ["192.0.2.0/24", f"1,100 {1.1 * len(ANSWER):.0f} kB", "99.1%"]
+    assert words(page, "#prefixes td")[:3] == [
+        "192.0.2.0/24 victim",
+        f"1,100 {1.1 * len(ANSWER):.0f} kB",
+        "99.1%",
+    ]
     assert words(page, "#names code")[1:] == ["www.example.test A", "*.example.test NXDOMAIN"]
     assert words(page, "#services code") == ["198.51.100.53:53 udp", "198.51.100.53:80 tcp"]
     assert words(page, "#rates figcaption")[:2] == [
@@ -112,3 +117,17 @@ def test_any_length_of_capture_has_a_page_even_without_limits(show, records):
     page = show(records, rules="")
     assert words(page, ".tile.accepted b") == [str(len(records))]
     assert page.locator("#names tbody tr").count() == bool(records)
+
+
+def test_a_flood_in_both_families_is_told_as_the_json_tells_it(show, tmp_path):
+    rules = 'gateway.servers = ["198.51.100.53", "2001:db8:53::53"]\nfloods.packets_per_second = 200'
+    flood, calm = generated("ntp-reflection", 1, rate=1600, seconds=3), generated("ntp", seconds=20)
+    page = show(flood, calm, rules=rules)
+    result = replay([tmp_path / "in.pcap"], parse_rules(rules)).to_json()
+    assert sorted(words(page, "#attacks td > code")) == ["198.51.100.53", "2001:db8:53::53"]
+    assert words(page, "#attacks td:last-child") == ["3s", "3s"]
+    for row, attack in zip(words(page, "#attacks td:first-child"), result["attacks"], strict=True):
+        assert f"{attack['packets']:,} packets" in row and "source ports 123" in row
+    assert words(page, ".tile.saved b") == [size(result["bytes"]["drop"])]
+    assert "packets_per_second" in words(page, "#rates h3")[0]
+    assert "None stands out" in words(page, "#prefixes")[0]

@@ -1,0 +1,63 @@
+"""A capture that is over before a gateway could have answered it.
+
+A capture of a fast flood is often stopped after a few thousand packets, which is a few milliseconds. Judged
+from a cold start it would show nothing stopped, although a gateway would stop nearly all of the flood that it
+was cut from. So the flood guard is first shown the excerpt's unsolicited packets over and over, at their own
+rate, as the kernel's samples. If that rate is no flood, this changes nothing.
+"""
+
+from collections.abc import Iterator
+from itertools import cycle
+from typing import NamedTuple
+
+from inline.capture.frame import Frame
+from inline.engine.engine import Engine
+from inline.engine.events import Event
+from inline.replay.unsolicited import unsolicited_in
+from inline.rules import Rules
+from inline.units import SECOND
+
+Round = tuple[list[Frame], list[Frame]]
+
+LONGEST = SECOND
+MOST_ROUNDS = 32  # of about 2 MiB each
+FEWEST_PACKETS = 200
+LEAD_IN = 2 * SECOND
+SAMPLES_PER_SECOND = 1000
+TICKS_PER_SECOND = 10
+
+
+class Opening(NamedTuple):
+    rounds: list[Round]
+    excerpt: list[Frame]  # every frame, if the capture is that short, and otherwise none
+
+
+def read_opening(rounds: Iterator[Round]) -> Opening:
+    """Read just far enough to tell whether the capture is an excerpt."""
+    taken: list[Round] = []
+    frames: list[Frame] = []
+    for arrived, ready in rounds:
+        taken.append((arrived, ready))
+        frames += ready
+        if len(taken) > MOST_ROUNDS or (frames and frames[-1].now - frames[0].now >= LONGEST):
+            return Opening(taken, [])
+    return Opening(taken, frames)
+
+
+def lead_in(engine: Engine, rules: Rules, excerpt: list[Frame]) -> list[Event]:
+    """Bring the engine to where the excerpt's flood would have. Returns the events, dated at its start."""
+    flood = unsolicited_in(excerpt, rules) if rules.floods and len(excerpt) >= FEWEST_PACKETS else []
+    if len(flood) < FEWEST_PACKETS or excerpt[-1].now == excerpt[0].now:
+        return []
+    start = int(excerpt[0].now)
+    rate = len(flood) * SECOND / int(excerpt[-1].now - start)
+    weight = max(1, round(rate / SAMPLES_PER_SECOND))
+    times = range(start - LEAD_IN, start, round(weight * SECOND / rate))
+    ticked = times[0]
+    for at, frame in zip(times, cycle(flood[:: max(1, len(flood) // len(times))])):
+        engine.sample(frame.ip_data, frame.ip_start, frame.ip_end, weight, (0, 0), at)
+        if at - ticked >= SECOND // TICKS_PER_SECOND:
+            engine.tick(ticked := at)
+    engine.tick(start)
+    engine.journal.take_attack_reports(start, at_once=True)  # only the capture's own packets count
+    return [event._replace(at=start) for event in engine.journal.take_events()]

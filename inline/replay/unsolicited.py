@@ -1,0 +1,87 @@
+"""Which packets of a capture `[floods]` would count, and how many of them come in a second."""
+
+from typing import Final, NamedTuple, final
+
+from mypy_extensions import i64, u64
+
+from inline.capture.frame import Frame
+from inline.engine.floods.guard import FloodGuard
+from inline.engine.floods.sampling import LINK_MTU
+from inline.engine.floods.targets import Targets
+from inline.engine.guard import Context
+from inline.rules import Rules
+from inline.rules.floods import FloodRules
+from inline.units import SECOND
+from inline.wire.address import ALL, Address, full_length
+from inline.wire.fast import FastReader
+from inline.wire.packet import TCP, Packet
+
+MAX_TARGETS: Final = 1 << 16  # in one second
+BYTES_PER_MEGABIT: Final = 125_000
+
+
+@final
+class Unsolicited:
+    """A flood guard that only watches, so that this works whatever the rules say of floods."""
+
+    def __init__(self, rules: Rules) -> None:
+        off = FloodRules(packets_per_second=0, network_packets_per_second=0, megabits_per_second=0)
+        self.context = Context(rules, FastReader(), 0, 1, False)
+        self._guard = FloodGuard(self.context, rules.but(floods=off))
+
+    def holds(self, packet: Packet, now: i64) -> bool:
+        """Show it every packet, in order."""
+        before = self._guard.matched
+        self._guard.judge(packet, now)
+        return self._guard.matched > before
+
+
+def unsolicited_in(frames: list[Frame], rules: Rules) -> list[Frame]:
+    """An excerpt begins in the middle of its flows, so it is read once to learn them, and again to answer."""
+    watcher, packet = Unsolicited(rules), Packet()
+    found = [frame for frame in frames if frame.is_judged()]
+    for _ in range(2):
+        candidates, found = found, []
+        for frame in candidates:
+            watcher.context.reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
+            if watcher.holds(packet, frames[0].now):
+                found.append(frame)
+    return found
+
+
+class Load(NamedTuple):
+    """What a packet's address, and the widest network around it, have had so far in this whole second."""
+
+    packets: int
+    network_packets: int
+    megabits: int
+
+
+@final
+class Loads:
+    def __init__(self, rules: Rules) -> None:
+        self._targets = Targets(rules.gateway.servers, 0)
+        self._second: i64 = -1
+        self._sums: dict[int, int] = {}
+
+    def network_length(self, address: Address) -> i64:
+        return self._targets.lengths(address)[-1]
+
+    def add(self, packet: Packet, now: i64) -> Load:
+        if now // SECOND != self._second:
+            self._second, self._sums = now // SECOND, {}
+        address = packet.destination
+        network = self._targets.key(address, self.network_length(address))
+        packets = 1 if packet.protocol == TCP else 1 + (packet.size - 1) // LINK_MTU
+        return Load(
+            self._sum(self._targets.key(address, full_length(address)), packets),
+            self._sum(network, packets),
+            self._sum(network ^ ALL, packet.size) // BYTES_PER_MEGABIT,
+        )
+
+    def _sum(self, key: u64, amount: i64) -> int:
+        short = int(key >> 2)
+        total = self._sums.get(short, 0) + int(amount)
+        if total > amount or len(self._sums) < MAX_TARGETS:
+            self._sums[short] = total
+        return total
