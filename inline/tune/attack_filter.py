@@ -4,21 +4,22 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.capture.frame import DATAGRAM, Frame
+from inline.capture.frame import Frame
 from inline.engine.engine import BLOCKED, Engine
 from inline.engine.guard import TO_SERVER, port_map
 from inline.engine.outcome import ACCEPT, Outcome
 from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
+from inline.replay.unsolicited import Loads, Unsolicited
 from inline.rules import Rules
 from inline.tune.limits import ERRORS, LARGE_ANSWERS
-from inline.tune.survey import LARGE_BYTES, Prefixes
+from inline.tune.survey import LARGE_BYTES, SYNS, Prefixes
 from inline.tune.suspects import Suspect
 from inline.units import SECOND
-from inline.wire.address import Address
+from inline.wire.address import Address, prefix_of, same
 from inline.wire.fast import FastReader
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import ERROR, NXDOMAIN, SYN, TCP, UDP, Packet
+from inline.wire.packet import ACK, ERROR, NXDOMAIN, RST, SYN, TCP, UDP, Packet
 
 STOPPED_QUERIES: Final = 1 << 16
 ANSWER_NS: Final = 5 * SECOND
@@ -39,6 +40,10 @@ class AttackFilter:
         self._dns_clients: set[Address] = set()
         self._tcp_clients: set[Address] = set()
         self._spread: list[Suspect] = []
+        self._floods: list[Suspect] = []
+        self._loads = Loads(rules)
+        has_floods = any(suspect.limit.scope == "target" for suspect in suspects)
+        self._unsolicited = Unsolicited(rules) if has_floods else None
 
     def ordinary(self, frames: list[Frame]) -> list[Frame]:
         return frames if self.is_empty else [frame for frame in frames if not self._catches(frame)]
@@ -47,8 +52,12 @@ class AttackFilter:
         """Whether the packet is part of an attack. `now` never goes back."""
         if now // SECOND != self._second:
             self._advance(now // SECOND)
+        is_unsolicited = self._unsolicited is not None and self._unsolicited.holds(packet, now)
         if not self._current:
             return False
+        for flood in self._floods:
+            if self._is_part_of(flood, packet, is_unsolicited):
+                return True
         if packet.protocol == UDP:
             if not (self._dns_ports[packet.source_port] or self._dns_ports[packet.destination_port]):
                 return False
@@ -62,8 +71,20 @@ class AttackFilter:
                     return True
         return any(_shows_symptom(packet, suspect) for suspect in self._spread)
 
+    def _is_part_of(self, flood: Suspect, packet: Packet, is_unsolicited: bool) -> bool:
+        """Honest SYNs cannot be told from a flood's, and a connection makes no sense without its SYN."""
+        if flood.subject == SYNS and packet.protocol == TCP:
+            return self._is_at(flood, packet.destination) or self._is_at(flood, packet.source)
+        is_syn = packet.flags & (SYN | ACK | RST) == SYN
+        return is_unsolicited and not is_syn and self._is_at(flood, packet.destination)
+
+    def _is_at(self, flood: Suspect, address: Address) -> bool:
+        return same(flood.who, address) or same(
+            flood.who, prefix_of(address, self._loads.network_length(address))
+        )
+
     def _catches(self, frame: Frame) -> bool:
-        if frame.kind != DATAGRAM:
+        if not frame.is_judged():
             return False
         self._reader.read(self._packet, frame.ip_data, frame.ip_start, frame.ip_end)
         return self.holds(self._packet, frame.now)
@@ -77,6 +98,7 @@ class AttackFilter:
         self._dns_clients = {suspect.who for suspect in named if suspect.limit.table == "dns"}
         self._tcp_clients = {suspect.who for suspect in named if suspect.limit.table == "tcp"}
         self._spread = [suspect for suspect in self._current if suspect.is_spread]
+        self._floods = [suspect for suspect in self._current if suspect.limit.scope == "target"]
 
 
 def _shows_symptom(packet: Packet, suspect: Suspect) -> bool:
@@ -116,9 +138,11 @@ class Trial(Observer):
         self.responses = Score()
         self.queries = Score()
         self.syns = Score()
+        self.unsolicited = Score()  # apart from SYNs
         self.others = Score()  # packets that are no part of it
         self._attack = attack
         self._engine: Engine | None = None
+        self._unsolicited = Unsolicited(rules)
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
         self._stopped_queries = TtlSet("stopped_queries", STOPPED_QUERIES, ANSWER_NS)
@@ -132,13 +156,17 @@ class Trial(Observer):
         direction = engine.context.direction(
             packet, self._tcp_ports if packet.protocol == TCP else self._dns_ports
         )
-        if not direction:
+        is_attack = self._attack.is_empty or self._attack.holds(packet, frame.now)
+        is_unsolicited = self._unsolicited.holds(packet, frame.now)
+        if not direction and not is_unsolicited:
             return
         is_stopped = outcome.verdict != ACCEPT
-        if not self._attack.is_empty and not self._attack.holds(packet, frame.now):
+        if not is_attack:
             self.others.count(is_stopped and outcome is not BLOCKED.dropped)
+        elif is_unsolicited and packet.flags & (SYN | ACK | RST) != SYN:
+            self.unsolicited.count(is_stopped)
         elif packet.protocol == TCP:
-            if direction == TO_SERVER and packet.flags & SYN:
+            if (direction == TO_SERVER or is_unsolicited) and packet.flags & SYN:
                 self.syns.count(is_stopped)
         elif packet.dns.is_response:
             # The recording has the answer to a query that the server would never have seen.

@@ -11,12 +11,13 @@ from tomlkit.items import AoT, Item, Table
 from inline.errors import InlineError
 from inline.rules import Rules, parse_rules
 from inline.rules.section import Section
+from inline.rules.tcp import written_ports
 from inline.tune.render import about_fit, findings, warnings
 from inline.tune.tuner import Fit, Tuning
 
 MARK = "#|"  # our own comments, which the next tuning replaces
 WIDTH = 106
-TABLES = ("gateway", "dns", "tcp")
+TABLES = ("gateway", "dns", "tcp", "floods")
 OPENING = f"Fitted by `inline tune`, which rewrites the lines that start with {MARK} and keeps all others."
 NEW_FILE = (
     "# Count, and let everything pass. `inline run --report-only` does the same.\nreport_only = false\n"
@@ -59,7 +60,12 @@ def _with_tables(text: str, rules: Rules) -> str:
 
 
 def _entries(tuning: Tuning) -> list[Entry]:
-    entries = [Entry(table, None, key, _plain(value), []) for (table, key), value in tuning.settings.items()]
+    entries = [
+        Entry(
+            table, None, key, _plain(written_ports(value) if (table, key) == ("tcp", "ports") else value), []
+        )
+        for (table, key), value in tuning.settings.items()
+    ]
     entries += [_entry_of(fit, tuning.rules) for fit in tuning.fits]
     return entries + [Entry("dns", place.zone, place.limit.key, 0, []) for place in tuning.spared]
 
@@ -75,7 +81,7 @@ def _entry_of(fit: Fit, rules: Rules) -> Entry:
 def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
-    if not isinstance(value, tuple):
+    if not isinstance(value, tuple | list):
         return value
     array = tomlkit.array()
     array.extend(each if isinstance(each, int) else str(each) for each in value)

@@ -19,7 +19,7 @@ class Limit(NamedTuple):
     suspicious: int  # never taken for an attack below this; 0 is never at all
     attack: str  # what a flood of it is called
     unit: str
-    scope: str = "account"  # or a total: "prefix", "service" or "everyone"
+    scope: str = "account"  # or a total: "prefix", "service", "target" or "everyone"
     catch: str = ""  # why it stays off unless asked for
 
 
@@ -27,6 +27,9 @@ NEVER_SLIPS = "forged queries could lock a real prefix out"
 BYSTANDERS = "it queues every query, and holds up new clients in a flood"
 CROWDS = "a crowd behind one NAT could be refused"
 
+HOST_PACKETS = Limit("floods", "packets_per_second", 2000, 2000, "flood", "unsolicited packets", "target")
+NETWORK_PACKETS = HOST_PACKETS._replace(key="network_packets_per_second", floor=4000, suspicious=4000)
+MEGABITS = Limit("floods", "megabits_per_second", 20, 20, "flood", "unsolicited megabits", "target")
 LIMITS = (
     Limit("dns", "responses_per_second", 20, 60, "reflection", "answers"),
     Limit("dns", "nodata_per_second", 20, 60, "empty-answer flood", "empty answers"),
@@ -50,6 +53,9 @@ LIMITS = (
     ),
     Limit("tcp", "max_half_open", 1024, 0, "", "half-open connections", "service"),
     Limit("tcp", "connections_per_second", 100, 200, "connection flood", "connections", "prefix", CROWDS),
+    HOST_PACKETS,
+    NETWORK_PACKETS,
+    MEGABITS,
 )
 # Floods from so many prefixes that no account fills. No key limits these, but they are not ordinary.
 LARGE_ANSWERS = Limit("dns", "large", 0, 200, "reflection", "large answers", "everyone")
@@ -94,7 +100,12 @@ def with_values(rules: Rules, values: dict[Place, int]) -> Rules:
     if rules.dns:
         zones = tuple(zone.but(**changes("dns", index)) for index, zone in enumerate(rules.dns.zone))
         rules = rules.but(dns=rules.dns.but(zone=zones, **changes("dns")))
-    return rules.but(tcp=rules.tcp.but(**changes("tcp"))) if rules.tcp else rules
+    return rules.but(**{name: table.but(**changes(name)) for name, table in _plain_tables(rules)})
+
+
+def _plain_tables(rules: Rules) -> list[tuple[str, Section]]:
+    """Those that are on, of the ones that have no zones."""
+    return [(name, table) for name, table in (("tcp", rules.tcp), ("floods", rules.floods)) if table]
 
 
 def enforcing(rules: Rules) -> Rules:
@@ -102,9 +113,8 @@ def enforcing(rules: Rules) -> Rules:
     if rules.dns:
         zones = tuple(zone.but(report_only=False) for zone in rules.dns.zone)
         rules = rules.but(dns=rules.dns.but(report_only=False, zone=zones))
-    if rules.tcp:
-        rules = rules.but(tcp=rules.tcp.but(report_only=False))
-    return rules.but(report_only=False)
+    tables = {name: table.but(report_only=False) for name, table in _plain_tables(rules)}
+    return rules.but(report_only=False, **tables)
 
 
 def fitted(peak: int, headroom: float, floor: int) -> int:

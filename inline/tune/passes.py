@@ -40,7 +40,9 @@ class Passes:
         show, stage = self._progress, f"{self._name} {self._count}, "
         progress = (lambda captures: show(captures, stage)) if show else None
         ordinary = AttackFilter(list(without), rules).ordinary
-        return replay(self._paths, rules, observers=observers, progress=progress, select=ordinary)
+        return replay(
+            self._paths, rules, advise=False, observers=observers, progress=progress, select=ordinary
+        )
 
     def survey(self, survey: Survey, without: Sequence[Suspect] = ()) -> Summary:
         summary = self.replay(survey.rules, [survey], without)

@@ -5,12 +5,13 @@ from typing import Any
 
 from inline.columns import columns
 from inline.html.figures import percent
+from inline.replay.unsolicited import Loads
 from inline.replay.warnings import listed
 from inline.rules import Rules
 from inline.rules.tcp import written_ports
 from inline.text import counted, printable
 from inline.tune.attack_filter import Score, Trial
-from inline.tune.limits import Limit
+from inline.tune.limits import HOST_PACKETS, Limit
 from inline.tune.recursion import Recursion
 from inline.tune.survey import Prefixes
 from inline.tune.suspects import Attack
@@ -66,7 +67,7 @@ def warnings(tuning: Tuning) -> Iterator[str]:
 def _about_servers(tuning: Tuning) -> Iterator[str]:
     found, rules = tuning.found, tuning.rules
     if not rules.gateway.servers:
-        yield "Found no DNS or TCP server. `inline run` needs gateway.servers, or --server."
+        yield "Found no DNS or TCP server, and no other. `inline run` needs gateway.servers, or --server."
     if found.from_a_client:
         yield (
             "Found more servers than clients, as in a capture taken at a client. Check gateway.servers,"
@@ -75,9 +76,8 @@ def _about_servers(tuning: Tuning) -> Iterator[str]:
     if found.others:
         others = listed([str(network) for network in found.others])
         yield f"Other hosts answered too, and are not protected: {others}. Add any that are yours."
-    for name, ports in (("dns", found.dns_ports), ("tcp", found.tcp_ports)):
-        if missing := [str(port) for port in ports if port not in getattr(rules, name).ports]:
-            yield f"The servers also answered on ports that {name}.ports does not list: {', '.join(missing)}."
+    if rules.dns and (missing := [str(port) for port in found.dns_ports if port not in rules.dns.ports]):
+        yield f"The servers also answered on ports that dns.ports does not list: {', '.join(missing)}."
 
 
 def _about_recursion(recursion: Recursion) -> Iterator[str]:
@@ -96,7 +96,8 @@ def _attack(attack: Attack, rules: Rules) -> str:
     worst = attack.suspects[0]
     limit = worst.limit
     clients = list(dict.fromkeys(_client(limit, each.who, rules) for each in attack.suspects))
-    who = "from many sources" if worst.is_spread else f"in the name of {listed(clients)}"
+    prefix = "at" if limit.scope == "target" else "in the name of"
+    who = "from many sources" if worst.is_spread else f"{prefix} {listed(clients)}"
     subject = _subject(limit, worst.subject)
     return (
         f"{limit.attack} {who}, for {duration_text(attack.last - attack.first + 1)}"
@@ -109,7 +110,9 @@ def _defence(defence: Defence) -> str:
     name = printable(str(defence.path))
     score, noun = _main_score(defence.trial)
     if not score.seen:
-        return f"Against {name}: none of its queries, responses or SYNs is for these servers and ports."
+        return (
+            f"Against {name}: none of its queries, responses or other packets is for these servers and ports."
+        )
     kinds = " and ".join(dict.fromkeys(each.suspects[0].limit.attack for each in defence.attacks))
     text = f"Against {name} ({kinds or 'the whole file'}): stops {_stopped(defence.trial)}."
     if defence.trial.others.seen:
@@ -124,7 +127,7 @@ def _defence(defence: Defence) -> str:
 
 def _scores(trial: Trial) -> list[tuple[Score, str]]:
     dns = (trial.responses, "whole responses") if trial.responses.seen else (trial.queries, "queries")
-    return [dns, (trial.syns, "SYNs")]
+    return [dns, (trial.syns, "SYNs"), (trial.unsolicited, "unsolicited packets")]
 
 
 def _main_score(trial: Trial) -> tuple[Score, str]:
@@ -224,6 +227,7 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
         "responses": trial.responses,
         "queries": trial.queries,
         "syns": trial.syns,
+        "unsolicited": trial.unsolicited,
         "others": trial.others,
     }
     return {name: {"seen": score.seen, "stopped": score.stopped} for name, score in scores.items()}
@@ -232,6 +236,10 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 def _client(limit: Limit, who: Address, rules: Rules) -> str:
     if limit.scope == "everyone":
         return "all clients"
+    if limit.scope == "target":
+        return (
+            address_text(who) if limit is HOST_PACKETS else prefix_text(who, Loads(rules).network_length(who))
+        )
     return (
         address_text(who)
         if limit.scope == "service"
@@ -240,7 +248,7 @@ def _client(limit: Limit, who: Address, rules: Rules) -> str:
 
 
 def _subject(limit: Limit, subject: bytes) -> str:
-    if not subject:
+    if not subject or limit.scope == "target":
         return ""
     return f"port {int.from_bytes(subject)}" if limit.table == "tcp" else printable(name_text(subject), 80)
 

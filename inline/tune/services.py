@@ -9,12 +9,14 @@ from mypy_extensions import i64, u64
 from inline.capture.frame import Frame
 from inline.engine.address_set import AddressSet
 from inline.engine.outcome import Outcome
+from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.tcp import TcpRules
 from inline.rules.values import IPNetwork
-from inline.wire.address import Address, ip_of, is_ipv4
+from inline.units import SECOND
+from inline.wire.address import Address, address_of, ip_of, is_ipv4
 from inline.wire.fast import FastReader
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import ACK, RST, SYN, TCP, UDP, Packet
@@ -22,7 +24,13 @@ from inline.wire.packet import ACK, RST, SYN, TCP, UDP, Packet
 MAX_SERVICES: Final = 8192
 MAX_CLIENTS: Final = 16  # remembered for each service
 MAX_NETWORKS: Final = 64
-MAX_PORTS: Final = 15
+MAX_DNS_PORTS: Final = 15
+MAX_FLOWS: Final = 1 << 16
+FLOW_NS: Final = 60 * SECOND
+# In place of a protocol, for UDP that is not DNS. Either end may have sent the first captured packet,
+# so such a service must have a few clients.
+OTHER_UDP: Final = 0
+FEW_CLIENTS: Final = 4
 INTERNET_CLASS: Final = 1
 # NetBIOS and LLMNR look like DNS on the wire.
 LOOKALIKE_PORTS: Final = (137, 5355)
@@ -50,12 +58,27 @@ class Discovery(Observer):
         self.services: dict[int, Service] = {}
         self._dns_ports = frozenset(dns_ports)
         self._reader = FastReader()
+        self._opened = TtlSet("opened_flows", MAX_FLOWS, FLOW_NS)
+        self._answered = TtlSet("answered_flows", MAX_FLOWS, FLOW_NS)
 
     def judged(self, frame: Frame, packet: Packet, outcome: Outcome) -> None:
         if packet.protocol == TCP and packet.flags & (SYN | RST) == SYN:
-            self._count(packet, packet.flags & ACK != 0)
+            self._count(packet, TCP, packet.flags & ACK != 0)
         elif packet.protocol == UDP and self._is_dns(packet):
-            self._count(packet, packet.dns.is_response)
+            self._count(packet, UDP, packet.dns.is_response)
+        elif packet.protocol == UDP:
+            self._follow_flow(packet, frame.now)
+
+    def _follow_flow(self, packet: Packet, now: i64) -> None:
+        """Whoever speaks first is the client."""
+        sender = mix(mix_address(0, packet.source), u64(packet.source_port))
+        receiver = mix(mix_address(0, packet.destination), u64(packet.destination_port))
+        forth, back = mix(mix(0, sender), receiver), mix(mix(0, receiver), sender)
+        if self._opened.holds(back, now):
+            if self._answered.add(back, now):
+                self._count(packet, OTHER_UDP, True)
+        elif self._opened.add(forth, now):
+            self._count(packet, OTHER_UDP, False)
 
     def _is_dns(self, packet: Packet) -> bool:
         self._reader.read_dns(packet)
@@ -66,15 +89,15 @@ class Discovery(Observer):
         is_plain = message.questions == 1 and message.qclass == INTERNET_CLASS and message.opcode == 0
         return is_plain and not message.malformed and port not in LOOKALIKE_PORTS
 
-    def _count(self, packet: Packet, is_answer: bool) -> None:
+    def _count(self, packet: Packet, protocol: i64, is_answer: bool) -> None:
         server = packet.source if is_answer else packet.destination
         port = packet.source_port if is_answer else packet.destination_port
-        key = int(mix(mix_address(0, server), u64(packet.protocol << 16 | port)) >> 2)
+        key = int(mix(mix_address(0, server), u64(protocol << 16 | port)) >> 2)
         service = self.services.get(key)
         if service is None:
             if len(self.services) == MAX_SERVICES:
                 self._forget_the_quietest()
-            service = self.services[key] = Service(packet.protocol, server, port)
+            service = self.services[key] = Service(protocol, server, port)
         if is_answer:
             service.answered += 1
         else:
@@ -100,25 +123,37 @@ class Found(NamedTuple):
     from_a_client: bool  # the capture seems to have been taken on a client's side
 
 
-def choose(discovery: Discovery, rules: Rules) -> Found:
-    """If the rules list servers, those are the ones."""
-    seen = list(discovery.services.values())
+def choose(discovery: Discovery, targets: list[IPNetwork], rules: Rules) -> Found:
+    """If the rules list servers, those are the ones. `targets` are where replay saw traffic converge."""
+    inside = AddressSet(targets)
+    # A reflector answers what nobody here asked.
+    seen = [
+        each for each in discovery.services.values() if each.asked or not _all_within(each.clients, inside)
+    ]
     serving = _serving(seen, UDP, (rules.dns or DnsRules()).ports)
     serving += _serving(seen, TCP, (rules.tcp or TcpRules()).ports)
+    serving += [each for each in _serving(seen, OTHER_UDP, ()) if len(each.clients) >= FEW_CLIENTS]
     if rules.gateway.servers:
         listed = AddressSet(rules.gateway.servers)
-        ours = [each for each in serving if listed.holds(each.address, 4 if is_ipv4(each.address) else 6)]
+        ours = [each for each in serving if _all_within({each.address}, listed)]
     else:
         ours = _not_upstream(serving) or serving
     addresses = {each.address for each in ours}
+    others = {each.address for each in serving} - addresses
+    # A victim is ours even if it answered nothing.
+    victims = [] if rules.gateway.servers else [each for each in targets if address_of(each[0]) not in others]
     clients = {client for each in ours for client in each.clients}
     return Found(
-        servers=_networks(addresses),
-        dns_ports=_ports(ours, UDP),
-        tcp_ports=_ports(ours, TCP),
-        others=_networks({each.address for each in serving} - addresses),
+        servers=_networks(addresses, victims),
+        dns_ports=sorted(_ports(ours, UDP)[:MAX_DNS_PORTS]),
+        tcp_ports=sorted(_ports(ours, TCP)),
+        others=_networks(others, []),
         from_a_client=len(clients) < min(len(addresses), MAX_CLIENTS) and not rules.gateway.servers,
     )
+
+
+def _all_within(addresses: set[Address], networks: AddressSet) -> bool:
+    return all(networks.holds(address, 4 if is_ipv4(address) else 6) for address in addresses)
 
 
 def _serving(seen: list[Service], protocol: int, usual_ports: tuple[int, ...]) -> list[Service]:
@@ -131,7 +166,8 @@ def _serving(seen: list[Service], protocol: int, usual_ports: tuple[int, ...]) -
     if answering:
         return answering
     # Only one direction was captured, and then only the port says who is a server.
-    return [each for each in unicast if each.port in usual_ports]
+    usual = set(usual_ports)
+    return [each for each in unicast if each.port in usual]
 
 
 def _is_unicast(address: Address) -> bool:
@@ -150,16 +186,18 @@ def _not_upstream(serving: list[Service]) -> list[Service]:
 
 
 def _ports(services: list[Service], protocol: int) -> list[int]:
+    """The busiest first."""
     use: Counter[int] = Counter()
     for service in services:
         if service.protocol == protocol:
             use[service.port] += service.answered or service.asked
-    return sorted(port for port, _ in use.most_common(MAX_PORTS))
+    return [port for port, _ in use.most_common()]
 
 
-def _networks(addresses: set[Address]) -> list[IPNetwork]:
+def _networks(addresses: set[Address], more: list[IPNetwork]) -> list[IPNetwork]:
     """The addresses themselves, or the networks around them if they are too many to list."""
-    hosts = [ip_of(address) for address in addresses]
+    covered = AddressSet(more)
+    hosts = [ip_of(address) for address in addresses if not _all_within({address}, covered)]
     lengths = {4: 32, 6: 128} if len(hosts) <= MAX_NETWORKS else {4: 24, 6: 64}
     networks = {ipaddress.ip_network((host, lengths[host.version]), strict=False) for host in hosts}
-    return sorted(networks, key=lambda network: (network.version, int(network.network_address)))
+    return sorted({*networks, *more}, key=lambda network: (network.version, int(network.network_address)))

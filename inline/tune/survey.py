@@ -11,10 +11,14 @@ from inline.engine.journal import Meter
 from inline.engine.outcome import Outcome, Reason
 from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
+from inline.replay.unsolicited import Loads, Unsolicited
 from inline.rules import Rules
 from inline.tune.limits import (
     ERRORS,
+    HOST_PACKETS,
     LARGE_ANSWERS,
+    MEGABITS,
+    NETWORK_PACKETS,
     UNANSWERED,
     UNFINISHED,
     Place,
@@ -32,6 +36,7 @@ BEYOND_REACH: Final = 2_000_000_000
 LARGE_BYTES: Final = 1000
 HANDSHAKES: Final = 1 << 16
 HANDSHAKE_NS: Final = 10 * SECOND
+SYNS: Final = b"SYNs"  # the subject of a rate of unsolicited packets, if a SYN reached its peak
 
 
 @final
@@ -68,6 +73,28 @@ class _Meter(Meter):
 
 
 @final
+class _FloodRates:
+    def __init__(self, rules: Rules, fitted: list[Peaks]) -> None:
+        by_limit = {peaks.place.limit: peaks for peaks in fitted}
+        self._host, self._network = by_limit[HOST_PACKETS], by_limit[NETWORK_PACKETS]
+        self._megabits = by_limit[MEGABITS]
+        self._unsolicited = Unsolicited(rules)
+        self._loads = Loads(rules)
+
+    def count(self, packet: Packet, now: i64) -> bool:
+        """Whether it was unsolicited."""
+        if not self._unsolicited.holds(packet, now):
+            return False
+        load, host = self._loads.add(packet, now), packet.destination
+        network = prefix_of(host, self._loads.network_length(host))
+        subject = SYNS if packet.flags & (SYN | ACK | RST) == SYN else b""
+        self._host.note(host, subject, load.packets, now)
+        self._network.note(network, subject, load.network_packets, now)
+        self._megabits.note(network, subject, load.megabits, now)
+        return True
+
+
+@final
 class Survey(Observer):
     """Replay with `rules`, which limit nothing, and then read the peaks."""
 
@@ -75,17 +102,21 @@ class Survey(Observer):
         self.fitted = [Peaks(place) for place in places(rules)]
         self.rules = with_values(
             rules, {peaks.place: BEYOND_REACH + index for index, peaks in enumerate(self.fitted)}
-        )
+        ).but(floods=None)
+        self._floods = _FloodRates(rules, self.fitted) if rules.floods else None
         self._large = Peaks(Place(LARGE_ANSWERS))
         self._errors = Peaks(Place(ERRORS))
         self._unanswered = Peaks(Place(UNANSWERED))
         self._unfinished = Peaks(Place(UNFINISHED))
+        # A flood that raises several is named after the first, and those of `[floods]` say the least.
         self.rates = [*self.fitted, self._large, self._errors, self._unanswered, self._unfinished]
+        self.rates.sort(key=lambda peaks: peaks.place.limit.table == "floods")
         self.engine: Engine | None = None
         self.queries = 0
         self.responses = 0
         self.connections = 0  # attempts, finished or not
         self.finished = 0
+        self.inbound = 0  # packets to the servers
         self.seconds = 0  # in which a protected service had any traffic
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
@@ -105,7 +136,10 @@ class Survey(Observer):
         assert engine is not None
         ports = self._tcp_ports if packet.protocol == TCP else self._dns_ports
         direction = engine.context.direction(packet, ports)
-        if not direction:
+        floods = self._floods
+        if engine.context.protects(packet.destination, packet.version):
+            self.inbound += 1
+        if not (floods is not None and floods.count(packet, frame.now)) and not direction:
             return
         if frame.now // SECOND != self._second:
             self.end_second()
@@ -113,7 +147,7 @@ class Survey(Observer):
             self.seconds += 1
         if packet.protocol == TCP and direction == TO_SERVER:
             self._count_segment(packet, frame.now)
-        elif packet.protocol == UDP:
+        elif packet.protocol == UDP and direction:
             self._count_message(packet, frame.now)
 
     def end_second(self) -> None:

@@ -27,11 +27,11 @@ MARGIN_SECONDS = 2  # for the edges of an attack, which are below the threshold
 
 
 class Suspect(NamedTuple):
-    """One prefix's part in an attack, or a flood from everywhere."""
+    """One prefix's part in an attack, a flood from everywhere, or a flood at one target."""
 
     limit: Limit  # the rate that gave it away
     who: Address
-    subject: bytes  # a domain name, or a TCP port in two bytes
+    subject: bytes  # a domain name, a TCP port in two bytes, or `survey.SYNS`
     first: int  # whole seconds
     last: int
     peak: int
@@ -57,7 +57,7 @@ def threshold(peaks: Peaks, survey: Survey) -> int:
     usual = peaks.usual(survey.seconds, USUAL_SHARE["short" if survey.seconds < SHORT_SECONDS else "long"])
     if peak >= ABOVE_USUAL * usual:
         return max(limit.suspicious, ABOVE_USUAL * usual)
-    if limit.scope == "everyone":
+    if limit.scope in ("everyone", "target"):
         return limit.suspicious if _share(peaks, survey) >= OVERWHELMING else 0
     return _gap(peaks)
 
@@ -68,7 +68,9 @@ def _share(peaks: Peaks, survey: Survey) -> float:
     if peaks.place.limit is UNANSWERED:
         # With no response at all, only one direction was captured.
         return 1 - survey.responses / survey.queries if survey.responses else 0
-    return peaks.readings / max(1, survey.responses)
+    return peaks.readings / max(
+        1, survey.inbound if peaks.place.limit.scope == "target" else survey.responses
+    )
 
 
 def _gap(peaks: Peaks) -> int:
@@ -117,7 +119,8 @@ def _distinct(found: list[Suspect]) -> list[Suspect]:
     kept: list[Suspect] = []
     by_client: dict[Address, list[Suspect]] = {}
     for suspect in found:
-        rivals = kept if suspect.is_spread else by_client.setdefault(suspect.who, [])
+        is_general = suspect.is_spread or suspect.limit.scope == "target"
+        rivals = kept if is_general else by_client.setdefault(suspect.who, [])
         if not any(_explains(rival, suspect) for rival in rivals):
             kept.append(suspect)
             by_client.setdefault(suspect.who, []).append(suspect)
@@ -126,7 +129,7 @@ def _distinct(found: list[Suspect]) -> list[Suspect]:
 
 def _explains(one: Suspect, other: Suspect) -> bool:
     overlap = one.first <= other.last and other.first <= one.last
-    return overlap and one.limit.table == other.limit.table and one.limit is not other.limit
+    return overlap and other.limit.table in (one.limit.table, "floods") and one.limit is not other.limit
 
 
 def attacks_of(suspects: list[Suspect]) -> list[Attack]:

@@ -12,10 +12,11 @@ from inline.metrics import TABLE_ENTRIES
 from inline.replay.summary import Summary
 from inline.rules import Rules
 from inline.rules.dns import MAX_ACCOUNTS, MAX_BYTE_RATE, MAX_RATE, MAX_WIDE_FACTOR, DnsRules, SlipBy
-from inline.rules.tcp import TcpRules
+from inline.rules.floods import MAX_MEGABITS, FloodRules
+from inline.rules.tcp import EVERY_PORT, TcpRules, spans_of
 from inline.rules.values import IPNetwork
 from inline.tune.attack_filter import AttackFilter, Trial
-from inline.tune.limits import LIMITS, Limit, Place, enforcing, fitted, with_values
+from inline.tune.limits import LIMITS, MEGABITS, Limit, Place, enforcing, fitted, with_values
 from inline.tune.passes import Passes, Progress
 from inline.tune.peaks import Peak, Peaks
 from inline.tune.recursion import Recursion, RecursionFinder
@@ -24,6 +25,7 @@ from inline.tune.survey import Survey
 from inline.tune.suspects import Attack, attacks_of
 
 NEAREST = 3
+MAX_PORT_RANGES = 15  # with more, "all" is easier to read
 WIDENING = 4  # each step of `dns.wide_factor` takes another pass
 ENOUGH_RESPONSES = 1000
 ENOUGH_CONNECTIONS = 100
@@ -96,11 +98,11 @@ def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progres
         base = base.but(gateway=base.gateway.but(servers=options.servers))
     discovery = Discovery(base.dns.ports if base.dns else DnsRules().ports)
     finder = RecursionFinder(base)
-    passes.replay(Rules(), [discovery, finder])
-    found = choose(discovery, base)
+    found = choose(discovery, passes.replay(Rules(), [discovery, finder]).targets, base)
     recursion = finder.among(found.servers)
     settings = _settings(base, found, options) | _exemptions(base, recursion)
     spared = _spared(base)
+    base = base.but(floods=base.floods or FloodRules())
     rules = with_values(_with_settings(base, settings), dict.fromkeys(spared, 0))
 
     survey = Survey(rules)
@@ -134,10 +136,14 @@ def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, st
     settings: dict[tuple[str, str], Any] = {}
     if options.servers or (found.servers and not base.gateway.servers):
         settings["gateway", "servers"] = options.servers or tuple(found.servers)
-    for name, ports in (("dns", found.dns_ports), ("tcp", found.tcp_ports)):
-        table = getattr(base, name)
-        if ports and (table is None or "ports" not in table.model_fields_set):
-            settings[name, "ports"] = tuple(sorted({*ports, *(table.ports if table else ())}))
+    # A DNS port changes how its packets are read, so a list that the user wrote is left alone.
+    if found.dns_ports and not (base.dns and "ports" in base.dns.model_fields_set):
+        settings["dns", "ports"] = tuple(sorted({*found.dns_ports, *(base.dns.ports if base.dns else ())}))
+    listed = set(base.tcp.ports if base.tcp else ())
+    if not listed.issuperset(found.tcp_ports):
+        ports = listed.union(found.tcp_ports)
+        is_short = len(spans_of(ports)) <= MAX_PORT_RANGES
+        settings["tcp", "ports"] = tuple(sorted(ports) if is_short else range(1, EVERY_PORT.last + 1))
     if not (base.dns or base.tcp or found.dns_ports or found.tcp_ports):
         settings["dns", "ports"] = DnsRules().ports
     if not base.dns and ("dns", "ports") in settings:
@@ -179,7 +185,7 @@ def _fit(peaks: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
             [peaks, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
             key=Peaks.peak,
         )
-    highest = MAX_BYTE_RATE if limit.unit == "bytes" else MAX_RATE
+    highest = {"bytes": MAX_BYTE_RATE, MEGABITS.unit: MAX_MEGABITS}.get(limit.unit, MAX_RATE)
     written = place.written(rules)
     # The server's backlog decides how many may be half-open, and the user knows that better than we do.
     floor = (written or limit.floor) if limit.scope == "service" else limit.floor

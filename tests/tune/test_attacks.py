@@ -2,8 +2,9 @@
 
 import pytest
 
+from inline.lab.stamp import echo_request
 from inline.replay.run import replay
-from tests.packets import response
+from tests.packets import CLIENT, SERVER, response
 from tests.replay.files import EPOCH
 from tests.script import sec
 from tests.tune.traffic import SMALL, Tuned, capture, generated, steady
@@ -11,6 +12,7 @@ from tests.tune.traffic import SMALL, Tuned, capture, generated, steady
 CALM = generated("ordinary", rate=40, seconds=20)
 VICTIMS = ["198.19.0.0/24", "2001:db8:8000::/56"]
 WWW = response()
+FLOORS = {"packets_per_second": 2000, "network_packets_per_second": 4000, "megabits_per_second": 20}
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +104,33 @@ def test_strict_rules_are_recommended_where_they_stop_more(tmp_path):
 def test_an_attack_on_other_servers_is_not_scored_as_a_failure(tmp_path):
     tuned = against(tmp_path, steady(response(server="203.0.113.9"), 100))
     assert "none of its queries" in " ".join(tuned.text.replace("#|", "").split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        ("ntp-reflection", SERVER),
+        pytest.param("syn-random-ports", SERVER, marks=pytest.mark.long),
+        pytest.param("udp-carpet", "198.51.100.0/24", marks=pytest.mark.long),
+    ],
+)
+def test_a_flood_at_a_server_raises_no_threshold(tmp_path, kind, target):
+    flood = [(at, packet[:100]) for at, packet in generated(kind, 8, seconds=2, rate=12_000, versions=(4,))]
+    tuned = Tuned(capture(tmp_path, CALM, flood), f'gateway.servers = ["198.51.100.0/24"]\n{SMALL}')
+    [attack] = tuned.json["left_out"]
+    assert (attack["kind"], attack["networks"], tuned.tuning.lost) == ("flood", [target], 0)
+    assert tuned.rules.floods.model_dump(include=set(FLOORS)) == FLOORS
+
+
+def test_thresholds_fit_the_newcomers_and_not_the_flows_that_were_answered(tmp_path):
+    pings = [(sec(1) * number // 1500, echo_request(CLIENT, SERVER, bytes(1000))) for number in range(1500)]
+    tuned = Tuned(capture(tmp_path, CALM, pings, generated("game", 2, rate=2500, seconds=1)), SMALL)
+    floods = tuned.rules.floods
+    assert (floods.packets_per_second, floods.network_packets_per_second) == (5000, 5000)
+    assert (floods.megabits_per_second, tuned.json["left_out"]) == (40, [])
+
+
+def test_a_flood_is_scored_against_the_fitted_thresholds(tmp_path):
+    flood = generated("isakmp-reflection", seconds=0.2, rate=9700, versions=(4,))
+    [score] = against(tmp_path, flood).json["attacks"]
+    assert score["unsolicited"] == {"seen": 1940, "stopped": 1940}

@@ -1,11 +1,14 @@
 """Which hosts and ports are taken for the servers."""
 
+import pytest
+import tomli
+
 from inline.lab.stamp import udp
 from inline.rules.values import parse_network
 from inline.tune.services import MAX_SERVICES
 from tests.packets import CLIENT, CLIENT6, SERVER, SERVER6, datagram, message, query, reply, response, segment
-from tests.replay.files import spaced
-from tests.tune.traffic import SMALL_DNS, Tuned, capture
+from tests.replay.files import TOP, spaced
+from tests.tune.traffic import SMALL_DNS, SMALL_TCP, Tuned, capture, generated
 
 UPSTREAM = "203.0.113.53"
 
@@ -68,3 +71,28 @@ def test_reflectors_of_a_flood_are_not_servers_however_many(tmp_path):
     answer, victim = reply().to_wire(), (bytes([198, 51, 100, 53]), 40000)
     flood = [udp((bytes([198, 18, *divmod(n, 256)]), 53), victim, answer) for n in range(MAX_SERVICES + 100)]
     assert tuned(tmp_path, lookup() + flood, SMALL_DNS).json["servers"] == ["198.51.100.53/32"]
+
+
+def test_a_capture_taken_at_a_victim_protects_the_victim_and_no_reflector():
+    found = Tuned(TOP / "tests/replay/captures/dns-reflection-at-victim.pcap.gz")
+    assert found.json["servers"] == ["198.51.100.10/32"]
+    assert "Other hosts" not in found.warnings and not found.json["recursive_resolvers"]
+
+
+def test_a_game_server_is_found_and_its_players_are_not(tmp_path):
+    game = generated("game", rate=300, seconds=1, versions=(4,))
+    assert Tuned(capture(tmp_path, game[1:])).json["servers"] == ["198.51.100.53/32"]
+
+
+@pytest.mark.parametrize(
+    ("written", "served", "ports"),
+    [
+        ('"all"', [8443], "all"),
+        ("[22]", [8443, 8444, 8445], [22, "8443-8445"]),
+        ("[22]", range(1000, 1040, 2), "all"),
+    ],
+)
+def test_every_tcp_service_is_covered(tmp_path, written, served, ports):
+    packets = [packet for port in served for packet in handshake(port)]
+    found = tuned(tmp_path, packets, f"{SMALL_TCP}ports = {written}\n")
+    assert found.json["ports"]["tcp"] == ports == tomli.loads(found.text)["tcp"]["ports"]
