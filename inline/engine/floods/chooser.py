@@ -15,7 +15,7 @@ of them. So newcomers whose first packet has 53 bytes lose nothing to a flood of
 
 import ipaddress
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Final, NamedTuple
 
 from inline.engine.floods import vectors
@@ -24,10 +24,13 @@ from inline.engine.floods.matcher import Matcher
 from inline.engine.floods.ranges import MAX_RANGES, ranges_of, without
 from inline.engine.floods.sampling import ABSENT, Sample
 from inline.rules.values import IPNetwork
-from inline.wire.address import ip_of
+from inline.units import SECOND
+from inline.wire.address import Address, ip_of
 
 ENOUGH_SAMPLES: Final = 8
 MOST_SPARED: Final = 2
+MOST_SENDERS: Final = 4
+STEADY_SENDER: Final = "spares a sender from before the flood"
 NEVER_FIRST: Final = (
     vectors.SYN_ACK_REFLECTION,
     vectors.RST_FLOOD,
@@ -57,27 +60,25 @@ class Evidence(NamedTuple):
 
 
 def choose(flood: list[Sample], evidence: Evidence) -> list[Filter]:
-    chosen = [
-        _filter_for(part, match, vector, evidence)
-        for (vector, _), samples in _grouped(flood, _class_of).items()
-        if vector != vectors.SYN_FLOOD
-        for part, match in _parts(samples, vector)
-        if len(part) >= ENOUGH_SAMPLES
-    ]
-    return [each for each in chosen if each is not None]
+    """In the order in which a packet should meet them: the first that it fits decides."""
+    chosen = []
+    for samples in _grouped(flood, _class_of):
+        vector, _ = _class_of(samples[0])
+        for part, match in _parts(samples, vector):
+            if len(part) >= ENOUGH_SAMPLES and vector != vectors.SYN_FLOOD:
+                chosen += _filters_for(part, match, vector, evidence)
+    return chosen
 
 
 def _class_of(sample: Sample) -> tuple[str, int]:
     return vectors.FRAGMENT_FLOOD if sample.is_fragment else vectors.vector_of(sample), sample.protocol
 
 
-def _grouped(
-    samples: list[Sample], key: Callable[[Sample], tuple[str, int]]
-) -> dict[tuple[str, int], list[Sample]]:
-    groups: dict[tuple[str, int], list[Sample]] = {}
+def _grouped(samples: list[Sample], key: Callable[[Sample], Hashable]) -> list[list[Sample]]:
+    groups: dict[Hashable, list[Sample]] = {}
     for sample in samples:
         groups.setdefault(key(sample), []).append(sample)
-    return groups
+    return list(groups.values())
 
 
 def _parts(samples: list[Sample], vector: str) -> list[tuple[list[Sample], Match]]:
@@ -99,7 +100,7 @@ def _parts(samples: list[Sample], vector: str) -> list[tuple[list[Sample], Match
     for source, count in Counter([each.source for each in samples]).most_common(MAX_RANGES):
         if count >= HEAVY_SOURCE * len(samples):
             own = [each for each in samples if each.source == source]
-            parts.append(_described(own, match._replace(source=ipaddress.ip_network(ip_of(source)))))
+            parts.append(_described(own, match._replace(source=_host(source))))
     rest = _uncovered(samples, parts)
     fields: list[Field] = [lambda each: each.source_port, lambda each: each.port]
     for field in fields:
@@ -130,20 +131,44 @@ def _listed(ports: list[int]) -> Ranges:
     return tuple([(port, port) for port in distinct]) if is_few else ()
 
 
-def _filter_for(flood: list[Sample], match: Match, vector: str, evidence: Evidence) -> Filter | None:
+def _filters_for(flood: list[Sample], match: Match, vector: str, evidence: Evidence) -> list[Filter]:
     is_one_host = len({each.destination for each in flood}) == 1
-    to = ipaddress.ip_network(ip_of(flood[0].destination)) if is_one_host else evidence.target
+    to = _host(flood[0].destination) if is_one_host else evidence.target
     match = _sparing(match._replace(to=to), flood, evidence)
     rate = len(flood) * evidence.rate_of_a_sample
     smallest_limit = max(1, round(SMALLEST_LIMIT * evidence.threshold))
     if not _may_catch_newcomers(match, vector, flood):
-        return Filter(match, 0, "automatic", vector) if rate > smallest_limit else None
-    usual_rate = sum([int(each.packets) for each in _fitting(evidence.usual, match)]) / evidence.usual_seconds
+        return [Filter(match, 0, "automatic", vector)] if rate > smallest_limit else []
+    usual = _fitting(evidence.usual, match)
+    usual_rate = sum([int(each.packets) for each in usual]) / evidence.usual_seconds
     # A flood that creeps up becomes the usual, so the operator's threshold has the last word.
     limit = min(max(smallest_limit, round(2 * usual_rate)), evidence.threshold)
     if rate <= max(1.5 * limit, SMALLEST_DOUBTFUL_RATE * evidence.threshold):
-        return None
-    return Filter(match, limit, "automatic", vector)
+        return []
+    # A flood that sends each packet twice must not use up the room for retries. But where sources repeat by
+    # nature, as those of an unknown reflector or of a protocol without ports do, that room would let it in.
+    first = flood[0]
+    repeats = first.port == ABSENT or (len(match.source_ports) > 0 and first.source_port != first.port)
+    broad = Filter(match, limit, "automatic", vector, limit if repeats else evidence.threshold)
+    return [*_for_steady_senders(usual, evidence), broad]
+
+
+def _for_steady_senders(usual: list[Sample], evidence: Evidence) -> list[Filter]:
+    """A feed that is never answered, such as syslog, stays unsolicited. The busiest get their own limits."""
+    flows = _grouped(usual, lambda each: (each.source, each.source_port, each.destination, each.port))
+    filters = []
+    for flow in sorted(flows, key=len, reverse=True)[:MOST_SENDERS]:
+        first, span = flow[0], flow[-1].at - flow[0].at
+        if len(flow) >= ENOUGH_SAMPLES and span >= SECOND // 2:
+            rate = sum([int(each.packets) for each in flow]) * SECOND // int(span)
+            ports: Ranges = () if first.port == ABSENT else ((first.source_port, first.source_port),)
+            match = Match(_host(first.destination), _host(first.source), first.protocol, source_ports=ports)
+            filters.append(Filter(match, min(2 * rate + 1, evidence.threshold), "automatic", STEADY_SENDER))
+    return filters
+
+
+def _host(address: Address) -> IPNetwork:
+    return ipaddress.ip_network(ip_of(address))
 
 
 def _sparing(match: Match, flood: list[Sample], evidence: Evidence) -> Match:

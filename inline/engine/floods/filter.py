@@ -62,6 +62,7 @@ class Filter(NamedTuple):
     limit: int  # packets a second that still pass
     origin: Origin
     reason: str  # for an automatic one, the vector
+    retry_limit: int = 0  # packets a second that pass besides, if they are retries
 
     def to_json(self) -> dict[str, Any]:
         return {**self.match.to_json(), "limit": self.limit, "origin": self.origin, "reason": self.reason}

@@ -12,7 +12,7 @@ from mypy_extensions import i64
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.chooser import ENOUGH_SAMPLES, Evidence, choose
+from inline.engine.floods.chooser import ENOUGH_SAMPLES, STEADY_SENDER, Evidence, choose
 from inline.engine.floods.filter import Filter, network_text
 from inline.engine.floods.kernel_model import INSTALLING, Filters
 from inline.engine.floods.matcher import Matcher, Prefix
@@ -120,8 +120,11 @@ class Flood:
 
     def _name_vectors(self, policy: Policy, now: i64) -> None:
         samples = self._window or self._uncounted
+        rate = len(samples) * self._rate_of_a_sample(now) if self._window else 0.0
+        # As a flood ends, the honest traffic that is left makes up most of the samples.
+        least = MAJOR_VECTOR * min(self.rate.packets, policy.harmless_rate(self.is_network))
         for vector, share in vectors.vectors_in(samples):
-            is_major = share >= MAJOR_VECTOR and self.busy_until >= now
+            is_major = share >= MAJOR_VECTOR and share * rate >= least and self.busy_until >= now
             is_new = vector not in self._counters and len(self._counters) < MAX_VECTORS
             if not self._counters or (is_major and is_new):
                 self._start_counting(vector, samples, policy, now)
@@ -148,9 +151,9 @@ class Flood:
             active, dropped = self._filter_for(sample), 0
             if active is not None and sample.at >= active.since:
                 active.rate.add(sample)
-                if active.rate.packets >= active.filter.limit:
+                dropped = round(float(sample.packets) * max(0, 1 - active.filter.limit / active.rate.packets))
+                if dropped > 0 or active.filter.reason == STEADY_SENDER:
                     active.used_at = sample.at
-                    dropped = round(float(sample.packets) * (1 - active.filter.limit / active.rate.packets))
             if self._model is None or sample.at <= self._found_at:
                 counter = self._counter_for(sample)
                 counter.add(sample.packets, sample.size, sample.at, sample.at)
@@ -182,7 +185,7 @@ class Flood:
         evidence = Evidence(self.target.network, rate, self.usual, self.usual_seconds, threshold)
         for filter in choose(uncovered, evidence):
             # Where replies are not seen, those who were there first cannot be told from newcomers.
-            if self.is_one_way and filter.limit > 0:
+            if (self.is_one_way and filter.limit > 0) or filter in [each.filter for each in self.filters]:
                 continue
             if len(self.filters) >= MAX_FILTERS or room <= 0:
                 idlest = min(self.filters, key=lambda each: each.used_at, default=None)

@@ -123,9 +123,9 @@ class Installed:
         self.filter = filter
         self.matcher = Matcher(filter.match)
         self.since = since
-        self.spares_retries = filter.origin == "automatic" and filter.limit > 0
+        self.spares_retries = filter.retry_limit > 0
         self.passing = Limit(filter.limit, filter.limit)
-        self.retrying = Limit(filter.limit, filter.limit)
+        self.retrying = Limit(filter.retry_limit, filter.retry_limit)
 
 
 @final

@@ -145,6 +145,33 @@ def test_a_newcomer_that_the_flood_imitates_gets_in_at_its_second_try():
     assert "looks like newcomers" in victim.reports[-1].detail
 
 
+def test_a_flood_that_sends_each_packet_twice_does_not_crowd_out_real_retries():
+    flood = stream("junk", junk(25, 25), 800, 0, 4)
+    victim = Victim().send(
+        flood,
+        [(at + sec(0.2), name, packet) for at, name, packet in flood],
+        stream("first try", newcomer(25), 5, 2, 3),
+        stream("second try", newcomer(25), 5, 3, 4),
+    )
+    assert victim.passed("junk", since=2) < 0.6
+    assert victim.passed("second try") == 1
+
+
+def test_a_feed_that_is_never_answered_goes_on_through_a_flood_that_imitates_it():
+    feed = stamp.udp(("192.0.2.7", 5140), (SERVER, GAME), bytes(25))
+    victim = Victim().send(stream("feed", lambda _: feed, 50, 0, 5), stream("junk", junk(25, 25), 3000, 2, 5))
+    assert victim.passed("feed") == 1
+    assert victim.passed("junk", since=3) < 0.05
+
+
+def test_the_honest_traffic_after_a_flood_is_no_vector_of_it():
+    def syn(random):
+        return stamp.tcp(forged(random), (SERVER, 80), "S", 1)
+
+    victim = Victim().send(stream("ntp", reflected(), 4000, 0, 1.5), stream("web", syn, 15, 0, 5))
+    assert victim.attacks() == [(SERVER, "NTP reflection")]
+
+
 def test_a_flood_from_one_source_is_filtered_by_that_source():
     def one(random):
         return stamp.udp(("240.0.0.1", random.randint(1024, 65535)), (SERVER, GAME), bytes(25))
