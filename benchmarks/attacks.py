@@ -47,7 +47,7 @@ def main():
         "| Flood | Notified after detection | Records | Length | Peak | Packets |\n|---|--:|--:|--:|--:|--:|"
     )
     for name, (rules, packets) in FLOODS.items():
-        print("", name, *measure(rules, list(packets())), "", sep=" | ", flush=True)
+        print("|", " | ".join(map(str, (name, *measure(rules, list(packets()))))), "|", flush=True)
 
 
 if __name__ == "__main__":
