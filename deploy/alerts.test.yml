@@ -201,6 +201,34 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'inline_kafka_up', values: 1x10 0x10}
+      - {series: 'inline_kafka_topic_up{topic="bans"}', values: 1x10 0x10}
+    alert_rule_test:
+      - {alertname: InlineKafkaTopicUnusable, eval_time: 9m}
+      - {alertname: InlineKafkaDown, eval_time: 20m}
+      - alertname: InlineKafkaTopicUnusable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: bans}
+            exp_annotations:
+              summary: The Kafka topic bans is missing or forbidden
+              description: "`inline status` says which. Check the topic's name and the broker's ACLs."
+
+  - interval: 1m
+    input_series:
+      - {series: 'inline_feed_up{feed="drop"}', values: 1x10 0x70}
+    alert_rule_test:
+      - {alertname: InlineFeedFailing, eval_time: 60m}
+      - alertname: InlineFeedFailing
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, feed: drop}
+            exp_annotations:
+              summary: The feed drop is not being refreshed
+              description: Its old list stays in force for now. `inline status` says why.
+
+  - interval: 1m
+    input_series:
       - {series: 'inline_attacks', values: 1 0x9 2x10}
     alert_rule_test:
       - {alertname: InlineUnderAttack, eval_time: 1m}

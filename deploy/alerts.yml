@@ -104,12 +104,28 @@ groups:
           description: No log rule can fire. Check http.access_log.
 
       - alert: InlineKafkaDown
-        expr: inline_kafka_up == 0
+        expr: inline_kafka_up == 0 unless ignoring (topic) inline_kafka_topic_up == 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: No Kafka broker answers
           description: This gateway keeps its own decisions, but shares none.
+
+      - alert: InlineKafkaTopicUnusable
+        expr: inline_kafka_topic_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The Kafka topic {{ $labels.topic }} is missing or forbidden
+          description: "`inline status` says which. Check the topic's name and the broker's ACLs."
+
+      - alert: InlineFeedFailing
+        expr: inline_feed_up == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The feed {{ $labels.feed }} is not being refreshed
+          description: Its old list stays in force for now. `inline status` says why.
 
       - alert: InlineUnderAttack
         expr: inline_attacks > 0

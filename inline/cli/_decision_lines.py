@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from inline.decisions.index import DecisionIndex
 from inline.decisions.log import FILTER, Entry
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
-from inline.decisions.safeguards import Refusal
 from inline.text import printable
 from inline.units import duration_text, time_text
 
-HARMS = {Refusal.SERVER: "covers a protected server", Refusal.GATEWAY: "covers an address of this gateway"}
 HEADINGS = ("ADDRESS", "TYPE", "SITE", "LEFT", "ORIGIN", "REASON")
 LOG_HEADINGS = ("TIME", "WHO", "ACTION", "TYPE", "WHAT", "SITE", "FOR", "ORIGIN", "REASON")
 

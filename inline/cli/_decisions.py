@@ -14,6 +14,7 @@ from inline.cli._common import warn
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.daemon.locate import find_state_dir
 from inline.decisions import ipset_sync
+from inline.decisions.dependencies import dependencies
 from inline.decisions.editor import Editor, Outcome, Selection
 from inline.decisions.host import own_addresses, ssh_client
 from inline.decisions.model import Decision, DecisionType, session_id, site_name
@@ -101,10 +102,11 @@ def daemon_rules(given: Path | None) -> Rules:
     return rules.but(gateway=rules.gateway.but(state_dir=find_state_dir(given)))
 
 
-def safeguards_of(rules: Rules) -> Safeguards:
+def safeguards_of(rules: Rules, *, look_up: bool) -> Safeguards:
+    needed = dependencies(rules, look_up=look_up)
     with suppress(OSError):
-        return Safeguards(rules, own_addresses())
-    return Safeguards(rules)
+        return Safeguards(rules, own_addresses(), needed)
+    return Safeguards(rules, (), needed)
 
 
 def list_text(file: Path) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from inline.cli._common import JsonOption, RulesOption, print_json, warn
-from inline.cli._decision_lines import HARMS, described, is_overruled, log_table, table
+from inline.cli._decision_lines import described, is_overruled, log_table, table
 from inline.cli._decisions import (
     DurationOption,
     ForceOption,
@@ -77,12 +77,12 @@ def add(
     editor = open_editor(rules, force)
     outcome = editor.add(wanted)
     announce(editor, outcome)
-    now, safeguards = time.time(), safeguards_of(editor.rules)
+    now, safeguards = time.time(), safeguards_of(editor.rules, look_up=False)
     for decision in outcome.added:
         if is_overruled(decision, outcome.index, now):
             warn(f"{decision.subject} is allowed, so this has no effect until that allow is gone")
         elif harm := safeguards.harm(decision):
-            warn(f"{decision.subject} {HARMS[harm]}")
+            warn(f"{decision.subject} {safeguards.explain(decision)}")
             if harm is Refusal.SERVER and decision.type is DecisionType.BLOCK and decision.for_packets:
                 warn(filter_instead_of_block(decision.subject))
     if kind is not DecisionType.ALLOW and not (editor.rules.http or wanted[0].for_packets):
@@ -139,6 +139,8 @@ def delete(
             warn(f"{address} is still under: {described(left, now)}, from {left.origin}")
         if listed := outcome.index.global_lists.type_of(address):
             warn(f"{address} is still under decisions.{listed} in the rules file")
+    for origin in sorted({each.origin for each in outcome.removed if each.is_from_feed}):
+        warn(f"{origin} puts back what it still lists at its next refresh; an allow would last")
     if as_json:
         _print_objects(outcome.removed)
     else:
@@ -163,7 +165,7 @@ def import_(
     replace: Annotated[bool, typer.Option("--replace", help="Delete what this list no longer has.")] = False,
     skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Only warn of bad lines.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Even against you, a protected server or this gateway.")
+        bool, typer.Option("--force", help="Even against you, a server, or what this gateway needs.")
     ] = False,
     rules: RulesOption = None,
     as_json: JsonOption = False,
@@ -183,10 +185,10 @@ def import_(
     listed = found.decisions
     if not listed and (replace or text.strip() != "[]"):
         raise BadInputError(f"{source}: holds no address; nothing was changed")
-    safeguards = safeguards_of(editor.rules)
-    harms = {} if force else {each: harm for each in listed if (harm := safeguards.harm(each))}
-    warn_of_some([f"skipped {each.subject}, which {HARMS[harm]}" for each, harm in harms.items()])
-    harmless = [each for each in listed if each not in harms]
+    safeguards = safeguards_of(editor.rules, look_up=True)
+    harmful = {} if force else dict.fromkeys(filter(safeguards.harm, listed))
+    warn_of_some([f"skipped {each.subject}, which {safeguards.explain(each)}" for each in harmful])
+    harmless = [each for each in listed if each not in harmful]
     outcome = editor.add(harmless, replacing=template.origin if replace else "", action="imported")
     announce(editor, outcome)
     skipped = len(listed) - len(outcome.added)

@@ -1,4 +1,4 @@
-"""The metrics of decisions and of Kafka."""
+"""The metrics of decisions, feeds and Kafka."""
 
 from inline.metrics import counter, gauge
 
@@ -15,7 +15,16 @@ SET_REPAIRS = counter("inline_decision_set_repairs_total", "Times that another t
 FAILURES = counter(
     "inline_decision_failures_total", "Failed attempts to use the store or to fill the ipsets.", "part"
 )
-KAFKA_UP = gauge("inline_kafka_up", "Whether a broker answers.")
+FEED_UP = gauge(
+    "inline_feed_up", "0 while a feed keeps its old list, because the last download was bad.", "feed"
+)
+FEED_FAILURES = counter("inline_feed_failures_total", "Downloads that failed or were not believed.", "feed")
+FEED_ENTRIES = gauge(
+    "inline_feed_entries", "Addresses and networks taken from the last good download.", "feed"
+)
+FEED_REFRESHED = gauge("inline_feed_refreshed_timestamp_seconds", "When the last good download was.", "feed")
+KAFKA_UP = gauge("inline_kafka_up", "Whether a broker answers, and every topic can be used.")
+KAFKA_TOPIC_UP = gauge("inline_kafka_topic_up", "0 while a topic is missing or forbidden.", "topic")
 KAFKA_UNSENT = gauge("inline_kafka_unsent_decisions", "Changes that the broker has not yet confirmed.")
 KAFKA_MESSAGES = counter("inline_kafka_messages_total", "Messages read and written.", "kind", "outcome")
 

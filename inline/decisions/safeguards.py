@@ -1,6 +1,6 @@
 """The addresses that a decision must not cut off."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from inline.decisions.model import Decision, DecisionType
@@ -14,16 +14,24 @@ class Refusal(StrEnum):
     ALLOWED = "allowed"
     SERVER = "protected_server"
     GATEWAY = "gateway"
+    DEPENDENCY = "dependency"
     FULL = "full"
 
 
 class Safeguards:
-    def __init__(self, rules: Rules, own_addresses: Iterable[Prefix] = ()) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        own_addresses: Iterable[Prefix] = (),
+        dependencies: Mapping[Prefix, str] | None = None,
+    ) -> None:
+        self._roles = dependencies or {}
+        self._dependencies = Ranges(self._roles)
         self._servers = Ranges(map(Prefix.of, rules.gateway.servers))
         self._gateway = Ranges(address for address in own_addresses if not LOOPBACK.covers(address))
 
     def harm(self, decision: Decision) -> Refusal | None:
-        """Which of our own hosts the decision would act against, even in part."""
+        """Which of our own hosts, or of those that we need, the decision would act against, even in part."""
         address = decision.address
         if address is None or decision.type is DecisionType.ALLOW:
             return None
@@ -31,7 +39,17 @@ class Safeguards:
             return Refusal.SERVER
         if self._gateway.overlaps(address) or _blocks_loopback(decision):
             return Refusal.GATEWAY
+        if self._dependencies.overlaps(address) and decision.for_packets:
+            return Refusal.DEPENDENCY
         return None
+
+    def explain(self, decision: Decision) -> str:
+        """The harm that a harmful decision would do, in words."""
+        harm, address = self.harm(decision), decision.address
+        what = "a protected server" if harm is Refusal.SERVER else "an address of this gateway"
+        if harm is Refusal.DEPENDENCY and address:
+            what = next(f"{role}, {host}" for host, role in self._roles.items() if address.covers(host))
+        return f"covers {what}"
 
 
 def softened(decision: Decision) -> Decision:

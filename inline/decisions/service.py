@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from inline.decisions import metrics
 from inline.decisions.clock import Clock
+from inline.decisions.dependencies import dependencies
+from inline.decisions.feeds.sync import FeedSync
 from inline.decisions.host import own_addresses
 from inline.decisions.index import DecisionIndex
 from inline.decisions.ipset_sync import IpsetSync, allow_entries
@@ -36,6 +38,7 @@ Subscriber = Callable[[list[Decision], list[Decision]], object]
 BATCH_SECONDS = 0.05
 LOAD_PATIENCE = 2.5
 ANCHOR_SECONDS = 3600
+LOOK_UP_SECONDS = 300
 TABLE = "automatic_decisions"
 
 log = logging.getLogger(__name__)
@@ -45,12 +48,16 @@ class DecisionService:
     def __init__(self, rules: Rules, kernel: bool = True) -> None:
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
+        self._dependencies: dict[Prefix, str] = {}
+        self._dependencies_known = asyncio.Event()
+        self._dependencies_wanted = asyncio.Event()
         self._clock = Clock()
         self._table = DecisionTable(rules)
         self._store = StoreSync(rules.gateway.state_dir, self._table, self._clock)
         self._exchanging = asyncio.Lock()
         self._kernel = IpsetSync(self._table.index, self._clock) if kernel else None
         self._kafka: KafkaSync | None = None
+        self._feeds = FeedSync(self._table, self._commit, self._clock, self._dependencies_known)
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._loading: asyncio.Task[None] | None = None
@@ -73,6 +80,7 @@ class DecisionService:
 
         A faulty store or broker does not stop it.
         """
+        self._dependencies = dependencies(self._rules, look_up=False)
         await self._watch_addresses()
         if self._rules.kafka:
             self._kafka = self._connect(self._rules.kafka)
@@ -84,6 +92,7 @@ class DecisionService:
     async def _load(self) -> None:
         try:
             await self.refresh()
+            await self._feeds.apply(self._rules.decisions.feed)
         except Exception:
             log.exception("a bug in loading the decisions")
         if self._kafka:
@@ -94,6 +103,7 @@ class DecisionService:
             repeat(self._expire, 0.25),
             repeat(self._follow_wall_clock, 0.25),
             repeat(self._watch_addresses, 5),
+            repeat(self._watch_dependencies, LOOK_UP_SECONDS, self._dependencies_wanted),
             repeat(self._renew_anchor, ANCHOR_SECONDS, self._anchor_wanted),
         ]
         if self._kernel:
@@ -102,6 +112,7 @@ class DecisionService:
     async def stop(self) -> None:
         self._is_cut_short = self.is_loading
         await self._loaded()
+        await self._feeds.stop()
         if self._kafka:
             await self._kafka.stop()
             self._kafka = None
@@ -119,7 +130,11 @@ class DecisionService:
         self._rules = rules
         if self._kafka and rules.kafka:
             self._kafka.apply(rules.kafka)
+        await self._loaded()
+        self._dependencies_known.clear()
+        self._dependencies_wanted.set()
         await self._review()
+        await self._feeds.apply(rules.decisions.feed)
         await self.resync()
 
     async def add(self, decisions: Iterable[Decision]) -> list[Decision]:
@@ -183,26 +198,20 @@ class DecisionService:
             self._kafka.report(fields)
 
     def status(self) -> dict[str, Any]:
-        kafka, counts = self._kafka, self._table.index.counts
+        counts = self._table.index.counts
         return {
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
             "loading": self.is_loading,
             "unsaved": self._store.unsaved,
             "store_fault": self._store.health.fault or None,
             "kernel_fault": self._kernel.health.fault or None if self._kernel else None,
-            "kafka": kafka
-            and {
-                "name": kafka.name,
-                "connected": kafka.connected,
-                "caught_up": kafka.caught_up,
-                "unsent": kafka.unsent,
-                "last_fault": kafka.last_fault,
-            },
+            "feeds": self._feeds.status(),
+            "kafka": self._kafka and self._kafka.status(),
         }
 
     def metrics(self) -> list[MetricSample]:
-        table, store, kafka = self._table, self._store, self._kafka
-        samples = [
+        table, store = self._table, self._store
+        return [
             *(metrics.IN_FORCE.sample(table.index.counts[kind], kind.value) for kind in DecisionType),
             *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
             *table_metrics(TABLE, table.automatic, self._rules.decisions.max_automatic, table.evictions),
@@ -212,18 +221,9 @@ class DecisionService:
             metrics.SET_REPAIRS.sample(self._kernel.repairs if self._kernel else 0),
             metrics.FAILURES.sample(store.health.failures, "store"),
             metrics.FAILURES.sample(self._kernel.health.failures if self._kernel else 0, "kernel"),
+            *self._feeds.metrics(),
+            *(self._kafka.metrics() if self._kafka else ()),
         ]
-        if kafka:
-            samples += [
-                metrics.KAFKA_UP.sample(int(kafka.connected)),
-                metrics.KAFKA_UNSENT.sample(kafka.unsent),
-            ]
-            samples += [
-                metrics.KAFKA_MESSAGES.sample(kafka.outcomes[kind, outcome], kind, outcome)
-                for kind, outcomes in metrics.KAFKA_OUTCOMES.items()
-                for outcome in outcomes
-            ]
-        return samples
 
     def _connect(self, rules: KafkaRules) -> "KafkaSync":
         try:
@@ -311,8 +311,16 @@ class DecisionService:
                 self._own_addresses = addresses
                 await self._review()
 
+    async def _watch_dependencies(self) -> None:
+        found = await asyncio.to_thread(dependencies, self._rules, look_up=True)
+        if found != self._dependencies:
+            self._dependencies = found
+            await self._review()
+        if not self._dependencies_wanted.is_set():
+            self._dependencies_known.set()
+
     async def _review(self) -> None:
-        self._table.apply(self._rules, Safeguards(self._rules, self._own_addresses))
+        self._table.apply(self._rules, Safeguards(self._rules, self._own_addresses, self._dependencies))
         for keys in slices(list(self._table.records)):
             self._commit(self._table.review(keys, self._clock.now()))
             await asyncio.sleep(0)

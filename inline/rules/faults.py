@@ -14,7 +14,7 @@ from inline.text import printable
 
 MAX_FAULTS = 20
 # The keys whose values an error never shows.
-SECRET = re.compile(r"secret|password|^notify(\[\d+])?($|\.(command|webhook|url))")
+SECRET = re.compile(r"secret|password|^(notify|decisions\.feed)(\[\d+])?($|\.(command|webhook|url))")
 SHAPES = {
     "tuple_type": "must be a list in square brackets",
     "model_type": "must be a table",

@@ -1,31 +1,20 @@
 """The `[kafka]` table."""
 
-import re
 from collections.abc import Iterator
 from enum import Enum
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import model_validator
 
 from inline.rules.decisions import MAX_SECONDS
 from inline.rules.section import REQUIRED, Section, key
 from inline.rules.site import SiteSection
-from inline.rules.values import STRING, FilePath, Flag, Kind, Text, one_of, seconds, whole
-
-
-def _matching(allowed: str, pattern: str) -> Kind:
-    def read(value: Any) -> str:
-        if isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII):
-            return value
-        raise ValueError
-
-    return Kind(allowed, read, STRING)
-
+from inline.rules.values import FilePath, Flag, Text, matching, one_of, seconds, whole
 
 Broker = Annotated[
-    str, _matching('a host and a port, such as "kafka1:9092"', r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
+    str, matching('a host and a port, such as "kafka1:9092"', r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
 ]
-Topic = Annotated[str, _matching('a topic name, or "" for none', r"[\w.-]{0,249}")]
+Topic = Annotated[str, matching('a topic name, or "" for none', r"[\w.-]{0,249}")]
 Lifetime = Annotated[int, seconds(1, MAX_SECONDS)]
 
 
@@ -84,10 +73,13 @@ class KafkaRules(Section):
             raise ValueError("needs both sasl_username and sasl_password, or neither")
         if self.tls is False and (self.tls_ca or self.tls_cert):
             raise ValueError("names a certificate, but has tls = false")
-        topics = [topic for topic in (self.decision_topic, self.command_topic, self.report_topic) if topic]
-        if len(set(topics)) < len(topics):
+        if len(set(self.topics)) < len(self.topics):
             raise ValueError("decision_topic, command_topic and report_topic must differ")
         return self
+
+    @property
+    def topics(self) -> list[str]:
+        return [topic for topic in (self.decision_topic, self.command_topic, self.report_topic) if topic]
 
     @property
     def uses_tls(self) -> bool:

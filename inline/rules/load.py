@@ -1,5 +1,6 @@
 """From a file to `Rules`."""
 
+import re
 from pathlib import Path
 
 import tomli
@@ -12,6 +13,7 @@ from inline.text import printable, read_text
 
 USUAL_PLACES = (Path("rules.toml"), Path("/etc/inline/rules.toml"))
 MAX_MIB = 16
+MAY_HOLD_A_SECRET = re.compile("secret|password|://")
 
 
 def find_rules(given: Path | None) -> Path | None:
@@ -26,8 +28,8 @@ def parse_rules(text: str, source: str = "rules") -> Rules:
     try:
         return Rules.model_validate(tomli.loads(text))
     except tomli.TOMLDecodeError as error:
-        line = printable(text.split("\n")[error.lineno - 1].strip(), 80)
-        shown = f": {line}" if line and "secret" not in line and "password" not in line else ""
+        line = printable(text.split("\n", error.lineno)[error.lineno - 1].strip(), 80)
+        shown = f": {line}" if line and not MAY_HOLD_A_SECRET.search(line) else ""
         raise BadInputError(
             f"{source}: line {error.lineno}, column {error.colno}: not valid TOML"
             f" ({printable(error.msg)}){shown}"

@@ -98,6 +98,15 @@ def one_of(choices: type[Enum]) -> Kind:
     return Kind(f"one of {', '.join(spelt)}", read, {"enum": [*numbers, *by_name]})
 
 
+def matching(allowed: str, pattern: str) -> Kind:
+    def read(value: Any) -> str:
+        if isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII):
+            return value
+        raise ValueError
+
+    return Kind(allowed, read, STRING)
+
+
 def parse_network(value: Any) -> IPNetwork:
     """An address or a network. Host bits are dropped, and `::ffff:a.b.c.d` means the IPv4 address."""
     if isinstance(value, IPNetwork):

@@ -25,6 +25,7 @@ GROUPING = re.compile(r"(?:by|without) \((.*?)\)")
 EVERYTHING_ON = """
 dns.responses_per_second = 5
 kafka.brokers = ["127.0.0.1:9092"]
+decisions.feed = [{{ name = "drop", url = "{log}" }}]
 http.access_log = "{log}"
 [tcp]
 """

@@ -12,9 +12,19 @@ from inline.rules.kafka import KafkaRules
 
 BATCH = 500
 POLL_SECONDS = 0.1
+SURVEY_SECONDS = 5
 METADATA_PATIENCE = 1.0
 OFFSET_FROM_THE_END = -2000  # less a number of messages, as librdkafka's RD_KAFKA_OFFSET_TAIL has it
 COMMANDS_TO_CATCH_UP = 50_000
+
+MISSING = 'does not exist; create it, correct its name in [kafka], or set that to ""'
+# Errors that lie with one topic, and stay until somebody mends it.
+TOPIC_FAULTS = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART: MISSING,
+    KafkaError._UNKNOWN_TOPIC: MISSING,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "is forbidden to this gateway; check the broker's ACLs",
+    KafkaError.TOPIC_EXCEPTION: "has a name that the broker does not take",
+}
 
 Complain = Callable[[str, str], None]  # takes a kind of fault and its details
 
@@ -22,7 +32,8 @@ Complain = Callable[[str, str], None]  # takes a kind of fault and its details
 class Received(NamedTuple):
     topic: str
     payload: bytes | None
-    old_as_of: float | None  # when it was sent, if that was before we had caught up
+    sent: float | None
+    is_backlog: bool  # whether it was there before we had read to the end
 
 
 def settings(rules: KafkaRules, name: str, complain: Complain) -> dict[str, Any]:
@@ -69,7 +80,7 @@ def connect(rules: KafkaRules, name: str, complain: Complain) -> tuple[Producer,
     }
     try:
         producer = Producer(shared | producing | {"compression.type": "lz4"})
-        return producer, Reader(Consumer(shared | consuming), rules, complain)
+        return producer, Reader(Consumer(shared | consuming), producer, rules, complain)
     except KafkaException as error:
         raise InlineError(f"[kafka] cannot be set up: {error.args[0].str()}") from None
 
@@ -77,19 +88,28 @@ def connect(rules: KafkaRules, name: str, complain: Complain) -> tuple[Producer,
 class Reader:
     """Reads all of the decision topic and the end of the command topic, and then follows both."""
 
-    def __init__(self, consumer: Consumer, rules: KafkaRules, complain: Complain) -> None:
+    def __init__(self, consumer: Consumer, producer: Producer, rules: KafkaRules, complain: Complain) -> None:
         self.connected = False
+        self.partitions: dict[str, list[int]] = {}
         self._consumer = consumer
+        self._producer = producer
         self._rules = rules
         self._complain = complain
         self._at_end: dict[tuple[str, int], bool] = {}  # for each partition: has it ever been read out?
+        self._undescribed: dict[str, str] = {}  # why, for each such topic
+        self._unread: dict[str, str] = {}
         self._surveyed = False
         self._next_survey = 0.0
 
     @property
     def caught_up(self) -> bool:
         topic = self._rules.decision_topic
-        return self._surveyed and all(done for (name, _), done in self._at_end.items() if name == topic)
+        ends = (done for (name, _), done in self._at_end.items() if name == topic)
+        return self._surveyed and topic not in self._unread and all(ends)
+
+    @property
+    def topic_faults(self) -> dict[str, str]:
+        return self._unread | self._undescribed
 
     def read(self) -> list[Received]:
         """Blocks for a few seconds at most."""
@@ -97,12 +117,19 @@ class Reader:
             self._survey()
         received = []
         for message in self._consumer.consume(BATCH, POLL_SECONDS):
-            place = (message.topic() or "", message.partition() or 0)
-            if (error := message.error()) is None:
-                sent = None if self._at_end.get(place) else message.timestamp()[1] / 1000
-                received.append(Received(place[0], message.value(), sent))
+            topic, error = message.topic() or "", message.error()
+            place = (topic, message.partition() or 0)
+            if error is None:
+                sent = milliseconds / 1000 if (milliseconds := message.timestamp()[1]) > 0 else None
+                received.append(Received(topic, message.value(), sent, not self._at_end.get(place)))
+                self._unread.pop(topic, None)
             elif error.code() == KafkaError._PARTITION_EOF:
-                self._at_end[place] = True
+                if place in self._at_end:
+                    self._at_end[place] = True
+                    self._unread.pop(topic, None)
+            elif topic and error.code() in TOPIC_FAULTS:
+                self._unread[topic] = TOPIC_FAULTS[error.code()]
+                self._unfollow(topic)
             else:
                 self._complain(error.name(), error.str())
         return received
@@ -111,31 +138,46 @@ class Reader:
         self._consumer.close()
 
     def _survey(self) -> None:
-        """Learn whether a broker answers, and start on any partition that is new."""
-        rules = self._rules
-        topics = [topic for topic in (rules.decision_topic, rules.command_topic) if topic]
+        """Learn whether a broker answers and each topic is there, and start on any partition that is new."""
         try:
-            found = [self._follow(topic) for topic in topics]
-            if not topics:
-                self._consumer.list_topics(rules.report_topic or None, METADATA_PATIENCE)
+            faults = {topic: fault for topic in self._rules.topics if (fault := self._follow(topic))}
+            if not self._rules.topics:
+                self._consumer.list_topics(None, METADATA_PATIENCE)
         except KafkaException:
-            self.connected, found = False, [False]
+            self.connected = False
         else:
+            self._undescribed = faults
             self.connected = self._surveyed = True
-        self._next_survey = time.monotonic() + (5 if all(found) else 0.5)
+        self._next_survey = time.monotonic() + (
+            SURVEY_SECONDS if self.connected and not self._undescribed else 1
+        )
 
-    def _follow(self, topic: str) -> bool:
-        described = self._consumer.list_topics(topic, METADATA_PATIENCE).topics[topic]
-        if described.error and described.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-            self._complain(described.error.name(), f"{topic}: {described.error.str()}")
-        numbers, offset = set(described.partitions), OFFSET_BEGINNING
+    def _follow(self, topic: str) -> str:
+        """What is wrong with the topic, if anything."""
+        # A broker that makes topics on demand does so only for a producer.
+        client = self._consumer if topic == self._rules.command_topic else self._producer
+        described = client.list_topics(topic, METADATA_PATIENCE).topics[topic]
+        if error := described.error:
+            if error.code() in TOPIC_FAULTS:
+                self._unfollow(topic)
+            return TOPIC_FAULTS.get(error.code(), f"cannot be used: {error.str()}")
+        numbers = self.partitions[topic] = list(described.partitions)
+        offset = OFFSET_BEGINNING
+        if topic == self._rules.report_topic:
+            return ""
         if topic == self._rules.command_topic:
             offset = OFFSET_FROM_THE_END - COMMANDS_TO_CATCH_UP
-            if numbers and (only := self._rules.command_partition) is not None:
+            if (only := self._rules.command_partition) is not None:
                 if only not in numbers:
-                    self._complain("partition", f"{topic} has no partition {only}; check command_partition")
-                numbers &= {only}
+                    return f"has no partition {only}; check command_partition"
+                numbers = [only]
         if new := [number for number in numbers if (topic, number) not in self._at_end]:
             self._consumer.incremental_assign([TopicPartition(topic, number, offset) for number in new])
             self._at_end |= {(topic, number): False for number in new}
-        return bool(numbers)
+        return ""
+
+    def _unfollow(self, topic: str) -> None:
+        """The next survey starts on it afresh, which shows whether it has been mended, or made anew."""
+        if places := [place for place in self._at_end if place[0] == topic]:
+            self._consumer.incremental_unassign([TopicPartition(*place) for place in places])
+            self._at_end = {place: done for place, done in self._at_end.items() if place[0] != topic}

@@ -15,7 +15,7 @@ from inline.rules.kafka import KafkaRules
 FORMAT = 1
 MAX_BYTES = 1 << 20
 MAX_CLOCK_LEAD = 86400
-REPORT_KEY = b"some-key"  # Banjax's, which keeps all reports on the partition that its readers expect
+REPORT_KEY = b"some-key"  # Banjax's, which spreads its reports over the partitions all the same
 
 # Each command's decision, and the key that says how long it lasts.
 COMMANDS = {
@@ -85,6 +85,8 @@ def read_record(payload: bytes | None, now: float) -> Record:
     changed, keep_until, removed = fields.get("changed"), fields.get("keep_until"), fields.get("removed")
     if type(changed) is not int or type(keep_until) is not int or type(removed) is not bool:
         raise ValueError("changed, keep_until or removed is missing or of the wrong kind")
+    if decision.is_from_feed:
+        raise ValueError("it is from a feed, which each gateway follows for itself")
     if not 0 < changed <= (now + MAX_CLOCK_LEAD) * MICROSECONDS:
         raise ValueError("its sender's clock is wrong")
     if not decision.expires <= keep_until <= now + MAX_CLOCK_LEAD + MAX_SECONDS:

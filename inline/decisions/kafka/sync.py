@@ -1,7 +1,9 @@
 """Joins the table to Kafka. Nothing here makes the event loop wait for a broker.
 
-A gateway sends only the versions that it made itself, so no message is ever passed on, and a
-message that comes twice changes nothing.
+A gateway sends the versions that it made itself, and a message that comes twice changes nothing. There is
+one exception. A compacted topic keeps the last message for each key, which is not the latest version if a
+gateway that was cut off has just sent an old one. So a gateway that reads an older version than it holds, and
+nothing better soon after, sends its own again. Only later versions are ever sent that way, so it cannot loop.
 """
 
 import asyncio
@@ -14,25 +16,33 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException
 
+from inline.decisions import metrics
 from inline.decisions.clock import Clock
 from inline.decisions.kafka import messages
-from inline.decisions.kafka.client import BATCH, connect
-from inline.decisions.model import BASKERVILLE, Decision, Key
+from inline.decisions.kafka.client import BATCH, TOPIC_FAULTS, Received, connect
+from inline.decisions.model import BASKERVILLE, Key
 from inline.decisions.record import Record
-from inline.decisions.table import Changes, DecisionTable
+from inline.decisions.safeguards import softened
+from inline.decisions.table import Changes, DecisionTable, is_repeat
+from inline.metrics import MetricSample
 from inline.rules.kafka import KafkaRules
 from inline.tasks import repeat
 from inline.text import printable
 from inline.throttle import Throttle
+from inline.units import duration_text
 
 STATUS_SECONDS = 19  # as Banjax sends it
 RESEND_SECONDS = 86400  # so that a decision outlives the topic's retention
 RETRY_SECONDS = 2
+CORRECTION_SECONDS = 2
+FAULT_SECONDS = 60  # for which `status` shows a fault that has not come again
 MAX_REPORTS_WAITING = 10_000
+BY_KEY = -1  # in place of a partition
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +50,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Batch:
     records: list[Record] = field(default_factory=list)
-    commands: list[Decision] = field(default_factory=list)
+    commands: list[Record] = field(default_factory=list)
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
@@ -50,7 +60,9 @@ class KafkaSync:
     ) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
-        self.last_fault: str | None = None
+        self._last_fault = ("", 0.0)  # and when it is no longer worth showing
+        self._unwritten: dict[str, str] = {}  # why, for each such topic
+        self._topic_faults: dict[str, str] = {}
         self.caught_up = False
         self._throttle = Throttle()
         self._rules = rules
@@ -63,18 +75,43 @@ class KafkaSync:
         self._outbox: OrderedDict[Key, None] = OrderedDict()
         # What we held at the start waits until the topic has been read, since most of it is there.
         self._unconfirmed: set[Key] = set()
+        self._outdated: dict[Key, float] = {}  # on the topic, and when to correct that
+        self._report_numbers = count()
         self._in_flight: Counter[str] = Counter()
         self._retry_at = 0.0
         self._to_send = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
-    def connected(self) -> bool:
-        return self._reader.connected
-
-    @property
     def unsent(self) -> int:
         return len(self._outbox) + len(self._unconfirmed) + self._in_flight["decision"]
+
+    def status(self) -> dict[str, Any]:
+        fault, until = self._last_fault
+        is_current = time.monotonic() < until or not self._reader.connected
+        return {
+            "name": self.name,
+            "connected": self._reader.connected,
+            "caught_up": self.caught_up,
+            "unsent": self.unsent,
+            "topic_faults": self._topic_faults,
+            "last_fault": next(iter(self._topic_faults.values()), fault if is_current else "") or None,
+        }
+
+    def metrics(self) -> list[MetricSample]:
+        return [
+            metrics.KAFKA_UP.sample(int(self._reader.connected and not self._topic_faults)),
+            *(
+                metrics.KAFKA_TOPIC_UP.sample(int(each not in self._topic_faults), each)
+                for each in self._rules.topics
+            ),
+            metrics.KAFKA_UNSENT.sample(self.unsent),
+            *(
+                metrics.KAFKA_MESSAGES.sample(self.outcomes[kind, outcome], kind, outcome)
+                for kind, outcomes in metrics.KAFKA_OUTCOMES.items()
+                for outcome in outcomes
+            ),
+        ]
 
     def start(self) -> None:
         self._unconfirmed = set(self._ours())
@@ -95,7 +132,7 @@ class KafkaSync:
         await self._send()
         # What has not left by then is in the store, and leaves after the next start.
         for _ in range(50):
-            if not self.connected or not len(self._producer):
+            if not self._reader.connected or not len(self._producer):
                 break
             await asyncio.sleep(0.02)
             self._producer.poll(0)
@@ -107,10 +144,13 @@ class KafkaSync:
     def share(self, changes: Changes) -> None:
         for key in changes.forgotten:
             self._outbox.pop(key, None)
+            self._outdated.pop(key, None)
         for key, record in changes.written.items() if self._tasks else ():
             if self._is_ours(record):
                 self._outbox[key] = None
                 self._to_send.set()
+            else:  # a later version has come from elsewhere
+                self._outbox.pop(key, None)
 
     def report(self, fields: Mapping[str, Any]) -> None:
         """Reports are dropped when the broker cannot keep up, and always leave room for decisions."""
@@ -126,52 +166,93 @@ class KafkaSync:
     def _is_ours(self, record: Record) -> bool:
         # Baskerville chooses which gateways hear a command, but an operator's removal is for them all.
         wanted = record.removed or record.decision.origin != BASKERVILLE
-        return record.local and wanted and bool(self._rules.decision_topic)
+        return (
+            record.local and wanted and not record.decision.is_from_feed and bool(self._rules.decision_topic)
+        )
 
     def _ours(self) -> list[Key]:
         return [key for key, record in self._table.records.items() if self._is_ours(record)]
 
     def _fault(self, kind: str, details: str) -> None:
-        self.last_fault = printable(details, 400)
+        self._last_fault = printable(details, 400), time.monotonic() + FAULT_SECONDS
         if self._throttle.allows(kind):
-            log.warning("kafka: %s", self.last_fault)
+            log.warning("kafka: %s", self._last_fault[0])
 
     async def _receive(self) -> None:
+        was_connected = self._reader.connected
         batch = await asyncio.get_running_loop().run_in_executor(self._thread, self._read)
+        if self._reader.connected and not was_connected and not batch.outcomes:
+            self._last_fault = ("", 0.0)
+        self._watch_topics()
         self.outcomes += batch.outcomes
-        for record in batch.records if self._unconfirmed else ():
-            held = self._table.records.get(record.decision.key)
-            if held and record.changed >= held.changed:
-                self._unconfirmed.discard(record.decision.key)
         now, lead = self._clock.now(), self._clock.wall_lead()
         self._commit(self._table.merge((record.shifted(-lead) for record in batch.records), now))
-        self._commit(self._table.propose((decision.shifted(-lead) for decision in batch.commands), now))
+        self._compare(batch.records)
+        commands = (record.shifted(-lead) for record in batch.commands)
+        self._commit(self._table.merge((each for each in commands if self._changes_anything(each, now)), now))
         if not self.caught_up and self._reader.caught_up:
             self.caught_up = True
             self._outbox.update(dict.fromkeys(self._unconfirmed))
             self._unconfirmed.clear()
+        if not batch.records and self._reader.caught_up:
+            for key in [key for key, due in self._outdated.items() if due <= now]:
+                del self._outdated[key]
+                self._outbox[key] = None
+
+    def _compare(self, records: list[Record]) -> None:
+        """Note whether the topic's last word on each key is the latest version."""
+        for record in records:
+            key = record.decision.key
+            if (held := self._table.records.get(key)) and record.changed < held.changed:
+                self._outdated[key] = self._clock.now() + CORRECTION_SECONDS
+            else:
+                self._outdated.pop(key, None)
+                self._unconfirmed.discard(key)
+
+    def _changes_anything(self, command: Record, now: float) -> bool:
+        held = self._table.records.get(command.decision.key)
+        return command.in_force(now) and not (held and is_repeat(command.decision, held, now))
+
+    def _watch_topics(self) -> None:
+        faults = self._unwritten | self._reader.topic_faults
+        named = {topic: f"topic {topic} {fault}" for topic, fault in faults.items()}
+        for topic in self._rules.topics:
+            if named.get(topic) != self._topic_faults.get(topic) and self._throttle.allows(
+                named.get(topic, topic)
+            ):
+                log.warning("kafka: %s", named.get(topic, f"topic {topic} works again"))
+        self._topic_faults = named
 
     def _read(self) -> Batch:
         """Runs in the thread."""
         batch = Batch()
-        for topic, payload, old_as_of in self._reader.read():
-            kind, now = "command" if topic == self._rules.command_topic else "decision", time.time()
+        for message in self._reader.read():
+            kind = "command" if message.topic == self._rules.command_topic else "decision"
             outcome = "received"
             try:
                 if kind == "decision":
-                    batch.records.append(messages.read_record(payload, now))
-                elif not (decision := self._commands.read(payload, at := min(old_as_of or now, now))):
-                    outcome = "ignored"
-                elif old_as_of is None:
-                    batch.commands.append(decision)
+                    batch.records.append(messages.read_record(message.payload, time.time()))
+                elif command := self._command_in(message):
+                    batch.commands.append(command)
                 else:
-                    # Dated by when it was sent, it cannot undo a removal that came after it.
-                    batch.records.append(Record.after(None, decision, at))
+                    outcome = "ignored"
             except ValueError as error:
                 outcome = "invalid"
-                self._fault(kind, f"skipped a message on {topic}: {error}")
+                self._fault(kind, f"skipped a message on {message.topic}: {error}")
             batch.outcomes[kind, outcome] += 1
         return batch
+
+    def _command_in(self, message: Received) -> Record | None:
+        """Dated by when it was sent, a command neither starts afresh nor undoes a later removal."""
+        now = time.time()
+        sent = min(message.sent or (0 if message.is_backlog else now), now)
+        if not (decision := self._commands.read(message.payload, sent)):
+            return None
+        if decision.expires <= now and not message.is_backlog:
+            self._fault(
+                "stale", f"skipped a command that was sent {duration_text(now - sent)} ago, and has run out"
+            )
+        return Record.after(None, softened(decision), sent)
 
     async def _send(self) -> None:
         self._producer.poll(0)
@@ -180,7 +261,7 @@ class KafkaSync:
         for _ in range(min(BATCH, len(self._outbox))):
             key, _ = self._outbox.popitem(last=False)
             record = self._table.records.get(key)
-            if record is None or not self._is_ours(record):
+            if record is None:
                 continue
             if not self._produce(
                 self._rules.decision_topic,
@@ -194,11 +275,15 @@ class KafkaSync:
 
     def _produce(self, topic: str, key: bytes, payload: bytes, record: Record | None) -> bool:
         try:
-            self._producer.produce(topic, payload, key, on_delivery=partial(self._delivered, record))
+            partitions = None if record else self._reader.partitions.get(topic)
+            partition = partitions[next(self._report_numbers) % len(partitions)] if partitions else BY_KEY
+            self._producer.produce(
+                topic, payload, key, partition, on_delivery=partial(self._delivered, record)
+            )
         except BufferError:
             return False
         except KafkaException as error:
-            self._fault("send", f"cannot send to {topic}: {error.args[0].str()}")
+            self._cannot_send(topic, error.args[0])
             return False
         self._in_flight["decision" if record else "report"] += 1
         return True
@@ -207,12 +292,20 @@ class KafkaSync:
         kind = "decision" if record else "report"
         self._in_flight[kind] -= 1
         self.outcomes[kind, "failed" if error else "sent"] += 1
+        if error is None:
+            self._unwritten.pop(message.topic(), None)
         if error is None or error.code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
             return
-        self._fault("send", f"cannot send to {message.topic()}: {error.str()}")
+        self._cannot_send(message.topic(), error)
         if record and record.decision.key in self._table.records:
             self._outbox[record.decision.key] = None
             self._retry_at = time.monotonic() + RETRY_SECONDS
+
+    def _cannot_send(self, topic: str, error: KafkaError) -> None:
+        if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:  # nothing but a write shows this
+            self._unwritten[topic] = TOPIC_FAULTS[error.code()]
+        elif topic not in self._topic_faults:
+            self._fault("send", f"cannot send to {topic}: {error.str()}")
 
     async def _send_status(self) -> None:
         self.report({"name": "status"})

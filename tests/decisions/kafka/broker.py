@@ -7,21 +7,52 @@ import socketserver
 import threading
 import time
 from contextlib import suppress
+from ctypes import CDLL, c_char_p, c_size_t, c_void_p
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition, cimpl
 
 PARTITIONS = 4
+PRODUCE, FETCH = 0, 1  # Kafka's numbers for these requests
+
+
+def _librdkafka():
+    """The copy that confluent_kafka has loaded, whose Python side cannot make the mock fail."""
+    library = CDLL(cimpl.__file__)
+    library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = c_void_p
+    library.rd_kafka_mock_cluster_bootstraps.restype = c_char_p
+    return library
 
 
 class Broker:
     """Lives in the network namespace of the thread that makes it."""
 
     def __init__(self):
-        self._producer = Producer({"test.mock.num.brokers": 1, "log_level": 0, "linger.ms": 0})
-        (self.port,) = (broker.port for broker in self._producer.list_topics(timeout=30).brokers.values())
+        self._library = library = _librdkafka()
+        self._handle = c_void_p(library.rd_kafka_new(0, None, None, 0))
+        library.rd_kafka_set_log_level(self._handle, 0)
+        self._cluster = c_void_p(library.rd_kafka_mock_cluster_new(self._handle, 1))
+        address = library.rd_kafka_mock_cluster_bootstraps(self._cluster).decode()
+        self.port = int(address.rpartition(":")[2])
         self.rules = f'[kafka]\nbrokers = ["127.0.0.1:{self.port}"]\n'
+        self._producer = Producer({"bootstrap.servers": address, "log_level": 0, "linger.ms": 0})
         for topic in ("inline_decisions", "banjax_command_topic", "banjax_report_topic"):
             self._producer.list_topics(topic, timeout=30)
+
+    def __del__(self):
+        self._library.rd_kafka_mock_cluster_destroy(self._cluster)
+        self._library.rd_kafka_destroy(self._handle)
+
+    def spoil(self, topic, error):
+        """Describe the topic with this error, or with 0 as it is."""
+        self._library.rd_kafka_mock_topic_set_error(self._cluster, topic.encode(), error)
+
+    def refuse(self, request, error, times):
+        self._library.rd_kafka_mock_push_request_errors(
+            self._cluster, request, c_size_t(times), *[error] * times
+        )
+
+    def stop_refusing(self, request):
+        self._library.rd_kafka_mock_clear_request_errors(self._cluster, request)
 
     def send(self, topic, *messages, age=0, partition=0):
         for message in messages:
@@ -35,6 +66,9 @@ class Broker:
         self.send("banjax_command_topic", *messages, **options)
 
     def read(self, topic):
+        return [json.loads(message.value()) for message in self.messages(topic)]
+
+    def messages(self, topic):
         """Every message that the topic holds."""
         settings = {"group.id": "test", "enable.partition.eof": True, "enable.auto.commit": False}
         consumer = Consumer(
@@ -45,7 +79,7 @@ class Broker:
         while ends < PARTITIONS:
             message = consumer.poll(30)
             ends += bool(message.error())
-            messages += [] if message.error() else [json.loads(message.value())]
+            messages += [] if message.error() else [message]
         consumer.close()
         return messages
 

@@ -4,12 +4,14 @@ import asyncio
 import socket
 
 import pytest
+from confluent_kafka import KafkaError
 
 from inline.decisions.editor import Editor
+from inline.decisions.kafka import client, sync
 from inline.errors import BadInputError, InlineError
 from inline.rules.load import parse_rules
 from tests.decisions.builders import live, metric_value, rules_in, serving, summary, until
-from tests.decisions.kafka.broker import Broker, Relay
+from tests.decisions.kafka.broker import FETCH, PRODUCE, Broker, Relay
 
 ME, OTHER = "203.0.113.7", "203.0.113.8"
 MESSAGES = "inline_kafka_messages_total"
@@ -106,6 +108,92 @@ def test_earlier_commands_count_from_when_they_were_sent_and_stay_deleted(broker
             assert summary(service.in_force()) == [f"deny {ME}"]
 
     asyncio.run(story())
+
+
+def test_a_command_that_arrives_late_counts_from_when_it_was_sent(broker, tmp_path):
+    async def story():
+        async with serving(tmp_path, broker.rules) as service:
+            broker.command(block_ip(OTHER))
+            await holds(service, f"deny {OTHER}")
+            await service.remove(service.about(OTHER))
+            broker.command(block_ip("198.18.0.1"), age=6 * 3600)
+            broker.command(block_ip(OTHER), block_ip(ME), age=100)
+            await until(lambda: metric_value(service, MESSAGES, "command", "received") == 4)
+            assert summary(service.in_force()) == [f"deny {ME}"]
+            assert service.about(ME)[0].expires <= live("deny", ME, 200).expires
+
+    asyncio.run(story())
+
+
+def test_a_removal_stays_the_topics_last_word_when_an_old_version_follows_it(broker, tmp_path, monkeypatch):
+    monkeypatch.setattr(sync, "CORRECTION_SECONDS", 0)
+
+    async def story():
+        async with serving(tmp_path, broker.rules) as service:
+            await settled(service)
+            for change in (service.add, service.remove):
+                await change([live("block", ME)])
+                await settled(service)
+            old = broker.messages("inline_decisions")[0]
+            broker.send("inline_decisions", old.value(), partition=old.partition())
+            await until(lambda: broker.read("inline_decisions")[-1]["removed"])
+            assert service.in_force() == []
+
+    asyncio.run(story())
+
+
+def kafka_health(service, topic):
+    up = metric_value(service, "inline_kafka_up"), metric_value(service, "inline_kafka_topic_up", topic)
+    return *up, service.status()["kafka"]["last_fault"]
+
+
+@pytest.mark.parametrize(
+    ("topic", "error", "words"),
+    [
+        ("banjax_command_topic", KafkaError.UNKNOWN_TOPIC_OR_PART, "does not exist"),
+        ("inline_decisions", KafkaError.TOPIC_AUTHORIZATION_FAILED, "is forbidden"),
+    ],
+)
+def test_a_topic_that_cannot_be_used_is_named_until_it_can(broker, tmp_path, caplog, topic, error, words):
+    async def story():
+        async with serving(tmp_path, broker.rules) as service:
+            await until(lambda: service.status()["kafka"]["topic_faults"])
+            *up, fault = kafka_health(service, topic)
+            assert (up, fault.startswith(f"topic {topic} {words}")) == ([0, 0], True)
+            broker.spoil(topic, 0)
+            await until(lambda: kafka_health(service, topic) == (1, 1, None))
+
+    broker.spoil(topic, error)
+    asyncio.run(story())
+    assert f"topic {topic} {words}" in caplog.text
+
+
+@pytest.mark.parametrize("request_kind", [FETCH, PRODUCE], ids=["read", "write"])
+def test_so_is_one_that_may_be_seen_but_not_used(broker, tmp_path, monkeypatch, request_kind):
+    monkeypatch.setattr(client, "SURVEY_SECONDS", 0.3)
+    monkeypatch.setattr(sync, "RETRY_SECONDS", 0.1)
+
+    async def story():
+        async with serving(tmp_path, broker.rules + "report_topic = ''\ncommand_topic = ''") as service:
+            await service.add([live("block", ME)])
+            await until(lambda: "forbidden" in (kafka_health(service, "inline_decisions")[2] or ""))
+            broker.stop_refusing(request_kind)
+            await until(lambda: kafka_health(service, "inline_decisions") == (1, 1, None))
+
+    broker.refuse(request_kind, KafkaError.TOPIC_AUTHORIZATION_FAILED, 500)
+    asyncio.run(story())
+
+
+def test_reports_are_spread_over_the_partitions(broker, tmp_path):
+    async def story():
+        async with serving(tmp_path, broker.rules) as service:
+            await settled(service)
+            for _ in range(4):
+                service.report({"name": "status"})
+            await until(lambda: metric_value(service, MESSAGES, "report", "sent") >= 5)
+
+    asyncio.run(story())
+    assert {message.partition() for message in broker.messages("banjax_report_topic")} == {0, 1, 2, 3}
 
 
 def test_reports_are_banjaxs(broker, tmp_path):

@@ -1,0 +1,177 @@
+"""Keeps the decisions of each feed in step with its list.
+
+They are ordinary decisions with the origin `feed:NAME`, so they are stored, and outlive a restart and a
+dead server. Each gateway follows its own feeds, and shares none of their decisions.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inline.child import Child, Role
+from inline.decisions import metrics
+from inline.decisions.clock import Clock
+from inline.decisions.feeds.changes import Update, template_of, unwanted, update_of
+from inline.decisions.health import Health
+from inline.decisions.model import Key
+from inline.decisions.paused_gc import few_collections, slices
+from inline.decisions.prefix import Prefix
+from inline.decisions.table import Changes, DecisionTable
+from inline.errors import InlineError
+from inline.metrics import MetricSample
+from inline.rules.decisions import FeedRules
+from inline.tasks import repeat
+from inline.text import counted
+from inline.units import MEBIBYTE
+
+DOWNLOAD_SECONDS = 300
+FIRST_RETRY_SECONDS = 30
+MOST_NAMED = 5
+DOWNLOADER = Role("download", "inline.decisions.feeds.download", bytes, DOWNLOAD_SECONDS, 256 * MEBIBYTE)
+
+log = logging.getLogger(__name__)
+
+
+class Feed:
+    def __init__(self, rules: FeedRules, *, is_moved: bool) -> None:
+        self.rules = rules
+        self.health = Health(f"feed {rules.name}")
+        self.is_moved = is_moved  # a reload has changed its URL, so the list may be quite another
+        self.listed: dict[Prefix, str] = {}  # the last good list, with each entry's reason
+        self.version: list[str] = []
+        self.entries: int | None = None
+        self.skipped: list[str] = []
+        self.refreshed: float | None = None
+        self.due = 0.0
+        self.retry_seconds = FIRST_RETRY_SECONDS
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "name": self.rules.name,
+            "entries": self.entries,
+            "skipped": self.skipped,
+            "refreshed": self.refreshed,
+            "fault": self.health.fault or None,
+        }
+
+
+class FeedSync:
+    def __init__(
+        self,
+        table: DecisionTable,
+        commit: Callable[[Changes], None],
+        clock: Clock,
+        safeguarded: asyncio.Event,
+    ) -> None:
+        """`safeguarded` is set while the table's safeguards know what the gateway depends on."""
+        self._table = table
+        self._commit = commit
+        self._clock = clock
+        self._safeguarded = safeguarded
+        self._feeds: dict[str, tuple[Feed, asyncio.Task[None]]] = {}
+        self._taking = asyncio.Lock()
+
+    async def apply(self, wanted: Sequence[FeedRules]) -> None:
+        """A feed that is new, changed or failing is fetched at once."""
+        before = {name: feed.rules for name, (feed, _) in self._feeds.items()}
+        await self._end([name for name, rules in before.items() if rules not in wanted])
+        records = list(self._table.records.values())
+        await self._forget(await asyncio.to_thread(unwanted, wanted, records, self._clock.now()))
+        for rules in wanted:
+            if rules.name not in self._feeds:
+                feed = Feed(rules, is_moved=before.get(rules.name, rules).url != rules.url)
+                self._feeds[rules.name] = feed, self._follow(feed)
+            elif (feed := self._feeds[rules.name][0]).health.fault:
+                feed.due = 0
+
+    async def stop(self) -> None:
+        await self._end(list(self._feeds))
+
+    def status(self) -> list[dict[str, Any]]:
+        return [feed.status() for feed, _ in self._feeds.values()]
+
+    def metrics(self) -> list[MetricSample]:
+        return [
+            metric.sample(value, name)
+            for name, (feed, _) in self._feeds.items()
+            for metric, value in (
+                (metrics.FEED_UP, int(not feed.health.fault)),
+                (metrics.FEED_FAILURES, feed.health.failures),
+                (metrics.FEED_ENTRIES, feed.entries),
+                (metrics.FEED_REFRESHED, feed.refreshed),
+            )
+            if value is not None
+        ]
+
+    def _follow(self, feed: Feed) -> asyncio.Task[None]:
+        async def follow_feed() -> None:
+            if self._clock.now() >= feed.due:
+                await self._try_refresh(feed)
+
+        return repeat(follow_feed, 0.5)
+
+    async def _end(self, names: list[str]) -> None:
+        tasks = [self._feeds.pop(name)[1] for name in names]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _try_refresh(self, feed: Feed) -> None:
+        feed.due = self._clock.now() + feed.rules.every
+        try:
+            await self._refresh(feed)
+        except InlineError as error:
+            feed.health.failed(InlineError(f"keeps its old list: {error}"))
+            feed.due = self._clock.now() + min(feed.retry_seconds, feed.rules.every)
+            feed.retry_seconds = min(2 * feed.retry_seconds, feed.rules.every)
+        else:
+            feed.health.succeeded()
+            feed.refreshed, feed.retry_seconds, feed.is_moved = time.time(), FIRST_RETRY_SECONDS, False
+
+    async def _refresh(self, feed: Feed) -> None:
+        listed, version = await _download(feed.rules, feed.version)
+        listed = listed or feed.listed
+        await self._safeguarded.wait()
+        async with self._taking:
+            with few_collections:
+                table, template = self._table, template_of(feed.rules, self._clock.now())
+                known = list(table.records.values()), table.safeguards, table.room
+                update = await asyncio.to_thread(
+                    update_of, template, listed, *known, expect_change=feed.is_moved
+                )
+                for decisions in slices(update.new):
+                    self._commit(table.propose(decisions, self._clock.now()))
+                    await asyncio.sleep(0)
+                await self._forget(update.gone)
+        _log(feed, update)
+        feed.listed, feed.version = listed, version
+        feed.entries, feed.skipped = update.entries, update.skipped[:MOST_NAMED]
+
+    async def _forget(self, keys: list[Key]) -> None:
+        for part in slices(keys):
+            self._commit(self._table.forget(part))
+            await asyncio.sleep(0)
+
+
+async def _download(rules: FeedRules, known: list[str]) -> tuple[dict[Prefix, str], list[str]]:
+    """The list, which is empty if it is still the known one, and its version."""
+    child = await Child.spawn(DOWNLOADER)
+    try:
+        *rows, version = await child.ask((rules, known), within=DOWNLOAD_SECONDS)
+    finally:
+        await child.reap()
+    return await asyncio.to_thread(lambda: {Prefix(*row[:3]): row[3] for row in rows}), version
+
+
+def _log(feed: Feed, update: Update) -> None:
+    name = feed.rules.name
+    if update.new or update.gone:
+        changes = len(update.new), len(update.gone)
+        log.info(
+            "feed %s: %d in force, after %d added or renewed and %d removed", name, update.entries, *changes
+        )
+    if update.skipped and update.skipped[:MOST_NAMED] != feed.skipped:
+        named = "; ".join(update.skipped[:MOST_NAMED])
+        log.warning("feed %s: skipped %s: %s", name, counted(len(update.skipped), "line"), named)
