@@ -1,6 +1,7 @@
 """The `inline` command. Each module here is one command: a `command` function, or a Typer `app`."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -10,6 +11,7 @@ import typer
 
 from inline import __version__
 from inline.errors import InlineError
+from inline.text import printable
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,11 +45,13 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot show some reason or name
     try:
         build_app(sys.argv[1:])(prog_name="inline")
     except InlineError as error:
-        for line in str(error).splitlines():
-            print(f"error: {line}", file=sys.stderr)
+        for line in str(error).split("\n"):
+            print(f"error: {printable(line, len(line))}", file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.

@@ -64,7 +64,7 @@ def server_network(text: str) -> IPNetwork:
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(f"warning: {printable(message, len(message))}", file=sys.stderr)
 
 
 def print_json(result: Any) -> None:

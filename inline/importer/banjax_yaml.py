@@ -12,13 +12,18 @@ import yaml
 from inline.errors import BadInputError
 from inline.text import printable
 
-MAX_VALUES = 1_000_000  # aliases can make a small file stand for an enormous one
+# Aliases can make a small file stand for an enormous one.
+MAX_VALUES = 1_000_000
+MAX_CHARACTERS = 16_000_000
+MAX_ALIASES = 10_000
+MAX_DEPTH = 100
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
 def read_yaml(text: str, warn: Callable[[str, str], None]) -> dict[str, Any]:
     try:
-        documents = list(yaml.compose_all(text, yaml.SafeLoader))
+        _check_size(text)
+        documents = list(yaml.compose_all(text, yaml.CSafeLoader))
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise BadInputError(f"{where}not valid YAML: {printable(error.problem or '')}") from None
@@ -33,21 +38,42 @@ def read_yaml(text: str, warn: Callable[[str, str], None]) -> dict[str, Any]:
     return _Reader(warn).mapping(documents[0], is_top=True)
 
 
+def _check_size(text: str) -> None:
+    """Add up what the file stands for from the parser's events, before anything is built."""
+    values = characters = aliases = 0
+    opened: list[tuple[str | None, int, int]] = []  # each anchor, and both counts where it began
+    sizes: dict[str | None, tuple[int, int]] = {}
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            more = sizes.get(event.anchor, (0, 0))
+            values, characters, aliases = values + more[0], characters + more[1], aliases + 1
+        elif isinstance(event, yaml.ScalarEvent):
+            values, characters = values + 1, characters + len(event.value)
+            sizes[event.anchor] = 1, len(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values, characters))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, *before = opened.pop()
+            sizes[anchor] = values - before[0], characters - before[1]
+        if len(opened) > MAX_DEPTH:
+            raise RecursionError
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            raise BadInputError(f"holds over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
+        if aliases > MAX_ALIASES:
+            raise BadInputError(f"holds over {MAX_ALIASES:,} aliases")
+
+
 class _Reader:
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self._warn = warn
-        self._count = 0
 
     def value(self, node: yaml.Node) -> Any:
-        self._count += 1
-        if self._count > MAX_VALUES:
-            raise BadInputError(f"holds over {MAX_VALUES:,} values")
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(member) for member in node.value]
-        # An escape such as "\ud800" is text to YAML, but no file can hold it.
-        return None if node.tag == NULL else node.value.encode(errors="replace").decode()
+        return None if node.tag == NULL else node.value
 
     def mapping(self, node: yaml.MappingNode, is_top: bool = False) -> dict[str, Any]:
         inherited: dict[str, Any] = {}

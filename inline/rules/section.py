@@ -3,9 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 REQUIRED: Any = ...
+MAX_KEYS = 1000
+FIRST_TRIAL = 64  # members of a long list
 
 
 def key(default: Any, meaning: str, *, restart: bool = False) -> Any:
@@ -21,6 +30,8 @@ class Section(BaseModel):
     def _one_spelling(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
+        if len(table) > MAX_KEYS:
+            raise ValueError(f"has {len(table):,} keys, and no table has that many")
         spellings: dict[str, str] = {}
         for written in table:
             earlier = spellings.setdefault(written.replace("-", "_"), written)
@@ -32,6 +43,16 @@ class Section(BaseModel):
     def key_names(cls) -> list[str]:
         """As a file spells them. A key that is a Python keyword has a field of another name."""
         return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _early_faults_first(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """A fault costs far more than a good member, so a long list is tried by ever longer beginnings."""
+        length = FIRST_TRIAL
+        while isinstance(value, list) and 2 * length < len(value):
+            check(value[:length])
+            length *= 4
+        return check(value)
 
     def warnings(self) -> Iterator[str]:
         """Settings of this table that are legal, but unlikely to do what was meant."""

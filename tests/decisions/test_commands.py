@@ -1,6 +1,9 @@
 """`inline decisions` with no daemon."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from datetime import datetime
 from functools import partial
@@ -9,6 +12,7 @@ import pytest
 
 from inline.cli import _decisions
 from inline.decisions import editor, log
+from inline.decisions.dependencies import dependencies
 from inline.decisions.host import ssh_client
 from inline.decisions.prefix import Prefix
 from tests.decisions.builders import live, pass_time, rules_in, run_command
@@ -23,6 +27,7 @@ def decisions(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(_decisions, "find_beacon", lambda: None)
     monkeypatch.setattr(_decisions, "own_addresses", lambda: [Prefix.parse("192.0.2.1")])
     monkeypatch.setattr(_decisions, "ssh_client", partial(ssh_client, proc=tmp_path))
+    monkeypatch.setattr(_decisions, "dependencies", partial(dependencies, root=tmp_path))
     monkeypatch.setenv("SSH_CONNECTION", "198.18.9.9 50000 192.0.2.1 22")
     rules = tmp_path / "rules.toml"
     rules.write_text(f'[gateway]\nservers = ["198.51.100.0/24"]\nstate_dir = "{tmp_path}/state"\n')
@@ -144,6 +149,18 @@ def test_import_skips_our_own_hosts_unless_forced(decisions, listed, list_file):
     assert len(listed()) == 4
 
 
+def test_import_skips_and_names_what_the_gateway_depends_on(decisions, listed, list_file, tmp_path):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/resolv.conf").write_text("# nameserver 198.18.0.1\nnameserver 198.18.1.53\n")
+    (tmp_path / "etc/chrony.conf").write_text("server 198.18.2.123 iburst\n")
+    with (tmp_path / "rules.toml").open("a") as rules:
+        rules.write("[kafka]\nbrokers = ['[2001:db8::9]:9092']")
+    ran = decisions("import", list_file("198.18.0.1\n198.18.1.0/24\n198.18.2.123\n2001:db8::/64"))
+    assert listed() == ["block 198.18.0.1"]
+    assert "skipped 198.18.1.0/24, which covers this gateway's resolver, 198.18.1.53" in ran.err
+    assert "time server" in ran.err and "Kafka broker" in ran.err
+
+
 def test_import_is_all_or_nothing_unless_told(decisions, listed, list_file):
     spoilt = list_file(f"{ME}\nnonsense\n")
     refused = decisions("import", spoilt)
@@ -227,3 +244,16 @@ def test_a_translated_address_has_the_decisions_of_its_ipv4_client(decisions):
     assert NET in decisions("list", f"64:ff9b::{ME}").out
     refused = decisions("add", "64:ff9b::198.18.9.9", "198.18.9.0/24")
     assert "your own SSH connection" in refused.err
+
+
+def test_an_accent_is_shown_in_a_locale_that_has_none(decisions, list_file, tmp_path):
+    decisions("import", list_file(f"{ME} ; caf\u00e9 wifi"))
+    command = [sys.executable, "-m", "inline", "decisions", "list", "--rules", tmp_path / "rules.toml"]
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert rb"caf\xe9 wifi" in subprocess.run(command, env=plain, capture_output=True, check=True).stdout
+
+
+def test_an_error_cannot_drive_the_terminal(tmp_path, capsys):
+    (tmp_path / "named.conf").write_text("options { rate-limit { window \x1b[2J; \x1b[1m 1; }; };")
+    ran = run_command(capsys, "import", tmp_path / "named.conf")
+    assert r"\x1b" in ran.err and "\x1b" not in ran.err + ran.out

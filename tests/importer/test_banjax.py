@@ -123,3 +123,10 @@ def test_aliases_cannot_multiply_without_end(monkeypatch):
     layers = [f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9}]" for n in range(1, 12)]
     with pytest.raises(BadInputError, match="holds over 10,000 values"):
         converted("config_version: &k0 x", *layers)
+
+
+@pytest.mark.parametrize(("aliases", "cause"), [(2000, "16,000,000 characters"), (11_000, "10,000 aliases")])
+def test_aliases_of_text_are_capped_too(aliases, cause):
+    text = f"config_version: &a {'x' * (10_000 if aliases < 10_000 else 1)}\nx: [{'*a, ' * aliases}]"
+    with pytest.raises(BadInputError, match=cause):
+        convert(text, "banjax.yaml")

@@ -114,3 +114,8 @@ def test_the_schema_has_both_spellings():
     keys = json_schema()["$defs"]["DnsRules"]["properties"]
     assert keys["responses-per-second"] == keys["responses_per_second"]
     assert keys["slip"]["maximum"] == 10
+
+
+def test_a_long_list_of_bad_members_is_refused_by_its_beginning():
+    with pytest.raises(BadInputError, match=r"(?s)block\[1\] = 0.*and 44 more"):
+        parse_rules(f"decisions.block = {[0] * 20_000}")
