@@ -1,8 +1,12 @@
 """Writing a file so that a crash or a full disk leaves the old one or the new one, never a part."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
+
+# What a disk can suffer from through no fault of the rules. None of them keeps Inline from protecting.
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 def write_atomically(path: Path, content: bytes, *, draft_name: str = "") -> None:

@@ -14,6 +14,8 @@ from inline.errors import BadInputError, InlineError
 SOCKET_NAME = "control.sock"
 # An abstract name belongs to one network namespace, as the chains and the queues do.
 BEACON_NAME = "\0inline-gateway"
+# Where the daemon takes commands when its `state_dir` is full or read-only.
+DISKLESS_NAME = "\0inline-gateway-control"
 CREDENTIALS = struct.Struct("iII")
 ANSWER_SECONDS = 60
 BEACON_SECONDS = 2
@@ -52,13 +54,15 @@ def is_trusted(uid: int) -> bool:
     return uid in (0, os.geteuid())
 
 
-def ask(state_dir: Path, command: str, **arguments: Any) -> dict[str, Any]:
+def ask(
+    state_dir: Path, command: str, *, patience: float = ANSWER_SECONDS, **arguments: Any
+) -> dict[str, Any]:
     """Send one command and return its result. A refusal is raised as the error that the daemon raised."""
     path = Path(state_dir) / SOCKET_NAME
     try:
-        with socket.socket(socket.AF_UNIX) as connection, socket_address(state_dir) as address:
-            connection.settimeout(ANSWER_SECONDS)
-            connection.connect(address)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(patience)
+            _connect(connection, Path(state_dir))
             connection.sendall(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
             answer = _read_answer(connection)
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
@@ -66,13 +70,28 @@ def ask(state_dir: Path, command: str, **arguments: Any) -> dict[str, Any]:
     except PermissionError:
         raise InlineError(f"only root may open {path}; try sudo") from None
     except (TimeoutError, BlockingIOError):
-        raise InlineError(f"the daemon at {path} did not answer in {ANSWER_SECONDS} s") from None
+        raise InlineError(f"the daemon at {path} did not answer in {patience:g} s") from None
     except (OSError, ValueError):
         raise InlineError(f"the daemon at {path} went away before it answered") from None
     if "error" in answer:
         raise (BadInputError if answer["bad_input"] else InlineError)(answer["error"])
     result: dict[str, Any] = answer["result"]
     return result
+
+
+def _connect(connection: socket.socket, state_dir: Path) -> None:
+    try:
+        with socket_address(state_dir) as address:
+            connection.connect(address)
+    except (FileNotFoundError, ConnectionRefusedError):
+        beacon = find_beacon()
+        if not (beacon and beacon.state_dir == state_dir.absolute()):
+            raise
+        connection.connect(DISKLESS_NAME)
+        if peer_of(connection)[0] != beacon.pid:
+            raise
+        if os.geteuid() not in (0, peer_of(connection)[1]):
+            raise PermissionError from None
 
 
 def find_beacon() -> Beacon | None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from inline.daemon.control_client import (
     BEACON_NAME,
+    DISKLESS_NAME,
     SOCKET_NAME,
     find_beacon,
     is_trusted,
@@ -21,12 +22,12 @@ from inline.daemon.control_client import (
     socket_address,
 )
 from inline.errors import BadInputError, InlineError
+from inline.files import DISK_FAULTS
 from inline.text import printable
 
 Handler = Callable[..., Awaitable[dict[str, Any]]]
 
 PATIENCE_SECONDS = 10
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class ControlServer:
         self._state_dir = state_dir
         self._handlers = handlers
         self._server: asyncio.Server | None = None
+        self._diskless: asyncio.Server | None = None
 
     async def __aenter__(self) -> None:
         try:
@@ -76,9 +78,13 @@ class ControlServer:
             problem = f"gateway.state_dir: cannot use {self._state_dir}: {error.strerror}"
             if error.errno not in DISK_FAULTS:
                 raise InlineError(problem) from None
-            log.error("%s; packets are judged, but commands will fail until that is put right", problem)
+            log.error("%s; packets are judged, but nothing can be stored until that is put right", problem)
+            with contextlib.suppress(OSError):  # any user can take the name
+                self._diskless = await asyncio.start_unix_server(self._serve, DISKLESS_NAME)
 
     async def __aexit__(self, *_: object) -> None:
+        if self._diskless:
+            self._diskless.close()
         if self._server:
             with contextlib.suppress(OSError):
                 (self._state_dir / SOCKET_NAME).unlink()

@@ -1,12 +1,14 @@
 """All that the web process is given. The supervisor reads the files, because that process may not."""
 
+import logging
 import secrets
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from inline.decisions.index import DecisionIndex
 from inline.errors import BadInputError, InlineError
-from inline.files import write_atomically
+from inline.files import DISK_FAULTS, write_atomically
 from inline.rules import Rules
 from inline.rules.gateway import GatewayRules
 from inline.rules.http import SHORTEST_GOOD_SECRET, HttpRules
@@ -16,6 +18,8 @@ SECRET_FILE = "web-secret"
 MARKER = "<!-- inline -->"
 MAX_PAGE_MIB = 1
 MAX_LISTED = 10_000  # by the admin routes
+
+log = logging.getLogger(__name__)
 
 
 class Setup(NamedTuple):
@@ -52,15 +56,24 @@ def kept_secret(path: Path) -> str:
     try:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
+            write_atomically(path, f"{_new_secret(path)}\n".encode())
         secret = path.read_text(errors="replace").strip()
     except OSError as error:
+        if error.errno in DISK_FAULTS:
+            log.error("%s: %s; visitors' cookies will last only until Inline stops", path, error.strerror)
+            return _new_secret(path)
         raise InlineError(
             f"{path}: cannot keep the cookie secret: {error.strerror}; or set http.secret"
         ) from None
     if len(secret) < SHORTEST_GOOD_SECRET:
         raise InlineError(f"{path}: too short to be the cookie secret; delete it, and a new one is made")
     return secret
+
+
+@cache
+def _new_secret(path: Path) -> str:
+    """The same each time, so that a reload keeps it, and stores it once the disk has room."""
+    return secrets.token_hex(32)
 
 
 def _own_page(path: Path | None) -> str | None:

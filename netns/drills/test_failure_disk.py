@@ -54,6 +54,19 @@ def test_full_disk_stops_no_judging_and_commands_work_once_there_is_room(lab):
     wait_for(lambda: ask(disk, "status")["decisions"]["store_fault"] is None, "the store to recover")
 
 
+def test_a_first_start_with_a_read_only_state_dir_protects_and_takes_commands(lab):
+    inline = Inline(lab.gateway, RULES + "\n[http]")
+    inline.state_dir.mkdir()
+    script = 'mount -t tmpfs -o ro read-only "$0" && exec "$@"'
+    command = (*INLINE, "run", "--rules", inline.rules_path)
+    daemon = lab.gateway.start("unshare", "--mount", "sh", "-c", script, inline.state_dir, *command)
+    daemon.wait_until(lambda: "is ready" in daemon.log, "Inline to start")
+    assert "Read-only file system" in daemon.log
+    assert is_limiting(lab)
+    assert inline.json("status")["web"]["up"]
+    assert daemon.stop() == 0
+
+
 def test_damaged_database_is_kept_and_stops_no_judging(lab, run_inline):
     inline = run_inline(RULES)
     inline.cli("decisions", "add", "203.0.113.99")
