@@ -25,7 +25,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from inline.errors import InlineError
 from inline.text import printable
@@ -36,6 +36,7 @@ READ_BYTES = 1 << 16
 MAX_OFFERED_COMMANDS = 256
 MAX_UNSENT_COMMANDS = 50_000
 CHECK_SECONDS = 0.5
+PARTING_SECONDS = 2
 START_SECONDS = 60  # for the first command, while the child does its imports and is not yet watched
 # A child that keeps failing is restarted ever more slowly, until one has lasted this long.
 SETTLED_SECONDS = 5
@@ -80,6 +81,26 @@ class _Question:
     size: int = 0
 
 
+class Predecessor(NamedTuple):
+    """A child that the program before this one started, and left at work when it executed this one."""
+
+    pid: int
+    descriptors: list[int]  # our ends of its socket and pipes, without which it would end
+
+    async def stop(self) -> None:
+        """Let it finish what it holds, if it can do so promptly."""
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                deadline = time.monotonic() + PARTING_SECONDS
+                # Until it has been waited for, no other process can have its id.
+                if not os.waitpid(self.pid, os.WNOHANG)[0]:
+                    os.kill(self.pid, number)
+                while not os.waitpid(self.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                    await asyncio.sleep(0.002)
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+
 class Child(Generic[BeatT]):
     """The supervisor's end."""
 
@@ -99,6 +120,7 @@ class Child(Generic[BeatT]):
         self._tickets = itertools.count(NO_TICKET + 1)
         self._questions: dict[int, _Question] = {}
         self._fault = ""
+        self._is_bequeathed = False
         self._silent_checks = 0
         self._is_handling_beat = False
         self._receiving = asyncio.create_task(self._receive(reader))
@@ -180,6 +202,16 @@ class Child(Generic[BeatT]):
             await asyncio.wait([self._receiving], timeout=CHECK_SECONDS)
             self._silent_checks += not self._is_handling_beat
 
+    def bequeath(self) -> Predecessor:
+        """Leave it at work for the next program. Keep this object, or asyncio will kill the child."""
+        self._is_bequeathed = True
+        for task in (self._receiving, self._sending, self._relaying):
+            task.cancel()
+        # asyncio offers no public way from a process to its pipes.
+        pipes = map(self._process._transport.get_pipe_transport, (0, 2))  # type: ignore[attr-defined]
+        ends = [self._writer.get_extra_info("socket"), *(pipe.get_extra_info("pipe") for pipe in pipes)]
+        return Predecessor(self.pid, [os.dup(end.fileno()) for end in ends])
+
     async def stop(self) -> None:
         """Let the child finish what it holds, if it can do so promptly."""
         self.signal(signal.SIGTERM)
@@ -188,13 +220,15 @@ class Child(Generic[BeatT]):
 
     async def reap(self) -> str:
         """Kill the child. Once this returns, its queue or ports are free. The result says how it ended."""
+        if self._is_bequeathed:
+            return "goes on"
         self.signal(signal.SIGKILL)
         self._writer.transport.abort()
         self._sending.cancel()
         self._receiving.cancel()
         # Bounded, because a process that it forked could hold the pipes open for ever.
         waits = [asyncio.create_task(self._process.wait()), self._relaying]
-        for late in (await asyncio.wait(waits, timeout=2))[1]:
+        for late in (await asyncio.wait(waits, timeout=PARTING_SECONDS))[1]:
             late.cancel()
         code = self._process.returncode or 0
         return self._fault or (f"was ended by signal {-code}" if code < 0 else f"exited with status {code}")

@@ -11,7 +11,9 @@ from inline.daemon.attacks import AttackService
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
 from inline.daemon.investigation import Investigator
+from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
+from inline.daemon.restart import LEASE_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
 from inline.daemon.set_updates import SetUpdates
 from inline.daemon.worker_messages import Beat
@@ -19,12 +21,16 @@ from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.filters.service import FilterService
 from inline.kernel.firewall.address_sets import Entry
+from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.install import Firewall, remove_firewall
+from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 
 # However many ask for figures, the chains' counters are read no more often than this.
 FRESH_SECONDS = 0.2
+# Unasked, they are read only after so many packets. A queue that has overflowed gives its worker more.
+WORTH_COUNTING = 64
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
@@ -45,22 +51,46 @@ class Dataplane:
         self._rules = rules
         self._allowed = allowed
         self._investigator = Investigator()
+        self._tables = KernelTables(self.faults)
         self._firewall: Firewall | None = None
+        self._activity_counted = 0
         self._counting = asyncio.Lock()
-        self._counted_at = 0.0
+        self.counted_at = 0.0
         self._kernel_metrics: list[MetricSample] = []
 
-    async def start(self) -> None:
-        await asyncio.to_thread(self.pool.saved.load, time.monotonic(), Boot.current())
+    async def start(self, inheritance: Inheritance | None) -> None:
+        now = inheritance.saved_at if inheritance else time.monotonic()
+        await asyncio.to_thread(self.pool.saved.load, now, Boot.current())
+        if inheritance:
+            self.pool.inherit(inheritance)
         await self.apply(self._rules)
+
+    async def rehearse(self, inheritance: Inheritance) -> None:
+        """Fail as `start` would, while the old daemon is at work. Only the kernel can try the chains.
+
+        If it takes them, they stay, which is why they are not tried while they lead to a queue that is free.
+        """
+        self.pool.inherit(inheritance)
+        if await self.pool.rehearse(self._rules):
+            await asyncio.to_thread((await self._firewall_for(self._rules)).install)
+
+    async def bequeath(self, inheritance: Inheritance) -> None:
+        """In place of `stop`: leave everything at work, for the program that this one will execute."""
+        await self.pool.bequeath(inheritance)
+        for step in (
+            self.set_updates.prolong(LEASE_SECONDS),
+            self.filters.prolong(LEASE_SECONDS),
+            self.pool.saved.write(),
+        ):
+            try:
+                await step
+            except InlineError as error:
+                log.error("%s", error)
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
         await self.pool.start(rules)
-        firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
-        await self.filters.load()
-        # Manual filters need the same chains to go into as static ones.
-        firewall.rules = rules.but(filter=(*rules.filter, *self.filters.manual))
+        firewall = await self._firewall_for(rules)
         noted = self._firewall.notes if self._firewall else []
         async with self._counting:
             # New chains count from zero, so they are read before and again after.
@@ -81,6 +111,8 @@ class Dataplane:
             if self._firewall:
                 await self.filters.stop()
                 await asyncio.to_thread(remove_firewall)
+        except LeftoverError as error:
+            log.warning("%s", error)
         finally:
             await self.pool.stop()
             with contextlib.suppress(InlineError):  # the periodic write has said so
@@ -101,6 +133,16 @@ class Dataplane:
         log.warning("another program changed the firewall, so Inline's chains have been put back")
         return True
 
+    async def keep_filters_up(self) -> None:
+        try:
+            await self.filters.keep_up()
+        except InlineError as error:
+            self.faults.report(
+                "filters_refused", f"the kernel does not hold the filters that it should: {error}"
+            )
+            raise
+        self.faults.clear("filters_refused")
+
     async def reload_filters(self) -> None:
         """Put a change in the store of manual filters into effect."""
         await self.filters.load()
@@ -109,13 +151,27 @@ class Dataplane:
         else:
             await self.apply(self._rules)
 
+    async def check_kernel_tables(self) -> None:
+        if self._firewall:
+            await self._tables.check(self._firewall.own_tracking, drops_unfinished(self._rules))
+
+    async def count_if_busy(self) -> None:
+        """Counting runs programs, which an idle daemon should not."""
+        activity = self.pool.activity() + (self._firewall.blocked_so_far() if self._firewall else 0)
+        is_busy = abs(activity - self._activity_counted) >= min(
+            WORTH_COUNTING, self._rules.gateway.queue_length
+        )
+        if is_busy or not all(slot.process for slot in self.pool.slots):
+            self._activity_counted = activity
+            await self.count()
+
     async def count(self) -> None:
         """Bring the figures up to the moment of this call."""
         asked_at = time.monotonic()
         async with self._counting:
-            if self._counted_at < asked_at:
-                await asyncio.sleep(self._counted_at + FRESH_SECONDS - time.monotonic())
-                self._counted_at = time.monotonic()
+            if self.counted_at < asked_at:
+                await asyncio.sleep(self.counted_at + FRESH_SECONDS - time.monotonic())
+                self.counted_at = time.monotonic()
                 await self._count_unjudged()
                 with contextlib.suppress(InlineError):
                     if self._firewall:
@@ -124,7 +180,16 @@ class Dataplane:
 
     def metrics(self) -> list[MetricSample]:
         own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
-        return self.pool.metrics() + self.filters.metrics() + self._kernel_metrics + own
+        return (
+            self.pool.metrics() + self.filters.metrics() + self._kernel_metrics + self._tables.metrics() + own
+        )
+
+    async def _firewall_for(self, rules: Rules) -> Firewall:
+        firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
+        await self.filters.load()
+        # Manual filters need the same chains to go into as static ones.
+        firewall.rules = rules.but(filter=(*rules.filter, *self.filters.manual))
+        return firewall
 
     async def _count_unjudged(self) -> None:
         if not (self._firewall and self.pool.slots):

@@ -6,10 +6,11 @@ import functools
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
+from inline.daemon.restart import Inheritance
 from inline.daemon.saved_state import SavedState
 from inline.daemon.stats import WorkerMetrics
 from inline.daemon.worker_messages import (
@@ -56,24 +57,51 @@ class WorkerPool:
         self._metrics = WorkerMetrics()
         self._keepers: dict[WorkerSlot, asyncio.Task[None]] = {}
         self._handovers: dict[WorkerSlot, asyncio.TimerHandle] = {}
+        self._inheritance = Inheritance()
         self._spare: WorkerProcess | None = None
         self._dns_is_tracked = True
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        """Each queue will be taken over from the worker that has it now."""
+        self._inheritance = inheritance
 
     async def start(self, rules: Rules) -> None:
         """Bind every queue that these rules need and that is not bound yet; on a fault, none of them."""
         bound = {slot.queue for slot in self.slots}
-        slots = [
-            WorkerSlot(kind, index, queue)
-            for kind, queues in queue_numbers(rules).items()
-            for index, queue in enumerate(queues)
-            if queue not in bound
-        ]
+        slots = [slot for slot in _slots_for(rules) if slot.queue not in bound]
         results = await asyncio.gather(*(self._fill(slot, rules) for slot in slots), return_exceptions=True)
         if faults := [result for result in results if isinstance(result, BaseException)]:
             await asyncio.gather(*map(self._release, slots))
             raise faults[0]
         self.slots += slots
         self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in slots}
+
+    async def rehearse(self, rules: Rules) -> bool:
+        """Fail as `start` would, but take no queue. False if the rules need one that is not bound now."""
+        slots = _slots_for(rules)
+        for slot in {slot.kind: slot for slot in slots}.values():
+            await (await self._prepare(slot, rules)).reap()
+        queued = (slot for slot in slots if slot.kind != SAMPLING_GUARD)
+        added = [slot for slot in queued if slot.queue not in self._inheritance.queues]
+        for slot in added:
+            open_queue(slot.kind, slot.queue, rules.gateway, None).close()
+        return not added
+
+    async def bequeath(self, inheritance: Inheritance) -> None:
+        """Leave the workers at work and the queues bound, for the program that this one will execute."""
+        await self._stop_keeping(self.slots)
+        if self._spare:
+            await self._spare.reap()
+        inheritance.queues, inheritance.saved_at = self.queues(), time.monotonic()
+        inheritance.children |= {slot.name: slot.process.bequeath() for slot in self.slots if slot.process}
+
+    def queues(self) -> dict[int, int]:
+        """The descriptor of each bound queue."""
+        return {slot.queue: slot.binding.fileno() for slot in self.slots if slot.binding}
+
+    def activity(self) -> int:
+        """Grows with every packet that a worker reads."""
+        return sum(slot.taken(slot.received) for slot in self.slots)
 
     async def apply(self, rules: Rules) -> None:
         """Give the workers new rules, and stop those that the rules leave without work."""
@@ -89,11 +117,8 @@ class WorkerPool:
                 slot.process.send(SetTracking(dns_is_tracked))
 
     async def stop_slots(self, slots: list[WorkerSlot]) -> None:
-        keepers = [self._keepers.pop(slot) for slot in slots]
         self.slots = [slot for slot in self.slots if slot not in slots]
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.gather(*keepers, return_exceptions=True)
+        await self._stop_keeping(slots)
         await asyncio.gather(*map(self._release, slots))
         if not self.slots and (spare := self._spare):
             self._spare = None
@@ -149,25 +174,37 @@ class WorkerPool:
             if slot.process:
                 await slot.process.ask(Apply(slot.share_of(self._rules)), WORKER.hung_seconds)
 
-    async def _fill(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
+    async def _stop_keeping(self, slots: list[WorkerSlot]) -> None:
+        keepers = [self._keepers.pop(slot) for slot in slots]
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+
+    async def _prepare(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
+        """A process that has built the slot's engine, and waits for the queue."""
         spare, self._spare = self._spare, None
         process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
-        process.on_beat = functools.partial(self._receive_beat, slot)
         process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
-        saved = self.saved.entries(slot.kind, time.monotonic())
+        is_inherited = slot.name in self._inheritance.children
+        saved = self.saved.entries(
+            slot.kind, self._inheritance.saved_at if is_inherited else time.monotonic()
+        )
         start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
-        try:
+        async with _starting(slot, process):
             await process.ask(start, START_SECONDS)
-            # As late as can be, because a bound queue holds packets until a worker reads it.
-            if slot.kind != SAMPLING_GUARD:
-                slot.binding = slot.binding or open_queue(slot.kind, slot.queue, rules.gateway, None)
+        return process
+
+    async def _fill(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
+        process = await self._prepare(slot, rules)
+        process.on_beat = functools.partial(self._receive_beat, slot)
+        async with _starting(slot, process):
+            # As late as can be, because from here packets wait until the new worker reads them.
+            await self._inheritance.retire(slot.name)
+            if slot.kind != SAMPLING_GUARD and slot.binding is None:
+                inherited = self._inheritance.queues.pop(slot.queue, None)
+                slot.binding = open_queue(slot.kind, slot.queue, rules.gateway, inherited)
             process.share([slot.binding.fileno()] if slot.binding else [])
             await process.ask(TakeOver(), START_SECONDS)
-        except BaseException as error:
-            await process.reap()
-            if isinstance(error, ChildGoneError):
-                raise InlineError(f"worker {slot.name} did not start: {error}") from None
-            raise
         if handover := self._handovers.pop(slot, None):
             handover.cancel()
         slot.set_length(rules.gateway.queue_length)
@@ -219,6 +256,23 @@ class WorkerPool:
                 if other is not slot and other.process:
                     other.process.offer(ReceivePeerUpdates(beat.peer_updates))
         self._on_beat(slot, beat)
+
+
+def _slots_for(rules: Rules) -> list[WorkerSlot]:
+    numbers = queue_numbers(rules).items()
+    return [WorkerSlot(kind, index, queue) for kind, queues in numbers for index, queue in enumerate(queues)]
+
+
+@contextlib.asynccontextmanager
+async def _starting(slot: WorkerSlot, process: WorkerProcess) -> AsyncIterator[None]:
+    """Whatever goes wrong, the process is not left behind."""
+    try:
+        yield
+    except BaseException as error:
+        await process.reap()
+        if isinstance(error, ChildGoneError):
+            raise InlineError(f"worker {slot.name} did not start: {error}") from None
+        raise
 
 
 def _as_samples(rows: Iterable[tuple[str, list[str], float]]) -> list[MetricSample]:

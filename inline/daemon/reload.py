@@ -157,6 +157,10 @@ class Reloader:
             self.announce()
             return False
 
+    @property
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
+
     def announce(self) -> None:
         self._notifier.ready(f"rules {self.loaded.version}")
 

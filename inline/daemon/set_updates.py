@@ -21,15 +21,29 @@ class SetUpdates:
         self._waiting: dict[tuple[Action, str, int], SetUpdate] = {}
         self._arrived = asyncio.Event()
         self._offloads: dict[tuple[Action, str], tuple[WorkerSlot, float]] = {}  # who asked, and until when
+        self._defences: dict[tuple[Action, str, int], tuple[SetUpdate, float]] = {}  # and when each lapses
 
     def receive(self, slot: WorkerSlot, updates: Iterable[SetUpdate]) -> None:
+        now = time.monotonic()
         for update in updates:
             if len(self._waiting) < MAX_UPDATES:
                 self._waiting[update.action, update.prefix, update.port] = update
             if update.action in OFFLOADS and len(self._offloads) < MAX_UPDATES:
-                until = time.monotonic() + update.seconds + GRACE_SECONDS
+                until = now + update.seconds + GRACE_SECONDS
                 self._offloads[update.action, update.prefix] = slot, until
+            elif update.action not in OFFLOADS and len(self._defences) < MAX_UPDATES:
+                self._defences[update.action, update.prefix, update.port] = update, now + update.seconds
             self._arrived.set()
+
+    async def prolong(self, seconds: int) -> None:
+        """Keep the defences on while nobody renews them. If an offload lapses, a worker takes over."""
+        live = [
+            update._replace(seconds=seconds)
+            for update, until in self._defences.values()
+            if until > time.monotonic()
+        ]
+        if live:
+            await asyncio.to_thread(self._writer.apply, live)
 
     async def apply(self) -> None:
         """Wait for updates, and apply all that have come, in one call to the kernel."""
@@ -40,6 +54,7 @@ class SetUpdates:
 
     async def charge_offloads(self) -> None:
         now = time.monotonic()
+        self._defences = {entry: held for entry, held in self._defences.items() if held[1] > now}
         self._offloads = {entry: held for entry, held in self._offloads.items() if held[1] > now}
         if not self._offloads:
             return

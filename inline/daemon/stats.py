@@ -70,6 +70,10 @@ class Rates:
         while len(self._marks) > 2 and now - self._marks[1][0] >= RATE_WINDOW_SECONDS:
             self._marks.popleft()
 
+    def mark_unchanged(self, now: float) -> None:
+        if self._marks:
+            self.mark(now, self._marks[-1][1])
+
     def per_second(self) -> dict[str, float]:
         if not self._marks:
             return {}

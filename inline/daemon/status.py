@@ -63,6 +63,7 @@ class Status:
         self._log = log
         self._started = time.time()
         self._rates = Rates()
+        self._activity: object = None
         self._kernel_verdicts = KernelVerdicts()
 
     def mode(self) -> str:
@@ -71,6 +72,10 @@ class Status:
 
     async def poll_metrics(self) -> None:
         """Often, because what a worker has counted since the last time dies with it."""
+        before, self._activity = self._activity, (self._dataplane.pool.activity(), self._dataplane.counted_at)
+        if before == self._activity:
+            self._rates.mark_unchanged(time.monotonic())
+            return
         await self._dataplane.pool.poll(with_metrics=True)
         self._samples()
 

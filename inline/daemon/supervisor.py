@@ -10,12 +10,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from inline import __version__
+from inline.daemon import restart
 from inline.daemon.control_server import ControlServer, NamespaceClaim
 from inline.daemon.dataplane import Dataplane
 from inline.daemon.health import Health, RunningMark
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
 from inline.daemon.reload import LoadedRules, Overrides, Reloader
+from inline.daemon.restart import WEB_PROCESS, Inheritance
 from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService
@@ -24,6 +26,7 @@ from inline.kernel import privileges
 from inline.kernel.privileges import Capability
 from inline.rules import Rules
 from inline.tasks import repeat
+from inline.web import service as web_service
 from inline.web.service import WebService
 
 STOP_SECONDS = 10
@@ -34,8 +37,15 @@ log = logging.getLogger(__name__)
 def run_daemon(loaded: LoadedRules, overrides: Overrides, parser: str, confirm: float | None) -> None:
     if not privileges.holds(Capability.NET_ADMIN):
         raise InlineError("`inline run` needs root, or CAP_NET_ADMIN and CAP_NET_RAW; try sudo")
+    inheritance = Inheritance.take_from(os.environ)
     with logging_to(sys.stderr.fileno()) as bounded_log:
-        asyncio.run(Supervisor(loaded, overrides, parser, bounded_log).run(confirm))
+        supervisor = Supervisor(loaded, overrides, parser, bounded_log)
+        if inheritance and inheritance.is_rehearsal:
+            asyncio.run(supervisor.rehearse(inheritance))
+        else:
+            asyncio.run(supervisor.run(None if inheritance else confirm, inheritance))
+    if supervisor.bequest:
+        restart.execute(supervisor.bequest)
 
 
 class Supervisor:
@@ -59,40 +69,62 @@ class Supervisor:
                 "attacks": self._dataplane.attacks.unsaved,
                 "reload": self._reloader.reload,
                 "confirm": self._reloader.confirm,
+                "restart": self._restart,
+                "restarted": self._restarted,
                 "decisions_changed": self._refresh_decisions,
                 "filters": self._list_filters,
                 "filters_changed": self._reload_filters,
             },
         )
+        self.bequest: Inheritance | None = None  # set once a restart has been rehearsed
+        self._bequeathed_web: object = None
+        self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._hung_up = asyncio.Event()
         self._parting_error: InlineError | None = None
 
-    async def run(self, confirm: float | None) -> None:
+    async def run(self, confirm: float | None, inheritance: Inheritance | None) -> None:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
-        loop.add_signal_handler(signal.SIGINT, self._stopping.set)
+        loop.add_signal_handler(signal.SIGTERM, self._stop)
+        loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._hung_up.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, restart.SIGNALS)
         async with contextlib.AsyncExitStack() as started:
-            await self._start(started)
+            await self._start(started, inheritance)
             if confirm:
                 self._reloader.start_trial(confirm, None)
             tasks = self._start_tasks()
             self._say_ready()
             self._running_mark.set(self._dataplane.faults)
+            self._ready.set()
             await self._stopping.wait()
-            self._notifier.stopping()
-            # Held to the end, so that no reload or repair puts back what is being removed.
-            await self._reloader.changing.acquire()
+            if not self.bequest:
+                self._notifier.stopping()
+                # Held to the end, so that no reload or repair puts back what is being removed.
+                await self._reloader.changing.acquire()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            self._report_stop()
-        log.info("stopped; the chains are removed")
+            self._running_mark.remove()
+            if not self.bequest:
+                self._report_stop()
+        if not self.bequest:
+            log.info("stopped; the chains are removed")
         if self._parting_error:
             raise self._parting_error
 
-    async def _start(self, started: contextlib.AsyncExitStack) -> None:
+    async def rehearse(self, inheritance: Inheritance) -> None:
+        """Fail as a start would, but leave the queues and the ports to the daemon that is running."""
+        rules = self._reloader.loaded.rules
+        if str(self._state_dir) != inheritance.state_dir:
+            raise InlineError("gateway.state_dir: changing it needs a stop and a start")
+        if rules.metrics and str(rules.metrics.listen) != inheritance.metrics_listen:
+            async with serving_metrics(rules.metrics.listen, self._status.scrape):
+                pass
+        await web_service.rehearse(rules)
+        await self._dataplane.rehearse(inheritance)
+
+    async def _start(self, started: contextlib.AsyncExitStack, inheritance: Inheritance | None) -> None:
         """Whatever can show that another daemon is here comes before the first change to the kernel."""
         rules = self._reloader.loaded.rules
         async with self._reloader.changing:
@@ -101,12 +133,72 @@ class Supervisor:
             if rules.metrics:
                 await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
             await self._dataplane.attacks.start()
-            started.push_async_callback(_without_fail, self._dataplane.attacks.stop)
-            started.push_async_callback(self._dataplane.stop)
-            await self._dataplane.start()
-            for service in (self._decisions, self._web):
-                await service.start()
-                started.push_async_callback(_without_fail, service.stop)
+            started.push_async_callback(_without_fail, self._stop_attacks)
+            started.push_async_callback(self._stop_dataplane, is_inherited=inheritance is not None)
+            if inheritance:
+                inheritance.set_inheritable(False)
+            await self._dataplane.start(inheritance)
+            await self._decisions.start()
+            started.push_async_callback(_without_fail, self._decisions.stop)
+            await self._web.start()
+            started.push_async_callback(_without_fail, self._stop_web)
+            if inheritance:
+                await inheritance.retire_the_rest()
+
+    def _stop(self) -> None:
+        if self.bequest:  # it is too late to stop, so the signal is left pending for the next program
+            signal.raise_signal(signal.SIGTERM)
+        self._stopping.set()
+
+    async def _stop_web(self) -> None:
+        if self.bequest and (process := self._web.process):
+            self._bequeathed_web = process
+            self.bequest.children[WEB_PROCESS] = process.bequeath()
+        await self._web.stop()
+
+    async def _stop_dataplane(self, is_inherited: bool) -> None:
+        if self.bequest:
+            await self._dataplane.bequeath(self.bequest)
+        elif is_inherited and not self._ready.is_set():
+            await self._dataplane.pool.stop()  # the chains stay, as after a crash, so that blocks hold
+        else:
+            await self._dataplane.stop()
+
+    async def _stop_attacks(self) -> None:
+        await self._dataplane.attacks.stop(for_good=not self.bequest)
+
+    async def _restart(self) -> dict[str, Any]:
+        await self._ready.wait()
+        metrics = self._reloader.loaded.rules.metrics
+        async with contextlib.AsyncExitStack() as held:
+            await held.enter_async_context(self._reloader.changing)
+            if self._reloader.is_on_trial:
+                raise InlineError(
+                    "the rules are on trial; run `inline confirm`, or wait until they are undone"
+                )
+            listen, queues = str(metrics.listen) if metrics else "", self._dataplane.pool.queues()
+            try:
+                await restart.rehearse(Inheritance(str(self._state_dir), listen, queues, is_rehearsal=True))
+            except InlineError as error:
+                log.error("restart failed, so this version goes on: %s", " ".join(str(error).splitlines()))
+                raise InlineError(
+                    f"the installed version cannot start, so the running one goes on:\n{error}"
+                ) from None
+            if self._stopping.is_set():
+                raise InlineError("Inline is stopping")
+            held.pop_all()  # to the end, so that no repair takes the new version's chains for damage
+        log.info("restarting")
+        self._notifier.reloading()
+        signal.pthread_sigmask(signal.SIG_BLOCK, restart.SIGNALS)
+        self.bequest = Inheritance()
+        self._stopping.set()
+        return {"pid": os.getpid(), "version": __version__}
+
+    async def _restarted(self) -> dict[str, Any]:
+        if self.bequest:
+            raise InlineError("the restart is still under way")
+        await self._ready.wait()
+        return await self._status.status()
 
     async def _apply(self, rules: Rules, *, going_back: bool) -> None:
         # The web process comes first because it is the likeliest to refuse, over a port or a page.
@@ -124,9 +216,9 @@ class Supervisor:
     def _start_tasks(self) -> list[asyncio.Task[None]]:
         return [
             repeat(self._dataplane.set_updates.apply, 0),
-            repeat(self._dataplane.filters.keep_up, 0.5, self._dataplane.filters.changed),
+            repeat(self._dataplane.keep_filters_up, 0.5, self._dataplane.filters.changed),
             repeat(self._reload_on_hangup, 0),
-            repeat(self._end_overdue_trial, 0.1),
+            repeat(self._end_overdue_trial, 0.5),
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),
             repeat(self._show_life, 0.5),
             repeat(self._status.poll_metrics, 1),
@@ -135,7 +227,8 @@ class Supervisor:
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 1),
             repeat(self._check_chains, 1),
-            repeat(self._dataplane.count, 2),
+            repeat(self._dataplane.check_kernel_tables, 1),
+            repeat(self._dataplane.count_if_busy, 2),
         ]
 
     async def _reload_on_hangup(self) -> None:
@@ -175,7 +268,6 @@ class Supervisor:
         return await self._list_filters()
 
     def _report_stop(self) -> None:
-        self._running_mark.remove()
         cause = "`inline confirm` did not follow in time" if self._parting_error else "it was told to"
         self._dataplane.faults.report(
             "stopped", f"Inline is stopping, because {cause}, and will protect nothing"

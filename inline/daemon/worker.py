@@ -186,7 +186,9 @@ class Worker:
 
 def _build_engine(start: Start) -> Engine:
     rules = start.rules
-    engine = Engine(rules, seed=start.seed, parser=start.parser, workers=rules.gateway.workers, live=True)
+    engine = Engine(
+        rules, seed=start.seed, parser=start.parser, workers=rules.gateway.workers, live=True, only=start.kind
+    )
     guard, now = engine.guards[start.kind], time.monotonic_ns()
     try:
         for entry in start.saved:
@@ -216,6 +218,7 @@ def serve(parent: Parent) -> None:
         privileges.name_process(f"inline-{start.kind}")
         parent.answer(ticket)
         worker.run()
+        os._exit(0)  # at once, because a successor may be waiting to take over the queue
 
 
 def main() -> None:

@@ -65,7 +65,6 @@ class WorkerSlot:
         """The rules without what the worker never sees, so that a reload is quick however long the lists."""
         allowed = rules.decisions.allow if self.kind == SAMPLING_GUARD else ()
         return rules.but(
-            **{guard: None for guard in GUARDS if guard != self.kind},
             decisions=Rules().decisions.but(allow=allowed),
             filter=(),
             http=None,

@@ -87,6 +87,11 @@ class FilterService:
                 del self._automatic[asked.id]
             self.changed.set()
 
+    async def prolong(self, seconds: int) -> None:
+        """Keep the automatic filters in force while nobody renews them."""
+        self.receive([FilterUpdate(each.filter, seconds) for each in self._in_force() if each.is_automatic])
+        await self.sync()
+
     async def keep_up(self) -> None:
         """Carry out what has been asked for, and take out what has lapsed."""
         # The kernel ends a manual filter by the wall clock. The store knows how long each really has left.

@@ -176,6 +176,8 @@ def _bind(endpoint: Endpoint, key: str) -> socket.socket:
     try:
         bound = socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # In a restart, the old process answers until the new one does. Only the same user can share a port.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         bound.bind(endpoint)
     except OSError as error:
         raise InlineError(f"{key}: cannot listen on {endpoint}: {error.strerror}") from None

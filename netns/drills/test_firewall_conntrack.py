@@ -1,12 +1,16 @@
 """Inline's TCP rules switch conntrack on. DNS is kept out of it wherever that breaks nothing."""
 
+import asyncio
 from contextlib import closing
 
 import dns.message
 import pytest
 
+from inline.daemon.faults import Faults
+from inline.daemon.kernel_tables import KernelTables
 from inline.engine.engine import Engine
 from inline.errors import InlineError
+from inline.kernel import conntrack_table
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
@@ -130,3 +134,22 @@ def test_two_queries_that_wait_in_the_queue_together_are_both_answered(lab, vers
                     server.sendto(dns.message.make_response(dns.message.from_wire(wire)).to_wire(), asker)
                 release_both()
                 assert {dns.message.from_wire(client.recv(512)).id for _ in pair} == {q.id for q in pair}
+
+
+@pytest.mark.parametrize("is_ours", [True, False], ids=["ours", "the host's"])
+def test_a_table_crowded_with_answered_flows_gets_room_or_an_alarm(lab, monkeypatch, is_ours):
+    """The table's real size belongs to the whole machine, so Inline is told of a smaller one."""
+    if not is_ours:
+        lab.gateway.iptables(STATEFUL[1])
+    firewall = install(lab, "[tcp]")
+    kinds = ["udp"] * 90 + ["tcp --state ESTABLISHED"] * 10
+    ends = "-s 198.19.0.1 -d 198.51.100.53 --dport 7 -t 120 -u SEEN_REPLY,ASSURED"
+    flows = [f"-I -p {kind} --sport {port} {ends}\n" for port, kind in enumerate(kinds, 1)]
+    lab.gateway.run("conntrack --load-file -", input="".join(flows))
+    monkeypatch.setattr(conntrack_table, "usage", lambda: conntrack_table.Usage(tracked(lab.gateway), 100))
+    alarms = []
+    with lab.gateway.entered():
+        asyncio.run(KernelTables(Faults(alarms.append)).check(firewall.own_tracking, drops_unfinished=False))
+    left = lab.gateway.run("conntrack -L").stdout
+    assert (left.count("udp "), left.count("tcp ")) == (25 if is_ours else 90, 10)
+    assert [alarm.kind for alarm in alarms] == ([] if is_ours else ["conntrack_full"])

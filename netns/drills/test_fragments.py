@@ -11,10 +11,10 @@ from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.lab import plan
 from inline.lab.host import wait_for
-from inline.lab.link import Flood
+from inline.lab.link import Flood, send
 from inline.lab.traffic.generate import flood_packets
 from netns.chains import answered, exchange, install
-from netns.fragments import LARGE, behind_nat, large_answers
+from netns.fragments import LARGE, behind_nat, large_answers, unfinished
 
 RULES = "[dns]\n[floods]\npackets_per_second = 500\nnetwork_packets_per_second = 1000"
 FRIEND = plan.Pair("198.18.9.9", "2001:db8:9::9")
@@ -78,3 +78,12 @@ def test_a_filter_for_fragments_counts_spares_the_allowed_and_lapses_in_the_kern
         assert passes(plan.CLIENT.of(version))
         writer.sync([])
         assert leased.id not in fragments.listing()
+
+
+@pytest.mark.long
+def test_a_flood_that_is_not_stopped_raises_the_alarm(lab, run_inline):
+    public = behind_nat(lab, 53)
+    inline = run_inline("report_only = true\n" + RULES)
+    send(lab.client, unfinished(6000, public))
+    wait_for(lambda: "fault: fragment_memory_full" in inline.process.log, "the alarm")
+    assert inline.metric("inline_fragment_memory_bytes") > 3 << 20

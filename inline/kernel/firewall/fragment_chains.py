@@ -78,7 +78,7 @@ def fragment_table(rules: Rules, reassembly: dict[int, Reassembly]) -> str:
         "arriving": [hook("prerouting", -450)],
         OPERATORS: [],
         AUTOMATIC: [],
-        UNFINISHED: ["counter" + " drop" * _drops(rules)],
+        UNFINISHED: ["counter" + " drop" * drops_unfinished(rules)],
     }
     if rules.floods:
         chains |= _sampling()
@@ -100,7 +100,7 @@ def fragment_table(rules: Rules, reassembly: dict[int, Reassembly]) -> str:
     return "\n".join((*sets, *blocks))
 
 
-def _drops(rules: Rules) -> bool:
+def drops_unfinished(rules: Rules) -> bool:
     return rules.floods is not None and not rules.only_reports(rules.floods)
 
 

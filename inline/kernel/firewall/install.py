@@ -102,6 +102,12 @@ class Firewall:
                     counts[queue] += rule.packets
         return dict(counts)
 
+    def blocked_so_far(self) -> int:
+        """Roughly what `metrics` would say, with no program run. The legacy back end always gives 0."""
+        with suppress(OSError):
+            return sum(rule.packets for rule in nftables.native_rules(table="raw", chain=BLOCKED))
+        return 0
+
     def metrics(self) -> list[MetricSample]:
         tables = (
             iptables.read(family, name).get(name, Table())

@@ -1,0 +1,96 @@
+"""How full conntrack's table is, and making room in it.
+
+When the table is full, the kernel evicts a flow that is not assured to make room for a new one. So a flood of
+single packets does little harm. But it never evicts an assured flow, and two packets that the server answers
+make a forged UDP flow assured for two minutes. Once the table holds little else, new connections are dropped.
+"""
+
+import socket
+from collections.abc import Collection, Generator
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from inline.kernel.netlink import (
+    DUMP,
+    NESTED,
+    NETLINK_NETFILTER,
+    ask_netfilter,
+    attribute,
+    attributes_of,
+    netfilter_message,
+)
+
+SETTINGS = Path("/proc/sys/net/netfilter")
+GET, DELETE = 0x101, 0x102
+ORIGINAL_TUPLE, STATUS = 1, 3
+TUPLE_PROTOCOL, PROTOCOL_NUMBER = 2, 1
+ASSURED = 0x4
+# NAT, or SYNPROXY's change to the sequence numbers. Such a flow cannot be picked up again by its next packet.
+REWRITTEN = 0x70
+VERSIONS = {socket.AF_INET.value: 4, socket.AF_INET6.value: 6}
+SAMPLE_SIZE = 200
+DELETIONS_IN_A_SEND = 500
+
+
+class Usage(NamedTuple):
+    used: int
+    capacity: int
+
+
+class Flow(NamedTuple):
+    family: int
+    status: int
+    ends: bytes  # as the kernel wrote them
+
+    @property
+    def is_tcp(self) -> bool:
+        protocol = attributes_of(attributes_of(self.ends)[TUPLE_PROTOCOL])[PROTOCOL_NUMBER]
+        return protocol[0] == socket.IPPROTO_TCP
+
+
+def usage() -> Usage:
+    """Zeros if conntrack is not loaded."""
+    try:
+        return Usage(*(int((SETTINGS / f"nf_conntrack_{each}").read_bytes()) for each in ("count", "max")))
+    except OSError:
+        return Usage(0, 0)
+
+
+def assured_share() -> float:
+    """The kernel lists flows in the order of a keyed hash, so the first few are a fair sample."""
+    with closing(_flows()) as flows:
+        sample = [bool(flow.status & ASSURED) for flow in islice(flows, SAMPLE_SIZE)]
+    return sum(sample) / max(len(sample), 1)
+
+
+def evict(wanted: int, versions: Collection[int]) -> int:
+    """Delete up to so many assured flows, TCP's only if the others are too few. Returns how many.
+
+    A flow that is still in use is picked up again by its next packet.
+    """
+    others: list[Flow] = []
+    tcp: list[Flow] = []
+    with closing(_flows()) as flows:
+        for flow in flows:
+            if flow.status & (ASSURED | REWRITTEN) == ASSURED and VERSIONS.get(flow.family) in versions:
+                (tcp if flow.is_tcp else others).append(flow)
+                if len(others) >= wanted:
+                    break
+    chosen = (others + tcp)[:wanted]
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netfilter:
+        for at in range(0, len(chosen), DELETIONS_IN_A_SEND):
+            # The only answers are about flows that have ended meanwhile, and they may overflow unread.
+            with suppress(OSError):
+                netfilter.send(b"".join(map(_deletion, chosen[at : at + DELETIONS_IN_A_SEND])))
+    return len(chosen)
+
+
+def _flows() -> Generator[Flow, None, None]:
+    for family, flow in ask_netfilter(netfilter_message(GET, DUMP, socket.AF_UNSPEC)):
+        yield Flow(family, int.from_bytes(flow[STATUS]), flow[ORIGINAL_TUPLE])
+
+
+def _deletion(flow: Flow) -> bytes:
+    return netfilter_message(DELETE, 0, flow.family, attribute(ORIGINAL_TUPLE | NESTED, flow.ends))
