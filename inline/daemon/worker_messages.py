@@ -97,7 +97,7 @@ class Beat(NamedTuple):
         )
 
 
-def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str) -> Filter:
+def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str, retry_limit: int) -> Filter:
     """Every field is converted, because it will be written into an iptables rule."""
     to, source, protocol, *lists, flags_set, flags_clear, icmp_types, fragments = match
     ports, source_ports, length = (tuple((int(first), int(last)) for first, last in each) for each in lists)
@@ -113,7 +113,7 @@ def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str) -> Fi
         tuple(map(int, icmp_types)),
         None if fragments is None else bool(fragments),
     )
-    return Filter(parsed, int(limit), "automatic", str(reason))
+    return Filter(parsed, int(limit), "automatic", str(reason), int(retry_limit))
 
 
 WORKER = Role("worker process", "inline.daemon.worker", Beat.parse, hung_seconds=1.5, max_bytes=128 << 20)
