@@ -1,13 +1,14 @@
 """The log tailer against fail2ban-regex, and nginx with the gate against nginx without it.
 
 Every process, the load generator and the origin included, runs on one core.
-Run as root: python -m benchmarks.web
+Run as root: python -m benchmarks.web [gate|tailer]
 """
 
 import os
 import random
 import re
 import statistics
+import sys
 import time
 
 from inline.daemon.control_client import ask
@@ -20,7 +21,7 @@ from tests.web.stack import shipped_config
 
 ROUNDS = 3
 LINES = 20_000
-SECONDS = 2
+GATE_ROUNDS, SECONDS = 7, 1  # short and many, so that a slow spell of the machine touches every case
 TAILER_TARGET, GATE_TARGET = 10, 0.5
 GATED, PLAIN, ORIGIN, GATE = 80, 81, 8080, 8081
 AGENTS = (
@@ -135,31 +136,37 @@ def compare_gates(host):
         decisions.deny = ["203.0.113.0/24"]
         [http]
         challenge.max_requests_per_minute = 1_000_000_000
-        site = [{ names = ["hard.example.test"], challenge = "no_block" }]
+        site = [
+            { names = ["hard.example.test"], challenge = "no_block" },
+            { names = ["auto.example.test"], challenge = "auto", auto_requests_per_second = 1_000_000 },
+        ]
         """,
     ).start()
     start_web_servers(host)
     cases = {
         "without the gate": (PLAIN, browser_headers(host, "example.test")),
         "with the gate": (GATED, browser_headers(host, "example.test")),
+        "watching for a flood": (GATED, browser_headers(host, "auto.example.test")),
         "with a solved challenge": (GATED, browser_headers(host, "hard.example.test")),
         "serving the challenge": (GATED, ["-H", "Host: hard.example.test"]),
     }
-    rounds = [[requests_a_second(host, *case) for case in cases.values()] for _ in range(ROUNDS)]
+    rounds = [[requests_a_second(host, *case) for case in cases.values()] for _ in range(GATE_ROUNDS)]
     rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
     # A gate that failed open would look quick.
     asked = inline.metric("inline_web_requests_total")
     assert asked > 0.9 * SECONDS * sum(sum(each[1:]) for each in rounds)
     print(f"Requests a second through nginx (target for the ratio: {GATE_TARGET} or more)")
-    for name, rate in zip(cases, rates, strict=True):
-        print(f"  {name:24} {rate:8,.0f}  ratio {rate / rates[0]:.2f}")
+    for number, (name, rate) in enumerate(zip(cases, rates, strict=True)):
+        ratio = statistics.median(each[number] / each[0] for each in rounds)
+        print(f"  {name:24} {rate:8,.0f}  ratio {ratio:.2f}")
 
 
 def main():
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    for compare in (compare_tailers, compare_gates):
+    parts = {"tailer": compare_tailers, "gate": compare_gates}
+    for name in sys.argv[1:] or parts:
         with Lab() as lab:
-            compare(lab.gateway)
+            parts[name](lab.gateway)
 
 
 if __name__ == "__main__":

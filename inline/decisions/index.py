@@ -126,13 +126,15 @@ class DecisionIndex:
         But a run-time denial comes before a static challenge, unless the address is allowed.
         A decision for which `heeds` is false is passed over.
         """
-        decisions = [
-            each
-            for each in (self.about(address, now) + self.exactly(session, now) if self._by_subject else ())
-            if each.applies_on(site) and (heeds is None or heeds(each))
-        ]
+        held = self.about(address, now) + self.exactly(session, now) if self._by_subject else []
+        site_lists = for_host(self.site_lists, site)
+        if not held:  # as for nearly every request
+            return _listed(site_lists, "site", address, held) or _listed(
+                self.global_lists, "global", address, held
+            )
+        decisions = [each for each in held if each.applies_on(site) and (heeds is None or heeds(each))]
         of_site = [each for each in decisions if each.site not in ("", GATE_ONLY)]
-        for_site = _listed(for_host(self.site_lists, site), "site", address, of_site)
+        for_site = _listed(site_lists, "site", address, of_site)
         for_all = _listed(self.global_lists, "global", address, [d for d in decisions if d not in of_site])
         listed = for_site or for_all
         if not decisions or (listed and listed.type is not DecisionType.CHALLENGE):

@@ -6,12 +6,11 @@ those 32 bytes starts with enough zero bits.
 """
 
 import hashlib
-from collections.abc import Iterator
 
 from inline.web.gate.answers import Answer, Reason, grant
 from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
 from inline.web.gate.pages import Page
-from inline.web.gate.request import GateRequest
+from inline.web.gate.request import GateRequest, Visitor, tokens_in
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
 from inline.web.messages import FAILED, FAILED_CHALLENGE, PASSED
@@ -39,29 +38,38 @@ class Challenges:
         scripts = ["integrity.js", "challenge.js"] if self._rules.bot_score else ["challenge.js"]
         self._page = Page("Checking your browser", "challenge.html", scripts, setup.challenge_page)
 
-    def has_solution(self, request: GateRequest) -> bool:
-        return next(self._solutions(request), None) is not None
+    def solutions_of(self, visitor: Visitor) -> list[tuple[str, float]]:
+        """Each puzzle that the visitor has solved, with its expiry."""
+        solved = []
+        for solution in tokens_in(visitor.cookies, CHALLENGE_COOKIE):
+            puzzle = solution[:TOKEN_LENGTH]
+            issued = self._signer.issued_at(puzzle, self._facts(visitor))
+            if issued is not None and meets_difficulty(solution, self._rules.difficulty):
+                solved.append((puzzle, issued + self._rules.lifetime))
+        return solved
 
     def passed(self, request: GateRequest) -> Answer | None:
         """The grant for a solution. Uses count by puzzle, so a second solution to one buys nothing."""
-        state, limit = self._state, self._rules.max_requests_per_minute
-        for solution in self._solutions(request):
-            if not limit or state.solution_uses.hit(solution[:TOKEN_LENGTH], request.now, 60) <= limit:
+        state, visitor, limit = self._state, request.visitor, self._rules.max_requests_per_minute
+        for puzzle, expiry in visitor.solutions:
+            if request.now < expiry and (
+                not limit or state.solution_uses.hit(puzzle, request.now, 60) <= limit
+            ):
                 # Many people may share an address, and one who passes speaks for them all.
-                state.failures.forget(request.client.name)
-                state.pending.report(PASSED, request.client, request.host)
+                state.failures.forget(visitor.client.name)
+                state.pending.report(PASSED, visitor.client, visitor.host)
                 return self._scored(GRANTED, request)
         return None
 
     def refuse(self, request: GateRequest, *, may_punish: bool = True) -> Answer:
         """The puzzle, or a denial for a client that has had too many."""
-        rules, client = self._rules, request.client
-        self._state.pending.report(FAILED, client, request.host)
+        rules, client = self._rules, request.visitor.client
+        self._state.pending.report(FAILED, client, request.visitor.host)
         if may_punish and self._state.count_refusal(request, self._http, FAILED_CHALLENGE):
             return self._scored(
                 denial(Reason.TOO_MANY_FAILED_CHALLENGES, client.address, request.now), request
             )
-        puzzle = self._signer.issue(self._facts(request), request.now)
+        puzzle = self._signer.issue(self._facts(request.visitor), request.now)
         return self._page.answer(
             request,
             429,
@@ -71,18 +79,11 @@ class Challenges:
             lifetime=rules.lifetime,
         )
 
-    def _facts(self, request: GateRequest) -> str:
-        holder = f"agent {request.agent}" if request.site.rules.bind_to_user_agent else request.client.name
-        return f"{self._rules.difficulty}\n{request.host}\n{holder}"
-
-    def _solutions(self, request: GateRequest) -> Iterator[str]:
-        facts, now, rules = self._facts(request), request.now, self._rules
-        for solution in request.tokens(CHALLENGE_COOKIE):
-            is_ours = self._signer.is_valid(solution[:TOKEN_LENGTH], facts, now, rules.lifetime)
-            if is_ours and meets_difficulty(solution, rules.difficulty):
-                yield solution
+    def _facts(self, visitor: Visitor) -> str:
+        holder = f"agent {visitor.agent}" if visitor.site.rules.bind_to_user_agent else visitor.client.name
+        return f"{self._rules.difficulty}\n{visitor.host}\n{holder}"
 
     def _scored(self, answer: Answer, request: GateRequest) -> Answer:
         if not self._rules.bot_score:
             return answer
-        return answer.with_headers(bot_headers(request.cookies.get(INTEGRITY_COOKIE, "")))
+        return answer.with_headers(bot_headers(request.visitor.cookies.get(INTEGRITY_COOKIE, "")))

@@ -44,14 +44,14 @@ def parse_head(head: str) -> HttpRequest | None:
     if not version.startswith("HTTP/1."):
         return None
     headers: dict[str, str] = {}
-    for line in lines:
+    # nginx writes the headers that it sets before any that it copies, so the first one counts.
+    for line in reversed(lines):
         name, _, value = line.partition(":")
-        name = name.lower()
-        # nginx writes the headers that it sets before any that it copies, so the first one counts.
-        if name not in headers:
-            headers[name] = value.strip(" \t")
-        elif name == "cookie":
-            headers[name] += f";{value}"
+        headers[name.lower()] = value.strip(" \t")
+    if len(headers) < len(lines) and "cookie" in headers:
+        headers["cookie"] = ";".join(
+            line[len("cookie:") :] for line in lines if line.lower().startswith("cookie:")
+        )
     return HttpRequest(method, target, version, headers)
 
 

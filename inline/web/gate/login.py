@@ -15,7 +15,7 @@ from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
 from inline.web.gate.password_checks import Check
 from inline.web.gate.passwords import MAX_PASSWORD_BYTES
-from inline.web.gate.request import PLAIN_HTTP, GateRequest
+from inline.web.gate.request import PLAIN_HTTP, GateRequest, tokens_in
 from inline.web.gate.sites import Sites
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
@@ -41,7 +41,7 @@ class Realm(NamedTuple):
 
     def facts(self, request: GateRequest) -> str:
         """The hash is among them, so a new password ends every login."""
-        return f"{self.password_hash}\n{request.client.name}\n{self.host}"
+        return f"{self.password_hash}\n{request.visitor.client.name}\n{self.host}"
 
 
 class Logins:
@@ -55,7 +55,7 @@ class Logins:
 
     def answer(self, request: GateRequest) -> Reply | None:
         """None if passwords have no bearing on the request."""
-        site, realm = request.site, self.login_of(request)
+        site, realm = request.visitor.site, self.login_of(request)
         # First, so that a password is never granted onwards to the origin.
         if request.headers.get(PASSWORD_HEADER) == IS_LOGGED_IN:
             return Answer(204 if realm else 412, NO_CACHE, b"", Reason.LOGIN_CHECK)
@@ -70,21 +70,22 @@ class Logins:
         return self._refused(request, self._page.answer(request, 401, Reason.PASSWORD_PAGE), is_guess=False)
 
     def login_of(self, request: GateRequest) -> Realm | None:
-        for token in request.tokens(LOGIN_COOKIE):
+        for token in tokens_in(request.visitor.cookies, LOGIN_COOKIE):
             for realm in self._realms(request):
-                if self._signer.is_valid(token, realm.facts(request), request.now, self._lifetime(request)):
+                issued = self._signer.issued_at(token, realm.facts(request))
+                if issued is not None and request.now < issued + self._lifetime(request):
                     return realm
         return None
 
     def _realms(self, request: GateRequest) -> list[Realm]:
-        own, parent = request.site.rules.password_hash, request.site.rules.password_from
-        realms = [Realm(request.host, own, Reason.LOGGED_IN)] if own else []
+        own, parent = request.visitor.site.rules.password_hash, request.visitor.site.rules.password_from
+        realms = [Realm(request.visitor.host, own, Reason.LOGGED_IN)] if own else []
         if parent and (inherited := self._sites.get(parent).rules.password_hash):
             realms.append(Realm(parent, inherited, Reason.LOGGED_IN_AT_PARENT if own else Reason.LOGGED_IN))
         return realms
 
     def _lifetime(self, request: GateRequest) -> int:
-        return request.site.rules.login_lifetime or self._rules.lifetime
+        return request.visitor.site.rules.login_lifetime or self._rules.lifetime
 
     def _guess(self, request: GateRequest) -> Reply:
         checks, rules = self._state.password_checks, self._rules
@@ -104,7 +105,10 @@ class Logins:
 
     def _guesser(self, request: GateRequest) -> tuple[str, str]:
         """By site and not by host, or each name under a wildcard would bring new guesses."""
-        return request.client.name, request.site.rules.password_from or request.site.rules.names[0]
+        return (
+            request.visitor.client.name,
+            request.visitor.site.rules.password_from or request.visitor.site.rules.names[0],
+        )
 
     async def _verdict_on(self, request: GateRequest, key: Hashable, check: Check) -> Answer:
         await asyncio.wait([asyncio.wrap_future(check.matched)], timeout=WAIT_SECONDS)
@@ -119,17 +123,19 @@ class Logins:
         return self._refused(request, text(401, "wrong password", Reason.WRONG_PASSWORD))
 
     def _refused(self, request: GateRequest, answer: Answer, *, is_guess: bool = True) -> Answer:
-        self._state.pending.report(FAILED, request.client, request.host)
+        self._state.pending.report(FAILED, request.visitor.client, request.visitor.host)
         if self._state.count_refusal(request, self._http, FAILED_PASSWORD, is_guess=is_guess):
-            return denial(Reason.TOO_MANY_FAILED_PASSWORDS, request.client.address, request.now)
+            return denial(Reason.TOO_MANY_FAILED_PASSWORDS, request.visitor.client.address, request.now)
         return answer
 
     def _logged_in(self, request: GateRequest, realm: Realm) -> Answer:
-        self._state.failures.forget(request.client.name)
-        self._state.pending.report(PASSED, request.client, request.host)
-        earlier = [each for each in request.tokens(LOGIN_COOKIE) if _looks_like_token(each)]
+        self._state.failures.forget(request.visitor.client.name)
+        self._state.pending.report(PASSED, request.visitor.client, request.visitor.host)
+        earlier = [
+            each for each in tokens_in(request.visitor.cookies, LOGIN_COOKIE) if _looks_like_token(each)
+        ]
         value = ".".join([self._signer.issue(realm.facts(request), request.now), *earlier[:1]])
-        domain = request.host if request.host in self._parents else ""
+        domain = request.visitor.host if request.visitor.host in self._parents else ""
         is_plain = request.headers.get("x-forwarded-proto") == "http"
         names = (LOGIN_COOKIE, LOGIN_COOKIE + PLAIN_HTTP) if is_plain else (LOGIN_COOKIE,)
         cookies = "".join(request.set_cookie(name, value, self._lifetime(request), domain) for name in names)
@@ -138,7 +144,7 @@ class Logins:
 
 def _private_grant(request: GateRequest, reason: Reason) -> Answer:
     """nginx copies the gate's Cache-Control into the origin's answer."""
-    if not request.site.protects(request.target):
+    if not request.visitor.site.protects(request.target):
         return grant(reason).with_headers("Cache-Control: private\r\n")
     granted = grant(reason, "@access_private") if request.has_private_location else grant(reason)
     return granted.with_headers("Cache-Control: private, no-store\r\n")

@@ -5,7 +5,6 @@ import hashlib
 import html
 import re
 from importlib.resources import files
-from string import Template
 
 from inline.web.gate.answers import NO_CACHE, Answer, Reason
 from inline.web.gate.request import GateRequest
@@ -25,10 +24,10 @@ class Page:
         style, leave = ASSETS["page.css"], ASSETS["leave.js"].strip()
         # One block, so that no name of ours meets one of an operator's page.
         script = '"use strict";{' + "".join(ASSETS[name] for name in ("resume.js", *scripts)) + "}"
-        frame = own_page or Template(ASSETS["page.html"]).substitute(title=title, style=style)
+        frame = own_page or ASSETS["page.html"].format(title=title, style=style)
         before, _, after = frame.partition(MARKER)
         self._before, self._after = before.encode(), f"<script>{script}</script>{after}".encode()
-        self._part = Template(Template(ASSETS["part.html"]).safe_substitute(part=ASSETS[part], leave=leave))
+        self._part = ASSETS["part.html"].replace("{part}", ASSETS[part]).replace("{leave}", leave)
         self._headers = f"Content-Type: text/html; charset=utf-8\r\n{NO_CACHE}"
         # An operator's own page may load what it likes.
         if own_page is None:
@@ -39,8 +38,8 @@ class Page:
             )
 
     def answer(self, request: GateRequest, status: int, reason: Reason, **values: object) -> Answer:
-        values |= {"host": request.host, "method": request.method[:20], "sender": request.sender()}
-        part = self._part.substitute({name: html.escape(str(value)) for name, value in values.items()})
+        values |= {"host": request.visitor.host, "method": request.method[:20], "sender": request.sender()}
+        part = self._part.format_map({name: html.escape(str(value)) for name, value in values.items()})
         return Answer(status, self._headers, self._before + part.encode() + self._after, reason)
 
 

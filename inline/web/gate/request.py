@@ -1,7 +1,7 @@
 """One visitor's request, as nginx describes it."""
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from inline.web.clients import Client
 from inline.web.gate.sites import SitePolicy
@@ -34,21 +34,33 @@ def read_cookies(header: str) -> dict[str, str]:
     return cookies
 
 
-class GateRequest(NamedTuple):
+def tokens_in(cookies: dict[str, str], name: str) -> list[str]:
+    """A cookie may hold two tokens, for a visitor with both IPv4 and IPv6."""
+    return cookies.get(name, "").split(".", MAX_TOKENS)[:MAX_TOKENS]
+
+
+@dataclass(slots=True)
+class Visitor:
+    """What follows from an address, a host, a User-Agent and cookies, which a page's many requests share."""
+
     client: Client
     host: str
     site: SitePolicy
+    agent: str
+    cookies: dict[str, str]
+    session: str = ""  # as presented, valid or not
+    session_began: float | None = None  # if it is ours, and for this client and host
+    solutions: list[tuple[str, float]] = field(default_factory=list)  # each solved puzzle, and its expiry
+
+
+@dataclass(slots=True)
+class GateRequest:
+    visitor: Visitor
     method: str
     target: str
-    agent: str
     headers: dict[str, str]
-    cookies: dict[str, str]
     now: float
-    has_private_location: bool = False  # nginx's config has @access_private
-
-    def tokens(self, name: str) -> list[str]:
-        """A cookie may hold two tokens, for a visitor with both IPv4 and IPv6."""
-        return self.cookies.get(name, "").split(".", MAX_TOKENS)[:MAX_TOKENS]
+    has_private_location: bool  # nginx's config has @access_private
 
     def set_cookie(self, name: str, value: str, lifetime: int, domain: str = "") -> str:
         scope = f"; Domain={domain}" if domain else ""
@@ -64,7 +76,7 @@ class GateRequest(NamedTuple):
         headers = self.headers
         accept = headers.get("accept", "")
         return (
-            self.agent.startswith("Mozilla/")
+            self.visitor.agent.startswith("Mozilla/")
             or "text/html" in accept
             or accept.startswith(ASSET_TYPES)
             or any(name in headers for name in BROWSER_HEADERS)
@@ -79,7 +91,7 @@ class GateRequest(NamedTuple):
             return SAME
         # Plain HTTP has no such header, and a site may hide its Origin. Only its own forms bring our cookie.
         is_plain = headers.get("x-forwarded-proto") == "http"
-        if is_plain and headers.get("origin") == "null" and SESSION_COOKIE in self.cookies:
+        if is_plain and headers.get("origin") == "null" and SESSION_COOKIE in self.visitor.cookies:
             return HIDDEN
         named = ORIGIN.match(headers.get("origin") or headers.get("referer", ""))
         # After a redirect through another site, the Referer may still be ours.

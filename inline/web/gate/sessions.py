@@ -3,8 +3,8 @@
 import re
 
 from inline.decisions.model import session_id
-from inline.web.gate.request import SESSION_COOKIE, GateRequest
-from inline.web.gate.tokens import TICKS, Signer, issued_at
+from inline.web.gate.request import SESSION_COOKIE, GateRequest, Visitor
+from inline.web.gate.tokens import TICKS, Signer
 from inline.web.setup import Setup
 
 SAFE_TO_ECHO = re.compile(r"[A-Za-z0-9+/=._-]{1,128}")
@@ -15,30 +15,33 @@ class Sessions:
         self._rules = setup.http.session
         self._signer = Signer(setup.secret, "session")
 
-    def began_before(self, request: GateRequest, session: str, moment: float) -> bool:
-        is_ours = self._signer.is_valid(session, _facts(request), request.now, self._rules.lifetime)
-        return is_ours and issued_at(session) + 1 / TICKS <= moment
+    def read(self, visitor: Visitor) -> tuple[str, float | None]:
+        """The session presented, and when it began if it is ours.
 
-    def identify(self, request: GateRequest) -> tuple[str, str]:
-        """The session that the visitor presented, and headers that name or start a valid one.
-
-        One that does not verify is still looked up, so a denied session stays denied at another address.
+        One that is not is still looked up, so a denied session stays denied at another address.
         """
-        rules = self._rules
+        presented = session_id(visitor.cookies.get(SESSION_COOKIE, "")) if self._rules.enabled else ""
+        return presented, self._signer.issued_at(presented, _facts(visitor))
+
+    def began_before(self, request: GateRequest, moment: float) -> bool:
+        began = request.visitor.session_began
+        return began is not None and request.now - self._rules.lifetime < began <= moment - 1 / TICKS
+
+    def headers_for(self, request: GateRequest) -> str:
+        """Those that name a valid session, or start one."""
+        rules, visitor = self._rules, request.visitor
         if not rules.enabled:
-            return "", ""
-        presented = session_id(request.cookies.get(SESSION_COOKIE, ""))
-        facts = _facts(request)
+            return ""
         if (
-            self._signer.is_valid(presented, facts, request.now, rules.lifetime)
+            visitor.session_began is not None and request.now < visitor.session_began + rules.lifetime
             if rules.verify
-            else SAFE_TO_ECHO.fullmatch(presented)
+            else SAFE_TO_ECHO.fullmatch(visitor.session)
         ):
-            return presented, f"X-Deflect-Session: {presented}\r\nX-Deflect-Session-New: false\r\n"
-        new = self._signer.issue(facts, request.now)
+            return f"X-Deflect-Session: {visitor.session}\r\nX-Deflect-Session-New: false\r\n"
+        new = self._signer.issue(_facts(visitor), request.now)
         cookie = request.set_cookie(SESSION_COOKIE, new, rules.lifetime)
-        return presented, f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"
+        return f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"
 
 
-def _facts(request: GateRequest) -> str:
-    return f"{request.client.name}\n{request.host}"
+def _facts(visitor: Visitor) -> str:
+    return f"{visitor.client.name}\n{visitor.host}"

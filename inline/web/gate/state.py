@@ -59,11 +59,11 @@ class GateState:
         self, request: GateRequest, http: HttpRules, trigger: str, *, is_guess: bool = False
     ) -> bool:
         """Note a request that had no valid cookie. True if it gets 403, and not a chance to pass."""
-        client, now, limits = request.client, request.now, http.challenge
+        client, now, limits = request.visitor.client, request.now, http.challenge
         if (
             not limits.max_failures
             or self.pending.report_only
-            or is_allowed(self.index, client, request.host, now)
+            or is_allowed(self.index, client, request.visitor.host, now)
         ):
             return False
         if (
@@ -81,7 +81,7 @@ class GateState:
             kind = RuleDecision.DENY
         else:
             return False
-        described = request.host, request.method, normal_path(request.target), request.agent
+        described = request.visitor.host, request.method, normal_path(request.target), request.visitor.agent
         self.pending.request_ban(Penalty.of_failure(http, trigger, kind), client, described, now)
         return True
 
@@ -96,8 +96,8 @@ class GateState:
 
     def is_bystander(self, request: GateRequest) -> bool:
         """Whether it was plainly another program at this address that tripped a log rule."""
-        offender, until = self._offenders.get(request.client.name, (None, 0))
-        if not offender or until < request.now or not PLAIN_AGENT.fullmatch(request.agent):
+        offender, until = self._offenders.get(request.visitor.client.name, (None, 0))
+        if not offender or until < request.now or not PLAIN_AGENT.fullmatch(request.visitor.agent):
             return False
         # Not equality: a path can be made to look as if the User-Agent began within it.
-        return request.agent[-MAX_TEXT:] not in offender
+        return request.visitor.agent[-MAX_TEXT:] not in offender

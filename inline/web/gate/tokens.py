@@ -15,10 +15,6 @@ MAC_BYTES = 16
 TOKEN_LENGTH = 2 * (STAMP_BYTES + MAC_BYTES)
 
 
-def issued_at(token: str) -> float:
-    return int(token[: 2 * TIME_BYTES], 16) / TICKS
-
-
 class Signer:
     """Each purpose has a key of its own, so no token can stand in for another kind."""
 
@@ -30,11 +26,13 @@ class Signer:
         stamp = (int(now * TICKS).to_bytes(TIME_BYTES) + os.urandom(STAMP_BYTES - TIME_BYTES)).hex()
         return stamp + self._mac(stamp, facts)
 
-    def is_valid(self, token: str, facts: str, now: float, lifetime: int) -> bool:
+    def issued_at(self, token: str, facts: str) -> float | None:
+        """None unless the token is ours, and for these facts."""
         if len(token) != TOKEN_LENGTH or not token.isascii():
-            return False
+            return None
         stamp, mac = token[: 2 * STAMP_BYTES], token[2 * STAMP_BYTES :]
-        return hmac.compare_digest(mac, self._mac(stamp, facts)) and now < issued_at(token) + lifetime
+        is_ours = hmac.compare_digest(mac, self._mac(stamp, facts))
+        return int(stamp[: 2 * TIME_BYTES], 16) / TICKS if is_ours else None
 
     def _mac(self, stamp: str, facts: str) -> str:
         mac = self._keyed.copy()

@@ -28,7 +28,7 @@ from inline.web.gate.answers import Answer, Reason, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
-from inline.web.gate.request import GateRequest, read_cookies
+from inline.web.gate.request import GateRequest, Visitor, read_cookies
 from inline.web.gate.sessions import Sessions
 from inline.web.gate.sites import AgentLists, Sites
 from inline.web.gate.state import GateState
@@ -37,6 +37,8 @@ from inline.web.setup import Setup
 
 ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path
 MAX_HOST_LENGTH = 255
+MAX_VISITORS = 4096
+MAX_VISITOR_BYTES = 4096
 HAS_PRIVATE_LOCATION = "&private=yes"  # how the shipped config's query ends
 # A flood could otherwise choose the paths that every site leaves open.
 EXEMPT_PER_MINUTE = 60
@@ -75,6 +77,7 @@ class Gate:
         self._challenges = Challenges(setup, state)
         self._logins = Logins(setup, state, self._sites)
         self._throttle = Throttle()
+        self._visitors: dict[tuple[str, str, str, str], Visitor] = {}
 
     def answer(self, sent: HttpRequest, now: float) -> Reply:
         if not sent.target.startswith(ROUTE):
@@ -87,11 +90,15 @@ class Gate:
 
     def _answer(self, sent: HttpRequest, now: float) -> Reply:
         headers = sent.headers
-        try:
-            client = self._clients.at(headers.get("x-client-ip", ""))
-        except ValueError:
+        described = (
+            headers.get("x-client-ip", ""),
+            headers.get("x-requested-host", ""),
+            headers.get("x-client-user-agent", ""),
+            headers.get("cookie", ""),
+        )
+        if not (visitor := self._visitors.get(described) or self._meet(described)):
             return self._failure(sent, now, MISSING["x-client-ip"])
-        host, target = _host(sent), headers.get("x-requested-path", "")
+        host, target = visitor.host, headers.get("x-requested-path", "")
         if not (host and target):
             problem = MISSING["x-requested-path" if host else "x-requested-host"]
             if self._sites.may_protect(host, target):
@@ -99,33 +106,46 @@ class Gate:
             # A visitor can make either empty, so failing open would be a way round every denial.
             self._log_fault(problem)
         method = headers.get("x-requested-method", sent.method)
-        agent = headers.get("x-client-user-agent", "")
-        cookies = read_cookies(headers.get("cookie", ""))
-        has_private = sent.target.endswith(HAS_PRIVATE_LOCATION)
         request = GateRequest(
-            client, host, self._sites.get(host), method, target, agent, headers, cookies, now, has_private
+            visitor, method, target, headers, now, sent.target.endswith(HAS_PRIVATE_LOCATION)
         )
-        session, session_headers = self._sessions.identify(request)
-        reply = self._judge(request, session)
-        return reply.with_headers(session_headers) if isinstance(reply, Answer) else reply
+        reply = self._judge(request)
+        return reply.with_headers(self._sessions.headers_for(request)) if isinstance(reply, Answer) else reply
 
-    def _judge(self, request: GateRequest, session: str) -> Reply:
-        client, heeds = request.client, partial(self._heeds, request)
-        ruling = self._index.ruling(client.address, request.host, session, request.now, heeds)
+    def _meet(self, described: tuple[str, str, str, str]) -> Visitor | None:
+        """None if there is no valid address. Nothing here depends on the time, or on a decision."""
+        address, written_host, agent, cookies = described
+        try:
+            client, host = self._clients.at(address), _host(written_host)
+        except ValueError:
+            return None
+        visitor = Visitor(client, host, self._sites.get(host), agent, read_cookies(cookies))
+        visitor.session, visitor.session_began = self._sessions.read(visitor)
+        visitor.solutions = self._challenges.solutions_of(visitor)
+        if len(self._visitors) >= MAX_VISITORS:
+            self._visitors.clear()
+        if sum(map(len, described)) <= MAX_VISITOR_BYTES:
+            self._visitors[described] = visitor
+        return visitor
+
+    def _judge(self, request: GateRequest) -> Reply:
+        visitor, heeds = request.visitor, partial(self._heeds, request)
+        client, host, session = visitor.client, visitor.host, visitor.session
+        ruling = self._index.ruling(client.address, host, session, request.now, heeds)
         if client.translated and not ruling:
-            ruling = self._index.ruling(client.translated, request.host, session, request.now, heeds)
+            ruling = self._index.ruling(client.translated, host, session, request.now, heeds)
         denied = self._by_ruling(request, ruling) if ruling and ruling.type.refuses else None
         if denied and self._enforcing:
             return denied
-        if request.site.has_password and (reply := self._logins.answer(request)):
+        if request.visitor.site.has_password and (reply := self._logins.answer(request)):
             return reply
-        answer = denied or self._by_lists(request, ruling) or self._site_wide(request, session)
+        answer = denied or self._by_lists(request, ruling) or self._site_wide(request)
         return answer if self._enforcing or answer.status == 200 else REPORT_ONLY
 
     def _heeds(self, request: GateRequest, decision: Decision) -> bool:
         """An automatic denial names an address, which honest visitors may share with whatever earned it."""
         if decision.origin == BASKERVILLE:
-            return not request.site.rules.ignore_baskerville
+            return not request.visitor.site.rules.ignore_baskerville
         if decision.origin == FAILED_CHALLENGE:
             # The denial acts only where a puzzle would be sent: see `state`.
             return decision.type is DecisionType.BLOCK and not self._needs_no_puzzle(request)
@@ -135,22 +155,22 @@ class Gate:
 
     def _needs_no_puzzle(self, request: GateRequest) -> bool:
         return (
-            self._challenges.has_solution(request)
+            any(request.now < expiry for _, expiry in request.visitor.solutions)
             or self._logins.login_of(request) is not None
-            or request.site.is_challenge_exception(request.target)
+            or request.visitor.site.is_challenge_exception(request.target)
             or self._sites.is_exempt_everywhere(request.target)
         )
 
     def _by_lists(self, request: GateRequest, ruling: Ruling | None) -> Answer | None:
-        for source, agents in (("site", request.site.agents), ("global", self._agents)):
+        for source, agents in (("site", request.visitor.site.agents), ("global", self._agents)):
             if ruling and ruling.source == source:
                 return self._by_ruling(request, ruling)
-            if entry := agents.entry_for(request.agent):
+            if entry := agents.entry_for(request.visitor.agent):
                 return self._apply(request, f"{source} agent", *entry)
         if (
             ruling
             and ruling.type is DecisionType.CHALLENGE
-            and request.site.is_challenge_exception(request.target)
+            and request.visitor.site.is_challenge_exception(request.target)
         ):
             return grant(Reason.CHALLENGE_EXCEPTION)
         return ruling and self._by_ruling(request, ruling)
@@ -163,24 +183,26 @@ class Gate:
         granted, reason = ANSWERS[source]
         if kind is DecisionType.CHALLENGE:
             return self._pass(request, Reason.CHALLENGE_EXCEPTION) or self._refuse(request)
-        return denial(reason, request.client.address, request.now, cause) if kind.refuses else granted
+        return denial(reason, request.visitor.client.address, request.now, cause) if kind.refuses else granted
 
-    def _site_wide(self, request: GateRequest, session: str) -> Answer:
-        mode, now = request.site.rules.challenge, request.now
+    def _site_wide(self, request: GateRequest) -> Answer:
+        mode, now = request.visitor.site.rules.challenge, request.now
         if mode is SiteChallenge.BLOCK or mode is SiteChallenge.NO_BLOCK:
             return self._pass_site(request) or self._refuse(request, may_punish=mode is SiteChallenge.BLOCK)
         asked_at = self._asked_at(request)
         if mode is SiteChallenge.OFF and not asked_at:
             return NO_MENTION
-        site = request.site.rules
-        load = self._state.floods.load_of(site.names[0] if mode is SiteChallenge.AUTO else request.host)
+        site = request.visitor.site.rules
+        load = self._state.floods.load_of(
+            site.names[0] if mode is SiteChallenge.AUTO else request.visitor.host
+        )
         load.count(self._http.flood_threshold(site), self._http.challenge.auto_hold, now)
         if not (since := load.challenged_since(asked_at, now)):
             return NO_MENTION
         if granted := self._pass_site(request):
             return granted
-        if self._sessions.began_before(request, session, since) and load.spares(
-            request.client.name, self._state.free_requests, now
+        if self._sessions.began_before(request, since) and load.spares(
+            request.visitor.client.name, self._state.free_requests, now
         ):
             return EARLIER_VISITOR
         load.count_challenged(self._enforcing)
@@ -188,13 +210,13 @@ class Gate:
 
     def _asked_at(self, request: GateRequest) -> int:
         """When `inline challenge` named this host, or 0."""
-        for decision in self._index.exactly(EVERYONE[request.client.address.version], request.now):
-            if decision.origin == SITE_CHALLENGE and decision.site == request.host:
+        for decision in self._index.exactly(EVERYONE[request.visitor.client.address.version], request.now):
+            if decision.origin == SITE_CHALLENGE and decision.site == request.visitor.host:
                 return decision.created
         return 0
 
     def _pass_site(self, request: GateRequest) -> Answer | None:
-        site = request.site
+        site = request.visitor.site
         if site.is_password_exception(request.target) or site.is_challenge_exception(request.target):
             return grant(Reason.SITE_WIDE_EXCEPTION)
         return self._pass(request, Reason.SITE_WIDE_EXCEPTION)
@@ -205,8 +227,8 @@ class Gate:
         if not self._sites.is_exempt_everywhere(request.target):
             return None
         # By site and not by host, or each name under a wildcard would bring a new allowance.
-        key = request.client.name, request.site.rules.names[0], "exempt"
-        allowance = EXEMPT_PER_MINUTE * len(request.site.rules.names)
+        key = request.visitor.client.name, request.visitor.site.rules.names[0], "exempt"
+        allowance = EXEMPT_PER_MINUTE * len(request.visitor.site.rules.names)
         return grant(if_exempt) if self._state.free_requests.hit(key, request.now, 60) <= allowance else None
 
     def _refuse(self, request: GateRequest, *, may_punish: bool = True) -> Answer:
@@ -216,7 +238,9 @@ class Gate:
         """Failing closed is a denial, because many nginx configs send every 500 on to the origin."""
         self._log_fault(problem, error)
         answer = FAILED_OPEN
-        if self._sites.may_protect(_host(sent), sent.headers.get("x-requested-path", "")):
+        if self._sites.may_protect(
+            _host(sent.headers.get("x-requested-host", "")), sent.headers.get("x-requested-path", "")
+        ):
             answer = denial(Reason.FAILED_CLOSED, NO_ADDRESS, now)
         return answer.with_headers(f"X-Banjax-Error: {problem}\r\n")
 
@@ -233,6 +257,6 @@ class Gate:
         return self._counted(await reply)
 
 
-def _host(sent: HttpRequest) -> str:
+def _host(written: str) -> str:
     """An overlong name keeps its end, which is what a wildcard matches."""
-    return bare_host(sent.headers.get("x-requested-host", ""))[-MAX_HOST_LENGTH:]
+    return bare_host(written)[-MAX_HOST_LENGTH:]
