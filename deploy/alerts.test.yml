@@ -229,14 +229,73 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'inline_attacks', values: 1 0x9 2x10}
+      - {series: 'inline_faults{kind="overloaded"}', values: 0x18 1 0}
     alert_rule_test:
-      - {alertname: InlineUnderAttack, eval_time: 1m}
-      - {alertname: InlineUnderAttack, eval_time: 9m}
-      - alertname: InlineUnderAttack
+      - {alertname: InlineFault, eval_time: 1m}
+      - {alertname: InlineFault, eval_time: 9m}
+      - alertname: InlineFault
         eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, kind: overloaded}
+            exp_annotations:
+              summary: Inline is not fully protecting
+              description: The fault is overloaded. See `inline status` and the log.
+
+  - interval: 1m
+    input_series:
+      - {series: 'inline_conntrack_entries', values: 10 90 10x8 90x10}
+      - {series: 'inline_conntrack_capacity', values: 100x21}
+    alert_rule_test:
+      - {alertname: InlineConntrackFilling, eval_time: 1m}
+      - {alertname: InlineConntrackFilling, eval_time: 9m}
+      - alertname: InlineConntrackFilling
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The conntrack table is nearly full
+              description: Once it is full, new flows are dropped. Raise nf_conntrack_max.
+
+  - interval: 1m
+    input_series:
+      - {series: 'inline_notifications_total{receiver="1",result="failed"}', values: 0x15 1x5}
+    alert_rule_test:
+      - {alertname: InlineNotificationsLost, eval_time: 1m}
+      - {alertname: InlineNotificationsLost, eval_time: 9m}
+      - alertname: InlineNotificationsLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, receiver: "1", result: failed}
+            exp_annotations:
+              summary: A receiver did not get an event
+              description: See `inline status`, and try `inline notify test`.
+
+  - interval: 1m
+    input_series:
+      - {series: 'inline_attack_store_up', values: 1 0 1x8 0x10}
+    alert_rule_test:
+      - {alertname: InlineAttackStoreFailing, eval_time: 1m}
+      - {alertname: InlineAttackStoreFailing, eval_time: 9m}
+      - alertname: InlineAttackStoreFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Attacks are not being recorded
+              description: A restart would lose them. Check the disk under state_dir.
+
+  # An attack of ten seconds, which no scrape saw under way.
+  - interval: 1m
+    input_series:
+      - {series: 'inline_attacks', values: 0x20}
+      - {series: 'inline_attacks_total', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: InlineUnderAttack, eval_time: 9m}
+      - {alertname: InlineUnderAttack, eval_time: 20m}
+      - alertname: InlineUnderAttack
+        eval_time: 11m
         exp_alerts:
           - exp_labels: {severity: info}
             exp_annotations:
-              summary: An attack is under way
-              description: See `inline top`.
+              summary: An attack is under way, or has just ended
+              description: See `inline top` and `inline attacks --since 1h`.

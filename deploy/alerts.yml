@@ -127,10 +127,40 @@ groups:
           summary: The feed {{ $labels.feed }} is not being refreshed
           description: Its old list stays in force for now. `inline status` says why.
 
-      - alert: InlineUnderAttack
-        expr: inline_attacks > 0
+      - alert: InlineFault
+        expr: max_over_time(inline_faults[2m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Inline is not fully protecting
+          description: The fault is {{ $labels.kind }}. See `inline status` and the log.
+
+      - alert: InlineConntrackFilling
+        expr: inline_conntrack_entries / inline_conntrack_capacity > 0.8
         for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The conntrack table is nearly full
+          description: Once it is full, new flows are dropped. Raise nf_conntrack_max.
+
+      - alert: InlineNotificationsLost
+        expr: increase(inline_notifications_total{result=~"failed|overflowed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A receiver did not get an event
+          description: See `inline status`, and try `inline notify test`.
+
+      - alert: InlineAttackStoreFailing
+        expr: inline_attack_store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Attacks are not being recorded
+          description: A restart would lose them. Check the disk under state_dir.
+
+      # The counter shows an attack that began and ended between two scrapes.
+      - alert: InlineUnderAttack
+        expr: inline_attacks > 0 or increase(inline_attacks_total[5m]) > 0
         labels: {severity: info}
         annotations:
-          summary: An attack is under way
-          description: See `inline top`.
+          summary: An attack is under way, or has just ended
+          description: See `inline top` and `inline attacks --since 1h`.

@@ -29,7 +29,7 @@ class Faults:
     def __init__(self, on_fault: Callable[[Fault], None]) -> None:
         self._on_fault = on_fault
         self._present: dict[tuple[str, str], tuple[Fault, float]] = {}  # each with the time when it lapses
-        self._begun: Counter[str] = Counter()
+        self._begun = Counter(worker_down=0, overloaded=0)  # so that a healthy gateway has the series
 
     def report(self, kind: str, detail: str, subject: str = "", seconds: float = math.inf) -> None:
         """The fault lasts until `clear`, or for `seconds` after its latest report. Repeats cost nothing."""

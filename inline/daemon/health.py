@@ -5,17 +5,19 @@ from pathlib import Path
 
 from inline.daemon.dataplane import Dataplane
 from inline.daemon.faults import Faults
+from inline.decisions.service import DecisionService
 from inline.units import time_text
 from inline.web.service import WebService
 
-LINGER_SECONDS = 30  # so that `status` and a scrape still show a fault that was soon mended
+LINGER_SECONDS = 60  # so that `status` and a scrape still show a fault that was soon mended
 OVERLOAD_PACKETS = 20  # unjudged since the last check; the count is a difference, and can be off by a few
 RUNNING_FILE = "running"
 
 
 class Health:
-    def __init__(self, dataplane: Dataplane, web: WebService) -> None:
+    def __init__(self, dataplane: Dataplane, decisions: DecisionService, web: WebService) -> None:
         self._dataplane = dataplane
+        self._decisions = decisions
         self._web = web
         self._counts: dict[tuple[str, str], int] = {}
 
@@ -42,6 +44,8 @@ class Health:
                 "gate_down",
                 "the web process failed, and " + ("has been replaced" if web["up"] else "is down"),
             )
+        if fault := self._decisions.status()["kernel_fault"]:
+            self._report("blocks_not_applied", f"decisions do not reach the kernel: {fault}")
         dataplane.faults.expire()
 
     def _growth(self, owner: str, name: str, count: int) -> int:

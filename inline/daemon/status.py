@@ -134,7 +134,9 @@ class Status:
         answers = await self._ask_all(GetEpisodes(network.network_address))
         episodes = [_episode_json(Episode(*row)) for rows, _, _ in answers.values() for row in rows]
         evicted_until = max((until for _, _, until in answers.values()), default=-1)
-        starts = [_wall_time(started) for _, started, _ in answers.values()]
+        starts = [
+            _wall_time(started) for slot, (_, started, _) in answers.items() if slot.kind != SAMPLING_GUARD
+        ]
         dataplane, slots = self._dataplane, self._dataplane.pool.slots
         recent = sorted(dataplane.attacks.recent(), key=lambda each: -each.last_seen)
         aimed_here = [each for each in recent if each.is_aimed_at(network)]

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from inline import __version__
@@ -57,6 +58,7 @@ class Supervisor:
         self._decisions = DecisionService(loaded.rules)
         self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
         self._web = WebService(loaded.rules, self._decisions)
+        self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
         self._state_dir = loaded.rules.gateway.state_dir.absolute()
         self._running_mark = RunningMark(self._state_dir)
@@ -65,6 +67,7 @@ class Supervisor:
             {
                 "status": self._status.status,
                 "why": self._status.why,
+                "explain": self._web.explain,
                 "sample": self._status.sample,
                 "attacks": self._dataplane.attacks.unsaved,
                 "reload": self._reloader.reload,
@@ -222,7 +225,7 @@ class Supervisor:
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),
             repeat(self._show_life, 0.5),
             repeat(self._status.poll_metrics, 1),
-            repeat(Health(self._dataplane, self._web).check, 1),
+            repeat(Health(self._dataplane, self._decisions, self._web).check, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 1),
@@ -268,10 +271,8 @@ class Supervisor:
         return await self._list_filters()
 
     def _report_stop(self) -> None:
-        cause = "`inline confirm` did not follow in time" if self._parting_error else "it was told to"
-        self._dataplane.faults.report(
-            "stopped", f"Inline is stopping, because {cause}, and will protect nothing"
-        )
+        cause = ", because `inline confirm` did not follow in time" if self._parting_error else ""
+        self._dataplane.faults.report("stopped", f"the daemon is stopping{cause}, so nothing is protected")
 
     def _whereabouts(self) -> dict[str, str]:
         return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}

@@ -47,8 +47,9 @@ class History:
         rate: i64,
         limit: i64,
         now: i64,
+        packets: i64 = 1,
     ) -> None:
-        """Count a limited packet. `key` names the episode; a `subject` in bytes is a domain name."""
+        """Count limited packets. `key` names the episode; a `subject` in bytes is a domain name."""
         table = self._table
         slot = table.find(key)
         if slot == ABSENT:
@@ -66,7 +67,7 @@ class History:
             self._packets[slot] = self._peak[slot] = 0
         self._outcome[slot] = outcome.index
         self._last[slot] = now
-        self._packets[slot] += 1
+        self._packets[slot] += packets
         self._limit[slot] = limit
         if rate > self._peak[slot]:
             self._peak[slot] = rate

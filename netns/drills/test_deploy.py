@@ -27,7 +27,9 @@ dns.responses_per_second = 5
 kafka.brokers = ["127.0.0.1:9092"]
 decisions.feed = [{{ name = "drop", url = "{log}" }}]
 http.access_log = "{log}"
+notify = [{{ command = ["true"] }}]
 [tcp]
+[floods]
 """
 
 

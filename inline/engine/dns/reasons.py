@@ -39,3 +39,6 @@ NXDOMAIN_SURGE: Final = Reason(
     slips=True,
 )
 UNSOLICITED: Final = Reason("dns_unsolicited", "dns.drop_unsolicited", "A response that nobody asked for.")
+OFFLOADED: Final = Reason(
+    "dns_offloaded", "dns.offload", "The kernel dropped it, for a prefix that is far over a total."
+)
