@@ -137,13 +137,14 @@ class Honest:
 
 
 class Reading(NamedTuple):
+    at: float  # in seconds since 1970
     offered: int  # packets that have come to the gateway
     passed: int  # and from it to the server, honest ones included
 
 
 def read_links(lab):
     links = dict(re.findall(r"(\w+):(.*)", lab.gateway.read("/proc/net/dev")))
-    return Reading(int(links["wan"].split()[1]), int(links["lan"].split()[9]))
+    return Reading(time.time(), int(links["wan"].split()[1]), int(links["lan"].split()[9]))
 
 
 class Course:
@@ -152,6 +153,10 @@ class Course:
     def __init__(self, lab, rate):
         self.readings = [read_links(lab)]
         self._rate = rate
+
+    def began(self):
+        early = self._at(0.2)
+        return early.at - (early.offered - self.readings[0].offered) / self._rate
 
     def stopped(self, start, end=math.inf):
         """The share that was stopped between two times."""
@@ -183,3 +188,21 @@ def flooding(lab, packets, rate, seconds):
         following = threads.submit(follow)
         yield course
         following.result()
+
+
+def transfer(sender, receiver, address, seconds):
+    """Send on one connection as fast as it will go. Returns the bytes a second that arrived."""
+
+    def receive():
+        buffer, total = bytearray(1 << 20), 0
+        with listener.accept()[0] as accepted:
+            while count := accepted.recv_into(buffer):
+                total += count
+        return total
+
+    with receiver.listen(address, 5001) as listener, ThreadPoolExecutor() as threads:
+        received, block, began = threads.submit(receive), bytes(1 << 20), time.monotonic()
+        with sender.connect(address, 5001) as connection:
+            while time.monotonic() < began + seconds:
+                connection.sendall(block)
+        return received.result() / (time.monotonic() - began)
