@@ -28,8 +28,9 @@ class Gateway:
         self.writer = FilterWriter()
         self.writer.fit(rules_of("").gateway.servers)
 
-    def enforce(self, keys, origin="manual", seconds=60):
-        wanted = KernelFilter(filter_of(FilterRules.model_validate(keys), origin), time.time() + seconds)
+    def enforce(self, keys, origin="manual", seconds=60, retry_limit=0):
+        asked = filter_of(FilterRules.model_validate(keys), origin)._replace(retry_limit=retry_limit)
+        wanted = KernelFilter(asked, time.time() + seconds)
         assert self.writer.sync([wanted])
         return wanted
 
@@ -123,7 +124,7 @@ def test_under_a_limit_a_newcomer_who_tries_again_has_room_of_its_own(gateway):
         return udp((STRANGER.v4, port), (plan.SERVER.v4, 7000), os.urandom(8))
 
     began = time.monotonic()
-    gateway.enforce({"to": plan.SERVER.v4, "protocol": "udp", "limit": 5}, "automatic")
+    gateway.enforce({"to": plan.SERVER.v4, "protocol": "udp", "limit": 5}, "automatic", retry_limit=1000)
     flood = [packet(port) for port in range(2000, 2200)] + [packet(1999) for _ in range(200)]
     tries = [packet(3000) for _ in range(2)]
     passed = gateway.passing(flood + tries)

@@ -28,7 +28,7 @@ from inline.kernel.firewall.flood_chains import (
 )
 from inline.kernel.firewall.save_restore import Chains
 from inline.rules import Rules
-from inline.rules.filters import PROTOCOLS, TCP_FLAGS
+from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS
 from inline.rules.values import IPNetwork
 
 ICMP_OF = {4: PROTOCOLS["icmp"], 6: PROTOCOLS["icmpv6"]}
@@ -182,19 +182,19 @@ def _deadline(each: KernelFilter) -> str:
 
 
 def _limit(each: KernelFilter, family: Family) -> Iterator[str]:
-    def under_limit(name: str) -> str:
+    def under_limit(name: str, wanted: int) -> str:
+        limit = min(wanted, MAX_LIMIT)
         # `limit` is coarse above a few hundred a second. Rules of one name share the first one's rate.
         rate = f"--hashlimit-upto {limit}/second --hashlimit-burst {limit} --hashlimit-htable-size 1"
         return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
 
-    match, limit = each.filter.match, each.filter.limit
-    if not each.is_automatic and match.protocol in (None, ICMP_OF[6]):
+    if not each.is_automatic and each.filter.match.protocol in (None, ICMP_OF[6]):
         yield from (f"{link} -j RETURN" for link in link_traffic(family))
-    if limit and each.is_automatic:
+    if each.filter.retry_limit:
         yield f"-j {COUNT_TRY}"
-        yield f"{is_retry(family)} {under_limit('ir')}"
-    if limit:
-        yield under_limit("if")
+        yield f"{is_retry(family)} {under_limit('ir', each.filter.retry_limit)}"
+    if each.filter.limit:
+        yield under_limit("if", each.filter.limit)
     yield EMPTY if each.only_reports else "-j DROP"
 
 
