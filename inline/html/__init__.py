@@ -7,13 +7,15 @@ Templates escape whatever they are given. `templates/parts.html` has the tiles, 
 import base64
 import hashlib
 from functools import cache
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from typing import TYPE_CHECKING
 
 from inline import __version__
 from inline.html.figures import compact, percent, size
 from inline.text import counted
 from inline.units import duration_text, time_text
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 
 def render(template: str, **values: object) -> str:
@@ -21,7 +23,9 @@ def render(template: str, **values: object) -> str:
 
 
 @cache
-def _environment() -> Environment:
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # slow, and `figures` does not need it
+
     loader = PackageLoader(__name__)
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True

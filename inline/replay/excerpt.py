@@ -6,8 +6,9 @@ was cut from. So the flood guard is first shown the excerpt's unsolicited packet
 rate, as the kernel's samples. If that rate is no flood, this changes nothing.
 """
 
+from collections import deque
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import chain, cycle
 from typing import NamedTuple
 
 from inline.capture.frame import Frame
@@ -28,20 +29,26 @@ TICKS_PER_SECOND = 10
 
 
 class Opening(NamedTuple):
-    rounds: list[Round]
+    rounds: Iterator[Round]  # all of them, from the first
     excerpt: list[Frame]  # every frame, if the capture is that short, and otherwise none
 
 
 def read_opening(rounds: Iterator[Round]) -> Opening:
     """Read just far enough to tell whether the capture is an excerpt."""
-    taken: list[Round] = []
+    taken: deque[Round] = deque()
     frames: list[Frame] = []
     for arrived, ready in rounds:
         taken.append((arrived, ready))
         frames += ready
         if len(taken) > MOST_ROUNDS or (frames and frames[-1].now - frames[0].now >= LONGEST):
-            return Opening(taken, [])
-    return Opening(taken, frames)
+            return Opening(chain(_drained(taken), rounds), [])
+    return Opening(_drained(taken), frames)
+
+
+def _drained(taken: deque[Round]) -> Iterator[Round]:
+    """Lets go of each round as it is used."""
+    while taken:
+        yield taken.popleft()
 
 
 def lead_in(engine: Engine, rules: Rules, excerpt: list[Frame]) -> list[Event]:

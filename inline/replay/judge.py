@@ -1,7 +1,6 @@
 """The frame loop: every frame gets an outcome, and is counted."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
@@ -78,14 +77,14 @@ class Judge:
 
     def prepared(self, rounds: Iterator[Round]) -> Iterator[Round]:
         """The same rounds, each after the engine has been told what looking ahead shows."""
-        opening, excerpt = read_opening(rounds)
+        rounds, excerpt = read_opening(rounds)
         if excerpt:
             self._find_servers(excerpt)
             self.events += lead_in(self.engine, self.rules, excerpt)
             self.was_led_in = len(self.engine.journal.attacks) > 0
             for observer in self._observers:
                 observer.found_excerpt(excerpt)
-        for arrived, ready in chain(opening, rounds):
+        for arrived, ready in rounds:
             if not excerpt:
                 self._find_servers(ready)
             yield arrived, ready

@@ -65,3 +65,19 @@ def test_the_demo_shows_the_shipped_rules_at_work():
     assert syn["off"]["server_packets"] == 4000 > 1.5 * syn["on"]["server_packets"]
     for take in (on, syn["on"]):
         assert take["honest_served"] == take["honest"] > 0
+
+
+def test_a_flood_with_icmp_in_it_is_replayed_and_demonstrated(tmp_path):
+    rules, capture = tmp_path / "rules.toml", tmp_path / "flood.pcap"
+    rules.write_text("floods.packets_per_second = 300")
+    inline_lab("generate", "snmp-reflection", capture, "--rate", 1000, "--seconds", 4, "--family", 6)
+    with ThreadPoolExecutor() as labs:
+        replayed, [shown] = labs.map(
+            lambda words: json.loads(inline_lab(*words, "--rules", rules, "--json")),
+            (("replay", capture), ("demo", "icmp")),
+        )
+    assert replayed["sent"] == 4000 and replayed["mapped"]["servers"] == 1
+    assert (
+        replayed["verdicts"]["drop"] > 1000 < shown["off"]["server_packets"] - shown["on"]["server_packets"]
+    )
+    assert shown["on"]["honest_served"] == shown["on"]["honest"] > 0

@@ -43,7 +43,7 @@ CATEGORY_RULES = {
 REFLECTION_RULES = {*CATEGORY_RULES.values(), "dns.bytes_per_second", "dns.same_answer_per_second"}
 MEANINGS = {
     f"{table}.{key}": (field.description or "").replace("`", "").split(". ")[0].split(";")[0].rstrip(".")
-    for table, section in (("dns", DnsRules), ("tcp", TcpRules), ("floods", FloodRules))
+    for table, section in (("floods", FloodRules), ("dns", DnsRules), ("tcp", TcpRules))
     for key, field in section.model_fields.items()
 }
 
