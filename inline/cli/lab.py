@@ -108,6 +108,8 @@ def replay(
         if lines:
             for line in summary.frame_verdicts(script, playback):
                 lines.append(f"{json.dumps(line)}\n".encode())
+    for fault in playback.faults:
+        warn(f"Inline logged an error in the lab: {fault}")
     if playback.late:
         warn(f"this machine fell behind: up to {playback.late:,} packets were judged in a later second")
     result = summary.summarise(script, playback)

@@ -1,6 +1,7 @@
 """Sends a script through the lab's gateway on the capture's own schedule, and sees what comes out."""
 
 import os
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ LONGEST_VERDICT = 30 * SECOND
 # A packet from a second's last instant cannot help being judged in the next.
 GRACE = SECOND // 200
 TAKE_EVERY = 256
+LISTED_FAULTS = 3
 TRUNCATED_RESPONSE = 0x82
 
 # Both ends, and the DNS id.
@@ -39,6 +41,7 @@ class Playback:
     sizes: list[int]  # of what arrived: the packet, its slip or nothing
     late: int  # packets that may have been judged in a later second than the capture's
     reasons: dict[str, int]
+    faults: list[str]  # Inline fails open, so unless they are told they look like rules that stop nothing
 
 
 @contextmanager
@@ -69,7 +72,8 @@ def play(lab: Lab, inline: Inline | None, packets: Sequence[Scheduled]) -> Playb
         reasons = _reasons(inline) if inline else {}
         time.sleep(LEAD_IN / SECOND)
         arrivals.note(client.take() + server.take())
-    return Playback(*arrivals.outcomes(), schedule.late, reasons)
+    faults = re.findall(r"^\S+ error: (.*)", inline.process.log, re.MULTILINE) if inline else []
+    return Playback(*arrivals.outcomes(), schedule.late, reasons, faults[:LISTED_FAULTS])
 
 
 class _Schedule:

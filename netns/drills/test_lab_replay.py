@@ -74,10 +74,9 @@ def test_a_flood_with_icmp_in_it_is_replayed_and_demonstrated(tmp_path):
     with ThreadPoolExecutor() as labs:
         replayed, [shown] = labs.map(
             lambda words: json.loads(inline_lab(*words, "--rules", rules, "--json")),
-            (("replay", capture), ("demo", "icmp")),
+            (("replay", capture), ("demo", "icmp", "--seconds", 2)),
         )
     assert replayed["sent"] == 4000 and replayed["mapped"]["servers"] == 1
-    assert (
-        replayed["verdicts"]["drop"] > 1000 < shown["off"]["server_packets"] - shown["on"]["server_packets"]
-    )
+    assert replayed["verdicts"]["drop"] > 1000
+    assert shown["off"]["server_packets"] - shown["on"]["server_packets"] > 1000
     assert shown["on"]["honest_served"] == shown["on"]["honest"] > 0
