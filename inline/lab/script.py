@@ -140,8 +140,12 @@ class Script:
 
     def _add_frame(self, frame: Frame) -> None:
         if frame.is_judged():
+            inner = frame.ip_start
             choose_layer(frame, self._servers, self._reader, self._packet)
-            self.add(frame.number, frame.now, frame.ip())
+            data = frame.ip()
+            if frame.ip_start < inner:  # a tunnel's packet, with original addresses inside
+                data = data[: inner - frame.ip_start].ljust(len(data), b"\0")
+            self.add(frame.number, frame.now, data)
             return
         self.frames += 1
         if frame.leader is None:

@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inline.attacks.record import Attack, covering, network_text
+from inline.attacks.record import Attack, covering
 from inline.capture.frame import Frame
 from inline.engine.floods import vectors
+from inline.engine.floods.filter import network_text
 from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import IPV4_SUBNET, IPV6_SUBNET, target_of
 from inline.engine.outcome import ACCEPTED

@@ -119,6 +119,16 @@ def test_a_flood_from_anywhere_is_sent_whole_to_the_victim_that_it_shows(tmp_pat
         require_lab_addresses(packet.data)
 
 
+def test_a_tunnel_to_a_server_is_sent_without_the_addresses_inside_it(tmp_path):
+    inner = udp(("9.9.9.9", 9), ("8.8.8.8", 9), b"")
+    vxlan = udp(CLIENT, (SERVER[0], 4789), b"\x08" + bytes(19) + b"\x08\x00" + inner)
+    write_capture(tmp_path / "tunnel.pcap", [(0, vxlan)])
+    script = Script('gateway.servers = ["10.0.0.0/8"]')
+    script.read([tmp_path / "tunnel.pcap"], seconds=5)
+    [packet] = script.packets
+    assert len(packet.data) == len(vxlan) and packet.data.endswith(bytes(len(inner)))
+
+
 def test_a_filter_follows_the_addresses_that_it_covers():
     rules = 'filter = [{ to = "10.0.0.0/8", protocol = "udp" }, { from = "9.9.9.9", protocol = "udp" }]'
     [kept] = parse_rules(script_of(rules, udp(CLIENT, SERVER, QUERY)).lab_rules()).filter
