@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,9 +21,10 @@ from inline.decisions.model import Decision, DecisionType, session_id, site_name
 from inline.decisions.prefix import Prefix
 from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
-from inline.rules import Rules, find_rules, load_rules
-from inline.rules.values import parse_duration
-from inline.text import decode, printable, read_bytes
+from inline.rules import Rules, find_rules, parse_rules
+from inline.rules.load import MAX_MIB
+from inline.rules.values import parse_duration, parse_network
+from inline.text import decode, printable, read_bytes, read_text
 
 MAX_LIST_MIB = 256
 MOST_WARNINGS = 10
@@ -89,17 +90,31 @@ def open_editor(given: Path | None, force: bool = False) -> Editor:
 
 
 def daemon_rules(given: Path | None) -> Rules:
-    """A rules file that a reload has just refused must not stop an operator from lifting a block."""
-    beacon = find_beacon()
+    """The rules in force: those of the daemon that uses the store, or else those of the file."""
+    beacon, state_dir = find_beacon(), find_state_dir(given)
     path = given or (beacon and beacon.rules_file) or find_rules(None)
+    is_daemons = bool(beacon and beacon.rules_file and path and path.resolve() == beacon.rules_file.resolve())
+    rules, text = Rules(), ""
     try:
-        rules = load_rules(path) if path else Rules()
+        if path:
+            rules = parse_rules(text := read_text(path, limit_mib=MAX_MIB), str(path))
     except BadInputError as error:
-        if not (beacon and beacon.rules_file and path and path.resolve() == beacon.rules_file.resolve()):
+        # A file that a reload has just refused must not stop an operator from lifting a block.
+        if not is_daemons:
             raise
         warn(f"{str(error).splitlines()[0]}; going on without that file")
-        rules = Rules()
-    return rules.but(gateway=rules.gateway.but(state_dir=find_state_dir(given)))
+    if beacon and beacon.state_dir == state_dir:
+        with suppress(InlineError):
+            rules = _as_in_force(rules, text, ask(state_dir, "rules"))
+    return rules.but(gateway=rules.gateway.but(state_dir=state_dir))
+
+
+def _as_in_force(rules: Rules, text: str, in_force: dict[str, Any]) -> Rules:
+    if in_force["text"] != text:
+        rules = parse_rules(in_force["text"])
+    if servers := tuple(map(parse_network, in_force["servers"])):
+        rules = rules.but(gateway=rules.gateway.but(servers=servers))
+    return rules.reporting_only() if in_force["report_only"] else rules
 
 
 def safeguards_of(rules: Rules, *, look_up: bool) -> Safeguards:

@@ -174,15 +174,32 @@ def _decisions(decisions: Json) -> Iterator[str]:
         yield f"STORE FAULT, {decisions['unsaved']:,} unsaved: {fault}"
     if fault := decisions["kernel_fault"]:
         yield f"IPSET FAULT: {fault}"
+    if decisions["loading"]:
+        yield "the stored ones are still being loaded"
+    for feed in decisions["feeds"]:
+        yield from _feed(feed)
     if decisions["kafka"]:
         yield _kafka(decisions["kafka"])
+        yield from (f"KAFKA FAULT: {fault}" for fault in decisions["kafka"]["topic_faults"].values())
+
+
+def _feed(feed: Json) -> Iterator[str]:
+    if feed["refreshed"]:
+        yield f"feed {feed['name']}: {feed['entries']:,} listed, as of {time_text(feed['refreshed'])}"
+    elif not feed["fault"]:
+        yield f"feed {feed['name']}: being fetched"
+    yield from (f"feed {feed['name']} skips {entry}" for entry in feed["skipped"])
+    if feed["fault"]:
+        yield f"FEED FAULT: {feed['name']} {feed['fault']}"
 
 
 def _kafka(kafka: Json) -> str:
     state = (
         "NOT CONNECTED" if not kafka["connected"] else "connected" if kafka["caught_up"] else "catching up"
     )
-    fault = f"; last fault: {kafka['last_fault']}" if kafka["last_fault"] else ""
+    fault = (
+        f"; last fault: {kafka['last_fault']}" if kafka["last_fault"] and not kafka["topic_faults"] else ""
+    )
     return f"Kafka, as {kafka['name']}: {state}, {kafka['unsent']:,} unsent{fault}"
 
 

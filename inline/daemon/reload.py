@@ -58,6 +58,7 @@ class LoadedRules:
     file: Path
     version: str  # the start of the text's SHA-256, so equal files have equal versions across a fleet
     read_at: float
+    text: str
 
     def warnings(self) -> list[str]:
         return [f"{self.file}: {warning}" for warning in self.rules.all_warnings()]
@@ -76,7 +77,7 @@ def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
             f"{file}: gateway.servers: is required; list what to protect there, or run with --server NETWORK"
         )
     version = hashlib.sha256(text.encode()).hexdigest()[:VERSION_DIGITS]
-    return LoadedRules(rules, file.absolute(), version, time.time())
+    return LoadedRules(rules, file.absolute(), version, time.time(), text)
 
 
 class Apply(Protocol):
@@ -160,6 +161,11 @@ class Reloader:
     @property
     def is_on_trial(self) -> bool:
         return self._trial is not None
+
+    async def in_force(self) -> dict[str, Any]:
+        """The rules, for a command that must judge as the daemon does, whatever the file says by now."""
+        servers = [str(network) for network in self._overrides.servers]
+        return {"text": self.loaded.text, "servers": servers, "report_only": self._overrides.report_only}
 
     def announce(self) -> None:
         self._notifier.ready(f"rules {self.loaded.version}")

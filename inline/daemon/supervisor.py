@@ -72,6 +72,7 @@ class Supervisor:
                 "attacks": self._dataplane.attacks.unsaved,
                 "reload": self._reloader.reload,
                 "confirm": self._reloader.confirm,
+                "rules": self._reloader.in_force,
                 "restart": self._restart,
                 "restarted": self._restarted,
                 "decisions_changed": self._refresh_decisions,

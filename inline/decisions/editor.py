@@ -163,6 +163,8 @@ class Editor:
         self, transaction: Transaction, addresses: Sequence[Prefix | None], within: Sequence[Prefix]
     ) -> list[Record]:
         """Only what a change can touch is read, so that its cost does not grow with the store."""
+        if len(addresses) > MOST_TO_LOOK_UP and transaction.count() < 2 * len(addresses):
+            return transaction.records()
         spellings = self._translations.spellings
         explained = [*(addresses if len(addresses) <= MOST_TO_LOOK_UP else ()), self._caller]
         wanted = {*addresses, *ipset_sync.WIDEST}

@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterable
 from itertools import chain
 
+from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
-from inline.decisions.health import Health
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.paused_gc import few_collections, slices
@@ -41,7 +41,7 @@ class IpsetSync:
     def __init__(self, index: DecisionIndex, clock: Clock) -> None:
         self.wanted = asyncio.Event()
         self.busy = asyncio.Lock()
-        self.health = Health("ipsets")
+        self.attempts = Attempts("ipsets")
         self.repairs = 0
         self._index = index
         self._now = clock.now
@@ -77,13 +77,13 @@ class IpsetSync:
                 await self._update(stale)
         except InlineError as error:
             self.forget_kernel()
-            self.health.failed(error)
+            self.attempts.failed(error)
             return
-        self.health.succeeded()
+        self.attempts.succeeded()
         if any(self._last_expiries.get(each, 0) > self._now() for each in emptied):
             self.repairs += 1
             name = min(map(address_sets.name_of, emptied))
-            self.health.warn("emptied", f"another tool emptied {name}; filled it again")
+            self.attempts.warn("emptied", f"another tool emptied {name}; filled it again")
 
     async def _emptied(self) -> set[address_sets.SetId]:
         """The sets that are empty before their time."""
@@ -148,8 +148,8 @@ def _all_expiries(
     expiries: Expiries = {}
     for kind, network, expires in chain(decided, listed):
         for address in _in_kernel(network, lists):
-            if expires > expiries.get((kind, address), 0):
-                expiries[kind, address] = expires
+            if expires > expiries.get(member := (kind, address), 0):
+                expiries[member] = expires
     return expiries
 
 

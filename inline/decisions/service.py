@@ -100,8 +100,8 @@ class DecisionService:
         self._tasks = [
             # The store is polled too, in case a command was killed between writing it and telling us.
             repeat(self._exchange, 1, self._store.wanted, BATCH_SECONDS),
-            repeat(self._expire, 0.25),
-            repeat(self._follow_wall_clock, 0.25),
+            repeat(self._expire, 1),
+            repeat(self._follow_wall_clock, 1),
             repeat(self._watch_addresses, 5),
             repeat(self._watch_dependencies, LOOK_UP_SECONDS, self._dependencies_wanted),
             repeat(self._renew_anchor, ANCHOR_SECONDS, self._anchor_wanted),
@@ -203,8 +203,8 @@ class DecisionService:
             "in_force": {kind.value: counts[kind] for kind in DecisionType},
             "loading": self.is_loading,
             "unsaved": self._store.unsaved,
-            "store_fault": self._store.health.fault or None,
-            "kernel_fault": self._kernel.health.fault or None if self._kernel else None,
+            "store_fault": self._store.attempts.fault or None,
+            "kernel_fault": self._kernel.attempts.fault or None if self._kernel else None,
             "feeds": self._feeds.status(),
             "kafka": self._kafka and self._kafka.status(),
         }
@@ -216,11 +216,11 @@ class DecisionService:
             *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
             *table_metrics(TABLE, table.automatic, self._rules.decisions.max_automatic, table.evictions),
             metrics.UNSAVED.sample(store.unsaved),
-            metrics.STORE_UP.sample(int(not store.health.fault)),
+            metrics.STORE_UP.sample(int(not store.attempts.fault)),
             metrics.STORE_REPAIRS.sample(store.store.repairs),
             metrics.SET_REPAIRS.sample(self._kernel.repairs if self._kernel else 0),
-            metrics.FAILURES.sample(store.health.failures, "store"),
-            metrics.FAILURES.sample(self._kernel.health.failures if self._kernel else 0, "kernel"),
+            metrics.FAILURES.sample(store.attempts.failures, "store"),
+            metrics.FAILURES.sample(self._kernel.attempts.failures if self._kernel else 0, "kernel"),
             *self._feeds.metrics(),
             *(self._kafka.metrics() if self._kafka else ()),
         ]

@@ -9,8 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
+from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
-from inline.decisions.health import Health
 from inline.decisions.log import MOST_NAMED, Entry, Section
 from inline.decisions.model import Decision, Key
 from inline.decisions.record import Record
@@ -30,7 +30,7 @@ class StoreSync:
 
     def __init__(self, state_dir: Path, table: DecisionTable, clock: Clock) -> None:
         self.wanted = asyncio.Event()
-        self.health = Health("decision store")
+        self.attempts = Attempts("decision store")
         self.store = Store(state_dir, partial(log.warning, "%s"), patience=2, clock=clock)
         self._table = table
         self._clock = clock
@@ -47,13 +47,13 @@ class StoreSync:
         for key, record in changes.forgotten.items():
             self._unsaved.pop(key, None)
             # A row that is not deleted now is pruned once it has expired.
-            if len(self._undeleted) < MAX_UNDELETED or not self.health.fault:
+            if len(self._undeleted) < MAX_UNDELETED or not self.attempts.fault:
                 self._undeleted[key] = record
         if not from_store:
             self._note_for_log(changes)
         if changes.written and not from_store:
             self._unsaved |= changes.written
-            if not self.health.fault:
+            if not self.attempts.fault:
                 self.wanted.set()
 
     async def allows(self) -> list[Decision]:
@@ -79,13 +79,13 @@ class StoreSync:
                 self._transact, work, bool(saving or deleting or unlogged)
             )
         except StoreError as error:
-            self.health.failed(error)
+            self.attempts.failed(error)
             since, self._unlogged = self._unlogged, unlogged
             for section, entries in since.items():
                 for entry in entries:
                     self._add_to_log(section, entry)
             return []
-        self.health.succeeded()
+        self.attempts.succeeded()
         for waiting, done in ((self._unsaved, saving), (self._undeleted, deleting)):
             for record in done:
                 if waiting.get(record.decision.key) is record:

@@ -71,6 +71,9 @@ class Transaction:
             for record in self._select("WHERE address BETWEEN ? AND ?", [start, f"{start}~"])
         ]
 
+    def count(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM decisions").fetchone()[0])
+
     def count_by_operators(self) -> int:
         theirs = " OR ".join(f"origin || ':' GLOB '{origin}:*'" for origin in BY_OPERATORS)
         return int(self._database.execute(f"SELECT count(*) FROM decisions WHERE {theirs}").fetchone()[0])

@@ -90,6 +90,18 @@ def test_a_broken_rules_file_does_not_stop_an_operator(lab, run_inline):
     assert not gets_through(lab, OFFENDER.v4)
 
 
+def test_commands_judge_by_the_rules_in_force_and_a_feed_reaches_the_kernel(lab):
+    listed = lab.folder / "drop.txt"
+    listed.write_text(f"{OFFENDER.v4}\n198.18.9.0/24\n")
+    inline = Inline(lab.gateway, f"[[decisions.feed]]\nname = 'drop'\nurl = '{listed}'")
+    inline.start("--server", "198.18.9.9")
+    wait_for(lambda: OFFENDER.v4 in timeouts(lab, "block"), "the feed")
+    assert "feed drop skips 198.18.9.0/24, which covers a protected server" in inline.cli("status").stdout
+    assert "covers a protected server" in inline.cli("decisions", "add", "198.18.9.9", BYSTANDER).stderr
+    assert not gets_through(lab, "64:ff9b::c612:1")  # the bystander, behind NAT64
+    assert gets_through(lab, "64:ff9b::c612:2")
+
+
 def test_on_a_full_disk_a_block_can_be_lifted_and_new_ones_are_saved_later(lab):
     log = lab.folder / "access.log"
     log.touch()

@@ -8,13 +8,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from inline.child import Child, Role
 from inline.decisions import metrics
+from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
 from inline.decisions.feeds.changes import Update, template_of, unwanted, update_of
-from inline.decisions.health import Health
 from inline.decisions.model import Key
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
@@ -37,15 +38,15 @@ log = logging.getLogger(__name__)
 class Feed:
     def __init__(self, rules: FeedRules, *, is_moved: bool) -> None:
         self.rules = rules
-        self.health = Health(f"feed {rules.name}")
+        self.attempts = Attempts(f"feed {rules.name}")
         self.is_moved = is_moved  # a reload has changed its URL, so the list may be quite another
         self.listed: dict[Prefix, str] = {}  # the last good list, with each entry's reason
         self.version: list[str] = []
         self.entries: int | None = None
         self.skipped: list[str] = []
         self.refreshed: float | None = None
-        self.due = 0.0
-        self.retry_seconds = FIRST_RETRY_SECONDS
+        self.wanted = asyncio.Event()
+        self.retry_seconds = 0
 
     def status(self) -> dict[str, Any]:
         return {
@@ -53,7 +54,7 @@ class Feed:
             "entries": self.entries,
             "skipped": self.skipped,
             "refreshed": self.refreshed,
-            "fault": self.health.fault or None,
+            "fault": self.attempts.fault or None,
         }
 
 
@@ -83,8 +84,8 @@ class FeedSync:
             if rules.name not in self._feeds:
                 feed = Feed(rules, is_moved=before.get(rules.name, rules).url != rules.url)
                 self._feeds[rules.name] = feed, self._follow(feed)
-            elif (feed := self._feeds[rules.name][0]).health.fault:
-                feed.due = 0
+            elif (feed := self._feeds[rules.name][0]).attempts.fault:
+                feed.wanted.set()
 
     async def stop(self) -> None:
         await self._end(list(self._feeds))
@@ -97,8 +98,8 @@ class FeedSync:
             metric.sample(value, name)
             for name, (feed, _) in self._feeds.items()
             for metric, value in (
-                (metrics.FEED_UP, int(not feed.health.fault)),
-                (metrics.FEED_FAILURES, feed.health.failures),
+                (metrics.FEED_UP, int(not feed.attempts.fault)),
+                (metrics.FEED_FAILURES, feed.attempts.failures),
                 (metrics.FEED_ENTRIES, feed.entries),
                 (metrics.FEED_REFRESHED, feed.refreshed),
             )
@@ -107,10 +108,13 @@ class FeedSync:
 
     def _follow(self, feed: Feed) -> asyncio.Task[None]:
         async def follow_feed() -> None:
-            if self._clock.now() >= feed.due:
-                await self._try_refresh(feed)
+            feed.wanted.clear()
+            pause = await self._try_refresh(feed)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await feed.wanted.wait()
 
-        return repeat(follow_feed, 0.5)
+        return repeat(follow_feed, 0)
 
     async def _end(self, names: list[str]) -> None:
         tasks = [self._feeds.pop(name)[1] for name in names]
@@ -118,17 +122,19 @@ class FeedSync:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _try_refresh(self, feed: Feed) -> None:
-        feed.due = self._clock.now() + feed.rules.every
+    async def _try_refresh(self, feed: Feed) -> float:
+        """Returns the seconds until the next try."""
         try:
             await self._refresh(feed)
-        except InlineError as error:
-            feed.health.failed(InlineError(f"keeps its old list: {error}"))
-            feed.due = self._clock.now() + min(feed.retry_seconds, feed.rules.every)
-            feed.retry_seconds = min(2 * feed.retry_seconds, feed.rules.every)
-        else:
-            feed.health.succeeded()
-            feed.refreshed, feed.retry_seconds, feed.is_moved = time.time(), FIRST_RETRY_SECONDS, False
+        except Exception as error:
+            if not isinstance(error, InlineError):  # a bug must not have the publisher asked every second
+                log.exception("a bug in feed %s", feed.rules.name)
+            feed.attempts.failed(InlineError(f"keeps its old list: {error}"))
+            feed.retry_seconds = min(2 * feed.retry_seconds or FIRST_RETRY_SECONDS, feed.rules.every)
+            return feed.retry_seconds
+        feed.attempts.succeeded()
+        feed.refreshed, feed.retry_seconds, feed.is_moved = time.time(), 0, False
+        return feed.rules.every
 
     async def _refresh(self, feed: Feed) -> None:
         listed, version = await _download(feed.rules, feed.version)

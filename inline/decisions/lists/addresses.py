@@ -20,7 +20,7 @@ COMMENT = re.compile(r"#|;|//")
 SEPARATORS = re.compile(r"""[ ,|"']+""")
 DASH = re.compile(r" ?[-\u2013] ?(?=\d|[0-9a-fA-F]{0,4}:)")
 LOOSE_SLASH = re.compile(r" / ?(?=\d)|/ (?=\d)")
-MAX_WORDS = 2 * MAX_BY_OPERATORS
+MAX_WORDS = 3 * MAX_BY_OPERATORS
 
 ADDRESS_COLUMNS = ("address", "ip", "ip_address", "cidr", "network", "range", "value", "dst_ip")
 VAGUE_COLUMNS = ("network", "range", "value")  # which publishers use for other things too
@@ -37,8 +37,6 @@ class Line(NamedTuple):
 
 def in_line(line: str) -> list[Line]:
     """What a line says, as one statement or, like `deny A; deny B;`, as several."""
-    if not NOT_IN_AN_ADDRESS.search(line):
-        return [Line([Prefix.parse(line)], [], [])]
     if not HINT_OF_ADDRESS.search(line):
         raise _no_address(line)
     written, *rest = COMMENT.split(line, maxsplit=1)
@@ -59,10 +57,12 @@ def in_words(written: str) -> Line:
     """One or more addresses, networks or ranges, perhaps among other words."""
     with suppress(ValueError):
         return Line([Prefix.parse(written.strip())], [], [])
-    spaced = LOOSE_SLASH.sub(" /", DASH.sub("-", " ".join(written.split(None, MAX_WORDS))))
-    words = [word for word in SEPARATORS.split(spaced, MAX_WORDS) if word]
-    if len(words) >= MAX_WORDS:
+    spaced = " ".join(written.split(None, MAX_WORDS))
+    if spaced.count(" ") + spaced.count(",") >= MAX_WORDS:
         raise ValueError(f"has over {MAX_WORDS:,} words")
+    words = [
+        word for word in SEPARATORS.split(LOOSE_SLASH.sub(" /", DASH.sub("-", spaced)), MAX_WORDS) if word
+    ]
     for at, word in enumerate(words):
         if label := STARTS_LIKE_ADDRESS.match(word) or LABELLED_ADDRESS.match(word):
             cut = label.end() if label.re is LABELLED_ADDRESS else 0
@@ -177,10 +177,14 @@ def _range(word: str) -> Iterator[Prefix]:
         raise ValueError(f'"{printable(word, 90)}" is not a range from a lower address to a higher one')
     # `ipaddress` takes ten times as long, and one range can be 254 networks.
     version, bits, start, end = low.version, BITS[low.version], low.first, high.last + 1
+    step = start & -start or 1 << bits
     while start < end:
-        spare = min((start & -start or 1 << bits).bit_length(), (end - start).bit_length()) - 1
-        yield Prefix(version, start, bits - spare)
-        start += 1 << spare
+        while start + step > end:
+            step >>= 1
+        yield tuple.__new__(Prefix, (version, start, bits + 1 - step.bit_length()))
+        start += step
+        if end - start > step:  # the networks grow up to the largest that fits, and then shrink
+            step = start & -start
 
 
 def _no_address(text: str) -> ValueError:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
-from inline.decisions.lists.addresses import Line, could_be_size, in_fields, in_line
+from inline.decisions.lists.addresses import NOT_IN_AN_ADDRESS, Line, could_be_size, in_fields, in_line
 from inline.decisions.lists.layouts import Entry, entries_of, too_long
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.prefix import Prefix
@@ -21,7 +21,7 @@ from inline.errors import BadInputError
 from inline.rules.values import parse_duration
 from inline.text import counted, printable
 
-MAX_FAULTS = 100_000
+MAX_FAULTS = 20_000  # more than there are good entries
 TYPES = {kind.value: kind for kind in DecisionType} | {
     "ban": DecisionType.BLOCK,
     "captcha": DecisionType.CHALLENGE,
@@ -51,11 +51,11 @@ class AddressList:
 
     @property
     def decisions(self) -> list[Decision]:
-        return [
-            decision
-            for like, addresses in self.groups
-            for decision in [Decision(address, *like[1:]) for address in addresses] or [like]
-        ]
+        decisions: list[Decision] = []
+        for like, addresses in self.groups:
+            rest = like[1:]
+            decisions += [Decision(address, *rest) for address in addresses] or [like]
+        return decisions
 
 
 def read_list(
@@ -66,7 +66,7 @@ def read_list(
     try:
         for entry in entries_of(text):
             reader.take(entry)
-            if len(reader.found.faults) > most_faults:
+            if len(reader.found.faults) > most_faults + reader.total:
                 break
         else:
             return reader.finish()
@@ -76,7 +76,9 @@ def read_list(
         raise BadInputError(f"{source}: is nested too deeply") from None
     first = reader.found.faults[:3]
     raise BadInputError(
-        "\n".join([*first, f"{source}: has over {most_faults:,} bad entries; nothing was taken"])
+        "\n".join(
+            [*first, f"{source}: has over {most_faults:,} bad entries more than good ones; nothing was taken"]
+        )
     )
 
 
@@ -86,7 +88,7 @@ class _Reader:
         self._source = source
         self._template = template
         self._given = given
-        self._total = self._restored = self._shortened = self._retyped = 0
+        self.total = self._restored = self._shortened = self._retyped = 0
         # A number after each address is a score, unless every one of them could be the size of a network.
         self._perhaps_networks: list[tuple[Entry, Line]] = []
         self._has_scores = False
@@ -96,9 +98,13 @@ class _Reader:
 
     def take(self, entry: Entry) -> None:
         try:
-            self._check_words(entry.labels)
+            if entry.labels:
+                self._check_words(entry.labels)
             if isinstance(entry.content, dict):
                 self._take_fields(entry.content)
+            elif not NOT_IN_AN_ADDRESS.search(entry.content) and not entry.is_title:  # most lines, quickly
+                self._add(self._template, [Prefix.parse(entry.content)])
+                self._plain_lines += 1
             elif not entry.is_title:
                 for line in in_line(entry.content):
                     self._take_line(entry, line)
@@ -106,7 +112,7 @@ class _Reader:
                 self.found.notes.append(self._at(entry, f'took "{printable(entry.content, 60)}" for a title'))
         except ValueError as error:
             self.found.faults.append(self._at(entry, error))
-        if self._total > MAX_BY_OPERATORS:
+        if self.total > MAX_BY_OPERATORS:
             raise too_long()
 
     def finish(self) -> AddressList:
@@ -118,11 +124,11 @@ class _Reader:
                 self.found.faults.append(self._at(entry, advice))
         for entry, line in self._worded:
             if len(self._worded) > self._plain_lines:
-                self._total -= len(line.addresses)
+                self.total -= len(line.addresses)
                 self._add_line(line)
             else:
                 self.found.faults.append(self._at(entry, "has words before its address, unlike the others"))
-        if 0 < self._restored < self._total:
+        if 0 < self._restored < self.total:
             raise ValueError("mixes exported decisions with plain entries; give --name or --type for a list")
         for count, what in ((self._shortened, "a longer life"), (self._retyped, "another type")):
             if count:
@@ -143,7 +149,7 @@ class _Reader:
                     return
         if line.before:
             self._worded.append((entry, line))
-            self._total += len(line.addresses)
+            self.total += len(line.addresses)
         else:
             self._plain_lines += 1
             self._add_line(line)
@@ -218,7 +224,7 @@ class _Reader:
 
     def _add(self, like: Decision, addresses: list[Prefix]) -> None:
         groups = self.found.groups
-        self._total += len(addresses) or 1
+        self.total += len(addresses) or 1
         if addresses and groups and groups[-1][0] is like:
             groups[-1][1].extend(addresses)
         else:

@@ -1,4 +1,4 @@
-"""Whether a part that is tried again and again works, for the log, `status` and the metrics."""
+"""How the attempts at some work are going, for the log, `status` and the metrics."""
 
 import logging
 
@@ -9,7 +9,7 @@ from inline.throttle import Throttle
 log = logging.getLogger(__name__)
 
 
-class Health:
+class Attempts:
     def __init__(self, subject: str) -> None:
         self.failures = 0
         self.fault = ""  # why the last attempt failed
