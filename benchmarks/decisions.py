@@ -1,6 +1,6 @@
-"""How long 100,000 blocks take to reach the kernel, and one block to cross a fleet.
+"""How long 100,000 blocks take to reach the kernel, what a full store costs, and how a block crosses a fleet.
 
-Run as root: python -m benchmarks.decisions
+Run as root: python -m benchmarks.decisions [loading] [full] [fleet]
 """
 
 import statistics
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from inline.lab.gateway import Inline
+from inline.lab.host import wait_for
 from inline.lab.network import Lab
 from netns.blocks import timeouts, write_list
 from netns.fleet import fleet_around, seconds_until_dropped
@@ -16,6 +17,8 @@ from netns.fleet import fleet_around, seconds_until_dropped
 COUNT = 100_000
 LOAD_TARGET_SECONDS = 5
 FLEET_TARGET_SECONDS = 2
+FULL_COUNT = 499_000
+ADD_TARGET_SECONDS = 1
 SCRAPERS = 20
 
 
@@ -28,6 +31,11 @@ def timed(action):
 def resident_mib(inline):
     status = Path(f"/proc/{inline.process.pid}/status").read_text()
     return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def wait_until_loaded(inline):
+    log = inline.process
+    wait_for(lambda: "still being loaded" not in log.log or "are loaded" in log.log, "the list", seconds=120)
 
 
 def measure_loading():
@@ -43,7 +51,7 @@ def measure_loading():
         lab.gateway.run("ipset flush")
         floor = timed(lambda: lab.gateway.run("ipset -exist restore", input=saved))
         lab.gateway.run("ipset flush")
-        loads["restart, until ready"] = timed(inline.start)
+        loads["restart, until in the kernel"] = timed(lambda: wait_until_loaded(inline.start()))
         assert len(timeouts(lab, "block")) == COUNT
         grown = resident_mib(inline) - empty_mib
         one_more = timed(lambda: inline.cli("decisions", "add", "203.0.113.7"))
@@ -56,6 +64,35 @@ def measure_loading():
     return max(loads.values()) < LOAD_TARGET_SECONDS
 
 
+def measure_full_store():
+    with Lab() as lab:
+        inline = Inline(lab.gateway, "dns.responses_per_second = 5")
+
+        def add(network, kind):
+            return timed(lambda: inline.cli("decisions", "add", network, "--type", kind))
+
+        def changes(third):
+            return add(f"198.18.{third}.0/24", "block"), add(f"240.0.{third}.0/24", "allow")
+
+        empty = (timed(inline.start), *changes(1))
+        inline.stop()
+        inline.cli("decisions", "import", write_list(lab, FULL_COUNT))
+        start = timed(inline.start)
+        loaded = start + timed(lambda: wait_until_loaded(inline))
+        full = (start, *changes(2))
+        mib = resident_mib(inline)
+        inline.process.kill()
+    print(f"With {FULL_COUNT:,} blocks stored, and with none")
+    names = ("start, until ready", "block a /24", "allow a /24, lifting 128")
+    targets = (LOAD_TARGET_SECONDS, ADD_TARGET_SECONDS, ADD_TARGET_SECONDS)
+    for name, seconds, floor, target in zip(names, full, empty, targets, strict=True):
+        print(
+            f"  {name:<28} {seconds:5.2f} s, {seconds / floor:4.1f} times {floor:.2f} s (target {target} s)"
+        )
+    print(f"  {'start, until in the kernel':<28} {loaded:5.2f} s, and {mib:.0f} MiB")
+    return all(seconds < target for seconds, target in zip(full, targets, strict=True))
+
+
 def measure_fleet():
     with Lab() as lab, fleet_around(lab, block_seconds=600) as fleet:
         delays = [seconds_until_dropped(fleet, f"198.18.0.{host + 1}") for host in range(SCRAPERS)]
@@ -65,5 +102,8 @@ def measure_fleet():
     return max(map(max, delays)) < FLEET_TARGET_SECONDS
 
 
+PARTS = {"loading": measure_loading, "full": measure_full_store, "fleet": measure_fleet}
+
 if __name__ == "__main__":
-    sys.exit(0 if all([measure_loading(), measure_fleet()]) else "a target was missed")
+    results = [PARTS[name]() for name in sys.argv[1:] or PARTS]
+    sys.exit(0 if all(results) else "a target was missed")
