@@ -236,7 +236,9 @@ class Merger:
             is_new = source not in self._by_source
             report = self._translated(report)
             if is_new:
-                self._by_source[source] = self._place(report, seconds)
+                if not (placed := self._place(report, seconds)):
+                    continue  # until another attack has ended
+                self._by_source[source] = placed
             found = self._by_source[source]
             found.receive(source, report, self.epoch, seconds)
             if is_new:
@@ -285,11 +287,11 @@ class Merger:
     def _at(self, target: str) -> list[_Open]:
         return [each for each in self._open if each.attack.network == network_of(target)]
 
-    def _place(self, report: AttackReport, now: float) -> _Open:
+    def _place(self, report: AttackReport, now: float) -> _Open | None:
         if related := [each for each in self._open if _belongs(report, each.attack)]:
             return self._join(related)
         if len(self._open) >= MAX_UNDER_WAY:
-            return self._open[-1]  # its figures are better in the wrong record than lost
+            return None
         self._open.append(_Open(self._resume(report, now) or _new_attack(report, now)))
         return self._open[-1]
 

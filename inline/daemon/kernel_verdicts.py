@@ -6,8 +6,9 @@ from inline.daemon.stats import merged
 from inline.engine.engine import VERDICT_COUNTS
 from inline.metrics import MetricSample
 
+UNFINISHED_FRAGMENTS = ("inline_unfinished_fragments_total",)  # dropped only while `[floods]` enforces
 # A counter of the kernel's drops, by its name and labels, and the verdict and reason that it stands for.
-VERDICTS = {
+VERDICTS: dict[tuple[str, ...], tuple[str, str]] = {
     ("inline_blocked_packets_total", "drop"): ("drop", "blocked"),
     ("inline_blocked_packets_total", "report"): ("accept", "blocked"),
     ("inline_filtered_packets_total", "automatic", "drop"): ("drop", "flood_filter"),
@@ -16,6 +17,7 @@ VERDICTS = {
     ("inline_filtered_packets_total", "manual", "report"): ("accept", "filter"),
     ("inline_filtered_packets_total", "static", "drop"): ("drop", "filter"),
     ("inline_filtered_packets_total", "static", "report"): ("accept", "filter"),
+    UNFINISHED_FRAGMENTS: ("drop", "unfinished_fragment"),
     ("inline_dns_offloaded_packets_total",): ("drop", "dns_offloaded"),
 }
 
@@ -25,10 +27,12 @@ class KernelVerdicts:
         self._last: dict[tuple[str, ...], int] = {}
         self._totals: Counter[tuple[str, str]] = Counter()
 
-    def added_to(self, samples: list[MetricSample]) -> list[MetricSample]:
+    def added_to(self, samples: list[MetricSample], floods_enforce: bool = True) -> list[MetricSample]:
         for metric, labels, value in samples:
             if verdict := VERDICTS.get(key := (metric, *labels)):
                 before, self._last[key] = self._last.get(key, 0), int(value)
+                if key == UNFINISHED_FRAGMENTS and not floods_enforce:
+                    continue
                 # A rule's counter starts again when the chains are replaced.
                 self._totals[verdict] += int(value) - (before if value >= before else 0)
         return merged(

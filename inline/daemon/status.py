@@ -179,9 +179,8 @@ class Status:
         return self._samples()
 
     def _samples(self) -> list[MetricSample]:
-        samples = self._kernel_verdicts.added_to(
-            self._dataplane.metrics() + self._dataplane.attacks.metrics()
-        )
+        counted = self._dataplane.metrics() + self._dataplane.attacks.metrics()
+        samples = self._kernel_verdicts.added_to(counted, self._modes().get("floods") == "enforcing")
         unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
         self._rates.mark(
             time.monotonic(), {**_verdicts(samples), "unjudged": unjudged, "would_drop": _would_drop(samples)}

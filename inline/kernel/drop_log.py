@@ -7,7 +7,7 @@ import contextlib
 import time
 
 from inline.kernel import nflog
-from inline.kernel.netlink import ATTRIBUTE, MESSAGE, parts
+from inline.kernel.netlink import MESSAGE, attributes_of, parts
 
 GROUP = 5501
 COPIED_BYTES = 1500
@@ -26,9 +26,7 @@ class DropLog:
         batch = b""
         with contextlib.suppress(OSError):  # nothing is waiting, or some was lost
             batch = self._socket.recv(2 * nflog.BATCH_BYTES)
-        packets = (
-            dict(parts(body[4:], ATTRIBUTE)) for kind, body in parts(batch, MESSAGE) if kind == nflog.PACKET
-        )
+        packets = (attributes_of(body[4:]) for kind, body in parts(batch, MESSAGE) if kind == nflog.PACKET)
         return [(time.time_ns(), each[nflog.PAYLOAD]) for each in packets if nflog.PAYLOAD in each]
 
     def close(self) -> None:

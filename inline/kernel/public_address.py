@@ -3,45 +3,42 @@
 import ipaddress
 import socket
 import struct
+from collections import Counter
+from itertools import islice
 
-from inline.kernel.netlink import ATTRIBUTE, MESSAGE, attribute, message, parts
+from inline.kernel.conntrack_table import GET, ORIGINAL_TUPLE
+from inline.kernel.netlink import DUMP, NESTED, ask_netfilter, attribute, attributes_of, netfilter_message
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-NETLINK_NETFILTER = 12
-CONNECTION, GET_CONNECTIONS, DUMP_REQUEST = 0x100, 0x101, 0x301
-NESTED = 0x8000
-ORIGINAL, REPLY, FILTER = 1, 2, 25  # the attributes of a connection
-ADDRESSES = 1  # in a tuple
+REPLY_TUPLE, FILTER = 2, 25
+TUPLE_ADDRESSES = 1
 SOURCE, DESTINATION = {4: 1, 6: 3}, {4: 2, 6: 4}
 ORIGINAL_FIELDS, REPLY_FIELDS, BY_SOURCE = 1, 2, 1  # in a filter
-# Kernels before 5.8 ignore the filter, and a flood can make the table large.
-MAX_BATCHES = 64
+MAX_READ, ENOUGH = 5000, 25
 
 
 def public_address(server: IPAddress) -> IPAddress | None:
-    """The address that clients called, in a connection which this server answers. None if there is none."""
+    """The address that most of the server's clients called. None if it has none. Raises OSError."""
     version = server.version
-    family = socket.AF_INET if version == 4 else socket.AF_INET6
-    request = struct.pack("=B3x", family) + attribute(
-        REPLY | NESTED, attribute(ADDRESSES | NESTED, attribute(SOURCE[version], server.packed))
+    flows = (flow for _, flow in islice(ask_netfilter(_request(server)), MAX_READ))
+    answered = (flow for flow in flows if _address(flow[REPLY_TUPLE], SOURCE[version]) == server)
+    called = Counter(
+        _address(flow[ORIGINAL_TUPLE], DESTINATION[version]) for flow in islice(answered, ENOUGH)
     )
-    # Some kernels compare IPv6 addresses the wrong way round, so those are filtered here alone.
-    if version == 4:
-        fields = attribute(ORIGINAL_FIELDS, bytes(4)) + attribute(REPLY_FIELDS, struct.pack("=I", BY_SOURCE))
-        request += attribute(FILTER | NESTED, fields)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as link:
-        link.settimeout(1)
-        link.send(message(GET_CONNECTIONS, DUMP_REQUEST, request))
-        for _ in range(MAX_BATCHES):
-            for kind, body in parts(link.recv(1 << 16), MESSAGE):
-                if kind != CONNECTION:
-                    return None
-                connection = dict(parts(body[4:], ATTRIBUTE))
-                if _addresses(connection[REPLY]).get(SOURCE[version]) == server.packed:
-                    return ipaddress.ip_address(_addresses(connection[ORIGINAL])[DESTINATION[version]])
-    return None
+    return max(called, key=called.__getitem__, default=None)
 
 
-def _addresses(direction: bytes) -> dict[int, bytes]:
-    return dict(parts(dict(parts(direction, ATTRIBUTE))[ADDRESSES], ATTRIBUTE))
+def _request(server: IPAddress) -> bytes:
+    """The filter only saves reading. An old kernel ignores it, and some invert it for IPv6."""
+    if server.version == 6:
+        return netfilter_message(GET, DUMP, socket.AF_INET6)
+    reply = attribute(
+        REPLY_TUPLE | NESTED, attribute(TUPLE_ADDRESSES | NESTED, attribute(SOURCE[4], server.packed))
+    )
+    fields = attribute(ORIGINAL_FIELDS, bytes(4)) + attribute(REPLY_FIELDS, struct.pack("=I", BY_SOURCE))
+    return netfilter_message(GET, DUMP, socket.AF_INET, reply + attribute(FILTER | NESTED, fields))
+
+
+def _address(ends: bytes, which: int) -> IPAddress:
+    return ipaddress.ip_address(attributes_of(attributes_of(ends)[TUPLE_ADDRESSES])[which])

@@ -106,3 +106,55 @@ def test_public_address_is_known_without_the_flood_guard(lab, run_inline, versio
     run_inline("[tcp]\nmax_half_open = 64\n" + receiver.rules)
     with lab.server.listen("::", 80), Flood(lab.client, forged.segments(5000, public), rate=1000, seconds=60):
         assert receiver.wait_for("attack_started")["attack"]["public_address"] == public
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("rules", "packets"),
+    [
+        ("dns.requests_per_second = 5", lambda: forged.queries(100, "example.test", sources="198.19.5.0/24")),
+        ("tcp.strays_per_second = 100", lambda: forged.segments(5000, flags="A")),
+    ],
+    ids=["offload", "strays"],
+)
+def test_what_the_kernel_drops_is_counted_and_is_in_the_evidence(lab, run_inline, rules, packets):
+    inline = run_inline(rules)
+    with lab.server.listen("::", 80), Flood(lab.client, packets(), rate=2000, seconds=7) as flood:
+        sent = flood.wait()
+    wait_for(lambda: "saved a sample" in inline.process.log, "evidence")
+    wait_for(lambda: status(inline)["verdicts"]["drop"] > 0.8 * sent, "the kernel's drops")
+    [attack] = wait_for(
+        lambda: (found := inline.json("attacks"))[0]["dropped"] > 0.8 * sent and found, "them"
+    )
+    queued = inline.metric("inline_queue_received_packets_total")
+    assert len(list(read_frames([inline.state_dir / attack["evidence"][0]]))) > queued
+
+
+@pytest.mark.long
+def test_restart_in_a_flood_is_no_break_and_no_fault(lab, run_inline):
+    receiver = Receiver(lab)
+    inline = run_inline(FLOODS + receiver.rules)
+    with Flood(lab.client, reflection(plan.SERVER), rate=2000, seconds=120):
+        started = receiver.wait_for("attack_started")["attack"]
+        inline.cli("restart")
+        wait_for(lambda: "attack goes on" in inline.process.log, "the new daemon to find it")
+    ended = receiver.wait_for("attack_ended", 90)["attack"]
+    assert (ended["id"], ended["cut_short"], receiver.faults()) == (started["id"], False, [])
+    assert len(receiver.events("attack_started")) == len(inline.json("attacks")) == 1
+
+
+@pytest.mark.long
+def test_flood_at_the_gate_is_an_attack_like_any_other(lab, run_inline):
+    receiver = Receiver(lab)
+    site = '[[http.site]]\nnames = ["example.test"]\nchallenge = "auto"\nauto_requests_per_second = 10\n'
+    inline = run_inline(site + receiver.rules)
+    for number in range(3000):
+        headers = (
+            f"X-Client-IP: 198.18.0.{number % 200}\r\nX-Requested-Host: example.test\r\nX-Requested-Path: /"
+        )
+        with lab.gateway.connect("127.0.0.1", 8081) as gate:
+            gate.sendall(f"GET /auth_request HTTP/1.0\r\n{headers}{number}\r\n\r\n".encode())
+            gate.recv(4096)
+    attack = receiver.wait_for("attack_started")["attack"]
+    assert (attack["kind"], attack["target"], attack["address"]) == ("http_flood", "example.test", None)
+    assert "requests a second" in inline.cli("attacks", "show", attack["id"]).stdout

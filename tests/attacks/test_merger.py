@@ -1,6 +1,7 @@
 """From the guards' counters to one record, in virtual time."""
 
 import json
+from random import Random
 
 import pytest
 
@@ -157,3 +158,45 @@ def test_attacks_under_way_are_capped(gateway):
     for zone in range(MAX_UNDER_WAY + 5):
         gateway.flood("nxdomain_surge", f"zone{zone}.test", 1, 2)
     assert len(gateway.under_way()) == MAX_UNDER_WAY
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["fragments first", "datagrams first"])
+def test_fragments_at_the_public_address_join_the_attack_on_the_inner_one(gateway, order):
+    fragments = AttackCounter("fragment_flood", "203.0.113.5", "udp")
+    datagrams = AttackCounter("dns_reflection", SERVER, "udp")
+    datagrams.public_address = "203.0.113.5"
+    for counter in (fragments, datagrams)[::order]:
+        counter.add(100, 6000, ns(1), ns(2))
+        gateway.send(counter.report(ns(3)), 3)
+    [attack] = gateway.under_way()
+    assert (attack["target"], attack["public_address"], attack["packets"]) == (SERVER, "203.0.113.5", 200)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_of_reports_loses_no_packet_and_ends_what_it_started(gateway, seed):
+    random = Random(seed)
+    targets = [
+        f"198.51.{net}.{host}" for net in (100, 101) for host in ("1", "1:80", "2", "9", "77:443", "0/24")
+    ]
+    targets += [
+        "198.51.0.0/16",
+        "2001:db8::1",
+        "[2001:db8::2]:80",
+        "2001:db8::/64",
+        "example.test",
+        "203.0.113.5",
+    ]
+    at = 0
+    for _ in range(100):
+        at += random.choice((0, 0, 1, 7, 30, 2000))
+        kind, protocol = random.choice((("syn_flood", "tcp"), ("stray_flood", "tcp"), ("udp_flood", "udp")))
+        counter = AttackCounter(kind, random.choice(targets), protocol)
+        counter.public_address = "203.0.113.5" if counter.target.endswith(".9") else ""
+        counter.add(1600, 0, ns(at), ns(at + 1))
+        gateway.send(counter.report(ns(at + 2), random.random() < 0.3), at + 2)
+    gateway.changes += gateway.merger.finish()
+    records = {id(change.attack): change.attack for change in gateway.changes}.values()
+    assert sum(each.to_json()["packets"] for each in records if not each.merged_into) == 160_000
+    for each in records:
+        told = [change.what for change in gateway.changes if change.attack is each]
+        assert told == ["attack_started", "attack_ended"] * (len(told) // 2) and each.started <= each.ended
