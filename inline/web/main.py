@@ -26,7 +26,7 @@ from inline.web.clients import trusted_proxies
 from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
 from inline.web.gate.answers import Answer, Reason, text
-from inline.web.gate.http_server import MAX_CONNECTIONS, Listener
+from inline.web.gate.http_server import MAX_CONNECTIONS, HttpRequest, Listener, Reply
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
@@ -70,7 +70,7 @@ class WebProcess:
                     case Apply(setup):
                         self._use(await asyncio.to_thread(self._prepare, setup))
                     case Listen():
-                        await self._listen()
+                        self._listen()
                 parent.answer(ticket)
                 await asyncio.sleep(0)
 
@@ -143,18 +143,17 @@ class WebProcess:
         if len(added) >= MANY_DECISIONS:
             gc.freeze()
 
-    async def _listen(self) -> None:
+    def _listen(self) -> None:
         room = min(MAX_CONNECTIONS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES) // 2)
-        gate = Listener(lambda request: self._judges.gate.answer(request, time.time()), self._admit, room)
-        self._servers = [await gate.serve(self._gate_port)]
+        Listener(self._gate_port, self._ask_gate, self._admit, room).listen()
         if self._admin_port:
-            admin = Listener(
-                lambda request: self._judges.admin.answer(request, time.time()),
-                self._admit,
-                room,
-                reads_bodies=True,
-            )
-            self._servers.append(await admin.serve(self._admin_port))
+            Listener(self._admin_port, self._ask_admin, self._admit, room, reads_bodies=True).listen()
+
+    def _ask_gate(self, request: HttpRequest) -> Reply:
+        return self._judges.gate.answer(request, time.time())
+
+    def _ask_admin(self, request: HttpRequest) -> Reply:
+        return self._judges.admin.answer(request, time.time())
 
     def _admit(self, peer: str) -> Answer | None:
         if self._judges.proxies.covers(Prefix.parse(peer.partition("%")[0])):

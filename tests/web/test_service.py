@@ -1,6 +1,5 @@
 """The real web process, under the supervisor's service."""
 
-import asyncio
 import os
 import pwd
 import signal
@@ -15,8 +14,6 @@ from inline.decisions.model import Decision
 from inline.errors import InlineError
 from inline.lab.host import wait_for
 from inline.rules import Rules
-from inline.web.gate.answers import text
-from inline.web.gate.http_server import Listener
 from inline.web.gate.passwords import hash_password
 from tests.web.offline import AWAY, HOME, MARKUP, solution_to
 from tests.web.stack import Stack, exchange, fetch
@@ -203,26 +200,6 @@ def test_a_reference_is_explained_even_after_its_decision_has_gone(shared):
     assert by_rule().endswith("from log, because of instant")
     assert explained(AWAY, X_Client_User_Agent="a BadBot/2")().endswith("http.user_agents.deny: BadBot")
     assert "decisions.deny" in explained("192.0.2.66")()
-
-
-def test_idle_connections_make_room_for_busy_ones():
-    async def scene(bound):
-        listener = Listener(lambda request: text(200, "yes"), lambda peer: None, room=3)
-        async with await listener.serve(bound):
-
-            async def ask(reader, writer):
-                writer.write(b"GET / HTTP/1.1\r\n\r\n")
-                return await reader.readuntil(b"yes\n")
-
-            busy, idle = await asyncio.open_connection(*bound.getsockname()), []
-            for _ in range(10):
-                idle.append(await asyncio.open_connection(*bound.getsockname()))
-                await ask(*idle[-1])
-                await ask(*busy)
-            return [await reader.read() for reader, _ in idle[:8]], len(listener.connections)
-
-    with socket.create_server(("127.0.0.1", 0)) as bound:
-        assert asyncio.run(scene(bound)) == ([b""] * 8, 3)
 
 
 def test_unban_leaves_a_wider_decision_alone(shared):

@@ -2,15 +2,20 @@
 
 Banjax's nginx config copies the visitor's method, raw URL and Content-Length, and sends no body. General
 servers refuse such requests or wait for the body, which lets a visitor choose to make the gate fail.
+
+The connections have an epoll of their own, which the event loop watches as one descriptor. asyncio's
+transports cost too much for each request, and would make visitors wait behind a crowd of new connections.
 """
 
 import asyncio
 import re
+import select
 import socket
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from http import HTTPStatus
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from inline.web.gate.answers import Answer, text
 
@@ -19,7 +24,8 @@ MAX_BODY_BYTES = 4096
 MAX_CONNECTIONS = 8192
 LINGER_SECONDS = 5
 BACKLOG = 4096
-ACCEPTS_IN_A_TURN = 64
+EVENTS_IN_A_TURN = 256
+READ_BYTES = 16 << 10
 CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,8})(?:;[^\r]*)?\r\n")
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
@@ -60,6 +66,7 @@ class Listener:
 
     def __init__(
         self,
+        bound: socket.socket,
         handle: Callable[[HttpRequest], Reply],
         admit: Callable[[str], Answer | None],
         room: int,
@@ -67,70 +74,112 @@ class Listener:
         reads_bodies: bool = False,
     ) -> None:
         self.handle = handle
-        self.admit = admit
         self.reads_bodies = reads_bodies
-        self.room = room  # for so many connections
-        self.connections: OrderedDict[asyncio.Transport, None] = OrderedDict()  # the longest idle first
+        self.connections: OrderedDict[int, _Connection] = (
+            OrderedDict()
+        )  # by descriptor, the longest idle first
         self.waiting: set[asyncio.Task[None]] = set()
-        # One for all connections; asyncio would otherwise map and unmap memory for every read.
-        self.buffer = memoryview(bytearray(64 << 10))
+        self.poll = select.epoll()
+        self._bound, self._admit, self._room = bound, admit, room
 
-    async def serve(self, bound: socket.socket) -> asyncio.Server:
-        loop = asyncio.get_running_loop()
-        # asyncio takes its backlog for the number to accept before it answers anyone, too.
-        server = await loop.create_server(lambda: _Connection(self), sock=bound, backlog=ACCEPTS_IN_A_TURN)
-        bound.listen(BACKLOG)
-        return server
+    def listen(self) -> None:
+        self._bound.setblocking(False)
+        self._bound.listen(BACKLOG)
+        self.poll.register(self._bound, select.EPOLLIN)
+        asyncio.get_running_loop().add_reader(self.poll, self._serve)
 
+    def _serve(self) -> None:
+        ready = [descriptor for descriptor, _ in self.poll.poll(0, EVENTS_IN_A_TURN)]
+        connections = [self.connections[each] for each in ready if each in self.connections]
+        for connection in connections:
+            connection.receive()
+        # Each answer wakes nginx, which may take this core and its caches, so all are made first.
+        for connection in connections:
+            connection.send()
+        if len(connections) < len(ready):
+            with suppress(OSError):  # nobody else is waiting
+                for _ in range(EVENTS_IN_A_TURN):
+                    self._accept()
 
-class _Connection(asyncio.BufferedProtocol):
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        self._received = ""
-        self._finished = self._is_waiting = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        connections = self._listener.connections
-        connections[self._transport] = None
-        if len(connections) > self._listener.room:
-            connections.popitem(last=False)[0].abort()
-        peer = transport.get_extra_info("peername")
-        if not peer:
-            self._transport.abort()
-        elif refusal := self._listener.admit(peer[0]):
+    def _accept(self) -> None:
+        accepted, peer = self._bound.accept()
+        if len(self.connections) >= self._room:
+            next(iter(self.connections.values())).close()
+        connection = _Connection(self, accepted)
+        if refusal := self._admit(peer[0]):
             # Strangers are given little time, so that they cannot use up the connections.
-            self._finish(refusal, linger=0.2)
+            connection.finish(refusal, linger=0.2)
+            connection.send()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._listener.connections.pop(self._transport, None)
 
-    def pause_writing(self) -> None:
-        self._transport.pause_reading()
+class _Connection:
+    def __init__(self, listener: Listener, accepted: socket.socket) -> None:
+        self._listener = listener
+        self._socket, self._descriptor = accepted, accepted.fileno()
+        self._received, self._unsent = "", b""
+        self._wanted = select.EPOLLIN
+        self._has_last_request = False
+        self._linger: float | None = None  # set with the last answer
+        accepted.setblocking(False)
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.poll.register(accepted, self._wanted)
+        listener.connections[self._descriptor] = self
 
-    def resume_writing(self) -> None:
-        self._transport.resume_reading()
+    def receive(self) -> None:
+        if self._unsent:  # a peer that reads no answers gets no more requests read
+            return
+        try:
+            received = self._socket.recv(READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            received = b""
+        if not received:
+            self.close()
+        elif not self._has_last_request:
+            self._listener.connections.move_to_end(self._descriptor)
+            self._received += received.decode("latin-1")
+            while self._received and not self._has_last_request and (request := self._next_request()):
+                self._answer(request)
 
-    def eof_received(self) -> bool:
-        """A client may stop sending while its answer is still being made."""
-        return self._is_waiting
+    def send(self) -> None:
+        if not self._unsent:
+            return None
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            if self._linger and not self._unsent:
+                self._socket.shutdown(socket.SHUT_WR)
+        except BlockingIOError:
+            pass
+        except OSError:
+            return self.close()
+        if self._linger == 0 and not self._unsent:
+            return self.close()
+        return self._wait_for(select.EPOLLOUT if self._unsent else select.EPOLLIN)
 
-    def get_buffer(self, hint: int) -> memoryview:
-        return self._listener.buffer
+    def finish(self, answer: Answer, method: str = "", linger: float = LINGER_SECONDS) -> None:
+        """Closing with input unread would reset the connection, and the answer could be lost."""
+        self._has_last_request, self._received, self._linger = True, "", linger
+        self._unsent += _encoded(answer, method, "Connection: close\r\n")
+        if linger:
+            asyncio.get_running_loop().call_later(linger, self.close)
 
-    def buffer_updated(self, size: int) -> None:
-        if not self._finished:
-            self._listener.connections.move_to_end(self._transport)
-            self._received += str(self._listener.buffer[:size], "latin-1")
-        while self._received and not self._finished and (request := self._next_request()):
-            self._answer(request)
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            del self._listener.connections[self._descriptor]
+            self._socket.close()
+
+    def _wait_for(self, wanted: int) -> None:
+        if wanted != self._wanted:
+            self._wanted = wanted
+            self._listener.poll.modify(self._descriptor, wanted)
 
     def _next_request(self) -> HttpRequest | None:
         head, blank_line, rest = self._received.partition("\r\n\r\n")
         if len(head) > MAX_HEAD_BYTES:
-            self._finish(text(431, "the request's headers are too large"))
+            self.finish(text(431, "the request's headers are too large"))
         elif blank_line and not (request := parse_head(head)):
-            self._finish(text(400, "not an HTTP/1 request"))
+            self.finish(text(400, "not an HTTP/1 request"))
         elif blank_line and request:
             if self._listener.reads_bodies:
                 return self._with_body(request, rest)
@@ -143,7 +192,7 @@ class _Connection(asyncio.BufferedProtocol):
             return self._with_chunks(request, rest)
         length = request.headers.get("content-length", "0")
         if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
-            self._finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
+            self.finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
         elif len(rest) >= int(length):
             self._received = rest[int(length) :]
             return request._replace(body=rest[: int(length)].encode("latin-1"))
@@ -157,7 +206,7 @@ class _Connection(asyncio.BufferedProtocol):
             body += rest[chunk.end() : chunk.end() + size]
             at = chunk.end() + size + len("\r\n")
         if len(rest) > 2 * MAX_BODY_BYTES or "\n" in rest[at:]:
-            self._finish(
+            self.finish(
                 text(400, f"the body must be in whole chunks, of at most {MAX_BODY_BYTES} bytes in all")
             )
         return None
@@ -165,40 +214,27 @@ class _Connection(asyncio.BufferedProtocol):
     def _answer(self, request: HttpRequest) -> None:
         reply, headers = self._listener.handle(request), request.headers
         if not isinstance(reply, Answer):
-            self._finished = self._is_waiting = True
+            # Nothing is read meanwhile, since a client may stop sending and still want its answer.
+            self._has_last_request = True
+            self._wait_for(0)
             task = asyncio.create_task(self._answer_later(reply, request.method))
             self._listener.waiting.add(task)
             task.add_done_callback(self._listener.waiting.discard)
         elif headers.get("content-length", "0") != "0" or "transfer-encoding" in headers:
             # A body may or may not follow. It is the visitor's, so it must never be read as a request.
-            self._finish(reply, request.method)
+            self.finish(reply, request.method)
         elif request.version == "HTTP/1.0" or headers.get("connection") == "close":
-            self._finish(reply, request.method, linger=0)
+            self.finish(reply, request.method, linger=0)
         else:
-            self._transport.write(_encoded(reply, request.method, ""))
+            self._unsent += _encoded(reply, request.method, "")
 
     async def _answer_later(self, reply: Coroutine[Any, Any, Answer], method: str) -> None:
         answer = text(503, "the request could not be handled")
         try:
             answer = await reply
         finally:
-            self._is_waiting = False
-            self._finish(answer, method)
-
-    def _finish(self, answer: Answer, method: str = "", linger: float = LINGER_SECONDS) -> None:
-        """Closing with input unread would reset the connection, and the answer could be lost."""
-        self._finished, self._received = True, ""
-        if self._transport.is_closing():
-            return
-        self._transport.write(_encoded(answer, method, "Connection: close\r\n"))
-        if not linger:
-            self._transport.close()
-            return
-        asyncio.get_running_loop().call_later(linger, self._transport.abort)
-        try:
-            self._transport.write_eof()
-        except OSError:
-            self._transport.abort()
+            self.finish(answer, method)
+            self.send()
 
 
 def _encoded(answer: Answer, method: str, connection: str) -> bytes:
