@@ -51,8 +51,8 @@ class ZoneCount:
         self.level = level
         self.first = now
         self.own: i64 = 0  # NXDOMAINs, and queries stopped before they could cause one
-        self.size: i64 = 0  # the bytes of those NXDOMAINs
         self.peers: i64 = 0  # the same, from the other workers' last second
+        self.size: i64 = 0  # the bytes of this worker's NXDOMAINs
         self.familiar: i64 = 0  # queries let through on a sender's past alone
         self.holds_until: i64 = 0
 
