@@ -8,7 +8,7 @@ export PYTHONSAFEPATH := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: demo install quick test lint long harm soak bench docs clean packages-run packages-test packages-bench
+.PHONY: demo install quick test lint long deb vm harm soak bench docs clean packages-run packages-test packages-bench packages-deb packages-vm
 .NOTPARALLEL:
 
 demo: install
@@ -45,13 +45,19 @@ soak: packages-test .venv/installed
 bench: packages-bench .venv/installed
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 
+deb: packages-deb
+	scripts/deb
+
+vm: packages-vm deb
+	scripts/vm $(BOOTS)
+
 docs: install
 	$(BIN)/python -m tests.reference_pages
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .vm *.deb build dist *.egg-info
 
-packages-run packages-test packages-bench:
+packages-run packages-test packages-bench packages-deb packages-vm:
 	@scripts/packages $(@:packages-%=%)
 
 .venv/ready: constraints.txt

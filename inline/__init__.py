@@ -4,5 +4,5 @@ The interface is the `inline` command, its rule keys, JSON and metrics. The only
 `__version__`; every module below this one is private.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__"]

@@ -175,7 +175,11 @@ class HttpRules(Section):
     trusted_proxies: tuple[Network, ...] = key(
         LOOPBACK, "Who may connect to either port, send syslog, or stand between a client and a log's writer."
     )
-    user: Text = key("nobody", "The account of the web process, when Inline runs as root.", restart=True)
+    user: Text | None = key(
+        None,
+        "The account of the web process, when Inline runs as root. Default: `inline`, or else `nobody`.",
+        restart=True,
+    )
     secret: Secret | None = key(
         None, "Signs cookies; give a whole fleet the same one. Default: generated, and kept in `state_dir`."
     )

@@ -183,6 +183,14 @@ def _bind(endpoint: Endpoint, key: str) -> socket.socket:
     return bound
 
 
+def _default_user() -> str:
+    """The package makes an account for this process."""
+    try:
+        return pwd.getpwnam("inline").pw_name
+    except KeyError:
+        return "nobody"
+
+
 def _give_up_privileges(user: str) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4 * MAX_CONNECTIONS), most))
@@ -206,7 +214,7 @@ async def _serve(parent: Parent) -> None:
     setup = pickle.loads(first.setup)
     try:
         process = WebProcess(setup)
-        _give_up_privileges(setup.http.user)
+        _give_up_privileges(setup.http.user or _default_user())
     except InlineError as error:
         parent.refuse(ticket, str(error))
         return

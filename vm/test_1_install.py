@@ -1,0 +1,69 @@
+"""The first boot: the package's life under systemd. Each check goes on from the one before."""
+
+import json
+import threading
+from pathlib import Path
+
+from inline.lab import plan
+from inline.lab.host import wait_for
+from vm.machine import RULES, SLOW, answered, assert_limited, install, run, status, unit, write_rules
+
+BLOCKED = "203.0.113.66"
+
+
+def test_an_install_enforces_nothing():
+    install("released")
+    assert (unit("ActiveState"), unit("UnitFileState")) == ("inactive", "disabled")
+    assert "INLINE" not in run("iptables-save")
+
+
+def test_an_upgrade_from_the_first_release_keeps_the_rules_and_the_decisions(gateway):
+    write_rules()
+    run("systemctl enable --now inline")
+    run(f"inline decisions add --ip {BLOCKED} --duration 30d --reason scraper")
+    before = json.loads(run("inline decisions export"))
+    assert status()["version"] == "0.1.0"
+    install("current")
+    assert status()["version"] != "0.1.0"
+    assert json.loads(run("inline decisions export")) == before
+    assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
+    assert_limited(gateway, 10)
+
+
+def test_the_manual_and_the_completion_are_there():
+    assert "inline filters add" in run("man inline")
+    assert "_inline_completion" in run("bash -c '. /usr/share/bash-completion/completions/inline; complete'")
+
+
+def test_a_reload_applies_good_rules_and_refuses_bad_ones():
+    before = status()["rules"]["version"]
+    RULES.write_text("[dns]\nslip = 'often'\n")
+    assert "failed" in run("systemctl reload inline", check=False)
+    write_rules('[tcp]\nports = "all"\n[floods]\n[http]\n')
+    run("systemctl reload inline")
+    now = status()
+    assert now["rules"]["version"] != before
+    assert Path(f"/proc/{now['web']['pid']}").owner() == "inline"
+
+
+def test_an_upgrade_leaves_no_gap(gateway):
+    pid, workers = unit("MainPID"), {each["pid"] for each in status()["workers"]}
+    upgrade = threading.Thread(target=install, args=["current"])
+    upgrade.start()
+    rounds = []
+    while upgrade.is_alive() and len(rounds) < 200:
+        flooded = answered(gateway, plan.SERVER.v4, source="198.18.20.1")
+        rounds.append((flooded, answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1)))
+    upgrade.join()
+    assert max(flooded for flooded, _ in rounds) <= 10
+    assert max(blocked for _, blocked in rounds) == 0
+    assert (unit("MainPID"), unit("ActiveState")) == (pid, "active")
+    assert not workers & {each["pid"] for each in status()["workers"]}
+
+
+def test_the_watchdog_replaces_a_hung_daemon(gateway):
+    hung = unit("MainPID")
+    run(f"kill -STOP {hung}")
+    wait_for(lambda: unit("MainPID") not in (hung, "0") and unit("ActiveState") == "active", "another", SLOW)
+    assert "Watchdog timeout" in run("journalctl -b -u inline")
+    assert_limited(gateway, 30)

@@ -1,0 +1,23 @@
+"""The last boot: the legacy back end, whose modules nothing has loaded yet, and then a purge."""
+
+from vm.machine import assert_limited, run, wait_until_active
+
+
+def test_with_the_legacy_back_end(gateway):
+    wait_until_active()
+    run("systemctl stop inline")
+    for tool in ("iptables", "ip6tables"):
+        run(f"update-alternatives --set {tool} /usr/sbin/{tool}-legacy")
+    assert "ip6_tables" not in run("lsmod")
+    run("systemctl start inline")
+    assert "INLINE-DNS" in run("ip6tables-legacy-save")
+    assert_limited(gateway, 10)
+
+
+def test_a_purge_leaves_nothing_even_after_a_crash():
+    run("systemctl kill --signal=KILL inline; systemctl stop inline")
+    run("apt-get purge -y inline-gateway")
+    assert "inline" not in run("iptables-save; ip6tables-save; ipset list -name; nft list tables").lower()
+    assert "inline" not in run("getent passwd; getent group")
+    names = "-name inline -o -name 'inline.service*' -o -name 'inline-gateway*' -o -name 'inline.8*'"
+    assert run(f"find /etc /usr /var /run -xdev \\( {names} \\) -print") == ""
