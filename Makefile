@@ -49,6 +49,7 @@ deb: packages-deb
 	scripts/deb
 
 vm: packages-vm deb
+	lintian --fail-on error inline-gateway_*.deb
 	scripts/vm $(BOOTS)
 
 docs: install
