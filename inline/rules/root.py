@@ -9,14 +9,14 @@ from inline.rules.attacks import MAX_RECEIVERS, AttackRules, NotifyRules
 from inline.rules.decisions import DecisionRules
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
-from inline.rules.filters import MAX_FILTERS, FilterRules
+from inline.rules.filters import MAX_FILTERS, FilterRules, filter_instead_of_block
 from inline.rules.floods import FloodRules
 from inline.rules.gateway import GatewayRules, MetricsRules
 from inline.rules.http import HttpRules
 from inline.rules.kafka import KafkaRules
 from inline.rules.section import Section, key
 from inline.rules.tcp import TcpRules
-from inline.rules.values import Flag
+from inline.rules.values import Flag, first_inside
 
 
 class Rules(Section):
@@ -60,6 +60,8 @@ class Rules(Section):
         return self.but(report_only=True, **tables)
 
     def warnings(self) -> Iterator[str]:
+        if blocked := first_inside(self.decisions.block, self.gateway.servers):
+            yield f"decisions.block lists {blocked}, but {filter_instead_of_block(blocked)}"
         if not self.report_only:
             return
         zones = self.dns.zone if self.dns else ()

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -120,6 +120,18 @@ def parse_network(value: Any) -> IPNetwork:
     if network.version == 6 and network.prefixlen >= 96 and (mapped := network.network_address.ipv4_mapped):
         return ipaddress.IPv4Network((mapped, network.prefixlen - 96))
     return network
+
+
+def first_inside(networks: Iterable[IPNetwork], wider: Iterable[IPNetwork]) -> IPNetwork | None:
+    """The first network that lies inside one of the wider ones. Either list may be long."""
+
+    def leading(network: IPNetwork, length: int) -> tuple[int, int, int]:
+        return network.version, length, int(network.network_address) >> network.max_prefixlen - length
+
+    starts = {leading(each, each.prefixlen) for each in wider}
+    lengths = {length for _, length, _ in starts}
+    pairs = ((each, length) for each in networks for length in lengths if length <= each.prefixlen)
+    return next((each for each, length in pairs if leading(each, length) in starts), None)
 
 
 class Endpoint(NamedTuple):

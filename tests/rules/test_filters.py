@@ -72,3 +72,18 @@ def test_a_wrong_filter_is_refused_by_the_name_of_its_field(keys, complaint):
     with pytest.raises(BadInputError) as raised:
         read(keys)
     assert complaint in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("blocked", "is_warned"),
+    [
+        ("198.51.100.7", True),
+        ("198.51.100.0/24", True),
+        ("0.0.0.0/0", False),
+        ("198.51.101.7", False),
+        ("::1", False),
+    ],
+)
+def test_a_static_block_of_a_protected_address_names_the_filter_that_would_work(blocked, is_warned):
+    rules = parse_rules(f"gateway.servers = ['198.51.100.0/24']\ndecisions.block = ['{blocked}']")
+    assert any(f"inline filters add --to {blocked}" in each for each in rules.all_warnings()) == is_warned
