@@ -21,7 +21,7 @@ BACKLOG = 256
 RATE = 30_000
 CYCLE_SECONDS = 7  # the flood starts again no sooner than `syn_retry` has forgotten it
 REQUEST = b"GET / HTTP/1.0\r\n\r\n"
-REAL_CLIENTS = Pair("198.18.0.0", "2001:db8:2::")
+REAL_CLIENTS = Pair("198.18.0.0", "2001:db8:2::1")
 TOTAL_RETRANSMISSIONS = struct.Struct("100xI")  # in struct tcp_info
 
 _serials = itertools.count(1)
@@ -53,8 +53,9 @@ def start_server(host, *, cookies=False, backlog=BACKLOG, listen=""):
 
 
 def strangers(count, version):
-    """Addresses that no earlier client has used."""
-    return [str(ip_address(REAL_CLIENTS.of(version)) + next(_serials)) for _ in range(count)]
+    """Addresses, and in IPv6 their /64s, that no earlier client has used."""
+    step = 1 if version == 4 else 1 << 64
+    return [str(ip_address(REAL_CLIENTS.of(version)) + step * next(_serials)) for _ in range(count)]
 
 
 @cache

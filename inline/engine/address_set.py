@@ -29,6 +29,14 @@ class AddressSet:
         self._words = vec[u64]([u64(word) for word in words])  # four for each range: first, then last
 
     def holds(self, address: Address, version: i64) -> bool:
+        return self._find(address, version) >= 0
+
+    def start_of(self, address: Address, version: i64) -> Address:
+        """The first address of the range that holds this one. An address outside stands for itself."""
+        at = self._find(address, version)
+        return address if at < 0 else (self._words[at], self._words[at + 1])
+
+    def _find(self, address: Address, version: i64) -> i64:
         low: i64 = 0 if version == 4 else self._first_ipv6
         high = self._first_ipv6 if version == 4 else self.ranges
         words = self._words
@@ -40,8 +48,8 @@ class AddressSet:
             elif _below((words[at + 2], words[at + 3]), address):
                 low = middle + 1
             else:
-                return True
-        return False
+                return at
+        return -1
 
 
 def _below(one: Address, other: Address) -> bool:

@@ -57,6 +57,7 @@ class Action(StrEnum):
     DROP_QUERIES = auto()  # from a prefix of DNS clients
     DROP_RESPONSES = auto()  # to a prefix of DNS clients
     DROP_STRAYS = auto()  # packets to a TCP service that belong to no connection
+    QUEUE_RESETS = auto()  # to a TCP service's public address, since they may answer a challenge
     PROXY_SYNS = auto()  # answer a TCP service's SYNs with cookies
     CHECK_COOKIES = auto()  # look for those cookies in ACKs that belong to no connection
 

@@ -5,6 +5,8 @@ of the future, and all that an account stores is the time until which it is book
 booking, with its own gap, reaches no more than `burst` gaps ahead. Times are in nanoseconds.
 """
 
+from typing import final
+
 from mypy_extensions import i64
 
 
@@ -17,3 +19,18 @@ def book(booked_until: i64, gap: i64, now: i64) -> i64:
 def conforms(booked_until: i64, gap: i64, burst: i64, now: i64) -> bool:
     """Whether one more event is within the limit. Asking books nothing."""
     return book(booked_until, gap, now) - now <= burst * gap
+
+
+@final
+class Limiter:
+    """An account that stands alone, and not in a column of a table."""
+
+    def __init__(self) -> None:
+        self.booked_until: i64 = 0
+
+    def allows(self, gap: i64, burst: i64, now: i64) -> bool:
+        """Whether one more event is within the limit. If it is, it is booked."""
+        if not conforms(self.booked_until, gap, burst, now):
+            return False
+        self.booked_until = book(self.booked_until, gap, now)
+        return True

@@ -20,6 +20,11 @@ UNRELATED: Final = 0
 TO_SERVER: Final = 1
 FROM_SERVER: Final = 2
 
+# Where the kernel queued a packet, by netfilter's numbers.
+BEFORE_ROUTING: Final = 0
+FORWARDED: Final = 2
+FROM_GATEWAY: Final = 3
+
 
 @final
 class Context:
@@ -31,6 +36,7 @@ class Context:
         self.workers = workers  # this engine sees one in so many of the client prefixes
         self.live = live  # false in replay, where the guards also play the kernel's part
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
+        self.hook: i64 = FORWARDED  # of the packet that is being judged
         self.journal = Journal()
         self.servers = AddressSet(rules.gateway.servers)
         self.nat64 = rules.gateway.nat64()

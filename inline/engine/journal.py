@@ -68,14 +68,6 @@ class Journal:
                 self._reports.append(counter.report(now, is_over=True))
             self.record(Event(now, "attack_ended", counter.kind, counter.target, detail))
 
-    def attack_started(self, kind: str, target: str, detail: str, now: i64) -> None:
-        """For a guard that does not count yet."""
-        self.start_attack(AttackCounter(kind, target, ""), detail, now)
-
-    def attack_ended(self, kind: str, target: str, detail: str, now: i64) -> None:
-        if (kind, target) in self.attacks:
-            self.end_attack(self.attacks[kind, target], detail, now)
-
     def take_attack_reports(self, now: i64, at_once: bool = False) -> list[AttackReport]:
         """`at_once` takes all that is counted, for the end of a capture."""
         reports, self._reports = self._reports, []

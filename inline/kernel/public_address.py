@@ -4,29 +4,61 @@ import ipaddress
 import socket
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
-from inline.kernel.conntrack_table import GET, ORIGINAL_TUPLE
-from inline.kernel.netlink import DUMP, NESTED, ask_netfilter, attribute, attributes_of, netfilter_message
+from inline.kernel.conntrack_table import (
+    ASSURED,
+    GET,
+    ORIGINAL_TUPLE,
+    PROTOCOL_NUMBER,
+    STATUS,
+    TUPLE_PROTOCOL,
+)
+from inline.kernel.netlink import (
+    DUMP,
+    NESTED,
+    Attributes,
+    ask_netfilter,
+    attribute,
+    attributes_of,
+    netfilter_message,
+)
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 REPLY_TUPLE, FILTER = 2, 25
 TUPLE_ADDRESSES = 1
 SOURCE, DESTINATION = {4: 1, 6: 3}, {4: 2, 6: 4}
+SOURCE_PORT, DESTINATION_PORT = 2, 3
 ORIGINAL_FIELDS, REPLY_FIELDS, BY_SOURCE = 1, 2, 1  # in a filter
-MAX_READ, ENOUGH = 5000, 25
+MAX_READ, ENOUGH, ENOUGH_IN_A_FLOOD = 5000, 25, 500
 
 
 def public_address(server: IPAddress) -> IPAddress | None:
     """The address that most of the server's clients called. None if it has none. Raises OSError."""
-    version = server.version
-    flows = (flow for _, flow in islice(ask_netfilter(_request(server)), MAX_READ))
-    answered = (flow for flow in flows if _address(flow[REPLY_TUPLE], SOURCE[version]) == server)
+    destination = DESTINATION[server.version]
     called = Counter(
-        _address(flow[ORIGINAL_TUPLE], DESTINATION[version]) for flow in islice(answered, ENOUGH)
+        _address(flow[ORIGINAL_TUPLE], destination) for flow in islice(_answered(server), ENOUGH)
     )
     return max(called, key=called.__getitem__, default=None)
+
+
+def public_endpoint(server: IPAddress, port: int) -> tuple[IPAddress, int] | None:
+    """The same for one TCP port. A flood may call another address than real clients do, so they go first."""
+    at_port = (flow for flow in _answered(server) if _tcp_port(flow[REPLY_TUPLE], SOURCE_PORT) == port)
+    flows = list(islice(at_port, ENOUGH_IN_A_FLOOD))
+    real = [flow for flow in flows if int.from_bytes(flow[STATUS]) & ASSURED] or flows
+    ends = (flow[ORIGINAL_TUPLE] for flow in real)
+    called = Counter(
+        (_address(each, DESTINATION[server.version]), _tcp_port(each, DESTINATION_PORT)) for each in ends
+    )
+    return max(called, key=called.__getitem__, default=None)
+
+
+def _answered(server: IPAddress) -> Iterator[Attributes]:
+    flows = (flow for _, flow in islice(ask_netfilter(_request(server)), MAX_READ))
+    return (flow for flow in flows if _address(flow[REPLY_TUPLE], SOURCE[server.version]) == server)
 
 
 def _request(server: IPAddress) -> bytes:
@@ -42,3 +74,9 @@ def _request(server: IPAddress) -> bytes:
 
 def _address(ends: bytes, which: int) -> IPAddress:
     return ipaddress.ip_address(attributes_of(attributes_of(ends)[TUPLE_ADDRESSES])[which])
+
+
+def _tcp_port(ends: bytes, which: int) -> int:
+    """0 in a flow of another protocol."""
+    fields = attributes_of(attributes_of(ends)[TUPLE_PROTOCOL])
+    return int.from_bytes(fields[which]) if fields[PROTOCOL_NUMBER][0] == socket.IPPROTO_TCP else 0

@@ -105,7 +105,7 @@ class TcpRules(Section):
 
     max_half_open: Count = key(
         1024,
-        "Unfinished handshakes at one service that switch `syn_retry` and `syn_proxy` on."
+        "Unfinished handshakes at one service, host or network that switch its defences on."
         " Use half of the server's backlog.",
     )
     calm_half_open: Count | None = key(
@@ -113,6 +113,12 @@ class TcpRules(Section):
     )
     hold: Annotated[int, seconds(1, 3600)] = key(10, "How long a service must stay calm before they do.")
     syn_retry: Defence = key(Mode.AUTO, "An unknown client must repeat its SYN.")
+    syn_challenge: Defence = key(
+        Mode.AUTO,
+        "An unknown client can also prove itself by answering a challenge, which takes one round trip."
+        " Left out, it is off if `syn_retry` is.",
+    )
+    challenges_per_second: Rate = key(5000, "Challenges to the first SYNs of strangers; 0 is none.")
     syn_retry_table_size: Size = key(
         1_048_576, "Dropped SYNs remembered, at 8 bytes each. Allow for two seconds of flood.", restart=True
     )
@@ -130,6 +136,7 @@ class TcpRules(Section):
     symmetric: Flag = key(False, "Replies always cross this gateway, so no handshake is taken on trust.")
     drop_strays: Flag = key(True, "During an attack, drop packets that belong to no connection.")
     strays_per_second: Rate = key(500, "Such packets, at one service, that are an attack; 0 is no limit.")
+    max_open_per_client: Rate = key(0, "Open connections from one address or /64; 0 is no cap.")
     connections_per_second: Rate = key(0, "Finished handshakes from one prefix; 0 is no limit.")
     connection_burst: Count = key(
         32, "Connections that a prefix may open at once, if that is more than a second's worth."
@@ -161,6 +168,11 @@ class TcpRules(Section):
                 " the level that ends a defence cannot be above the one that starts it"
             )
         return self
+
+    def challenge_mode(self) -> Mode:
+        """A file that switches `syn_retry` off, and names no challenge, means that no SYN is dropped."""
+        is_implied_off = self.syn_retry is Mode.OFF and "syn_challenge" not in self.model_fields_set
+        return Mode.OFF if is_implied_off else self.syn_challenge
 
     def warnings(self) -> Iterator[str]:
         if (self.amemthresh or 0) > self.max_table_size:

@@ -115,7 +115,7 @@ def test_connections_outlive_a_restart_and_an_attack_after_it(lab, run_inline):
         assert inline.stop() == 0
         transfer(client, server, 32)
         inline.start()
-        send(lab.client, forged.segments(100, port=443))
+        send(lab.client, forged.segments(200, port=443))
     with client, server:
         wait_for(lambda: ",tcp:443" in lab.gateway.run("ipset save inline-strays4").stdout, "the attack")
         transfer(client, server, 32)
@@ -135,7 +135,7 @@ def test_replies_routed_around_the_gateway(lab, run_inline, version):
     send(lab.client, forged.segments(1000, plan.SERVER.of(version)), rate=10_000)
     wait_for(lambda: inline.metric("inline_attacks"), "the attack to be declared")
     assert visit(lab.client, strangers(10, version)).within(3) == 1
-    assert arrivals.count() == 32
+    assert 32 <= arrivals.count() <= 32 + 1  # and perhaps a probe
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

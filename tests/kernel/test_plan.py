@@ -41,7 +41,12 @@ class TestEveryPlan:
         plan = plan_of(toml, family, may_untrack=True)
         assert "ACCEPT" not in targets(plan)
         assert all(rule.chain.startswith(CHAIN_PREFIX) for rule in plan.rules)
-        assert all(rule.table == JUDGING for rule in plan.rules if re.search("-j (NFQ|SYNPROXY)", rule.spec))
+        final = {
+            rule.chain
+            for rule in plan.rules
+            if re.search("-j (NFQ|SYNPROXY)", rule.spec) and rule.table != JUDGING
+        }
+        assert final <= {"INLINE-TCP-ANSWERS"}  # whose packets the worker always drops
 
 
 def test_report_only_leaves_no_rule_that_could_stop_a_packet_unasked():

@@ -1,111 +1,256 @@
-"""The defences that a new connection meets, in order. This is the whole path of a flood's SYN."""
+"""Who may pass. This is the whole path of a flood's SYN.
+
+While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first way that is open to it:
+
+| Way           | The SYN                               | Bounded by                                     |
+|---------------|---------------------------------------|------------------------------------------------|
+| PROMPT_ANSWER | came again at once, after its answer  | the client's budget for answers                |
+| LATE_ANSWER   | came again later, after its answer    | half of that budget                            |
+| KNOWN_GOOD    | is from a client that has connected   | the client's budget, and the target's quota    |
+| SECOND_TRY    | was dropped 0.75 to 6.5 s ago         | the target's quota; later tries have their own |
+| PROBE         | is lucky                              | the target's probes                            |
+
+If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
+has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
+
+A live host answers the challenges to SYNs that forge its address, and so could be made to spend its budget.
+It resets those handshakes too, so a reset refunds a prompt answer. Late ones are not refunded, or a flood
+that repeats itself could pass for ever; their half of the budget can be spent, but Linux does not need it.
+"""
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, u64
 
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome, Reason
+from inline.engine.table import ABSENT
 from inline.engine.tcp import reasons
+from inline.engine.tcp.challenge import Challenger, number_key, port_key
+from inline.engine.tcp.clients import Clients
 from inline.engine.tcp.connection_rate import ConnectionRate
+from inline.engine.tcp.detector import Detector
+from inline.engine.tcp.handshake import (
+    DIRECT,
+    KNOWN_GOOD,
+    LATE_ANSWER,
+    LATER_TRY,
+    NO_WAY,
+    PROBE,
+    PROMPT_ANSWER,
+    SECOND_TRY,
+)
 from inline.engine.tcp.ipvs_defences import IpvsDefences
-from inline.engine.tcp.known_good import KnownGood
-from inline.engine.tcp.policy import ALWAYS, Policy
-from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.service import DIRECT, OVER_QUOTA, RETRIED
+from inline.engine.tcp.open_connections import OpenConnections
+from inline.engine.tcp.policy import ALWAYS, OFF, Policy
+from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
 from inline.engine.tcp.syn_cache import SynCache
+from inline.engine.tcp.target import CALM, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
 
 SOONEST_REPEAT: Final = 3 * SECOND // 4
+ANSWER_BUDGET: Final = 64
+
+# What the SYN cache holds about a dropped SYN: two counts of three bits, and two flags.
+TRIES: Final = 0x07  # each at least SOONEST_REPEAT after the last
+EARLY: Final = 0x38  # repeats that came sooner. Apple's stack makes up to five, so more are a flood's
+ONE_EARLY: Final = 0x08
+CHALLENGED: Final = 0x40
+ANSWERED: Final = 0x80
+PATIENT_TRIES: Final = 3  # beyond these, each try counts as one more unfinished handshake
+
+WAYS: Final = {
+    PROMPT_ANSWER: "it has answered its challenge",
+    LATE_ANSWER: "it has answered its challenge",
+    KNOWN_GOOD: "it is from a known-good client",
+    PROBE: "it is one of the few strangers who are let in to see whether they finish",
+}
 
 
 @final
 class Admission:
-    def __init__(self, context: Context, policy: Policy, ipvs: IpvsDefences) -> None:
+    def __init__(
+        self, context: Context, policy: Policy, detector: Detector, ipvs: IpvsDefences, held: OpenConnections
+    ) -> None:
         self.policy = policy
         self.syn_cache = SynCache(policy.syn_retry_table_size)
-        self.known_good = KnownGood(policy, context.journal)
+        self.clients = Clients(policy, context.journal)
+        self.challenger = Challenger(context, policy)
         self.connection_rate = ConnectionRate(context, policy)
+        self._detector = detector
         self._ipvs = ipvs
+        self._held = held
         self._journal = context.journal
         self._is_live = context.live
 
     def apply(self, policy: Policy) -> None:
-        self.policy = self.known_good.policy = self.connection_rate.policy = policy
+        self.policy = self.clients.policy = self.challenger.policy = self.connection_rate.policy = policy
 
-    def judge(self, segment: Segment, sequence: i64, now: i64) -> tuple[Outcome, i64]:
-        """The verdict, and where the handshake stands if the SYN is admitted."""
-        policy, service = self.policy, segment.service
-        if service.is_proxied and not self._is_live:
-            return self._proxy(segment, sequence, now), DIRECT
+    def judge(
+        self, segment: Segment, defender: Target | None, sequence: i64, now: i64
+    ) -> tuple[Outcome, i64]:
+        """The verdict on a SYN, and its way in."""
+        policy = self.policy
+        if not self._is_live and (
+            policy.syn_proxy == ALWAYS or (defender is not None and defender.is_proxied)
+        ):
+            return self._proxy(segment, defender, sequence, now), NO_WAY
         if policy.connections_per_second > 0:
             attempts = self.connection_rate.refuse(segment.client, now)
             if attempts > 0:
-                return self._refuse_prefix(segment, attempts, now), DIRECT
-        # A SYN that is queued is bound for the server, so `syn_retry` also covers for a proxy not yet on.
-        must_repeat = policy.syn_retry == ALWAYS or (service.is_alert and policy.defends)
-        drop_rate = self._ipvs.rate
-        is_trusted = (must_repeat or drop_rate > 0) and self.known_good.spend(segment.client_key, now)
-        handshake: i64 = DIRECT
-        if must_repeat and is_trusted:
-            self.strike_off(segment, sequence, now)
-        elif must_repeat:
-            outcome, handshake = self._ask_for_repeat(segment, sequence, now)
+                return self._refuse_prefix(segment, attempts, now), NO_WAY
+        is_hasty = False
+        if policy.max_open_per_client > 0:
+            held, opening = self._held.count(segment.client_key, now)
+            if held >= policy.max_open_per_client:
+                return self._refuse_holder(segment, held, now), NO_WAY
+            # SYNs can be forged, so those that would overshoot the cap are only made to wait for the others.
+            is_hasty = held + opening >= policy.max_open_per_client
+        way: i64 = DIRECT
+        # A SYN that is queued is bound for the server, so this also covers for a proxy that is not yet on.
+        if is_hasty or policy.always_asks or (defender is not None and policy.defends):
+            outcome, way = self._ask_for_proof(segment, defender, sequence, is_hasty, now)
             if outcome is not ACCEPTED:
-                return outcome, handshake
-        is_vouched_for = is_trusted or handshake != DIRECT
-        if drop_rate > 0 and (policy.drop_packet == ALWAYS or not is_vouched_for):
-            return self._drop_one_in_n(segment, now), handshake
-        return ACCEPTED, handshake
+                return outcome, NO_WAY
+        if self._ipvs.rate > 0 and (
+            policy.drop_packet == ALWAYS or not self._is_vouched_for(segment, way, now)
+        ):
+            return self._drop_one_in_n(segment, now), way
+        return ACCEPTED, way
 
-    def refuse(self, segment: Segment, reason: Reason, rate: i64, limit: i64, now: i64) -> Outcome:
+    def prefetch(self, segment: Segment, sequence: i64) -> None:
+        self.syn_cache.prefetch(self.challenger.syn_key(segment.source_key, sequence))
+
+    def take_answer(self, segment: Segment, number: i64, now: i64) -> bool:
+        """If a reset with this number answers a challenge, note that, and say so."""
+        key = number_key(segment.source_key, number)
+        notes, seen_at = self.syn_cache.look(key, now)
+        if not notes & CHALLENGED:
+            return False
+        self.syn_cache.note(key, notes | ANSWERED, seen_at, now)
+        # A firewall that randomises sequence numbers gives the next SYN a new one, but mostly the same port.
+        self.syn_cache.note(port_key(segment.source_key, segment.client_port), ANSWERED, now, now)
+        self.clients.open(segment.client_key)
+        self._journal.trace("it carries the number of a challenge, so the client's next SYN may pass")
+        return True
+
+    def dropped_at(self, segment: Segment, sequence: i64, now: i64) -> tuple[bool, i64]:
+        """Whether the SYN with this number was dropped lately, and when."""
+        notes, seen_at = self.syn_cache.look(self.challenger.syn_key(segment.source_key, sequence), now)
+        return notes != 0, seen_at
+
+    def refuse(self, segment: Segment, target: Target, reason: Reason, now: i64) -> Outcome:
         outcome, client = self.policy.outcome(reason), segment.client
-        key = segment.client_key ^ segment.service_key
-        self._journal.history.note(
-            key, client, full_length(client), outcome, segment.service.name(), rate, limit, now
-        )
+        key = segment.source_key ^ target.key
+        self._journal.history.note(key, client, full_length(client), outcome, target.name(), 0, 0, now)
         return outcome
 
-    def _ask_for_repeat(self, segment: Segment, sequence: i64, now: i64) -> tuple[Outcome, i64]:
-        service, key = segment.service, segment.syn_key(sequence)
-        count, seen_at = self.syn_cache.look(key, now)
-        tries: i64 = 1
-        if count > 0 and now - seen_at >= SOONEST_REPEAT:
-            tries = count + 1
-            service.refused.take(seen_at)
-        handshake = service.quota_for_repeat(tries, self.policy.max_half_open) if tries > 1 else OVER_QUOTA
+    def remember_delay(self, segment: Segment, way: i64, now: i64) -> None:
+        """A client that came in this way has proven real, so a flood must not push it out of `inline why`."""
+        targets, client = self._detector.targets, segment.client
+        target = targets.defender(segment, now) or targets.service(segment, now)
+        outcome = self.policy.outcome(reasons.SYN_CHALLENGE if way >= PROMPT_ANSWER else reasons.SYN_RETRY)
+        key = segment.source_key ^ target.key
+        self._journal.history.note_proven(key, client, full_length(client), outcome, target.name(), now)
+
+    def _ask_for_proof(
+        self, segment: Segment, defender: Target | None, sequence: i64, is_hasty: bool, now: i64
+    ) -> tuple[Outcome, i64]:
+        target = self._detector.targets.service(segment, now) if defender is None else defender
+        key = self.challenger.syn_key(segment.source_key, sequence)
+        notes, seen_at = self.syn_cache.look(key, now)
+        is_early = notes != 0 and now - seen_at < SOONEST_REPEAT
+        tries = notes & TRIES if is_early else min((notes & TRIES) + 1, TRIES)
+        is_repeat = tries > 1 and not is_early
+
+        client = self.clients.find(segment)
+        is_known = self.clients.is_known_good(client, now)
+        way: i64 = NO_WAY
+        if client != ABSENT:
+            way = self._way_by_answer(segment, client, notes, is_early and tries == 1, now)
+        if way == NO_WAY and is_known and not is_hasty:
+            way = self._way_by_trust(target, client, now)
+        if way == NO_WAY and is_repeat:
+            way = target.way_for_repeat(tries, self.policy)
+        if way == NO_WAY and not is_hasty and self._may_probe(target, now):
+            way = PROBE if target.take_probe(self.policy, now) else NO_WAY
         if self._journal.explaining:
-            self._explain_repeat(segment, tries, handshake, now - seen_at if count else -1)
-        self.syn_cache.note(key, tries, now, now)
-        if handshake != OVER_QUOTA:
-            return ACCEPTED, handshake
-        service.refused.add(1)
-        reason = reasons.SYN_RETRY if tries == 1 else reasons.HALF_OPEN
-        return self.refuse(segment, reason, 0, 0, now), handshake
+            self._explain(target, way, tries, is_early, now - seen_at if notes else -1)
 
-    def strike_off(self, segment: Segment, sequence: i64, now: i64) -> None:
-        """The source may have been a stranger when it first sent this SYN."""
-        count, seen_at = self.syn_cache.look(segment.syn_key(sequence), now)
-        if count > 0:
-            segment.service.refused.take(seen_at)
-
-    def _explain_repeat(self, segment: Segment, tries: i64, handshake: i64, waited: i64) -> None:
-        service, limit = segment.service, self.policy.max_half_open
-        gap = f"{waited / SECOND:.1f} s"
-        if waited < 0:
-            self._journal.trace("syn_retry is on, and this SYN has not been seen lately: it must be repeated")
-        elif tries == 1:
-            self._journal.trace(
-                f"syn_retry saw this SYN {gap} ago, which is sooner than a real client repeats"
-            )
+        if way != NO_WAY:
+            if notes:
+                self._detector.strike_off(segment, defender, seen_at, now)
+                self.syn_cache.note(key, max(tries, 2), now, now)
+            return ACCEPTED, way
+        is_challenged = self._may_challenge(segment, now) and (
+            is_repeat or is_known or self.challenger.spend(now)
+        )
+        flags = notes & (CHALLENGED | ANSWERED) | (CHALLENGED if is_challenged else 0)
+        if is_early and notes & EARLY != EARLY:
+            self.syn_cache.note(key, notes + ONE_EARLY | flags, seen_at, now)
         else:
-            self._journal.trace(f"syn_retry saw this SYN {gap} ago; this is try {tries}")
-            quota = service.persisted if tries > 2 and handshake != RETRIED else service.retried
-            self._journal.trace(
-                f"{quota.half_open.total} such repeats are still half-open, and the cap is"
-                f" {quota.size(limit)}: it is {'refused' if handshake == OVER_QUOTA else 'admitted'}"
+            self.syn_cache.note(key, tries | notes & EARLY | flags, seen_at if is_early else now, now)
+            if is_repeat and tries <= PATIENT_TRIES:
+                self._detector.strike_off(segment, defender, seen_at, now)
+            self._detector.count(segment, defender, NO_WAY, now)
+        if is_challenged:
+            self._journal.trace("it is answered with a challenge, to which a real client sends a reset")
+            return self.refuse(segment, target, reasons.SYN_CHALLENGE, now), way
+        return self.refuse(segment, target, reasons.HALF_OPEN if is_repeat else reasons.SYN_RETRY, now), way
+
+    def _way_by_answer(self, segment: Segment, client: i64, notes: i64, is_prompt: bool, now: i64) -> i64:
+        by_port = port_key(segment.source_key, segment.client_port)
+        if not notes & ANSWERED:
+            if notes or not self.syn_cache.look(by_port, now)[0]:
+                return NO_WAY
+            is_prompt = False
+        if not self.clients.spend_answer(client, ANSWER_BUDGET if is_prompt else ANSWER_BUDGET // 2, now):
+            self._journal.trace("it has answered a challenge, but its client has left too many unfinished")
+            return NO_WAY
+        self.syn_cache.forget(by_port)
+        return PROMPT_ANSWER if is_prompt else LATE_ANSWER
+
+    def _way_by_trust(self, target: Target, client: i64, now: i64) -> i64:
+        if target.quota(KNOWN_GOOD, self.policy).is_full(self.policy.max_half_open):
+            self._journal.trace("the source is known-good, but so were too many that have not finished")
+            return NO_WAY
+        return KNOWN_GOOD if self.clients.spend_trust(client, now) else NO_WAY
+
+    def _may_probe(self, target: Target, now: i64) -> bool:
+        """Not while a defence is on by the operator's word, and not by evidence."""
+        return target.phase != CALM and not self.policy.always_asks and not self._detector.is_triggered(now)
+
+    def _may_challenge(self, segment: Segment, now: i64) -> bool:
+        """Unless the operator insists, only in place of a SYN-ACK that the server would have sent."""
+        mode, service = self.policy.syn_challenge, segment.service
+        if mode == OFF:
+            return False
+        return (
+            (service is not None and service.is_served) or mode == ALWAYS or self._detector.is_triggered(now)
+        )
+
+    def _is_vouched_for(self, segment: Segment, way: i64, now: i64) -> bool:
+        if way != DIRECT:
+            return True
+        client = self.clients.find(segment)
+        return self.clients.is_known_good(client, now) and self.clients.spend_trust(client, now)
+
+    def _explain(self, target: Target, way: i64, tries: i64, is_early: bool, waited: i64) -> None:
+        trace, gap = self._journal.trace, f"{waited / SECOND:.1f} s"
+        if way in WAYS:
+            trace(f"{WAYS[way]}, so it passes")
+        elif waited < 0:
+            trace("strangers must prove themselves, and this SYN is new: it must come again")
+        elif is_early:
+            trace(f"this SYN was dropped {gap} ago, which is too soon for a repeat to count")
+        else:
+            trace(f"this SYN was dropped {gap} ago; this is try {tries}")
+            quota = target.quota(
+                min(SECOND_TRY + tries - 2, LATER_TRY) if way == NO_WAY else way, self.policy
             )
+            size, verdict = quota.size(self.policy.max_half_open), "refused" if way == NO_WAY else "admitted"
+            trace(f"{quota.half_open.total} such repeats are half-open, of {size} allowed: it is {verdict}")
 
     def _drop_one_in_n(self, segment: Segment, now: i64) -> Outcome:
         is_taken = self._ipvs.takes_next()
@@ -114,34 +259,36 @@ class Admission:
                 f"drop_packet drops one new connection in {self._ipvs.rate}, with"
                 f" {self._ipvs.available()} entries free; this is {'' if is_taken else 'not '}the one"
             )
-        return self.refuse(segment, reasons.DROP_PACKET, 0, 0, now) if is_taken else ACCEPTED
+        if not is_taken:
+            return ACCEPTED
+        return self.refuse(segment, self._detector.targets.service(segment, now), reasons.DROP_PACKET, now)
 
     def _refuse_prefix(self, segment: Segment, attempts: i64, now: i64) -> Outcome:
-        client, limit = segment.client, self.policy.connections_per_second
-        outcome, length = (
-            self.policy.outcome(reasons.CONNECTION_RATE),
-            self.connection_rate.length_for(client),
-        )
-        self._journal.history.note(
-            self.connection_rate.key_of(client),
-            client,
-            length,
-            outcome,
-            segment.service.name(),
-            attempts,
-            limit,
-            now,
-        )
+        rate, limit = self.connection_rate, self.policy.connections_per_second
+        key, length = rate.key_of(segment.client), rate.length_for(segment.client)
         if self._journal.explaining:
             self._journal.trace(
                 f"the client's /{length} has used its burst of {self.policy.connection_burst} connections,"
                 f" and earns {limit} a second; this is attempt {attempts} in this second"
             )
+        return self._refuse_client(segment, reasons.CONNECTION_RATE, key, length, attempts, limit, now)
+
+    def _refuse_holder(self, segment: Segment, held: i64, now: i64) -> Outcome:
+        limit, length = self.policy.max_open_per_client, min(full_length(segment.client), CLIENT_LENGTH)
+        if self._journal.explaining:
+            self._journal.trace(f"the client's /{length} holds {held} connections, and may hold {limit}")
+        return self._refuse_client(segment, reasons.MAX_OPEN, segment.client_key, length, held, limit, now)
+
+    def _refuse_client(
+        self, segment: Segment, reason: Reason, key: u64, length: i64, level: i64, limit: i64, now: i64
+    ) -> Outcome:
+        outcome, subject = self.policy.outcome(reason), self._detector.targets.service(segment, now).name()
+        self._journal.history.note(key, segment.client, length, outcome, subject, level, limit, now)
         return outcome
 
-    def _proxy(self, segment: Segment, sequence: i64, now: i64) -> Outcome:
-        self.syn_cache.note(segment.syn_key(sequence), 1, now, now)
-        segment.service.refused.add(1)
-        if self._journal.explaining:
-            self._journal.trace("syn_proxy is on: the kernel would answer, and connect a real client at once")
-        return self.refuse(segment, reasons.SYN_PROXY, 0, 0, now)
+    def _proxy(self, segment: Segment, defender: Target | None, sequence: i64, now: i64) -> Outcome:
+        self.syn_cache.note(self.challenger.syn_key(segment.source_key, sequence), 1, now, now)
+        self._detector.count(segment, defender, NO_WAY, now)
+        self._journal.trace("syn_proxy is on: the kernel would answer, and connect a real client at once")
+        target = self._detector.targets.service(segment, now) if defender is None else defender
+        return self.refuse(segment, target, reasons.SYN_PROXY, now)

@@ -2,13 +2,15 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64, u64
+from mypy_extensions import i32, i64, u64
 
-from inline.engine.table import ABSENT, Table, column
+from inline.engine.table import ABSENT, Table, column, narrow_column, wide_column
 from inline.engine.tcp import ipvs_states
+from inline.engine.tcp.handshake import CLOSED, DIRECT, OPEN
+from inline.engine.tcp.open_connections import OpenConnections
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import UNKNOWN
-from inline.engine.tcp.service import SETTLED
+from inline.engine.tcp.target import SCOPES
 from inline.units import SECOND
 from inline.wire.hashing import mix
 
@@ -41,7 +43,11 @@ class Connections:
         size = policy.max_table_size
         self.policy = policy
         self.table = Table(size, ipvs_states.STATE_COUNT)
-        self.handshake = column(size)
+        self.held = OpenConnections()
+        self.phase = column(size)  # of the handshake
+        self.way = column(size)  # by which its SYN came in
+        self._counted_by = narrow_column(size * SCOPES)  # the slots of targets
+        self._holder = wide_column(size)  # the client that it counts against, while it is OPEN; or 0
         self.opened = column(size)
         self.first = column(size)  # the client's initial sequence number
         self.client_next = column(size)
@@ -76,12 +82,34 @@ class Connections:
             slot = self.table.insert(key, ipvs_states.NONE)
         else:
             self.table.touch(slot, ipvs_states.NONE)
-        self.handshake[slot] = SETTLED
+        self.enter(slot, CLOSED)
+        self.way[slot] = DIRECT
         self.opened[slot] = self._touched[slot] = now
         self.first[slot] = self.client_next[slot] = UNKNOWN
         self.server_next[slot] = self.earlier_answer[slot] = UNKNOWN
         self.packets[slot] = 1
         return slot
+
+    def enter(self, slot: i64, phase: i64) -> None:
+        self.phase[slot] = phase
+        if self._holder[slot] != 0:
+            self.held.close(self._holder[slot])
+            self._holder[slot] = 0
+
+    def hold(self, slot: i64, client: u64) -> None:
+        """The handshake is proven, so the connection is this client's until it leaves the phase."""
+        self.enter(slot, OPEN)
+        if self.policy.max_open_per_client > 0:
+            self._holder[slot] = client
+            self.held.open(client)
+
+    def counted_by(self, slot: i64, scope: i64) -> i64:
+        return i64(self._counted_by[slot * SCOPES + scope])
+
+    def set_counted(self, slot: i64, targets: tuple[i64, i64, i64]) -> None:
+        at = slot * SCOPES
+        self._counted_by[at], self._counted_by[at + 1] = i32(targets[0]), i32(targets[1])
+        self._counted_by[at + 2] = i32(targets[2])
 
     def move(self, slot: i64, state: i64, now: i64) -> None:
         self.table.touch(slot, state)
@@ -131,5 +159,6 @@ class Connections:
         self.evictions += 1
 
     def remove(self, slot: i64) -> None:
+        self.enter(slot, CLOSED)
         self.packets[slot] = 0
         self.table.remove(slot)

@@ -4,26 +4,28 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import PeerUpdate
-from inline.engine.guard import TO_SERVER, UNRELATED, Context, Guard
+from inline.engine.events import PeerUpdate, Saved
+from inline.engine.guard import BEFORE_ROUTING, TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
-from inline.engine.tcp.detector import SERVICE_TOPIC
+from inline.engine.tcp.allowed import AllowedFlood
 from inline.engine.tcp.kernel_model import KernelModel
 from inline.engine.tcp.metrics import read_metrics
-from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.reasons import STRAY
-from inline.engine.tcp.segment import Segment
+from inline.engine.tcp.policy import OFF, Policy
+from inline.engine.tcp.reasons import CHALLENGE_ANSWER, STRAY
+from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
+from inline.engine.tcp.target import SERVICE, target_text
 from inline.engine.tcp.tracker import Tracker
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.units import SECOND
-from inline.wire.address import Address, address_text
+from inline.wire.address import Address, address_text, full_length, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import SYN, Packet
+from inline.wire.packet import RST, SYN, Packet
 
 TICK: Final = SECOND // 10
 EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
+PHASE_WORDS: Final = ("calm", "alert", "under attack")
 
 
 @final
@@ -32,39 +34,54 @@ class TcpGuard(Guard):
         super().__init__(context)
         self._policy = Policy(rules, context.workers)
         self._tracker = Tracker(context, self._policy)
-        self._conntrack = None if context.live else KernelModel(self._policy.max_table_size)
+        self._targets = self._tracker.detector.targets
+        self._conntrack = None if context.live else KernelModel(self._policy)
+        self._allowed_flood = AllowedFlood(context)
         self._segment = Segment()
         self._ticked: i64 = -1
 
     def apply(self, rules: Rules) -> None:
         self._policy = Policy(rules, self.context.workers)
         self._tracker.apply(self._policy)
+        if self._conntrack is not None:
+            self._conntrack.policy = self._policy
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
+        if packet.flags & RST and self._policy.syn_challenge != OFF:
+            outcome = self._judge_as_answer(packet, now)
+            if outcome is not ACCEPTED:
+                self.matched += 1
+                return outcome
         direction = self.context.direction(packet, self._policy.ports)
         if direction == UNRELATED:
             return ACCEPTED
         self.matched += 1
-        segment, to_server = self._segment, direction == TO_SERVER
+        to_server = direction == TO_SERVER
         if not packet.flags & SYN and self._is_known_the_other_way(packet, to_server):
             to_server = not to_server
-        if to_server:
-            self._identify(
-                packet.source, packet.source_port, packet.destination, packet.destination_port, now
-            )
-        else:
-            self._identify(
-                packet.destination, packet.destination_port, packet.source, packet.source_port, now
-            )
+        self._identify(packet, to_server)
+        segment = self._segment
+        segment.service = self._targets.find(segment.service_key, now)
         if self.context.journal.explaining:
-            self._introduce(to_server)
-        if self.context.allowed.holds(segment.client, packet.version):
+            self._introduce(to_server, now)
+        if self.context.allowed.holds(packet.source if to_server else packet.destination, packet.version):
             self.context.journal.trace("the client is on the allow list")
+            if self._is_queued(packet, to_server) and to_server:
+                self._allowed_flood.count(packet, segment, self._policy, now)
             return ACCEPTED
         conntrack = self._conntrack
         if conntrack is not None:
             return self._judge_recorded(packet, conntrack, to_server, now)
         return self._judge_queued(packet, to_server, now)
+
+    def reply(self, packet: Packet) -> bytes:
+        """The challenge to the SYN that was just judged, which now bears the address that the client used."""
+        segment, now = self._segment, self._ticked
+        defender = self._targets.defender(segment, now)
+        attack = None if defender is None else defender.attack
+        if attack is not None and not attack.public_address and not same(packet.destination, segment.server):
+            attack.public_address = address_text(packet.destination)
+        return self._tracker.admission.challenger.challenge(packet, segment.source_key, now)
 
     def tick(self, now: i64) -> None:
         elapsed = TICK if self._ticked < 0 else now - self._ticked
@@ -75,42 +92,55 @@ class TcpGuard(Guard):
         budget = EXPIRIES_PER_TICK * max(elapsed // TICK, 1)
         tracker = self._tracker
         tracker.connections.expire(now, budget)
-        tracker.admission.known_good.tick(now, budget)
+        tracker.admission.clients.tick(now, budget)
         tracker.ipvs.tick(now, elapsed)
         tracker.detector.tick(now)
+        self._allowed_flood.tick(self._policy, now)
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
-        if update.topic == SERVICE_TOPIC:
-            self._tracker.detector.receive(update, now)
+        self._tracker.detector.receive(update, now)
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        self._tracker.detector.restore(saved, now)
+        self._tracker.admission.clients.restore(saved, now)
 
     def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)
 
+    def _judge_as_answer(self, packet: Packet, now: i64) -> Outcome:
+        """An answer goes to the address that the client used, which behind DNAT is no protected server's."""
+        self._identify(packet, True)
+        if self._tracker.admission.take_answer(self._segment, packet.sequence, now):
+            return self._policy.outcome(CHALLENGE_ANSWER)
+        # To accept a packet that was queued this early would take it past the operator's own rules.
+        return STRAY.dropped if self.context.hook == BEFORE_ROUTING else ACCEPTED
+
     def _is_known_the_other_way(self, packet: Packet, to_server: bool) -> bool:
         """Between two protected hosts the direction is a guess, unless the handshake was seen."""
-        context = self.context
-        if not (
-            context.protects(packet.source, packet.version)
-            and context.protects(packet.destination, packet.version)
-        ):
+        context, version = self.context, packet.version
+        if not (context.protects(packet.source, version) and context.protects(packet.destination, version)):
             return False
-        client, server = packet.source, packet.destination
-        client_port, port = packet.source_port, packet.destination_port
-        if to_server:
-            client, server, client_port, port = server, client, port, client_port
-        ends = mix_address(context.seed, client) ^ self._tracker.detector.key_of(server, port)
-        key, conntrack = mix(ends, u64(client_port)), self._conntrack
+        self._identify(packet, not to_server)
+        key, conntrack = self._segment.key, self._conntrack
         if conntrack is not None:
             return conntrack.has_flow(key)
         return self._tracker.connections.table.find(key) != ABSENT
 
-    def _identify(self, client: Address, client_port: i64, server: Address, port: i64, now: i64) -> None:
-        segment, detector = self._segment, self._tracker.detector
-        segment.client = client
-        segment.client_key = mix_address(self.context.seed, client)
-        segment.service_key = detector.key_of(server, port)
-        segment.key = mix(segment.client_key ^ segment.service_key, u64(client_port))
-        segment.service = detector.service(segment.service_key, server, port, now)
+    def _identify(self, packet: Packet, to_server: bool) -> None:
+        segment, seed = self._segment, self.context.seed
+        source: Address = packet.source if to_server else packet.destination
+        segment.client_port = packet.source_port if to_server else packet.destination_port
+        segment.server = packet.destination if to_server else packet.source
+        segment.port = packet.destination_port if to_server else packet.source_port
+        segment.client = source
+        segment.client_key = segment.source_key = mix_address(seed, source)
+        if packet.version == 6:
+            client = segment.client = self.context.nat64.client(source)
+            segment.client_key = mix_address(
+                seed, client if is_ipv4(client) else prefix_of(client, CLIENT_LENGTH)
+            )
+        segment.service_key = self._targets.service_key(segment.server, segment.port)
+        segment.key = mix(segment.source_key ^ segment.service_key, u64(segment.client_port))
 
     def _judge_queued(self, packet: Packet, to_server: bool, now: i64) -> Outcome:
         if to_server:
@@ -120,30 +150,44 @@ class TcpGuard(Guard):
 
     def _judge_recorded(self, packet: Packet, conntrack: KernelModel, to_server: bool, now: i64) -> Outcome:
         segment, tracker = self._segment, self._tracker
-        if not to_server:
-            is_queued = conntrack.queues_from_server(packet, segment.key)
-        elif tracker.detector.drops_strays(segment.service, now) and conntrack.is_stray(
-            packet, segment.key, now
-        ):
-            self.context.journal.trace(
-                "it belongs to no connection, and while the attack lasts the kernel would drop it"
-            )
-            return tracker.admission.refuse(segment, STRAY, 0, 0, now)
-        else:
-            is_queued = conntrack.queues_from_client(packet, segment.key)
-        if is_queued:
+        service, clients = segment.service, tracker.admission.clients
+        if to_server and service is not None and tracker.detector.drops_strays(service, now):
+            is_known = clients.is_known_good(clients.find(segment), now)
+            if conntrack.is_stray(packet, segment.key, is_known, now):
+                self.context.journal.trace(
+                    "it belongs to no connection, and while the attack lasts the kernel would drop it"
+                )
+                outcome = tracker.admission.refuse(segment, service, STRAY, now)
+                tracker.detector.count_stray(segment, packet.size, outcome, now)
+                return outcome
+        if self._is_queued(packet, to_server):
             return self._judge_queued(packet, to_server, now)
         self.context.journal.trace(
             "the kernel would pass it without asking: it neither opens nor closes a connection"
         )
         return ACCEPTED
 
-    def _introduce(self, to_server: bool) -> None:
-        service, client = self._segment.service, address_text(self._segment.client)
-        ends = f"{client} to the service {service.name()}" if to_server else f"{service.name()} to {client}"
-        condition = "under attack" if service.is_attacked else "alert" if service.is_alert else "calm"
-        self.context.journal.trace(f"TCP from {ends}")
-        self.context.journal.trace(
-            f"the service is {condition}, with {service.half_open()} handshakes half-open;"
+    def _is_queued(self, packet: Packet, to_server: bool) -> bool:
+        conntrack, key = self._conntrack, self._segment.key
+        if conntrack is None:
+            return True
+        return (
+            conntrack.queues_from_client(packet, key)
+            if to_server
+            else conntrack.queues_from_server(packet, key)
+        )
+
+    def _introduce(self, to_server: bool, now: i64) -> None:
+        segment, trace = self._segment, self.context.journal.trace
+        client = address_text(segment.client)
+        service = target_text(segment.server, full_length(segment.server), segment.port)
+        trace(
+            f"TCP from {client} to the service {service}" if to_server else f"TCP from {service} to {client}"
+        )
+        target = self._targets.defender(segment, now) or segment.service
+        subject = "the service" if target is None or target.scope == SERVICE else target.name()
+        phase, half_open = (0, 0) if target is None else (int(target.phase), int(target.half_open.total))
+        trace(
+            f"{subject} is {PHASE_WORDS[phase]}, with {half_open} handshakes half-open;"
             f" max_half_open is {self._policy.max_half_open}"
         )

@@ -8,6 +8,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from inline.engine.tcp.handshake import parse_table
 from inline.wire.packet import FIN, RST, SYN
 
 # Each state's name in the tables, in metrics, and in `[tcp.timeouts]`.
@@ -49,9 +50,7 @@ COLUMNS: Final = 12
 
 
 def _table(grid: str) -> bytes:
-    numbers = {names[0]: number for number, names in enumerate(STATES)}
-    rows = [line.split() for line in grid.strip().splitlines()[2:]]
-    return bytes(numbers[row[0] if cell == "." else cell] for row in rows for cell in row[1:])
+    return parse_table(grid.strip().partition("\n")[2], tuple(names[0] for names in STATES))
 
 
 NORMAL: Final = _table("""

@@ -9,11 +9,12 @@ from mypy_extensions import i64, u64
 
 from inline.engine import gcra
 from inline.engine.table import ABSENT, Table, column
+from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
 from inline.units import SECOND
 from inline.wire.packet import ACK, FIN, RST, SYN, Packet
 
-ADOPTIONS_PER_SECOND: Final = 20  # see `kernel.firewall.tcp_chains`
+KNOWN_ADOPTIONS_PER_SECOND: Final = 5000  # see `kernel.firewall.tcp_chains`
 PSH: Final = 0x08
 MIN_FLOWS: Final = 65_536
 
@@ -30,26 +31,33 @@ ASSURED: Final = 1
 
 @final
 class KernelModel:
-    def __init__(self, size: i64) -> None:
-        size = max(size, MIN_FLOWS)
+    def __init__(self, policy: Policy) -> None:
+        size = max(policy.max_table_size, MIN_FLOWS)
+        self.policy = policy
         self._table = Table(size, 2)
         self._phase = column(size)
         self._client_next = column(size)
         self._server_next = column(size)
         self._sent_invalid = column(size)
-        self._adoptions_booked_until: i64 = 0
+        self._adoptions = gcra.Limiter()
+        self._known_adoptions = gcra.Limiter()
 
     def has_flow(self, key: u64) -> bool:
         return self._table.find(key) != ABSENT
 
-    def is_stray(self, packet: Packet, key: u64, now: i64) -> bool:
+    def is_stray(self, packet: Packet, key: u64, is_known_good: bool, now: i64) -> bool:
         """For a client's packet, while strays are being dropped."""
         if packet.flags & (SYN | ACK | RST) == SYN:
             return False
         slot = self._table.find(key)
-        if slot == ABSENT:
-            return not (packet.flags & (SYN | FIN | RST | PSH | ACK) == PSH | ACK and self._may_adopt(now))
-        return not self._is_valid(packet, slot)
+        if slot != ABSENT:
+            return not self._is_valid(packet, slot)
+        if packet.flags & (SYN | FIN | RST | ACK) != ACK:
+            return True
+        known_rate, rate = KNOWN_ADOPTIONS_PER_SECOND, self.policy.adoptions_per_second
+        if is_known_good and self._known_adoptions.allows(SECOND // known_rate, known_rate, now):
+            return False
+        return not (packet.flags & PSH and self._adoptions.allows(SECOND // rate, rate, now))
 
     def queues_from_client(self, packet: Packet, key: u64) -> bool:
         flags, slot = packet.flags, self._table.find(key)
@@ -82,7 +90,9 @@ class KernelModel:
             self._begin(key, ANSWERED if flags & ACK else OPEN, client_next, end_of(packet))
         elif slot == ABSENT:
             self._begin(key, OPEN, client_next, end_of(packet))
-        elif self._phase[slot] != ANSWERED:
+        elif self._phase[slot] == ANSWERED:
+            return True
+        else:
             self._server_next[slot] = end_of(packet)
             self._follow(slot, OPEN, flags)
         return flags & (SYN | FIN | RST) != 0
@@ -109,10 +119,3 @@ class KernelModel:
     def _follow(self, slot: i64, phase: i64, flags: i64) -> None:
         self._phase[slot] = phase
         self._table.touch(slot, ASSURED if phase == OPEN and not flags & (FIN | RST) else UNSURE)
-
-    def _may_adopt(self, now: i64) -> bool:
-        gap = SECOND // ADOPTIONS_PER_SECOND
-        if not gcra.conforms(self._adoptions_booked_until, gap, ADOPTIONS_PER_SECOND, now):
-            return False
-        self._adoptions_booked_until = gcra.book(self._adoptions_booked_until, gap, now)
-        return True

@@ -1,8 +1,10 @@
 """What the TCP guard tells Prometheus."""
 
 from inline.engine.table import Table
+from inline.engine.tcp.clients import KNOWN
 from inline.engine.tcp.ipvs_states import STATE_COUNT, state_name
 from inline.engine.tcp.policy import AUTO, TRIGGERED
+from inline.engine.tcp.target import ATTACKED, CALM
 from inline.engine.tcp.tracker import Tracker
 from inline.metrics import MetricSample, counter, gauge, table_metrics
 
@@ -18,7 +20,7 @@ DROP_RATE = gauge(
 )
 SERVICES = gauge(
     "inline_tcp_services",
-    "Services that are alert, attacked, proxied, under a stray flood, or replying around the gateway.",
+    "Targets that are alert, attacked, proxied, under a stray flood, or replying around the gateway.",
     "condition",
     merge="max",
 )
@@ -27,14 +29,14 @@ SWEPT = counter("inline_tcp_swept_entries_total", "Entries that `drop_entry` rem
 
 
 def read_metrics(tracker: Tracker) -> list[MetricSample]:
-    connections, detector, admission = tracker.connections, tracker.detector, tracker.admission
-    active = detector.active()
+    connections, targets, admission = tracker.connections, tracker.detector.targets, tracker.admission
+    reviewed, clients = targets.reviewed(), admission.clients
     conditions = {
-        "alert": sum(each.is_alert for each in active),
-        "attacked": sum(each.is_attacked for each in active),
-        "proxied": sum(each.is_proxied for each in active),
-        "stray_flood": sum(each.has_stray_flood for each in active),
-        "asymmetric": sum(each.is_one_way for each in active),
+        "alert": sum(each.phase != CALM for each in reviewed),
+        "attacked": sum(each.phase == ATTACKED for each in reviewed),
+        "proxied": sum(each.is_proxied for each in reviewed),
+        "stray_flood": sum(each.strays.attack is not None for each in reviewed),
+        "asymmetric": sum(each.route.is_one_way for each in reviewed),
     }
     return [
         *(
@@ -43,6 +45,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         ),
         *(MODE.sample(switch.mode, switch.name) for switch in tracker.ipvs.switches),
         MODE.sample(_mode_now(tracker.policy.syn_retry, conditions["alert"]), "syn_retry"),
+        MODE.sample(_mode_now(tracker.policy.syn_challenge, conditions["alert"]), "syn_challenge"),
         MODE.sample(_mode_now(tracker.policy.syn_proxy, conditions["proxied"]), "syn_proxy"),
         DROP_RATE.sample(tracker.ipvs.rate),
         *(SERVICES.sample(count, condition) for condition, count in conditions.items()),
@@ -50,8 +53,11 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         HANDSHAKES.sample(tracker.proven, "proven"),
         SWEPT.sample(connections.swept),
         *_table("tcp_connections", connections.table, connections.evictions),
-        *_table("tcp_services", detector.table, detector.evictions),
-        *_table("tcp_known_good", admission.known_good.table, admission.known_good.evictions),
+        *_table("tcp_services", targets.table, targets.evictions),
+        *table_metrics(
+            "tcp_known_good", clients.table.count(KNOWN), clients.table.capacity, clients.evictions
+        ),
+        *_table("tcp_open_clients", connections.held.table, connections.held.evictions),
         *_table("tcp_prefixes", admission.connection_rate.table, admission.connection_rate.evictions),
     ]
 

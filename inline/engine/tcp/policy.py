@@ -5,6 +5,7 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from inline.engine.address_set import AddressSet
 from inline.engine.guard import port_map
 from inline.engine.outcome import Outcome, Reason
 from inline.engine.tcp.ipvs_states import STATES
@@ -16,6 +17,15 @@ OFF: Final = 0
 AUTO: Final = 1
 TRIGGERED: Final = 2
 ALWAYS: Final = 3
+
+LEAST_UNSERVED: Final = 500  # SYNs a second; the Internet's scans alone send a /24 some tens
+LEAST_RESETS: Final = 100  # a second
+MOST_ADOPTIONS: Final = 10_000  # a second, which is as high as the kernel's limit goes
+
+
+def adoptions_per_second(tcp: TcpRules) -> int:
+    """While strays are dropped, this many with data still pass, in case conntrack has lost their flow."""
+    return min(tcp.strays_per_second or TcpRules().strays_per_second, MOST_ADOPTIONS)
 
 
 @final
@@ -38,15 +48,31 @@ class Policy:
         self.syn_retry: i64 = tcp.syn_retry.value
         self.syn_retry_table_size = part(tcp.syn_retry_table_size)
         self.syn_proxy: i64 = tcp.syn_proxy.value
-        self.defends = self.syn_retry != OFF or self.syn_proxy != OFF
+        self.syn_challenge: i64 = tcp.challenge_mode().value
+        self.challenges_per_second = part(tcp.challenges_per_second)
+        self.modes = [self.syn_retry, self.syn_challenge, self.syn_proxy]
+        self.defends = max(self.modes) != OFF
+        self.always_asks = self.syn_retry == ALWAYS or self.syn_challenge == ALWAYS
+        self.always_defends = ALWAYS in self.modes
+        # What the log calls it. A defence that is always on is not switched on.
+        name = "syn_challenge" if self.syn_retry == OFF != self.syn_challenge else "syn_retry"
+        self.defence_name = name if self.defends and not self.always_asks else ""
+        self.probe_burst: i64 = (self.max_half_open + 7) // 8
+        self.probe_gap: i64 = self.memory // self.probe_burst
+        self.resets_per_second: i64 = max(tcp.max_half_open, LEAST_RESETS)
+        self.max_unserved = part(max(2 * tcp.max_half_open, LEAST_UNSERVED))
+        self.networks = AddressSet(rules.gateway.servers)
 
-        self.known_good_size = part(tcp.known_good_size)
+        # Each worker is handed all that any has saved, so each has room for it.
+        self.known_good_size: i64 = tcp.known_good_size
         self.known_good_timeout: i64 = tcp.known_good_timeout * SECOND
         self.known_good_budget: i64 = tcp.known_good_budget
 
         self.symmetric = tcp.symmetric
         self.drop_strays = tcp.drop_strays
         self.strays_per_second = part(tcp.strays_per_second)
+        self.adoptions_per_second: i64 = adoptions_per_second(tcp)
+        self.max_open_per_client: i64 = tcp.max_open_per_client
         self.connections_per_second: i64 = tcp.connections_per_second
         self.connection_burst: i64 = max(tcp.connection_burst, tcp.connections_per_second)
         self.ipv4_prefix_length: i64 = tcp.ipv4_prefix_length

@@ -1,26 +1,28 @@
 """Whose packet is being judged. One `Segment` is reused, and each key is hashed once."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.tcp.service import Service
+from inline.engine.tcp.target import Target
 from inline.wire.address import Address
 from inline.wire.hashing import mix
+
+CLIENT_LENGTH: Final = 64  # an IPv6 host can take any address of its /64, so that is one client
 
 
 @final
 class Segment:
     def __init__(self) -> None:
-        self.client: Address = (0, 0)
-        self.client_key: u64 = 0
-        self.service = Service()
+        self.client: Address = (0, 0)  # behind NAT64, the IPv4 address
+        self.client_key: u64 = 0  # of that address, or of its /64
+        self.source_key: u64 = 0  # of the client's address as it is on the wire
+        self.client_port: i64 = 0
+        self.server: Address = (0, 0)
+        self.port: i64 = 0
         self.service_key: u64 = 0
+        self.service: Target | None = None  # if it has an entry
         self.key: u64 = 0  # of the connection
 
-    def syn_key(self, sequence: i64) -> u64:
-        """Of all that is in a SYN, only this is sure to be the same in its repeat."""
-        return mix(self.key, u64(sequence))
-
-    def answer_key(self, acknowledgement: i64) -> u64:
+    def syn_ack_key(self, acknowledgement: i64) -> u64:
         return mix(self.key, u64(acknowledgement | 1 << 32))

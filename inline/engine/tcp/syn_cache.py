@@ -7,11 +7,11 @@ from mypy_extensions import i64, u64
 from inline.engine.table import column
 from inline.units import SECOND
 
-WAYS: Final = 4  # cells that one key may use; a new packet replaces the oldest of them
-# A cell is a 31-bit fingerprint, a 28-bit time in units of 17 ms, and a 4-bit count.
+WAYS: Final = 4  # cells that one key may use; a new key replaces the oldest of them
+# A cell is a 31-bit fingerprint, a 24-bit time in units of 17 ms, and 8 bits of the caller's notes.
 UNIT_BITS: Final = 24
-TIMES: Final = (1 << 28) - 1
-MAX_COUNT: Final = 15
+TIMES: Final = (1 << 24) - 1
+NOTES: Final = 0xFF
 # Clients repeat a SYN after 1, 2, 3, 4 or 6 seconds.
 LIFETIME: Final = 13 * SECOND // 2
 
@@ -29,17 +29,16 @@ class SynCache:
         self._prefetched = self._cells[i64(key & self._mask) * WAYS]
 
     def look(self, key: u64, now: i64) -> tuple[i64, i64]:
-        """The count and the time that were noted for the key. The count is 0 if it is not remembered."""
+        """The notes and the time that were kept for the key. The notes are 0 if it is not remembered."""
         first = i64(key & self._mask) * WAYS
         for at in range(first, first + WAYS):
             cell = self._cells[at]
             if cell >> 32 == i64(key >> 33):
                 seen_at = ((now >> UNIT_BITS) - _age(cell, now)) << UNIT_BITS
-                return (cell & MAX_COUNT if now - seen_at <= LIFETIME else 0), seen_at
+                return (cell & NOTES if now - seen_at <= LIFETIME else 0), seen_at
         return 0, 0
 
-    def note(self, key: u64, count: i64, when: i64, now: i64) -> None:
-        """A count of 0 forgets the key."""
+    def note(self, key: u64, notes: i64, when: i64, now: i64) -> None:
         first, fingerprint = i64(key & self._mask) * WAYS, i64(key >> 33)
         chosen = first
         greatest: i64 = -1
@@ -52,8 +51,14 @@ class SynCache:
             if age > greatest:
                 chosen, greatest = at, age
         time = (when >> UNIT_BITS) & TIMES
-        self._cells[chosen] = fingerprint << 32 | time << 4 | min(count, MAX_COUNT) if count else 0
+        self._cells[chosen] = fingerprint << 32 | time << 8 | notes
+
+    def forget(self, key: u64) -> None:
+        first = i64(key & self._mask) * WAYS
+        for at in range(first, first + WAYS):
+            if self._cells[at] >> 32 == i64(key >> 33):
+                self._cells[at] = 0
 
 
 def _age(cell: i64, now: i64) -> i64:
-    return ((now >> UNIT_BITS) - (cell >> 4)) & TIMES
+    return ((now >> UNIT_BITS) - (cell >> 8)) & TIMES

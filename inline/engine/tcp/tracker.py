@@ -1,32 +1,33 @@
-"""Follows each connection through the state tables, and tells its service how the handshake went.
+"""Follows each connection: through `handshake`'s table for the counts, and through IPVS's for its timeout.
 
-The tables read only flags, which anyone can forge. So sequence numbers decide which packets the tables get
-to see, and the counts that start a defence depend on proof alone, whatever state an entry is in.
+This module reads the packets, and decides by their sequence numbers which event each is.
 """
 
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.guard import Context
+from inline.engine.guard import FROM_GATEWAY, Context
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
-from inline.engine.tcp import ipvs_states, reasons
+from inline.engine.tcp import handshake, ipvs_states, reasons
 from inline.engine.tcp.admission import Admission
 from inline.engine.tcp.connections import Connections
 from inline.engine.tcp.detector import Detector
+from inline.engine.tcp.handshake import ANSWERED, CALLING, DIRECT, OPEN, UNSEEN, awaits_proof, is_half_open
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
-from inline.engine.tcp.service import DIRECT, RETRIED, SETTLED, UNSEEN, Service
+from inline.engine.tcp.target import SCOPES, SERVICE, Target
 from inline.wire.packet import ACK, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
-# What a cached SYN-ACK says about the SYN before it.
+MAX_OWN_SYNS: Final = 8  # more than any stack sends while a handshake still counts
+# What the cache says of the SYN before a SYN-ACK that found no entry.
 NOT_JUDGED: Final = 1
-REFUSED: Final = 2
+DROPPED: Final = 2
 
 
 @final
@@ -35,12 +36,13 @@ class Tracker:
         self.policy = policy
         self.connections = Connections(policy, context.seed)
         self.ipvs = IpvsDefences(policy, self.connections, context.journal)
-        self.admission = Admission(context, policy, self.ipvs)
         self.detector = Detector(context, policy)
+        self.admission = Admission(context, policy, self.detector, self.ipvs, self.connections.held)
         self.opened: i64 = 0
         self.proven: i64 = 0
+        self._targets = self.detector.targets
+        self._context = context
         self._journal = context.journal
-        self._is_live = context.live
 
     def apply(self, policy: Policy) -> None:
         self.policy = self.connections.policy = policy
@@ -60,82 +62,95 @@ class Tracker:
 
     def from_server(self, packet: Packet, segment: Segment, now: i64) -> None:
         slot, service = self.connections.find(segment.key, now), segment.service
-        is_answer = packet.flags & (SYN | ACK | RST) == SYN | ACK
-        if is_answer and self._is_live and self.policy.syn_proxy and _has_no_window(packet):
-            service.count_proxy_answer(now)
-            return
-        service.replied_at = now
-        if packet.flags & (SYN | ACK | RST) == SYN:
+        if packet.flags & (SYN | ACK | RST) == SYN | ACK:
+            service = self._targets.service(segment, now)
+            if self._context.live and self.policy.syn_proxy and _has_no_window(packet):
+                self.detector.count_proxy_answer(service, now)
+                return
+            self._server_syn_ack(packet, segment, service, slot, now)
+        elif packet.flags & (SYN | ACK | RST) == SYN:
             slot = self.connections.open(segment.key, now)
             self.connections.server_next[slot] = end_of(packet)
             self._step(slot, OUT + ON_SYN, now)
-        elif is_answer:
-            self._server_answer(packet, segment, slot, now)
         elif slot != ABSENT:
-            self._server_with_entry(packet, service, slot, now)
+            self._server_with_entry(packet, segment, slot, now)
         elif packet.flags & (RST | ACK) == RST:  # what a stray ACK or SYN-ACK draws from a server
-            self.detector.count_stray(service, now)
+            self.detector.count_stray(segment, packet.size, ACCEPTED, now)
+        if service is not None:
+            service.route.replied_at = now
 
     def _client_syn(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
-        table, service = self.connections, segment.service
-        if service.is_alert:
-            self.admission.syn_cache.prefetch(segment.syn_key(packet.sequence))
+        table = self.connections
+        # SYNPROXY calls the server once a client has returned its cookie, which it relays in this field.
+        if self._context.hook == FROM_GATEWAY and packet.acknowledgement != 0 and self.policy.syn_proxy:
+            self._prove_untracked(packet, segment, now)
+            return ACCEPTED
+        defender = self.detector.defender(segment, now)
+        if defender is not None:
+            self.admission.prefetch(segment, packet.sequence)
         slot = table.find(segment.key, now)
+        outcome = ACCEPTED
         if slot != ABSENT and self._repeats_own_syn(packet, slot, now):
             table.packets[slot] += 1
-            self._step(slot, self._side(service, slot, now) + ON_SYN, now)
-            return ACCEPTED
-        outcome, handshake = self.admission.judge(segment, packet.sequence, now)
-        if outcome is not ACCEPTED:
-            return outcome
-        if slot != ABSENT and self._is_proven_and_open(slot):
-            # Anyone can send a SYN. If the server answers it, the old connection is really gone.
-            self._journal.trace("the connection is established, so its entry waits for the server's answer")
+            self._step(slot, self._side(segment, slot, now) + ON_SYN, now)
         else:
-            self._open(packet, segment, handshake, now)
-        return ACCEPTED
+            outcome, way = self.admission.judge(segment, defender, packet.sequence, now)
+            if outcome is ACCEPTED and slot != ABSENT and self._is_established(slot):
+                # Anyone can send a SYN. If the server answers it, the old connection is really gone.
+                self._journal.trace(
+                    "the connection is established, so its entry waits for the server's answer"
+                )
+            elif outcome is ACCEPTED:
+                self._open(packet, segment, defender, way, now)
+        if defender is not None and defender.attack is not None:
+            defender.attack.count(packet.size, outcome, now)
+        return outcome
 
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:
-        """The exemption ends when the handshake stops counting, or a flood could live in the table."""
+        """The exemption is short, or a flood could live in the table."""
         table = self.connections
         return (
             table.first[slot] == packet.sequence
             and table.state(slot) <= ipvs_states.ESTABLISHED
+            and table.packets[slot] < MAX_OWN_SYNS
             and now - table.opened[slot] < self.policy.memory
         )
 
-    def _is_proven_and_open(self, slot: i64) -> bool:
-        return (
-            self.connections.state(slot) == ipvs_states.ESTABLISHED
-            and self.connections.handshake[slot] == SETTLED
-        )
+    def _is_established(self, slot: i64) -> bool:
+        table = self.connections
+        return table.state(slot) == ipvs_states.ESTABLISHED and not awaits_proof(table.phase[slot])
 
-    def _open(self, packet: Packet, segment: Segment, handshake: i64, now: i64) -> None:
-        table, service = self.connections, segment.service
+    def _open(self, packet: Packet, segment: Segment, defender: Target | None, way: i64, now: i64) -> None:
+        table = self.connections
         slot = table.open(segment.key, now)
         table.first[slot], table.client_next[slot] = packet.sequence, end_of(packet)
-        table.handshake[slot] = handshake
-        service.counter_of(table.handshake[slot]).add(1)
+        table.phase[slot], table.way[slot] = CALLING, way
+        self._count(segment, defender, slot, now)
+        if self.policy.max_open_per_client > 0:
+            table.held.begin(segment.client_key, now)
         self.opened += 1
-        self._step(slot, self._side(service, slot, now) + ON_SYN, now)
-        self.detector.check_level(service, now)
+        self._step(slot, self._side(segment, slot, now) + ON_SYN, now)
         meter = self._journal.meter
         if meter is not None:
-            level, limit = service.half_open(), self.policy.max_half_open
-            meter.measure(reasons.HALF_OPEN, segment.service_key, service.address, b"", level, limit, now)
+            level, limit = self._targets.service(segment, now).half_open.total, self.policy.max_half_open
+            meter.measure(reasons.HALF_OPEN, segment.service_key, segment.server, b"", level, limit, now)
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
-        table, service, event = self.connections, segment.service, ipvs_states.event_of(packet.flags)
-        if table.handshake[slot] != SETTLED and packet.flags & (SYN | ACK) == ACK:
+        table, event = self.connections, ipvs_states.event_of(packet.flags)
+        if awaits_proof(table.phase[slot]) and packet.flags & (SYN | ACK) == ACK:
             if self._is_proof(packet, slot):
-                self._prove(segment, slot, now)
-            elif table.server_next[slot] == UNKNOWN and is_near(packet.sequence, table.client_next[slot]):
-                self._take_on_trust(service, slot, now)
+                self._advance(segment, slot, handshake.PROOF, now)
+                # IPVS's secure table waits for the server's next packet, which is not queued. This stands in.
+                self._step(slot, OUT + ON_ACK, now)
+            elif is_near(packet.sequence, table.client_next[slot]) and not self.policy.symmetric:
+                self._advance(segment, slot, handshake.BLIND_ACK, now)
+        if event == ON_RST and self._is_believable_reset(packet, segment, slot, now):
+            self._advance(segment, slot, handshake.CLIENT_RESET, now)
         if event >= ON_FIN and not _fits(packet, table.client_next[slot], table.server_next[slot]):
             self._journal.trace("its numbers do not fit the connection, so the entry stays as it is")
         elif event != ON_SYN or table.state(slot) == ipvs_states.SYN_SENT:
             table.packets[slot] += 1
-            self._step(slot, self._side(service, slot, now) + event, now)
+            self._step(slot, self._side(segment, slot, now) + event, now)
 
     def _is_proof(self, packet: Packet, slot: i64) -> bool:
         table, number = self.connections, packet.acknowledgement
@@ -145,130 +160,185 @@ class Tracker:
         took_data = table.client_next[slot] != after(table.first[slot], 1)
         return took_data and is_near(number, table.server_next[slot])
 
-    def _prove(self, segment: Segment, slot: i64, now: i64) -> None:
-        segment.service.reward(self.connections.handshake[slot], self.policy.max_half_open)
-        self._settle(segment.service, slot)
-        self._count_proof(segment, now)
-        self.admission.connection_rate.charge(segment.client, now)
-        # IPVS's secure table waits for the server's next packet, which is not queued. Proof stands in for it.
-        self._step(slot, OUT + ON_ACK, now)
-
-    def _count_proof(self, segment: Segment, now: i64) -> None:
-        self._journal.trace(
-            "it acknowledges the server's sequence number, which proves the handshake and the address"
-        )
-        segment.service.finished.add(1)
-        segment.service.proven_at = now
-        self.admission.known_good.learn(segment, now)
-        self.proven += 1
-
-    def _take_on_trust(self, service: Service, slot: i64, now: i64) -> None:
-        """Either the reply took another route, or this ACK is blind and the reply will give it away."""
+    def _is_believable_reset(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> bool:
         table = self.connections
-        if table.handshake[slot] == UNSEEN or self.policy.symmetric:
-            return
-        self._journal.trace("no reply was seen, so the handshake counts as finished unless one turns up")
-        if service.is_one_way:
-            service.reward(table.handshake[slot], self.policy.max_half_open)
-        if service.is_one_way or service.replied_at < now - self.policy.memory:
-            service.finished.add(1)
-        self._recount(service, slot, UNSEEN, now)
-        self.detector.keep_active(service)
+        if table.phase[slot] != ANSWERED:
+            return True  # an open connection's numbers are not followed, and to forget one harms nobody
+        if packet.sequence != table.client_next[slot]:
+            return False
+        if table.way[slot] == handshake.PROMPT_ANSWER:
+            table.way[slot] = handshake.LATE_ANSWER  # so that it is refunded once
+            self.admission.clients.refund_answer(segment)
+        return self._targets.service(segment, now).forgive_reset(self.policy, now)
 
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
+        """A SYN reaches the server without an entry by fail-open or report-only, or in a recording."""
+        admission, service = self.admission, segment.service
         if packet.flags & (SYN | RST):
-            self.detector.count_stray(segment.service, now)
+            # A reset that follows a dropped SYN is part of the SYN flood.
+            if not admission.dropped_at(segment, after(packet.sequence, -1), now)[0]:
+                self.detector.count_stray(segment, packet.size, ACCEPTED, now)
         elif packet.flags & ACK:
-            # A SYN reaches the server without an entry by proxy, fail-open or report-only, or in a recording.
-            answer, began = self.admission.syn_cache.look(segment.answer_key(packet.acknowledgement), now)
-            if answer > 0:
-                self._prove_untracked(packet, segment, answer, began, now)
+            key = segment.syn_ack_key(packet.acknowledgement)
+            syn, began = admission.syn_cache.look(key, now)
+            if syn:
+                admission.syn_cache.forget(key)
+                if syn == DROPPED:
+                    self._strike_off(segment, began, now)
+                    admission.connection_rate.charge(segment.client, now)
+                self._prove_untracked(packet, segment, now)
                 return
-            if segment.service.is_one_way and (self.policy.only_reports or not self._is_live):
-                self.admission.strike_off(segment, after(packet.sequence, -1), now)
+            cannot_react = self.policy.only_reports or not self._context.live
+            if cannot_react and service is not None and service.route.is_one_way:
+                was_dropped, began = admission.dropped_at(segment, after(packet.sequence, -1), now)
+                if was_dropped:
+                    self._strike_off(segment, began, now)
         self._journal.trace("the connection has no entry, and needs none to pass")
 
-    def _prove_untracked(self, packet: Packet, segment: Segment, answer: i64, began: i64, now: i64) -> None:
-        service = segment.service
-        self.admission.syn_cache.note(segment.answer_key(packet.acknowledgement), 0, now, now)
-        if answer == REFUSED:
-            service.refused.take(began)
-            self.admission.connection_rate.charge(segment.client, now)
-        if service.is_sampled:
-            service.refused.add(-1)
-        self._count_proof(segment, now)
-        slot = self.connections.open(segment.key, now)
-        self.connections.client_next[slot] = end_of(packet)
-        self.connections.server_next[slot] = packet.acknowledgement
+    def _strike_off(self, segment: Segment, began: i64, now: i64) -> None:
+        self.detector.strike_off(segment, self._targets.defender(segment, now), began, now)
+
+    def _prove_untracked(self, packet: Packet, segment: Segment, now: i64) -> None:
+        table, service = self.connections, self._targets.service(segment, now)
+        defender = self._targets.defender(segment, now)
+        if now - service.proxy_sampled_at < self.policy.memory:
+            service.unfinished.add(-1)
+        service.reward(DIRECT, self.policy)
+        if defender is not None and defender is not service:
+            defender.reward(DIRECT, self.policy)
+        slot = table.open(segment.key, now)
+        table.client_next[slot] = end_of(packet)
+        if packet.flags & SYN:
+            table.first[slot] = packet.sequence
+        else:
+            table.server_next[slot] = packet.acknowledgement
+        self._count_proof(segment, slot, now)
         self._step(slot, IN + ON_ACK, now)
 
-    def _server_answer(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
+    def _server_syn_ack(self, packet: Packet, segment: Segment, service: Target, slot: i64, now: i64) -> None:
         table = self.connections
-        if slot == ABSENT or not self._answers(packet, slot):
-            if slot != ABSENT and table.handshake[slot] == SETTLED:
+        if slot == ABSENT or not self._acknowledges_syn(packet, slot):
+            if slot != ABSENT and not awaits_proof(table.phase[slot]):
                 table.remove(slot)  # its ports are in use again
+            self.detector.mark_served(service, now)
             self._expect_untracked(packet, segment, now)
             return
-        if table.handshake[slot] == SETTLED:
-            return  # a late copy, of an answer that was already acknowledged
-        if table.handshake[slot] == UNSEEN:
-            self._recount(segment.service, slot, RETRIED if segment.service.is_alert else DIRECT, now)
-            self.detector.check_level(segment.service, now)
+        if not awaits_proof(table.phase[slot]):
+            return  # a late copy, of a SYN-ACK that was already acknowledged
+        self.detector.mark_served(service, now)
+        self._advance(segment, slot, handshake.SYN_ACK, now)
         if table.server_next[slot] != end_of(packet):
             table.earlier_answer[slot] = table.server_next[slot]
             table.server_next[slot] = end_of(packet)
         table.client_next[slot] = packet.acknowledgement
         self._step(slot, OUT + ON_SYN, now)
 
-    def _answers(self, packet: Packet, slot: i64) -> bool:
-        """Whether the packet acknowledges the entry's SYN, with or without its data."""
+    def _acknowledges_syn(self, packet: Packet, slot: i64) -> bool:
+        """With or without the SYN's data."""
         table, number = self.connections, packet.acknowledgement
         return packet.flags & ACK != 0 and (
             number == after(table.first[slot], 1) or number == table.client_next[slot]
         )
 
     def _expect_untracked(self, packet: Packet, segment: Segment, now: i64) -> None:
-        syn_cache = self.admission.syn_cache
-        refusals, began = syn_cache.look(segment.syn_key(after(packet.acknowledgement, -1)), now)
-        key = segment.answer_key(end_of(packet))
-        syn_cache.note(key, REFUSED if refusals else NOT_JUDGED, began if refusals else now, now)
+        was_dropped, began = self.admission.dropped_at(segment, after(packet.acknowledgement, -1), now)
+        key, cache = segment.syn_ack_key(end_of(packet)), self.admission.syn_cache
+        cache.note(key, DROPPED if was_dropped else NOT_JUDGED, began if was_dropped else now, now)
         self._journal.trace(
             "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
         )
 
-    def _server_with_entry(self, packet: Packet, service: Service, slot: i64, now: i64) -> None:
+    def _server_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table, event = self.connections, ipvs_states.event_of(packet.flags)
-        if table.handshake[slot] == UNSEEN:
-            self._recount(service, slot, DIRECT, now)
-        if event == ON_ACK:
-            return
-        if event == ON_RST and table.handshake[slot] != SETTLED:
+        if event == ON_RST and awaits_proof(table.phase[slot]):
             # A blind ACK draws a reset too, yet the half-open connection stays in the server's backlog.
-            fits = self._answers(packet, slot) or packet.sequence == table.server_next[slot]
+            fits = self._acknowledges_syn(packet, slot) or packet.sequence == table.server_next[slot]
         else:
             fits = _fits(packet, table.server_next[slot], table.client_next[slot])
+        closes = event != ON_ACK and (fits or table.phase[slot] == OPEN)
+        self._advance(segment, slot, handshake.SERVER_CLOSE if closes else handshake.SERVER_OTHER, now)
+        if event == ON_ACK:
+            return
         if not fits:
             self._journal.trace("its numbers do not fit the connection, so the entry stays as it is")
             return
-        self._settle(service, slot)
         table.server_next[slot] = end_of(packet)
         if packet.flags & ACK:
             table.client_next[slot] = packet.acknowledgement
         self._step(slot, OUT + event, now)
 
-    def _settle(self, service: Service, slot: i64) -> None:
+    def _advance(self, segment: Segment, slot: i64, event: i64, now: i64) -> None:
+        """Take a step through the handshake's table: leave the old phase's count, and enter the new one's."""
         table = self.connections
-        handshake, table.handshake[slot] = table.handshake[slot], SETTLED
-        if handshake != SETTLED:
-            service.counter_of(handshake).take(table.opened[slot])
+        before = table.phase[slot]
+        phase = handshake.next_phase(before, event)
+        if phase == before:
+            return
+        if before == CALLING and phase == ANSWERED and self._is_counted_as_served(slot, now):
+            table.phase[slot] = phase
+            return
+        service = self._targets.service(segment, now)
+        # Either the reply took another route, or this ACK is blind and the reply will give it away.
+        is_trusted = phase == UNSEEN and (
+            service.route.is_one_way or now - service.route.replied_at > self.policy.memory
+        )
+        if is_half_open(before):
+            self._uncount(
+                slot, phase == OPEN or is_trusted, before == CALLING and phase == handshake.CLOSED, now
+            )
+        elif before == UNSEEN:
+            service.route.unseen.take(table.opened[slot])
+        table.enter(slot, phase)
+        if is_half_open(phase):
+            table.opened[slot] = now
+            self._count(segment, self._targets.defender(segment, now), slot, now)
+        elif phase == UNSEEN:
+            self._journal.trace("no reply was seen, so the handshake counts as finished unless one turns up")
+            table.opened[slot] = now
+            service.route.unseen.add(1)
+            self._targets.file(service)
+        elif phase == OPEN:
+            self._count_proof(segment, slot, now)
+            self.admission.connection_rate.charge(segment.client, now)
+            if table.way[slot] >= handshake.SECOND_TRY:
+                self.admission.remember_delay(segment, table.way[slot], now)
 
-    def _recount(self, service: Service, slot: i64, handshake: i64, now: i64) -> None:
-        self._settle(service, slot)
-        self.connections.handshake[slot], self.connections.opened[slot] = handshake, now
-        service.counter_of(handshake).add(1)
+    def _count(self, segment: Segment, defender: Target | None, slot: i64, now: i64) -> None:
+        table = self.connections
+        table.set_counted(slot, self.detector.count(segment, defender, table.way[slot], now))
 
-    def _side(self, service: Service, slot: i64, now: i64) -> i64:
-        return ONLY if service.hides_replies(now) and self.connections.server_next[slot] == UNKNOWN else IN
+    def _uncount(self, slot: i64, has_finished: bool, was_refused: bool, now: i64) -> None:
+        table = self.connections
+        for scope in range(SCOPES):
+            if table.counted_by(slot, scope) != ABSENT:
+                target = self._targets.at(table.counted_by(slot, scope), now)
+                if has_finished:
+                    target.reward(table.way[slot], self.policy)
+                # SYNs to closed ports are just what an unserved host or network is there to count.
+                if not was_refused or scope == SERVICE or target.is_served:
+                    target.end(table.way[slot], table.opened[slot])
+
+    def _is_counted_as_served(self, slot: i64, now: i64) -> bool:
+        """If not, the service has just accepted its first SYNs, and they move to the served targets."""
+        for scope in range(SERVICE + 1, SCOPES):
+            counted_by = self.connections.counted_by(slot, scope)
+            if counted_by != ABSENT and not self._targets.at(counted_by, now).is_served:
+                return False
+        return True
+
+    def _count_proof(self, segment: Segment, slot: i64, now: i64) -> None:
+        self._journal.trace(
+            "it acknowledges the server's sequence number, which proves the handshake and the address"
+        )
+        self.connections.hold(slot, segment.client_key)
+        self._targets.service(segment, now).route.proven_at = now
+        self.admission.clients.learn(segment, now)
+        self.proven += 1
+
+    def _side(self, segment: Segment, slot: i64, now: i64) -> i64:
+        service = segment.service
+        is_hidden = service is not None and service.route.hides_replies(now)
+        return ONLY if is_hidden and self.connections.server_next[slot] == UNKNOWN else IN
 
     def _step(self, slot: i64, column: i64, now: i64) -> None:
         is_secure, before = self.ipvs.secure_tcp.is_on(), self.connections.state(slot)

@@ -61,7 +61,8 @@ class IpSet(NamedTuple):
 class Plan:
     """What one address family needs in the kernel.
 
-    Only the JUDGING table may queue or accept: Inline comes last there, and first in every other table.
+    Only the JUDGING table may queue or accept: Inline comes last there, and first in every other table. The
+    one exception is the answers to TCP challenges, which the worker never accepts.
     """
 
     family: Family

@@ -96,10 +96,12 @@ class Firewall:
         """Packets that the rules sent to each queue, judged or not. A flush restarts the count."""
         counts = Counter({queue: 0 for queues in queue_numbers(self.rules).values() for queue in queues})
         for family, tables in self._installed.items():
-            table = iptables.read(family, JUDGING).get(JUDGING, Table()) if JUDGING in tables else Table()
-            for rule in (rule for chain in table.ours() for rule in table.chains[chain]):
-                if (queue := queue_of(rule.spec)) is not None:
-                    counts[queue] += rule.packets
+            for name, chains in tables.items():
+                if any(queue_of(spec) for specs in chains.values() for spec in specs):
+                    table = iptables.read(family, name).get(name, Table())
+                    for rule in (rule for chain in table.ours() for rule in table.chains[chain]):
+                        if (queue := queue_of(rule.spec)) is not None:
+                            counts[queue] += rule.packets
         return dict(counts)
 
     def blocked_so_far(self) -> int:

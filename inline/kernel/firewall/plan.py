@@ -7,7 +7,7 @@ from inline.kernel.firewall.conntrack import starts_tracking
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
 from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
-from inline.kernel.firewall.tcp_chains import plan_tcp
+from inline.kernel.firewall.tcp_chains import plan_tcp, spared_by_filters
 from inline.rules import Rules
 
 
@@ -32,7 +32,7 @@ def _plan_guards(plan: Plan, rules: Rules, has_nat: bool) -> None:
     plan_tcp(plan, rules)
     _plan_queues(plan, rules)
     if rules.floods:
-        plan_floods(plan, rules, has_nat=has_nat)
+        plan_floods(plan, rules, has_nat=has_nat, spared=spared_by_filters(plan, rules))
 
 
 def _plan_queues(plan: Plan, rules: Rules) -> None:

@@ -13,6 +13,7 @@ STEMS = {
     Action.DROP_QUERIES: "dns-from",
     Action.DROP_RESPONSES: "dns-to",
     Action.DROP_STRAYS: "strays",
+    Action.QUEUE_RESETS: "challenging",
     Action.PROXY_SYNS: "synproxy",
     Action.CHECK_COOKIES: "cookies",
 }

@@ -4,34 +4,53 @@
 """
 
 from inline.engine.events import Action
-from inline.engine.tcp.kernel_model import ADOPTIONS_PER_SECOND
-from inline.engine.tcp.service import PROXY_SAMPLE
+from inline.engine.tcp.allowed import ALLOWED_SAMPLE
+from inline.engine.tcp.kernel_model import KNOWN_ADOPTIONS_PER_SECOND
+from inline.engine.tcp.policy import adoptions_per_second
+from inline.engine.tcp.segment import CLIENT_LENGTH
+from inline.engine.tcp.target import PROXY_SAMPLE
+from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import JUDGING, Plan, Side, port_matches, queue_chain
 from inline.kernel.firewall.set_updates import STEMS
+from inline.kernel.firewall.steering import queue_rules
 from inline.rules import Rules
 from inline.rules.tcp import Mode, TcpRules
 
 TO_SERVER = "INLINE-TCP-IN"
 FROM_SERVER = "INLINE-TCP-OUT"
+ALLOWED = "INLINE-TCP-ALLOWED"
 STRAY = "INLINE-TCP-STRAY"
 INVALID = "INLINE-TCP-INVALID"
+ANSWERS = "INLINE-TCP-ANSWERS"
 SYNPROXY = "INLINE-SYNPROXY"
 PROXIED = "INLINE-SYNPROXY-OUT"
 
 STRAYS = STEMS[Action.DROP_STRAYS]
+CHALLENGING = STEMS[Action.QUEUE_RESETS]
 PROXY = STEMS[Action.PROXY_SYNS]
 COOKIES = STEMS[Action.CHECK_COOKIES]
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
+CLIENTS = "clients"  # those that have finished a handshake within a day
+LISTED = "tcp-allowed"  # the allow list of the rules file, which the workers know too
+# A rule cannot make a set grow, so the buckets bound it, at 12 entries each. `maxelem` is set out of reach,
+# because a set that has reached it searches itself for expired entries at every packet.
+FILLED_BY_RULE = f"hashsize 32768 maxelem {1 << 24}"
 # A label and not a connmark, which other rules copy to the packet and route by.
 HANDSHAKE_SEEN = "-m connlabel --label 101"
+ASSURED = "-m conntrack --ctstatus ASSURED"
 
 SYN = "-p tcp --tcp-flags SYN,ACK,RST SYN"
 NOT_SYN = "-p tcp ! --tcp-flags SYN,ACK,RST SYN"
 FLAGGED = "-p tcp ! --tcp-flags SYN,FIN,RST NONE"
+UNFLAGGED = "-p tcp --tcp-flags SYN,FIN,RST NONE"
 PLAIN_ACK = "-p tcp --tcp-flags SYN,FIN,RST,ACK ACK"
 FORGED_BY_PROXY = "-m addrtype ! --src-type LOCAL"
-# SYNPROXY's SYN-ACK has a zero window, which tells it from that of a server on this host.
-ZERO_WINDOW = {4: "0>>22&0x3C@12&0xFFFF=0", 6: "52&0xFFFF=0"}
+# SYNPROXY's SYN-ACK has a zero window, which tells it from that of a server on this host. These classic BPF
+# programs load the window, after IPv4's header of any length or IPv6's of 40 bytes, and compare it with 0.
+ZERO_WINDOW = {
+    4: "5,177 0 0 0,72 0 0 14,21 0 1 0,6 0 0 1,6 0 0 0",
+    6: "4,40 0 0 54,21 0 1 0,6 0 0 1,6 0 0 0",
+}
 
 
 def plan_tcp(plan: Plan, rules: Rules) -> None:
@@ -43,17 +62,27 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_proxy(plan, tcp)
     plan.judge(*(f"{match} -j {TO_SERVER}" for match in _services(plan, tcp, "dst")))
     plan.judge(*(f"{match} -j {FROM_SERVER}" for match in _services(plan, tcp, "src")))
-    # The connections that a protected host opens itself are no business of ours, whatever their ports.
+    # A reply to a server belongs to a connection that it opened itself, whatever the ports.
     plan.add(
-        JUDGING,
-        TO_SERVER,
-        f"-p tcp --tcp-flags SYN,FIN,RST NONE {HANDSHAKE_SEEN} -j RETURN",
-        "-m conntrack --ctdir REPLY -j RETURN",
-        f"{plan.family.allowed('src')} -j RETURN",
+        JUDGING, TO_SERVER, f"{UNFLAGGED} {HANDSHAKE_SEEN} -j RETURN", "-m conntrack --ctdir REPLY -j RETURN"
     )
+    _plan_allowed(plan, rules)
+    netmask = f" netmask {CLIENT_LENGTH}" if plan.family.version == 6 else ""
+    plan.add_set(CLIENTS, "hash:ip", f"timeout 86400 {FILLED_BY_RULE}{netmask}")
     if enforces and tcp.drop_strays:
-        _plan_strays(plan)
+        _plan_strays(plan, tcp)
+    if enforces and tcp.challenge_mode() != Mode.OFF:
+        _plan_answers(plan, rules, tcp)
     _plan_queueing(plan)
+
+
+def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
+    """Matches for real clients' ACKs that conntrack does not know, which look just like an ACK flood."""
+    tcp = rules.tcp
+    if tcp is None or not tcp.ports:
+        return []
+    cookies = _selected(plan, tcp, COOKIES, "dst") if uses_proxy(rules) else []
+    return [_from_known_client(plan), *(f"{each} -m tcp --tcp-flags SYN,FIN,RST,ACK ACK" for each in cookies)]
 
 
 def uses_proxy(rules: Rules) -> bool:
@@ -65,16 +94,37 @@ def _services(plan: Plan, tcp: TcpRules, side: Side) -> list[str]:
     return [f"-p tcp {match} {plan.family.server(side)}" for match in ports]
 
 
+def _selected(plan: Plan, tcp: TcpRules, stem: str, side: Side) -> list[str]:
+    """The services that the proxy stands in for: all of them, or those in a set."""
+    if tcp.syn_proxy == Mode.ALWAYS:
+        return _services(plan, tcp, side)
+    return [f"-p tcp {plan.family.member(stem, f'{side},{side}')}"]
+
+
+def _at_most(rate: int) -> str:
+    return f"-m limit --limit {rate}/second --limit-burst {rate}"
+
+
+def _one_in(number: int, first: int = 0) -> str:
+    return f"-m statistic --mode nth --every {number} --packet {first}"
+
+
+def _from_known_client(plan: Plan) -> str:
+    known = f"-m conntrack --ctstate NEW {plan.family.member(CLIENTS, 'src')}"
+    return f"{PLAIN_ACK} {known} {_at_most(KNOWN_ADOPTIONS_PER_SECOND)}"
+
+
 def _plan_queueing(plan: Plan) -> None:
     """Queue SYN, FIN and RST, and the ACK that finishes a handshake. The rest stays in the kernel."""
     from_client, seen = f"-j {queue_chain('tcp', 'src')}", f"{plan.family.set(SEEN)} src,src,dst"
-    plan.add_set(SEEN, "hash:ip,port,ip", "timeout 10 maxelem 262144")
+    plan.add_set(SEEN, "hash:ip,port,ip", f"timeout 10 {FILLED_BY_RULE}")
     plan.add(
         JUDGING,
         TO_SERVER,
         f"{SYN} -j SET --del-set {seen}",
         f"{FLAGGED} {from_client}",
-        f"-m conntrack --ctstatus ASSURED {HANDSHAKE_SEEN} --set {from_client}",
+        f"{ASSURED} -j SET --add-set {plan.family.set(CLIENTS)} src --exist",
+        f"{ASSURED} {HANDSHAKE_SEEN} --set {from_client}",
         f"{PLAIN_ACK} -m conntrack --ctstate INVALID -m set ! --match-set {seen} -j {INVALID}",
     )
     # Where replies go around the gateway, conntrack calls every ACK invalid. The engine needs the first.
@@ -83,7 +133,7 @@ def _plan_queueing(plan: Plan) -> None:
     plan.add(
         JUDGING,
         FROM_SERVER,
-        "-p tcp --tcp-flags SYN,FIN,RST NONE -m conntrack --ctstatus ASSURED -j RETURN",
+        f"{UNFLAGGED} {ASSURED} -j RETURN",
         "-m conntrack --ctdir ORIGINAL -j RETURN",
         f"{plan.family.allowed('dst')} -j RETURN",
         f"{FLAGGED} {to_client}",
@@ -92,40 +142,69 @@ def _plan_queueing(plan: Plan) -> None:
     )
 
 
-def _plan_strays(plan: Plan) -> None:
-    plan.add_set(STRAYS, "hash:ip,port", "timeout 0")
+def _plan_allowed(plan: Plan, rules: Rules) -> None:
+    """Allowed clients are not judged. A sample shows a flood that forges them, where that risks no packet."""
+    family, listed = plan.family, rules.gateway.nat64().with_translations(rules.decisions.allow)
+    if listed and rules.gateway.fail_open:
+        sample = f"{_one_in(ALLOWED_SAMPLE, ALLOWED_SAMPLE - 1)} -j {queue_chain('tcp', 'src')}"
+        plan.add_list(LISTED, listed)
+        plan.add(JUDGING, TO_SERVER, f"{family.member(LISTED, 'src')} -g {ALLOWED}")
+        plan.add(
+            JUDGING, ALLOWED, f"{SYN} {sample}", f"{UNFLAGGED} {ASSURED} {HANDSHAKE_SEEN} --set {sample}"
+        )
+    plan.add(JUDGING, TO_SERVER, f"{family.allowed('src')} -j RETURN")
+
+
+def _plan_strays(plan: Plan, tcp: TcpRules) -> None:
+    plan.add_set(STRAYS, "hash:ip,port", "timeout 0 counters")
     attacked = plan.family.member(STRAYS, "dst,dst")
-    plan.add(JUDGING, TO_SERVER, f"{NOT_SYN} -m conntrack --ctstate INVALID,NEW {attacked} -j {STRAY}")
-    # A connection older than conntrack looks like a stray until one of its packets gets through.
-    trickle = f"-m limit --limit {ADOPTIONS_PER_SECOND}/second --limit-burst {ADOPTIONS_PER_SECOND}"
+    stray = f"{NOT_SYN} -m conntrack --ctstate INVALID,NEW {attacked} ! --update-counters"
+    plan.add(JUDGING, TO_SERVER, f"{stray} -j {STRAY}")
+    # A connection that conntrack has lost, or never saw, is a stray until one of its packets gets through.
     data = "-p tcp --tcp-flags SYN,FIN,RST,PSH,ACK PSH,ACK -m conntrack --ctstate NEW"
-    plan.add(JUDGING, STRAY, f"{data} {trickle} -j RETURN", "-j DROP")
+    plan.add(
+        JUDGING,
+        STRAY,
+        f"{_from_known_client(plan)} -j RETURN",
+        f"{data} {_at_most(adoptions_per_second(tcp))} -j RETURN",
+        LOG_DROP,
+        f"{attacked} -j DROP",
+    )
+
+
+def _plan_answers(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
+    """The reset that answers a challenge has no conntrack entry, so DNAT and most firewalls would lose it."""
+    family = plan.family
+    plan.add_set(CHALLENGING, "hash:ip,port", "timeout 0")
+    addressed = [family.member(CHALLENGING, "dst,dst")]
+    if tcp.challenge_mode() == Mode.ALWAYS:  # not even the first client should have to wait for the set
+        hosts = (family.server("dst"), "-m addrtype --dst-type LOCAL")
+        addressed += [f"{ports} {host}" for ports in port_matches("dports", tcp.ports) for host in hosts]
+    reset = "-p tcp --tcp-flags RST RST -m conntrack --ctstate INVALID"
+    plan.add("mangle", "PREROUTING", *(f"{reset} {each} -j {ANSWERS}" for each in addressed))
+    plan.add("mangle", ANSWERS, f"{family.allowed('src')} -j RETURN")
+    plan.add("mangle", ANSWERS, *queue_rules(rules, family, "tcp", "src"))
 
 
 def _plan_proxy(plan: Plan, tcp: TcpRules) -> None:
-    family, is_always = plan.family, tcp.syn_proxy == Mode.ALWAYS
-
-    def selected(stem: str, side: Side) -> list[str]:
-        return (
-            _services(plan, tcp, side) if is_always else [f"-p tcp {family.member(stem, f'{side},{side}')}"]
-        )
-
+    family = plan.family
     # The sets exist in every mode, because the engine may still be filling them during a reload.
     plan.add_set(PROXY, "hash:ip,port", "timeout 0")
     plan.add_set(COOKIES, "hash:ip,port", "timeout 0")
     stranger = f"-m set ! --match-set {family.set('allow')} src"
-    answer = f'-m tcp --tcp-flags SYN,ACK SYN,ACK -m u32 --u32 "{ZERO_WINDOW[family.version]}"'
-    for match in selected(PROXY, "dst"):
+    answer = f'-m tcp --tcp-flags SYN,ACK SYN,ACK -m bpf --bytecode "{ZERO_WINDOW[family.version]}"'
+    for match in _selected(plan, tcp, PROXY, "dst"):
         plan.add("raw", "PREROUTING", f"! -i lo {match} -m tcp --syn {stranger} -j CT --notrack")
-    for match in selected(COOKIES, "src"):
+    for match in _selected(plan, tcp, COOKIES, "src"):
         # Tracked, the answer would be matched to an old connection on the same ports, and spoilt.
         plan.add("raw", "OUTPUT", f"{match} {answer} -j CT --notrack")
         plan.add(JUDGING, "OUTPUT", f"{match} {answer} -g {PROXIED}")
-    for match in selected(COOKIES, "dst"):
-        own = f"{match} {FORGED_BY_PROXY} -m tcp --tcp-flags SYN,RST,ACK"
+    for match in _selected(plan, tcp, COOKIES, "dst"):
+        own_ack = f"{match} {FORGED_BY_PROXY} -m tcp --tcp-flags SYN,RST,ACK ACK"
         # The proxy's ACK has a wrong timestamp, for which Linux servers would make it wait a second.
-        plan.add("mangle", "OUTPUT", f"{own} ACK -j TCPOPTSTRIP --strip-options timestamp")
-        plan.add(JUDGING, "OUTPUT", f"{own} SYN -j RETURN")
+        plan.add("mangle", "OUTPUT", f"{own_ack} -j TCPOPTSTRIP --strip-options timestamp")
+        # While it waited in a queue, the kernel would begin to shift the connection's numbers, and shift its.
+        plan.add(JUDGING, "OUTPUT", f"{own_ack} -j RETURN")
         for hook in ("INPUT", "FORWARD"):
             plan.add(JUDGING, hook, f"! -i lo {match} {stranger} -j {SYNPROXY}")
 
@@ -134,10 +213,10 @@ def _plan_proxy(plan: Plan, tcp: TcpRules) -> None:
     plan.add(
         JUDGING,
         SYNPROXY,
+        f"-p tcp --syn -m conntrack --ctstate UNTRACKED {LOG_DROP}",
         f"-p tcp --syn -m conntrack --ctstate UNTRACKED {target}",
         # Taking NEW as well as INVALID is what spares the host `nf_conntrack_tcp_loose = 0`.
         f"-p tcp --tcp-flags SYN,FIN,RST,PSH,ACK ACK -m conntrack --ctstate INVALID,NEW {target}",
     )
     # The flood's SYNs are no longer queued. A sample of the answers tells the engine that it goes on.
-    sample = f"-m statistic --mode nth --every {PROXY_SAMPLE} --packet 0"
-    plan.add(JUDGING, PROXIED, f"{sample} -j {queue_chain('tcp', 'dst')}")
+    plan.add(JUDGING, PROXIED, f"{_one_in(PROXY_SAMPLE)} -j {queue_chain('tcp', 'dst')}")

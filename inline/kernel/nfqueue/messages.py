@@ -10,14 +10,16 @@ from librt.strings import (
     read_u16_le,
     read_u32_be,
     read_u32_le,
+    read_u64_be,
     write_u16_be,
     write_u16_le,
     write_u32_be,
     write_u32_le,
 )
-from mypy_extensions import i64, u16, u32
+from mypy_extensions import i64, u16, u32, u64
 
 from inline.kernel.netlink import attribute, message
+from inline.wire.address import MAPPED, Address
 
 LITTLE_ENDIAN: Final[bool] = sys.byteorder == "little"
 HEADER_SIZE: Final = 20  # nlmsghdr and nfgenmsg
@@ -33,15 +35,26 @@ BATCH_VERDICT: Final = 0x303
 # Attributes of packets and verdicts.
 PACKET_HEADER: Final = 1
 VERDICT_HEADER: Final = 2
+IN_INTERFACE: Final = 5
+HARDWARE_ADDRESS: Final = 9
 PAYLOAD: Final = 10
+CONNTRACK: Final = 11
 
-LOCAL_OUT: Final = 3  # the hook of a packet that this host sent
+# The attributes nested in CONNTRACK that lead to the destination as it was before NAT.
+ORIGINAL_TUPLE: Final = 1
+TUPLE_ADDRESSES: Final = 1
+TUPLE_PORTS: Final = 2
+IPV4_DESTINATION: Final = 2
+IPV6_DESTINATION: Final = 4
+DESTINATION_PORT: Final = 3
+
 
 NF_DROP: Final = 0
 NF_ACCEPT: Final = 1
 
 # Queue flags.
 FAIL_OPEN: Final = 1
+WITH_CONNTRACK: Final = 2
 GSO: Final = 4
 
 
@@ -63,6 +76,35 @@ def find_attribute(data: bytes, at: i64, end: i64, kind: i64) -> i64:
             break
         at += (length + 3) & ~3
     return ABSENT
+
+
+def find_inside(data: bytes, outer: i64, kind: i64) -> i64:
+    """The same, among the attributes nested in the one at `outer`."""
+    return find_attribute(data, outer + 4, outer + host16(data, outer), kind)
+
+
+def original_destination(data: bytes, conntrack: i64) -> tuple[Address, i64]:
+    """The address and the port that a TCP packet bore before DNAT, from its CONNTRACK attribute."""
+    original = find_inside(data, conntrack, ORIGINAL_TUPLE)
+    port = i64(
+        read_u16_be(data, find_inside(data, find_inside(data, original, TUPLE_PORTS), DESTINATION_PORT) + 4)
+    )
+    addresses = find_inside(data, original, TUPLE_ADDRESSES)
+    at = find_inside(data, addresses, IPV4_DESTINATION)
+    if at != ABSENT:
+        return (0, MAPPED | u64(read_u32_be(data, at + 4))), port
+    at = find_inside(data, addresses, IPV6_DESTINATION)
+    return (read_u64_be(data, at + 4), read_u64_be(data, at + 12)), port
+
+
+def last_hop(data: bytes, at: i64, end: i64) -> tuple[i64, bytes]:
+    """The index of the interface that the packet came in by, or 0, and its sender's hardware address."""
+    interface, sender = (
+        find_attribute(data, at, end, IN_INTERFACE),
+        find_attribute(data, at, end, HARDWARE_ADDRESS),
+    )
+    hardware = b"" if sender == ABSENT else data[sender + 8 : sender + 8 + i64(read_u16_be(data, sender + 4))]
+    return 0 if interface == ABSENT else i64(read_u32_be(data, interface + 4)), hardware
 
 
 def write_verdict(out: BytesWriter, queue: i64, verdict: i64, packet_id: i64, replacement: bytes) -> None:
@@ -89,6 +131,12 @@ def configure(queue: int, flags: int, copy_range: int) -> bytes:
     mode = attribute(2, struct.pack("!IB", copy_range, copy_packet))
     mask = attribute(4, struct.pack("!I", FAIL_OPEN | GSO))
     return _config(queue, mode + mask + attribute(5, struct.pack("!I", flags)))
+
+
+def ask_for_conntrack(queue: int) -> bytes:
+    """A message of its own, because a kernel that cannot do this refuses all of it."""
+    flag = struct.pack("!I", WITH_CONNTRACK)
+    return _config(queue, attribute(4, flag) + attribute(5, flag))
 
 
 def set_length(queue: int, length: int) -> bytes:

@@ -7,7 +7,9 @@ from librt.strings import BytesWriter, read_u32_be
 from mypy_extensions import i64
 
 from inline.engine.engine import Engine
+from inline.engine.guard import FROM_GATEWAY
 from inline.engine.outcome import DROP, SLIP
+from inline.engine.tcp.reasons import SYN_CHALLENGE
 from inline.kernel.nfqueue import messages
 from inline.kernel.nfqueue.binding import BATCH, Binding
 from inline.kernel.nfqueue.messages import (
@@ -19,6 +21,7 @@ from inline.kernel.nfqueue.messages import (
     host32,
     write_verdict,
 )
+from inline.kernel.nfqueue.public_services import PublicServices
 from inline.kernel.nfqueue.replies import Replies
 
 WHOLE_DATAGRAM: Final = 65536
@@ -26,6 +29,7 @@ HEADERS: Final = 2048  # more than a link's MTU, so extension headers cannot pus
 TURN_NS: Final = 2_000_000
 MAX_SAMPLE_BYTES: Final = 16 << 20
 NO_RUN: Final = -1
+CHALLENGED: Final = SYN_CHALLENGE.dropped
 # Sending a reply costs several verdicts, so after this many full batches in a row most are left unsent.
 BACKED_UP: Final = 8
 REPLIES_WHEN_BACKED_UP: Final = 8
@@ -45,6 +49,7 @@ class Queue:
         self.received: i64 = 0
         self.has_local_packets = False  # whether this host sent any, since the caller last cleared it
         self._replies = Replies()
+        self._public_services = PublicServices()
         self._binding = Binding(number, length, WHOLE_DATAGRAM if whole_datagrams else HEADERS, descriptor)
         # With GSO, several UDP datagrams can arrive as one.
         self._flags = 0 if whole_datagrams else messages.GSO
@@ -54,6 +59,8 @@ class Queue:
         self._sample_bytes: i64 = 0
         self._full_batches: i64 = 0
         self.set_fail_open(fail_open)
+        if not whole_datagrams:  # TCP's challenges leave from the address that the client used
+            self._binding.socket.send(messages.ask_for_conntrack(number))
 
     def fileno(self) -> int:
         return self._binding.socket.fileno()
@@ -79,7 +86,7 @@ class Queue:
             verdicts = self._judge_batch(engine, count, now)
             if len(verdicts):
                 self._binding.socket.send(verdicts)
-            if self._replies.waiting:
+            if self._replies.waiting or self._replies.returning:
                 self._replies.send()
             now = time.monotonic_ns()
         return self.received - before
@@ -113,7 +120,8 @@ class Queue:
             at += messages.HEADER_SIZE
             header = find_attribute(data, at, end, messages.PACKET_HEADER)
             packet_id = i64(read_u32_be(data, header + 4))
-            if data[header + 10] == messages.LOCAL_OUT:
+            engine.context.hook = data[header + 10]
+            if engine.context.hook == FROM_GATEWAY:
                 self.has_local_packets = True
             verdict = self._judge(engine, data, at, end, now)
             replacement = self._slip(engine) if verdict == SLIP else b""
@@ -133,18 +141,38 @@ class Queue:
         start = end if payload == ABSENT else payload + 4
         if payload != ABSENT:
             end = min(end, payload + host16(data, payload))
-        verdict = engine.judge(data, start, end, now).verdict
+        outcome = engine.judge(data, start, end, now)
         if self._sample_packets > 0 and self._sample_bytes > 0:
             self._sample_packets -= 1
             self._sample_bytes -= end - start
             self._sample.append((now + engine.context.epoch, data[start:end], engine.packet.size))
-        return verdict
+        if outcome is CHALLENGED and self._can_reply():
+            self._challenge(engine, data, at, payload)
+        return outcome.verdict
+
+    def _challenge(self, engine: Engine, data: bytes, at: i64, end: i64) -> None:
+        packet = engine.packet
+        conntrack = find_attribute(data, at, end, messages.CONNTRACK)
+        if conntrack != ABSENT:
+            packet.destination, packet.destination_port = messages.original_destination(data, conntrack)
+        elif self.dns_is_tracked:  # or else the host has no NAT
+            address, port = self._public_services.get((packet.destination, int(packet.destination_port)))
+            packet.destination, packet.destination_port = address, port
+        interface, hardware = messages.last_hop(data, at, end)
+        self._replies.returning.append((engine.reply(), interface, hardware))
+
+    def _can_reply(self) -> bool:
+        replies = self._replies
+        return (
+            self._full_batches <= BACKED_UP
+            or len(replies.waiting) + len(replies.returning) < REPLIES_WHEN_BACKED_UP
+        )
 
     def _slip(self, engine: Engine) -> bytes:
         """What goes on in place of the packet; empty if nothing does."""
         if replacement := engine.replacement():
             return replacement
-        if self._full_batches > BACKED_UP and len(self._replies.waiting) >= REPLIES_WHEN_BACKED_UP:
+        if not self._can_reply():
             return b""
         self._replies.waiting.append(engine.reply())
         return engine.placeholder() if self.dns_is_tracked else b""

@@ -15,14 +15,15 @@ ATTACK = ["defence_on syn_retry", "attack_started syn_flood"]
 CALM = ["attack_ended syn_flood", "defence_off syn_retry"]
 both_modes = pytest.mark.parametrize("live", [True, False], ids=["live", "replay"])
 SMALL = {"max_table_size": 4096, "syn_retry_table_size": 65536, "known_good_size": 4096, "max_half_open": 16}
+CHALLENGE = drop("tcp_syn_challenge")
 
 
 class Call:
     """The packets of one connection, with the numbers that real hosts would use."""
 
-    def __init__(self, client=CLIENT, port=40000, *, server_port=80, first=1000, answer=5_000_000):
+    def __init__(self, client=CLIENT, port=40000, *, server_port=80, first=None, answer=5_000_000):
         self.client, self.server = (client, port), (server_for(client), server_port)
-        self.first, self.answer = first, answer
+        self.first, self.answer = 100_000 * port if first is None else first, answer
 
     def to_server(self, flags, sent=0, received=0, payload=b""):
         acknowledged = self.answer + 1 + received if "A" in flags else 0
@@ -51,10 +52,12 @@ class Call:
 
 
 class Gateway(Script):
-    """An engine with small tables, and a clock that the test moves."""
+    """An engine with small tables and, unless they are asked for, no challenges. The test moves its clock."""
 
     def __init__(self, more="", *, live=True, workers=1, parser="fast", **keys):
-        lines = "".join(f"{name} = {value}\n" for name, value in (SMALL | keys).items())
+        lines = "".join(
+            f"{name} = {value}\n" for name, value in (SMALL | {"syn_challenge": 0} | keys).items()
+        )
         super().__init__(f"[tcp]\n{lines}{more}", live=live, workers=workers, parser=parser)
         self.now = 0
         self._events = []
@@ -73,10 +76,18 @@ class Gateway(Script):
     def connect(self, call):
         self.passes(call.syn(), call.syn_ack(), call.ack())
 
+    def befriend(self, *calls):
+        """Connect each, after the one repeat that a defence asks for."""
+        for call in calls:
+            self.send(call.syn())
+            self.wait(1)
+            self.connect(call)
+
     def strangers(self, number, version=4, **options):
         """Calls from addresses that this gateway has never seen."""
         base = ip_address("198.18.0.0" if version == 4 else "2001:db8:8000::")
-        return [Call(str(base + next(self._serials)), **options) for _ in range(number)]
+        step = 1 if version == 4 else 1 << 64
+        return [Call(str(base + step * next(self._serials)), **options) for _ in range(number)]
 
     def offer(self, calls, *, finish=False):
         """Send each SYN. The server answers those that pass. Returns how many got each verdict."""

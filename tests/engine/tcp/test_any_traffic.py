@@ -13,10 +13,15 @@ FLAGS = ["S", "S", "S", "SA", "SA", "A", "A", "PA", "FA", "F", "R", "RA", "SF", 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_packets_under_random_rules(seed):
     random = Random(seed)
-    defences = ("syn_retry", "syn_proxy", "drop_entry", "drop_packet", "secure_tcp")
+    defences = ("syn_retry", "syn_challenge", "syn_proxy", "drop_entry", "drop_packet", "secure_tcp")
     keys = {name: random.randrange(4) for name in defences}
     keys |= {"max_table_size": 16, "max_half_open": 4, "strays_per_second": 3, "hold": 1}
-    keys |= {"connections_per_second": seed % 3, "connection_burst": 2, "live": seed % 2 == 0}
+    keys |= {
+        "connections_per_second": seed % 3,
+        "connection_burst": 2,
+        "max_open_per_client": seed // 4,
+        "live": seed % 2 == 0,
+    }
     plain, explained = Gateway(**keys), Gateway(**keys)
     for _ in range(2000):
         call = Call(

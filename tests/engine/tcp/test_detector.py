@@ -5,7 +5,7 @@ import pytest
 from inline.engine.events import Action
 from inline.engine.journal import Meter
 from inline.wire.address import address_of
-from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway, both_modes
+from tests.engine.tcp.talk import ATTACK, CALM, CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.packets import CLIENT, SERVER
 from tests.script import ACCEPT, reported, rules_of
 
@@ -16,7 +16,7 @@ def test_the_defence_starts_at_once_and_the_attack_is_logged_once(live, version)
     gateway = Gateway(live=live)
     assert gateway.offer(gateway.strangers(100, version)) == {ACCEPT: 16, RETRY: 84}
     assert gateway.log() == ATTACK[:1]
-    assert gateway.flood(40, version=version) == {RETRY: 4000}
+    assert gateway.flood(20, version=version) == {RETRY: 1997, ACCEPT: 3}  # a probe every 5 s
     assert (gateway.log(), gateway.mode("syn_retry")) == (ATTACK, 2)
     gateway.wait(21)
     assert (gateway.log(), gateway.mode("syn_retry")) == (ATTACK + CALM, 1)
@@ -94,10 +94,10 @@ def test_a_crowd_that_cannot_react_to_drops_is_no_attack_either(keys):
         lambda call: [call.syn_ack(), call.blind_ack(), call.to_client("R", 900_000_000)],
         lambda call: [call.blind_ack(), call.syn_ack()],
         lambda call: [call.blind_ack(), call.to_client("R", 900_000_000)],
-        lambda call: [call.syn_ack(), call.to_server("R")],
+        lambda call: [call.syn_ack(), call.to_server("R"), call.syn_ack()],
         lambda call: [call.syn_ack(), call.to_server("F")],
     ],
-    ids=["blind ack", "ack before the answer", "ack at a full backlog", "reset", "fin"],
+    ids=["blind ack", "ack before the answer", "ack at a full backlog", "reset that goes astray", "fin"],
 )
 def test_no_forgeable_packet_hides_a_flood(packets):
     gateway, passed = Gateway(), 0
@@ -111,7 +111,7 @@ def test_no_forgeable_packet_hides_a_flood(packets):
 
 def test_drop_entry_does_not_hide_a_flood():
     gateway = Gateway("[tcp.timeouts]\nsynrecv = 1", drop_entry=3, max_table_size=16, max_half_open=64)
-    assert gateway.flood(8, rate=10) == {ACCEPT: 64, RETRY: 16}
+    assert gateway.flood(8, rate=10) == {ACCEPT: 64 + 1, RETRY: 15}
 
 
 def test_calls_to_a_closed_port_are_no_attack():
@@ -131,7 +131,7 @@ def test_with_both_defences_off_an_attack_is_logged_and_nothing_is_dropped():
 def test_an_attack_is_logged_when_syn_retry_is_always_on():
     gateway = Gateway(syn_retry=3)
     gateway.flood(5)
-    assert gateway.log() == ATTACK
+    assert gateway.log() == ATTACK[1:]
 
 
 def test_mode_2_is_on_from_the_start_until_the_hold_time_passes():
@@ -152,22 +152,25 @@ def test_a_reload_keeps_the_attack_and_the_known_sources():
     gateway = Gateway()
     gateway.connect(Call())
     gateway.flood(3)
-    gateway.engine.apply(rules_of("tcp.max_half_open = 20"))
-    assert gateway.flood(1) == {RETRY: 100}
+    gateway.engine.apply(rules_of("tcp = { max_half_open = 20, syn_challenge = 0, drop_packet = 0 }"))
+    assert gateway.flood(1) == {RETRY: 99, ACCEPT: 1}
     gateway.connect(Call(port=40001))
     gateway.engine.apply(rules_of(""))
     assert gateway.flood(1) == {ACCEPT: 100}
     assert gateway.log()[:2] == ATTACK
 
 
-def test_spraying_addresses_does_not_push_out_an_attacked_service():
-    gateway = Gateway(drop_packet=0)
+def test_decoys_push_out_neither_an_attacked_service_nor_one_that_has_answered():
+    gateway = Gateway(drop_packet=0, syn_retry=0)
+    gateway.connect(Call(server_port=443))
     gateway.flood(3)
     for number, call in enumerate(gateway.strangers(5000, 6)):
         call.server = (f"2001:db8:53::1:{number:x}", 80)
         gateway.send(call.syn())
     assert gateway.metric("inline_table_entries", "tcp_services") == 4096
-    assert gateway.send(Call().syn()) == RETRY
+    assert "attack_ended syn_flood" not in gateway.log()
+    gateway.engine.apply(rules_of("tcp = { syn_retry = 3, drop_packet = 0 }"))
+    assert gateway.send(Call("203.0.113.1", server_port=443).syn()) == CHALLENGE
 
 
 class TestRepliesAroundTheGateway:
@@ -208,7 +211,7 @@ class TestRepliesAroundTheGateway:
     def test_forged_acks_finish_nothing_on_a_route_that_is_declared_symmetric(self, live):
         gateway = Gateway(symmetric="true", live=live)
         self.connect_unseen(gateway, 16)
-        assert gateway.offer(gateway.strangers(5)) == {RETRY: 5}
+        assert gateway.offer(gateway.strangers(50)) == {RETRY: 50}
         gateway.wait(5)
         assert gateway.log() == ATTACK
 
@@ -252,8 +255,7 @@ class TestWorkers:
             self.pass_updates(other, flooded)
             if second < 25:
                 assert other.mode("syn_retry") == 2
-        assert flooded.log() == ATTACK + CALM
-        assert other.log() == ["defence_on syn_retry", "defence_off syn_retry"]
+        assert flooded.log() == other.log() == ATTACK + CALM
 
     def test_none_drops_strays_when_one_knows_that_replies_go_around(self):
         informed, other = Gateway(workers=2), Gateway(workers=2)
@@ -272,13 +274,13 @@ class TestAccounts:
         assert steps == [
             f"TCP from {CLIENT} to the service {SERVER}:80",
             "the service is under attack, with 16 handshakes half-open; max_half_open is 16",
-            "syn_retry is on, and this SYN has not been seen lately: it must be repeated",
+            "strangers must prove themselves, and this SYN is new: it must come again",
         ]
         gateway.wait(1)
         _, steps = gateway.engine.explain(syn, 0, len(syn), gateway.now)
         assert steps[2:] == [
-            "syn_retry saw this SYN 1.0 s ago; this is try 2",
-            "0 such repeats are still half-open, and the cap is 8: it is admitted",
+            "this SYN was dropped 1.0 s ago; this is try 2",
+            "0 such repeats are half-open, of 4 allowed: it is admitted",
             "by the normal table, the entry goes from none to syn_recv",
         ]
         (episode,) = gateway.engine.journal.history.about(address_of(CLIENT))

@@ -38,8 +38,15 @@ class TestStrays:
         assert gateway.send(tracked.blind("R")) == STRAY
         gateway.passes(tracked.to_server("R", 4))
 
-    def test_only_a_trickle_of_strays_with_data_passes(self):
+    def test_a_known_client_whose_connection_conntrack_has_lost_is_spared(self):
         gateway = Gateway(live=False)
+        gateway.connect(Call())
+        gateway.flood(3)
+        gateway.passes(*(Call(port=port).ack() for port in range(2000, 2100)))
+        assert gateway.send(Call("203.0.113.1").ack()) == STRAY
+
+    def test_only_a_trickle_of_strays_with_data_passes(self):
+        gateway = Gateway(live=False, strays_per_second=20)
         gateway.flood(3)
         verdicts = [gateway.send(call.blind("PA")) for call in gateway.strangers(100)]
         assert verdicts == [ACCEPT] * 20 + [STRAY] * 80

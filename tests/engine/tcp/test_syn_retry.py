@@ -10,7 +10,7 @@ from tests.script import ACCEPT, drop, ms, play, sec
 
 OVER_QUOTA = drop("tcp_half_open")
 TOO_FAST = drop("tcp_connection_rate")
-ALWAYS = 'tcp = { syn_retry = "always", max_table_size = 16, syn_retry_table_size = 16 }'
+ALWAYS = 'tcp = { syn_retry = "always", syn_challenge = 0, max_table_size = 16, syn_retry_table_size = 16 }'
 
 
 def calls_from(client, number, start=2000):
@@ -39,8 +39,9 @@ def test_the_repeat_must_come_on_a_plausible_schedule(gap, verdict):
     play(ALWAYS, (0, Call().syn(), RETRY), (sec(gap), Call().syn(), verdict))
 
 
-def test_hammering_one_syn_never_admits_it():
-    play(ALWAYS, *((ms(300 * step), Call().syn(), RETRY) for step in range(12)))
+def test_early_repeats_do_not_restart_the_wait():
+    """Apple's stack repeats five times, at an interval that follows the round trip."""
+    play(ALWAYS, *((ms(200 * step), Call().syn(), RETRY if step < 4 else ACCEPT) for step in range(5)))
 
 
 def test_a_repeat_has_the_same_number_but_may_lose_ecn_and_its_data():
@@ -71,7 +72,7 @@ def test_a_flood_that_repeats_itself_is_capped_and_a_third_try_outlasts_it(mode)
     gateway.offer(flood)
     assert gateway.send(client.syn()) == RETRY
     gateway.wait(1)
-    assert gateway.offer(flood[16:]) == {ACCEPT: 8, OVER_QUOTA: 476}
+    assert gateway.offer(flood[16:]) == {ACCEPT: 4, OVER_QUOTA: 480}
     assert gateway.send(client.syn()) == OVER_QUOTA
     gateway.wait(1)
     gateway.connect(client)
@@ -88,7 +89,7 @@ def test_room_that_real_clients_earn_does_not_go_to_a_repeating_flood():
         waiting = [call for call, verdict in zip(waiting, verdicts, strict=True) if ACCEPT not in verdict]
         served.append(len(verdicts) - len(waiting))
         gateway.wait(1)
-    assert admitted == 3 * 8
+    assert admitted == 3 * 4 + 4  # a quota every 10 s, and the probes
     assert served == [0, 0] + [20] * 23
 
 
@@ -99,11 +100,11 @@ def test_a_flood_cannot_live_in_the_table_by_repeating_for_ever():
     for _ in range(40):
         passed.append(gateway.offer(flood)[ACCEPT])
         gateway.wait(1)
-    assert max(passed) == 16 + 12
+    assert max(passed) == 16 + 8 + 1  # the limit, the quotas for repeats, and a probe
 
 
 def test_many_real_strangers_earn_room_during_an_attack():
-    """600 come each second, and a handshake takes 100 ms: 60 are under way where 8 had room at first."""
+    """600 come each second, and a handshake takes 100 ms: 60 are under way where 4 had room at first."""
     gateway, waves, under_way, admitted = Gateway(), [], [], []
     gateway.flood(3)
     for step in range(25):
@@ -114,21 +115,41 @@ def test_many_real_strangers_earn_room_during_an_attack():
             under_way = [call for call in waves[step - 10] if ACCEPT in gateway.offer([call])]
             admitted.append(len(under_way))
         gateway.flood(0.1)
-    assert admitted[0] == 8
-    assert admitted[5:] == [60] * 10
+    assert admitted[0] == 4
+    assert admitted[6:] == [60] * 9
 
 
 def test_forging_a_known_source_gains_its_budget_and_then_a_trickle():
-    gateway = Gateway(syn_retry=1, known_good_budget=30)
-    gateway.connect(Call())
-    gateway.flood(1)
+    gateway = Gateway(syn_retry=3, known_good_budget=30, max_half_open=128)
+    gateway.befriend(Call())
     assert gateway.offer(calls_from(CLIENT, 100)) == {ACCEPT: 30, RETRY: 70}
-    gateway.flood(4)
+    gateway.wait(4)
     assert gateway.offer(calls_from(CLIENT, 100, 3000)) == {ACCEPT: 2, RETRY: 98}
     # Its owner is not shut out, but treated as a stranger.
     assert gateway.send(Call(port=5000).syn()) == RETRY
     gateway.wait(1)
     gateway.connect(Call(port=5000))
+
+
+def test_one_64_has_one_budget():
+    gateway = Gateway(syn_retry=3, known_good_budget=30, max_half_open=128)
+    hosts = [f"2001:db8:7::{number:x}" for number in range(1, 101)]
+    gateway.befriend(*(Call(host) for host in hosts[:3]))
+    assert gateway.offer([Call(host, 2000) for host in hosts]) == {ACCEPT: 30, RETRY: 70}
+
+
+def test_all_known_sources_together_have_a_quota():
+    gateway = Gateway(max_half_open=64)
+    gateway.offer(known := gateway.strangers(100), finish=True)
+    gateway.offer(gateway.strangers(64))
+    assert gateway.offer([Call(call.client[0], 2000) for call in known]) == {ACCEPT: 24, RETRY: 76}
+
+
+def test_translated_ipv4_clients_are_trusted_one_by_one_and_in_either_form():
+    gateway = Gateway(syn_retry=3)
+    gateway.befriend(Call("64:ff9b::192.0.2.7"))
+    assert gateway.send(Call("64:ff9b::192.0.2.8").syn()) == RETRY
+    gateway.connect(Call("192.0.2.7"))
 
 
 def test_a_busy_nat_never_spends_its_budget():
