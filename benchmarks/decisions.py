@@ -38,6 +38,11 @@ def wait_until_loaded(inline):
     wait_for(lambda: "still being loaded" not in log.log or "are loaded" in log.log, "the list", seconds=120)
 
 
+def is_blocked(lab, address):
+    time.sleep(0.2)  # so that asking costs little of the processor
+    return lab.gateway.run("ipset", "test", "inline-block6", address, check=False).returncode == 0
+
+
 def measure_loading():
     with Lab() as lab:
         inline, listed = Inline(lab.gateway, ""), write_list(lab, COUNT)
@@ -76,9 +81,11 @@ def measure_full_store():
 
         empty = (timed(inline.start), *changes(1))
         inline.stop()
-        inline.cli("decisions", "import", write_list(lab, FULL_COUNT))
+        inline.cli("decisions", "import", listed := write_list(lab, FULL_COUNT))
+        last = max(listed.read_text().split(), key=lambda address: (":" in address, address))
         start = timed(inline.start)
-        loaded = start + timed(lambda: wait_until_loaded(inline))
+        blocked = start + timed(lambda: wait_for(lambda: is_blocked(lab, last), "the blocks", seconds=120))
+        loaded = blocked + timed(lambda: wait_until_loaded(inline))
         full = (start, *changes(2))
         mib = resident_mib(inline)
         inline.process.kill()
@@ -89,7 +96,8 @@ def measure_full_store():
         print(
             f"  {name:<28} {seconds:5.2f} s, {seconds / floor:4.1f} times {floor:.2f} s (target {target} s)"
         )
-    print(f"  {'start, until in the kernel':<28} {loaded:5.2f} s, and {mib:.0f} MiB")
+    print(f"  {'start, until blocking':<28} {blocked:5.2f} s")
+    print(f"  {'start, until all is loaded':<28} {loaded:5.2f} s, and {mib:.0f} MiB")
     return all(seconds < target for seconds, target in zip(full, targets, strict=True))
 
 

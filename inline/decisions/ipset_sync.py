@@ -9,7 +9,8 @@ failure, or when another tool has emptied a set, the sets are replaced whole.
 
 import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 
 from inline.decisions.attempts import Attempts
@@ -61,6 +62,15 @@ class IpsetSync:
         """Assume nothing about what the sets hold, so that the next push replaces it all."""
         self._refill_at = 0.0
         self._last_expiries = {}
+
+    async def fill_early(self, blocks: Callable[[], Awaitable[Sequence[address_sets.Entry]]]) -> None:
+        """Put some blocks in force ahead of the first push, unless an earlier daemon has left its own."""
+        async with self.busy:
+            with few_collections, suppress(InlineError):  # the push reports what is wrong
+                if await asyncio.to_thread(address_sets.holds_nothing, "block") and (
+                    entries := await blocks()
+                ):
+                    await asyncio.to_thread(address_sets.add, "block", entries)
 
     async def push(self) -> None:
         async with self.busy:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 Subscriber = Callable[[list[Decision], list[Decision]], object]
 BATCH_SECONDS = 0.05
-LOAD_PATIENCE = 2.5
+LOAD_PATIENCE = 2
 ANCHOR_SECONDS = 3600
 LOOK_UP_SECONDS = 300
 TABLE = "automatic_decisions"
@@ -91,6 +91,8 @@ class DecisionService:
 
     async def _load(self) -> None:
         try:
+            if self._kernel:
+                await self._kernel.fill_early(self._store.many_blocks)
             await self.refresh()
             await self._feeds.apply(self._rules.decisions.feed)
         except Exception:

@@ -13,6 +13,7 @@ from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
 from inline.decisions.log import MOST_NAMED, Entry, Section
 from inline.decisions.model import Decision, Key
+from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.store import Store, StoreError
 from inline.decisions.table import Changes, DecisionTable
@@ -21,6 +22,7 @@ from inline.decisions.transaction import Position, Transaction
 T = TypeVar("T")
 Unlogged = dict[Section, list[Entry]]
 MAX_UNDELETED = 100_000
+MANY_RECORDS = 150_000
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,16 @@ class StoreSync:
             if self.store.exists():
                 records = await asyncio.to_thread(self._transact, Transaction.allows, False)
                 return [record.decision for record in records if not record.removed]
+        return []
+
+    async def many_blocks(self) -> list[tuple[Prefix, float]]:
+        """The operator's blocks, if the store is so full that they should not wait for all of it to load."""
+
+        def work(transaction: Transaction) -> list[tuple[Prefix, float]]:
+            return transaction.own_blocks() if transaction.count() > MANY_RECORDS else []
+
+        with suppress(StoreError):
+            return await asyncio.to_thread(self._transact, work, False)
         return []
 
     async def renew_anchor(self) -> None:

@@ -14,6 +14,7 @@ from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 
 MOST_ARGUMENTS = 500
+BY_AN_OPERATOR = "({})".format(" OR ".join(f"origin || ':' GLOB '{origin}:*'" for origin in BY_OPERATORS))
 
 
 class DamagedError(Exception):
@@ -50,6 +51,15 @@ class Transaction:
     def allows(self) -> list[Record]:
         return self._select("WHERE type = 'allow'", [])
 
+    def own_blocks(self) -> list[tuple[Prefix, float]]:
+        """The networks that this gateway's operator has blocked, each with its seconds left, and no more."""
+        query = f"""SELECT address, expires - ? FROM decisions WHERE {BY_AN_OPERATOR}
+            AND type = 'block' AND address != '' AND site = '' AND local AND NOT removed"""
+        try:
+            return [(Prefix.parse(text), left) for text, left in self._database.execute(query, [self._now()])]
+        except (ValueError, TypeError) as error:
+            raise DamagedError(error) from None
+
     def of_origin(self, origin: str) -> list[Record]:
         return self._select("WHERE origin = ?", [origin])
 
@@ -75,8 +85,8 @@ class Transaction:
         return int(self._database.execute("SELECT count(*) FROM decisions").fetchone()[0])
 
     def count_by_operators(self) -> int:
-        theirs = " OR ".join(f"origin || ':' GLOB '{origin}:*'" for origin in BY_OPERATORS)
-        return int(self._database.execute(f"SELECT count(*) FROM decisions WHERE {theirs}").fetchone()[0])
+        query = f"SELECT count(*) FROM decisions WHERE {BY_AN_OPERATOR}"
+        return int(self._database.execute(query).fetchone()[0])
 
     def write(self, records: Iterable[Record], forgotten: Iterable[Record] = ()) -> None:
         """A record replaces only an older version of itself."""

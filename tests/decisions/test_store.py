@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -170,6 +171,15 @@ def test_random_damage_leaves_a_working_store(store, seed):
     store.transact(lambda transaction: (transaction.check(), transaction.records()), writing=False)
     write(store, MANY[-1:])
     assert MANY[-1] in read(store)
+
+
+def test_the_operators_own_blocks_can_be_read_alone(store):
+    made = [manual("block", "198.18.0.1", origin="import:a"), manual("block", "198.18.0.2", origin="log")]
+    made += [manual("allow", "198.18.0.3"), manual("block", "198.18.0.4", site="*")]
+    write(store, [Record.after(None, decision, NOW) for decision in made])
+    write(store, [MANY[5]._replace(removed=True), MANY[6]._replace(local=False)])
+    ((network, left),) = store.transact(Transaction.own_blocks, writing=False)
+    assert (str(network), left) == ("198.18.0.1", pytest.approx(NOW + 100 - time.time(), abs=60))
 
 
 def test_each_section_of_the_log_has_its_own_room(store, monkeypatch):

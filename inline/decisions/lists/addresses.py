@@ -24,7 +24,7 @@ MAX_WORDS = 3 * MAX_BY_OPERATORS
 
 ADDRESS_COLUMNS = ("address", "ip", "ip_address", "cidr", "network", "range", "value", "dst_ip")
 VAGUE_COLUMNS = ("network", "range", "value")  # which publishers use for other things too
-LENGTH_COLUMN = re.compile(r"(prefix|cidr|(sub)?net|(sub)?(net)?_?mask)?_?(len|length|bits|size)?")
+LENGTH_COLUMN = re.compile(r"(prefix|cidr|subnet|(sub)?(net)?_?mask)?(_?(len|length|bits)|(?<=x)_?size)?")
 FIRST_COLUMN, LAST_COLUMN = re.compile("start|first|begin"), re.compile("end|last")
 
 
@@ -135,15 +135,22 @@ def _in_cell(value: object, fields: Mapping[str, Any]) -> list[Prefix]:
         for name, other in fields.items():
             if other is not value and (length := _length_in(name, other)):
                 return [_with_length(str(addresses[0]), length)]
+            if other and is_length_column(name) and not is_address(other) and addresses[0].first % 256 == 0:
+                raise ValueError(f'its {name}, "{printable(str(other), 40)}", is not a prefix length')
     return addresses
+
+
+def is_length_column(name: str) -> bool:
+    return bool(name and LENGTH_COLUMN.fullmatch(name))
 
 
 def _length_in(name: str, value: object) -> str:
     """The prefix length or the netmask that a field holds, if it is that kind of field."""
-    if name in ("", "size") or not LENGTH_COLUMN.fullmatch(name) or not isinstance(value, str | int):
+    if not is_length_column(name) or not isinstance(value, str | int | float):
         return ""
     length = str(value).strip().removeprefix("/")
-    return length if length.isdecimal() or length.startswith("255.") else ""
+    whole = length.removesuffix(".0")  # as a spreadsheet may write it
+    return length if length.startswith("255.") else whole if whole.isdecimal() and len(whole) <= 3 else ""
 
 
 def _with_length(address: str, length: str) -> Prefix:

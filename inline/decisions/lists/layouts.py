@@ -98,7 +98,7 @@ def _has_address(line: str) -> bool:
 
 def _known(names: list[str]) -> int:
     ends = all(any(map(end.match, names)) for end in (addresses.FIRST_COLUMN, addresses.LAST_COLUMN))
-    lengths = any(name and addresses.LENGTH_COLUMN.fullmatch(name) for name in names)
+    lengths = any(map(addresses.is_length_column, names))
     return len({*ADDRESS_COLUMNS, *TYPE_COLUMNS, *DURATION_COLUMNS} & set(names)) + 2 * ends + lengths
 
 

@@ -27,9 +27,10 @@ TYPES = {kind.value: kind for kind in DecisionType} | {
     "captcha": DecisionType.CHALLENGE,
 }
 SAYS_ALLOW = re.compile(
-    r"!|(?i:allow|accept|permit|pass|white_?list|trust|except|exclude)(e?d|list|s)?(?![a-z])"
+    r"(?i:allow|accept|permit|pass|white_?list|trust|except|exclude)(e?d|list|s)?(?![a-z])"
 )
 SAYS_REFUSE = re.compile(r"(?i:deny|denied|block|black_?list|ban|drop|reject)(n?ed|list)?(?![a-z])")
+KIND_OF_ADDRESS = re.compile(r"(ip(v[46])?|cidr|range|network|host)?")
 
 
 class Given(Flag):
@@ -140,6 +141,8 @@ class _Reader:
         if line.before or line.after or line.comment:
             # After a leading address, more than a word or two is a remark.
             self._check_words(line.before + line.after if line.before or len(line.after) <= 2 else ())
+            if "!" in line.before:
+                raise ValueError('has a "!", so may mean every address but this one')
             address, number = line.addresses[0], (line.after or [line.comment])[0]
             if len(line.addresses) == 1 and address.is_single and number.isdecimal():
                 if not could_be_size(address, number):
@@ -192,9 +195,10 @@ class _Reader:
             self._check_words([action])
         own = TYPES.get(written) or TYPES.get(action)
         if own is None:
-            # Publishers have types of their own, such as "ipv4", which matter only if ours was not given.
+            # Publishers have types of their own, such as "scanner", which matter only if ours was not given.
             self._check_words([written])
-            return written if written and Given.TYPE not in self._given else asked
+            is_ignored = Given.TYPE in self._given or KIND_OF_ADDRESS.fullmatch(written)
+            return asked if is_ignored else written
         if self._given & (Given.NAME | Given.TYPE):
             self._check_words(["deny" if own is DecisionType.CHALLENGE else own.value])
         self._retyped += Given.TYPE in self._given and own is not asked

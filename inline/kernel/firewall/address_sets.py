@@ -35,6 +35,10 @@ def empty() -> set[SetId]:
     return {(kind, each.version) for kind in KINDS for each in families() if not sizes.get(each.set(kind))}
 
 
+def holds_nothing(kind: Kind) -> bool:
+    return {(kind, family.version) for family in families()} <= empty()
+
+
 def replace(kind: Kind, entries: Iterable[Entry]) -> None:
     """Make these the whole list, in one step for each family. Creates the sets if need be."""
     members = _members(entries)
