@@ -5,7 +5,7 @@ holds a `Parent`, and a socket pair carries frames between them. Commands go dow
 are typed values that carry whole `Rules`. Everything that comes up is JSON of a bounded size: a child
 reads hostile bytes with few privileges, and must not be able to make the supervisor run code.
 
-A child sends a beat at least twice a second, with whatever it has to tell. One that falls silent is killed,
+A child sends a beat at least once a second, with whatever it has to tell. One that falls silent is killed,
 which frees its queue or its ports, and `keep_running` starts another.
 """
 
@@ -28,6 +28,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from inline.errors import InlineError
+from inline.tasks import until_next
 from inline.text import printable
 
 HEADER = struct.Struct("!BQI")  # kind, ticket, size of the body
@@ -199,7 +200,7 @@ class Child(Generic[BeatT]):
             if self._silent_checks * CHECK_SECONDS > self._role.hung_seconds:
                 self._fault = f"was silent for {self._role.hung_seconds:g} s, and has been killed"
                 return
-            await asyncio.wait([self._receiving], timeout=CHECK_SECONDS)
+            await asyncio.wait([self._receiving], timeout=until_next(CHECK_SECONDS))
             self._silent_checks += not self._is_handling_beat
 
     def bequeath(self) -> Predecessor:

@@ -2,21 +2,30 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from inline.errors import InlineError
 from inline.throttle import Throttle
 
 RETRY_SECONDS = 1
+LONGEST_ALIGNED_SECONDS = 5
 
 log = logging.getLogger(__name__)
+
+
+def until_next(period: float) -> float:
+    """Short periods end on multiples of themselves, so that all that is due together shares one waking.
+
+    Waking is most of what an idle daemon costs.
+    """
+    return period - time.monotonic() % period if 0 < period <= LONGEST_ALIGNED_SECONDS else period
 
 
 def repeat(
     work: Callable[[], Awaitable[None]], seconds: float, wanted: asyncio.Event | None = None, rest: float = 0
 ) -> asyncio.Task[None]:
-    """Do the work now, and again after each pause of `seconds`, or as soon as it is `wanted`.
+    """Do the work now, and again every `seconds`, or as soon as it is `wanted`.
 
     A `rest` lets a flood of changes gather into batches. A failure is logged, and ends nothing.
     """
@@ -36,9 +45,12 @@ def repeat(
                 if throttle.allows(type(error).__name__):
                     log.exception("a bug in %s", work.__qualname__)
                 await asyncio.sleep(RETRY_SECONDS)
-            await asyncio.sleep(rest)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await event.wait()
+            if rest or event.is_set():
+                await asyncio.sleep(rest)
+            timer = asyncio.get_running_loop().call_later(until_next(seconds), event.set)
+            try:
+                await event.wait()
+            finally:
+                timer.cancel()
 
     return asyncio.create_task(forever())

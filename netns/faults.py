@@ -66,6 +66,11 @@ def state_of(pid):
     return "Z"
 
 
+def programs_run(pid):
+    """Grows with each program that the process has run, being the page faults of its ended children."""
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[8])
+
+
 def bound_queues(host):
     with contextlib.suppress(FileNotFoundError):
         return [

@@ -20,6 +20,7 @@ from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.filters.service import FilterService
+from inline.kernel.firewall import iptables
 from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.install import Firewall, remove_firewall
@@ -31,6 +32,8 @@ from inline.rules import Rules
 FRESH_SECONDS = 0.2
 # Unasked, they are read only after so many packets. A queue that has overflowed gives its worker more.
 WORTH_COUNTING = 64
+# The kernel says cheaply whether a rule has changed, but each set must be listed.
+SET_CHECK_SECONDS = 3.5
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
@@ -53,6 +56,9 @@ class Dataplane:
         self._investigator = Investigator()
         self._tables = KernelTables(self.faults)
         self._firewall: Firewall | None = None
+        self._families = iptables.families()
+        self._fingerprint: object = None
+        self._sets_due = 0.0
         self._activity_counted = 0
         self._counting = asyncio.Lock()
         self.counted_at = 0.0
@@ -120,6 +126,10 @@ class Dataplane:
 
     async def repair(self) -> bool:
         """Put the chains back if another tool has changed them, and say whether that was needed."""
+        fingerprint, now = iptables.fingerprint(*self._families), time.monotonic()
+        if self.is_intact and fingerprint == self._fingerprint and now < self._sets_due:
+            return False
+        self._fingerprint, self._sets_due = fingerprint, now + SET_CHECK_SECONDS
         if self._firewall is None or await asyncio.to_thread(self._firewall.intact):
             self.is_intact = True
             return False

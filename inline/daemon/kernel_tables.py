@@ -25,6 +25,7 @@ MOST_ASSURED = 0.5
 ASSURED_AFTER_EVICTION = 0.35
 FULL = 0.9
 FAULT_SECONDS = 10
+FRAGMENT_CHECK_SECONDS = 3.5  # it only raises an alarm, and a full memory stays full for half a minute
 FRAGMENT_LIMIT = Path("/proc/sys/net/ipv4/ipfrag_high_thresh")
 
 FLOWS = gauge("inline_conntrack_entries", "Flows in the kernel's conntrack table.")
@@ -48,10 +49,12 @@ class KernelTables:
         self._evictions = 0
         self._unfinished: int | None = None
         self._throttle = Throttle()
+        self._fragment_checks = Throttle(FRAGMENT_CHECK_SECONDS)
 
     async def check(self, own_tracking: Collection[int], drops_unfinished: bool) -> None:
         """`own_tracking` holds the IP versions that conntrack follows only for Inline."""
-        self._check_fragments(drops_unfinished)
+        if self._fragment_checks.allows("fragments"):
+            self._check_fragments(drops_unfinished)
         flows = conntrack_table.usage()
         if flows.used > CROWDED * flows.capacity > 0:
             with contextlib.suppress(OSError):  # a kernel that cannot list its flows

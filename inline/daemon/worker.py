@@ -46,7 +46,7 @@ from inline.wire.address import address_of
 TICK_NS = SECOND // 10
 # With no packet for a while, it wakes less often, so that an idle gateway costs next to nothing.
 IDLE_AFTER_NS = 2 * SECOND
-IDLE_TICK_NS = SECOND // 2
+IDLE_TICK_NS = SECOND
 LAST_DRAIN_NS = SECOND // 2
 
 
@@ -100,11 +100,12 @@ class Worker:
                     self._active_at = time.monotonic_ns()
             now = time.monotonic_ns()
             interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS
-            if ticked := now - ticked_at >= interval:
+            # On multiples of the interval, where the supervisor is awake anyway.
+            if ticked := now // interval > ticked_at // interval:
                 self._tick(now - ticked_at, waited, now)
                 ticked_at, waited = now, 0
             is_behind = self._send(ticked or engine.journal.is_urgent())
-            wait_ms = 5 if is_behind else (ticked_at + interval - now) // MILLISECOND + 1
+            wait_ms = 5 if is_behind else (interval - now % interval) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
     def _tick(self, elapsed: int, waited: int, now: int) -> None:

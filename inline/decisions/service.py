@@ -101,15 +101,15 @@ class DecisionService:
             self._kafka.start()
         self._tasks = [
             # The store is polled too, in case a command was killed between writing it and telling us.
-            repeat(self._exchange, 1, self._store.wanted, BATCH_SECONDS),
+            repeat(self._exchange, 4, self._store.wanted, BATCH_SECONDS),
             repeat(self._expire, 1),
             repeat(self._follow_wall_clock, 1),
-            repeat(self._watch_addresses, 5),
+            repeat(self._watch_addresses, 4),
             repeat(self._watch_dependencies, LOOK_UP_SECONDS, self._dependencies_wanted),
             repeat(self._renew_anchor, ANCHOR_SECONDS, self._anchor_wanted),
         ]
         if self._kernel:
-            self._tasks.append(repeat(self._kernel.push, 2, self._kernel.wanted, BATCH_SECONDS))
+            self._tasks.append(repeat(self._kernel.push, 4, self._kernel.wanted, BATCH_SECONDS))
 
     async def stop(self) -> None:
         self._is_cut_short = self.is_loading

@@ -165,6 +165,19 @@ def test_second_daemon_disturbs_nothing_and_workers_hold_one_capability(lab, run
     wait_for(lambda: not bound_queues(lab.gateway), "even a stopped worker to die with its supervisor")
 
 
+@pytest.mark.long
+def test_an_idle_daemon_runs_no_programs(lab, run_inline):
+    inline = run_inline("[dns]\n[tcp]\n[floods]\n[[filter]]\nprotocol = 'udp'\nports = [9]")
+    inline.cli("decisions", "add", "203.0.113.99", "--type", "block")
+    faults.wait_for_spare(inline)
+    time.sleep(3)
+    before = faults.programs_run(inline.process.pid)
+    time.sleep(9)
+    assert faults.programs_run(inline.process.pid) == before
+    inline.scrape()
+    assert faults.programs_run(inline.process.pid) > before
+
+
 def test_each_fault_at_the_start_gets_one_line_and_changes_nothing(lab):
     gateway, before = lab.gateway, ruleset(lab.gateway)
     path = Inline(gateway, LIMIT_REQUESTS).rules_path

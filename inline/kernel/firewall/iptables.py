@@ -69,22 +69,21 @@ def _read_among_native_rules(family: Family, name: str) -> Table:
     return table
 
 
-def fingerprint(family: Family) -> object:
-    """Changes when the ruleset does, and takes no program to read.
+def fingerprint(*of: Family) -> object:
+    """Changes when the ruleset does, and takes no program to read."""
+    return nftables.generation(), [_legacy_outline(each, name) for each in of for name in legacy_tables(each)]
 
-    The legacy back end gives only each table's size and number of rules, which some edits leave as they are.
-    """
+
+def _legacy_outline(family: Family, table: str) -> bytes:
+    """The table's size and number of rules. An edit that changes neither is missed."""
     kind, level = (
         (socket.AF_INET, socket.IPPROTO_IP) if family is IPV4 else (socket.AF_INET6, socket.IPPROTO_IPV6)
     )
-    sizes = []
-    for table in legacy_tables(family):
-        with socket.socket(kind, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
-            # Python's own getsockopt cannot send the name that this option needs.
-            info = ctypes.create_string_buffer(table.encode(), INFO_BYTES)
-            _libc.getsockopt(raw.fileno(), level, GET_INFO, info, ctypes.byref(ctypes.c_uint(INFO_BYTES)))
-            sizes.append(info.raw)
-    return nftables.generation(), sizes
+    # Python's own getsockopt cannot send the name that this option needs.
+    info = ctypes.create_string_buffer(table.encode(), INFO_BYTES)
+    with socket.socket(kind, socket.SOCK_DGRAM) as anchor:
+        _libc.getsockopt(anchor.fileno(), level, GET_INFO, info, ctypes.byref(ctypes.c_uint(INFO_BYTES)))
+    return info.raw
 
 
 def legacy_tables(family: Family) -> list[str]:
