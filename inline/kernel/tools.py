@@ -60,7 +60,8 @@ def diagnose(tool: str, complaint: str) -> str:
         return NEEDS_ROOT
     if found := NO_EXTENSION.search(complaint):
         name = found[1] or found[2]
-        return f"{tool} has no `{name}` extension here; install the kernel's netfilter modules (xt_{name})"
+        modules = f"the kernel's netfilter modules (xt_{name}; on RHEL, in kernel-modules-extra)"
+        return f"{tool} has no `{name}` extension here; install {modules}"
     if found := NO_TABLE.search(complaint):
         module = f"{tool.partition('s')[0]}_{found[1]}"
         return f"the kernel has no `{found[1]}` table; load the {module} module, or switch to iptables-nft"

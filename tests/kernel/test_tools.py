@@ -11,7 +11,7 @@ from inline.kernel import tools
         (
             "iptables-restore",
             "Warning: Extension NFQUEUE revision 0 not supported, missing kernel module?\nline 9: failed\n",
-            "no `NFQUEUE` extension here; install the kernel's netfilter modules (xt_NFQUEUE)",
+            "no `NFQUEUE` extension here; install the kernel's netfilter modules (xt_NFQUEUE; on RHEL,",
         ),
         (
             "ip6tables-restore",

@@ -51,8 +51,10 @@ def tools(rules: Rules) -> Iterator[Finding]:
     names = [f"{family.tool}-{job}" for family in iptables.families() for job in ("save", "restore")]
     if missing := [name for name in (*names, "ipset") if find_tool(name) is None]:
         yield fail(f"not installed: {', '.join(missing)}", "apt install iptables ipset")
+    elif find_tool("nft") is None:
+        yield warning("nft is not installed, so fragments are not guarded", "apt install nftables")
     else:
-        yield ok("iptables and ipset are installed")
+        yield ok("iptables, ipset and nft are installed")
 
 
 def back_end(rules: Rules) -> Iterator[Finding]:
