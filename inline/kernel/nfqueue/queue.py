@@ -49,6 +49,8 @@ class Queue:
         self.received: i64 = 0
         self.has_local_packets = False  # whether this host sent any, since the caller last cleared it
         self._replies = Replies()
+        self._replies_due: i64 = 0  # our own, which come back through the queue and are no local server's
+        self._length: i64 = length
         self._public_services = PublicServices()
         self._binding = Binding(number, length, WHOLE_DATAGRAM if whole_datagrams else HEADERS, descriptor)
         # With GSO, several UDP datagrams can arrive as one.
@@ -121,7 +123,9 @@ class Queue:
             header = find_attribute(data, at, end, messages.PACKET_HEADER)
             packet_id = i64(read_u32_be(data, header + 4))
             engine.context.hook = data[header + 10]
-            if engine.context.hook == FROM_GATEWAY:
+            if engine.context.hook == FROM_GATEWAY and self._replies_due > 0:
+                self._replies_due -= 1
+            elif engine.context.hook == FROM_GATEWAY:
                 self.has_local_packets = True
             verdict = self._judge(engine, data, at, end, now)
             replacement = self._slip(engine) if verdict == SLIP else b""
@@ -175,4 +179,5 @@ class Queue:
         if not self._can_reply():
             return b""
         self._replies.waiting.append(engine.reply())
+        self._replies_due = min(self._replies_due + 1, self._length)
         return engine.placeholder() if self.dns_is_tracked else b""
