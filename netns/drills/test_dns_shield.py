@@ -27,7 +27,7 @@ def test_random_names_from_everywhere_stop_at_the_gateway(lab, run_inline, behin
     def stopped():
         return inline.metric("inline_verdicts_total", reason="dns_nxdomain_surge")
 
-    with Flood(lab.client, queries, rate=2000, seconds=60):
+    with Flood(lab.client, queries, rate=500, seconds=100):
         wait_for(stopped, "the surge to be noticed")
         with Link(lab.server) as tap:
             enough = stopped() + 1000
