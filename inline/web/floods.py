@@ -79,7 +79,7 @@ class SiteLoad:
         """0 while the challenge is off. `asked_at` is the second in which an operator turned it on, or 0."""
         if not asked_at <= self._asked_since <= asked_at + 1:
             # The first request that meets the decision gives the moment within that second.
-            self._asked_since = asked_at and min(max(now, asked_at), asked_at + 1)
+            self._asked_since = min(max(now, float(asked_at)), asked_at + 1.0) if asked_at else 0.0
         asked, flooded = self._asked_since, self._flooded_since
         return min(asked, flooded) if asked and flooded else asked or flooded
 
@@ -108,7 +108,7 @@ class SiteLoad:
             is_stopped = 2 * self._lately["challenged"] >= self._lately["requests"]
             counter.detail, self._lately = STOPPED if is_stopped else NOT_STOPPED, Counter()
         if is_over:
-            self._counter, self._flooded_since = None, 0
+            self._counter, self._flooded_since = None, 0.0
         return counter.report(now, is_over)
 
     def is_idle(self, now: int) -> bool:

@@ -1,7 +1,10 @@
 """The web layer under `inline run`, with no packet sections, in front of the shipped nginx config."""
 
+import itertools
 import os
+import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -95,3 +98,37 @@ def test_baskervilles_commands_reach_the_gate_and_its_reports_come_back(lab, run
 
     expected = [("ip_passed_challenge", solver), ("ip_failed_challenge", bot), ("ip_banned", bot)]
     wait_for(lambda: reported() >= {(*each, "example.test") for each in expected}, "the reports")
+
+
+def test_a_flood_raises_the_challenge_and_so_does_an_operator(lab, run_inline, log):
+    told = lab.folder / "told"
+    inline = run_inline(f"""
+        decisions.deny = ["198.18.9.66"]
+        notify = [{{ command = ["sh", "-c", "cat >> {told}"] }}]
+        [http]
+        challenge = {{ auto_requests_per_second = 5, auto_hold = 3 }}
+        site = [{{ names = ["example.test"], challenge = "auto" }}]
+    """)
+    regular, stranger = "198.18.9.1", "198.18.9.2"
+    cookie = re.search(r"deflect_session=\w+", visit(lab, regular)[1])[0]
+    time.sleep(0.3)  # so that this request is no part of the flood
+    bots = (visit(lab, f"198.18.10.{n % 200 + 1}", f"/{n}")[0] for n in range(3000))
+    assert 429 in bots
+    assert set(itertools.islice(bots, 200)) == {429}
+    assert visit(lab, regular, cookie=cookie)[0] == 200
+
+    wait_for(lambda: told.exists() and "attack_ended" in told.read_text(), "the attack to end")
+    (attack,) = inline.json("attacks")
+    assert (attack["kind"], attack["target"], attack["dropped"]) == ("http_flood", "example.test", 201)
+    assert "attack_started" in told.read_text()
+    assert visit(lab, stranger)[0] == 200
+
+    inline.cli("challenge", "example.test", "--duration", "1h")
+    wait_for(lambda: visit(lab, stranger)[0] == 429, "the operator's challenge")
+    assert (visit(lab, "2001:db8:9::1")[0], visit(lab, regular, cookie=cookie)[0]) == (429, 200)
+    assert [each["cause"] for each in inline.json("status")["web"]["challenged"]] == ["operator"]
+    inline.cli("challenge", "example.test", "--off")
+    wait_for(lambda: visit(lab, stranger)[0] == 200, "its end")
+
+    reference = re.search("<code>(.*)</code>", visit(lab, "198.18.9.66")[1])[1]
+    assert "the gate denied 198.18.9.66 (GlobalBlock): decisions.deny" in inline.cli("why", reference).stdout

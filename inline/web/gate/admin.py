@@ -163,7 +163,7 @@ class Admin:
 
 
 def _form(request: HttpRequest) -> Fields:
-    body = request.body.decode("latin-1")
+    body = request.body
     form = Parser().parsestr(f"Content-Type: {request.headers.get('content-type', '')}\r\n\r\n{body}")
     if not form.is_multipart():
         return dict(parse_qsl(body))

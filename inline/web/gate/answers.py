@@ -1,7 +1,7 @@
 """What the gate can say to nginx."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import final
 
 NO_CACHE = "Cache-Control: no-cache,no-store\r\n"
 PLAIN_TEXT = "Content-Type: text/plain; charset=utf-8\r\n"
@@ -44,11 +44,15 @@ class Reason(StrEnum):
     UNTRUSTED_PEER = "UntrustedPeer"
 
 
-class Answer(NamedTuple):
-    status: int
-    headers: str = ""  # whole lines
-    body: bytes = b""
-    reason: Reason | None = None
+@final
+class Answer:
+    def __init__(
+        self, status: int, headers: str = "", body: bytes = b"", reason: Reason | None = None
+    ) -> None:
+        self.status = status
+        self.headers = headers  # whole lines
+        self.body = body
+        self.reason = reason
 
     def with_headers(self, more: str) -> "Answer":
         return Answer(self.status, self.headers + more, self.body, self.reason) if more else self

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, final
 
 from inline.web.gate.answers import Answer, text
 
@@ -30,14 +30,16 @@ CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,8})(?:;[^\r]*)?\r\n")
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
-class HttpRequest(NamedTuple):
+@final
+class HttpRequest:
     """Text is Latin-1, one character to a byte."""
 
-    method: str
-    target: str
-    version: str
-    headers: dict[str, str]  # by lower-case name
-    body: bytes = b""
+    def __init__(self, method: str, target: str, version: str, headers: dict[str, str]) -> None:
+        self.method = method
+        self.target = target
+        self.version = version
+        self.headers = headers  # by lower-case name
+        self.body = ""
 
 
 Reply = Answer | Coroutine[Any, Any, Answer]
@@ -195,14 +197,16 @@ class _Connection:
             self.finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
         elif len(rest) >= int(length):
             self._received = rest[int(length) :]
-            return request._replace(body=rest[: int(length)].encode("latin-1"))
+            request.body = rest[: int(length)]
+            return request
         return None
 
     def _with_chunks(self, request: HttpRequest, rest: str) -> HttpRequest | None:
         body, at = "", 0
         while len(rest) <= 2 * MAX_BODY_BYTES and (chunk := CHUNK_SIZE.match(rest, at)):
             if not (size := int(chunk[1], 16)):
-                return request._replace(body=body.encode("latin-1"))  # and the connection is then closed
+                request.body = body
+                return request  # and the connection is then closed
             body += rest[chunk.end() : chunk.end() + size]
             at = chunk.end() + size + len("\r\n")
         if len(rest) > 2 * MAX_BODY_BYTES or "\n" in rest[at:]:
@@ -238,6 +242,6 @@ class _Connection:
 
 
 def _encoded(answer: Answer, method: str, connection: str) -> bytes:
-    status, headers, body, _ = answer
+    status, headers, body = answer.status, answer.headers, answer.body
     head = f"{STATUS_LINES[status]}{headers}{connection}Content-Length: {len(body)}\r\n\r\n".encode("latin-1")
     return head if method == "HEAD" else head + body

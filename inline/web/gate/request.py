@@ -1,13 +1,15 @@
 """One visitor's request, as nginx describes it."""
 
 import re
-from dataclasses import dataclass, field
+from typing import final
 
 from inline.web.clients import Client
+from inline.web.gate.http_server import HttpRequest
 from inline.web.gate.sites import SitePolicy
 from inline.web.gate.urls import normal_path
 
 MAX_TOKENS = 8
+HAS_PRIVATE_LOCATION = "&private=yes"  # ends the query of a config that has @access_private
 COOKIE_PREFIX = "deflect_"
 # Plain HTTP cannot replace a cookie that HTTPS has set, so it has a second name for each.
 PLAIN_HTTP = "_http"
@@ -39,28 +41,32 @@ def tokens_in(cookies: dict[str, str], name: str) -> list[str]:
     return cookies.get(name, "").split(".", MAX_TOKENS)[:MAX_TOKENS]
 
 
-@dataclass(slots=True)
+@final
 class Visitor:
     """What follows from an address, a host, a User-Agent and cookies, which a page's many requests share."""
 
-    client: Client
-    host: str
-    site: SitePolicy
-    agent: str
-    cookies: dict[str, str]
-    session: str = ""  # as presented, valid or not
-    session_began: float | None = None  # if it is ours, and for this client and host
-    solutions: list[tuple[str, float]] = field(default_factory=list)  # each solved puzzle, and its expiry
+    def __init__(
+        self, client: Client, host: str, site: SitePolicy, agent: str, cookies: dict[str, str]
+    ) -> None:
+        self.client = client
+        self.host = host
+        self.site = site
+        self.agent = agent
+        self.cookies = cookies
+        self.session = ""  # as presented, valid or not
+        self.session_began: float | None = None  # if it is ours, and for this client and host
+        self.solutions: list[tuple[str, float]] = []  # each solved puzzle, and its expiry
 
 
-@dataclass(slots=True)
+@final
 class GateRequest:
-    visitor: Visitor
-    method: str
-    target: str
-    headers: dict[str, str]
-    now: float
-    has_private_location: bool  # nginx's config has @access_private
+    def __init__(self, visitor: Visitor, sent: HttpRequest, now: float) -> None:
+        self.visitor = visitor
+        self.headers = sent.headers
+        self.method = sent.headers.get("x-requested-method", sent.method)
+        self.target = sent.headers.get("x-requested-path", "")
+        self.now = now
+        self.has_private_location = sent.target.endswith(HAS_PRIVATE_LOCATION)
 
     def set_cookie(self, name: str, value: str, lifetime: int, domain: str = "") -> str:
         scope = f"; Domain={domain}" if domain else ""

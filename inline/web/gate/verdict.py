@@ -39,7 +39,6 @@ ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends 
 MAX_HOST_LENGTH = 255
 MAX_VISITORS = 4096
 MAX_VISITOR_BYTES = 4096
-HAS_PRIVATE_LOCATION = "&private=yes"  # how the shipped config's query ends
 # A flood could otherwise choose the paths that every site leaves open.
 EXEMPT_PER_MINUTE = 60
 # What each source of a verdict answers when it allows, and why it refuses.
@@ -98,17 +97,14 @@ class Gate:
         )
         if not (visitor := self._visitors.get(described) or self._meet(described)):
             return self._failure(sent, now, MISSING["x-client-ip"])
-        host, target = visitor.host, headers.get("x-requested-path", "")
+        request = GateRequest(visitor, sent, now)
+        host, target = visitor.host, request.target
         if not (host and target):
             problem = MISSING["x-requested-path" if host else "x-requested-host"]
             if self._sites.may_protect(host, target):
                 return self._failure(sent, now, problem)
             # A visitor can make either empty, so failing open would be a way round every denial.
             self._log_fault(problem)
-        method = headers.get("x-requested-method", sent.method)
-        request = GateRequest(
-            visitor, method, target, headers, now, sent.target.endswith(HAS_PRIVATE_LOCATION)
-        )
         reply = self._judge(request)
         return reply.with_headers(self._sessions.headers_for(request)) if isinstance(reply, Answer) else reply
 
