@@ -44,7 +44,8 @@ def flood():
     late = [got_in for at, got_in in answers if at > TARGET_SECONDS]
     first = min(at for at, got_in in answers if not got_in)
     served = sum(each.result().is_origins for each in visits)
-    print(f"{RATE} random URLs a second from {BOTS} addresses, at the default threshold")
+    rate = len(answers) / max(at for at, _ in answers)
+    print(f"{rate:.0f} random URLs a second from {BOTS} addresses, at the default threshold")
     print(f"  challenged after {first:.2f} s (target {TARGET_SECONDS} s)")
     print(f"  reached the origin after {TARGET_SECONDS} s: {sum(late)} of {len(late):,} (target under 5%)")
     print(f"  an earlier visitor was served {served} of {len(visits)} times")

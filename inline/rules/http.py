@@ -103,7 +103,7 @@ class ChallengeRules(Section):
         "Paths that no challenge covers, on any site: exact, or prefixes if they end in `/`.",
     )
     auto_requests_per_second: Rate = key(
-        100, 'A site with `challenge = "auto"` is challenged above this rate. `inline replay` suggests one.'
+        100, 'A site with `challenge = "auto"` is challenged after 2 s above this rate, or sooner.'
     )
     auto_hold: Lifetime = key(30, "How long that challenge stays on after the rate has fallen.")
     page: FilePath | None = key(None, "Your own HTML around the solver, which replaces `<!-- inline -->`.")

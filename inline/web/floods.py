@@ -1,9 +1,9 @@
 """Noticing a flood of requests at a site, and whom its challenge spares. No I/O and no clock.
 
-A site may take `threshold` requests a second, and two seconds' worth more at once, since one page brings
-many. A flood of twice the threshold is therefore noticed after 2 s, and one of ten times after 0.2 s. It is
-dated from the last moment at which the site had no excess, and it is over once there has been room for
-`hold`.
+Each request adds to a bucket that drains at `threshold` a second. It is a flood once two seconds' worth have
+come without the bucket ever being empty. So one page's many requests start nothing, any rate above the
+threshold is noticed within 2 s, and ten times it within 0.2 s. The flood is dated from when the bucket was
+last empty, and it is over `hold` after the bucket has drained.
 
 Visitors whose session is older than the flood are spared the challenge. Bots could collect sessions first, so
 those visitors have a limit too: together they must stay under the threshold, as they did before the flood.
@@ -37,17 +37,16 @@ class _Rate:
         self._booked_until = 0
 
     def count(self, threshold: int, now: int) -> bool:
-        """True if this request is one too many."""
-        gap = SECOND // threshold
-        # No further ahead than a burst, whatever the clock or the threshold has done meanwhile.
-        booked_until = min(self._booked_until, now + BURST_SECONDS * SECOND)
-        if booked_until <= now:
-            self.since, self.requests = now, 0
+        """True if the threshold is exceeded."""
+        if self._booked_until <= now or now < self.since:
+            self.since, self.requests, self._booked_until = now, 0, now
         self.requests += 1
-        if gcra.conforms(booked_until, gap, BURST_SECONDS * threshold, now):
-            self._booked_until = gcra.book(booked_until, gap, now)
+        # No further ahead than a burst, so that it drains soon, whatever the flood or the clock has done.
+        booked_until = gcra.book(self._booked_until, SECOND // threshold, now)
+        self._booked_until = min(booked_until, now + BURST_SECONDS * SECOND)
+        if self.requests <= BURST_SECONDS * threshold:
             return False
-        self._booked_until, self.exceeded_at = booked_until, now
+        self.exceeded_at = now
         return True
 
 

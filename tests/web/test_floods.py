@@ -33,7 +33,7 @@ def flood(gate, start, seconds, rate, bots=BOTS, jars=None, path="/random"):
     answers = []
     for number in range(int(seconds * rate)):
         at, ip = start + number / rate, bots[number % len(bots)]
-        answer = gate.get(f"{path}{number}", ip=ip, at=at, agent=BROWSER, cookie=jars and jars.get(ip))
+        answer = gate.get(f"{path}{number}", ip=ip, at=at, agent=BROWSER, cookie=(jars or {}).get(ip))
         if jars is not None:
             jars[ip] = f"deflect_session={header(answer, 'X-Deflect-Session')}"
         answers.append((at - start, answer.reason))
@@ -44,11 +44,11 @@ def reports(gate, at):
     return gate.state.floods.reports(NOW + at)
 
 
-@pytest.mark.parametrize(("rate", "noticed"), [(40, 2), (200, 0.25)])
+@pytest.mark.parametrize(("rate", "noticed"), [(21, 2), (40, 1), (200, 0.2)])
 def test_a_flood_is_challenged_soon_and_from_then_on(rate, noticed):
     answers = flood(watching(), 10, 5, rate, jars={})
     first = next(at for at, reason in answers if reason == PAGE)
-    assert noticed - 0.1 < first <= noticed
+    assert noticed - 0.1 < first <= noticed + 1e-6
     assert {reason for at, reason in answers if at >= first} == {PAGE}
 
 
@@ -73,7 +73,7 @@ def test_the_challenge_covers_the_whole_site_and_no_other_and_ends_after_the_flo
         True,
     )
     assert [each / SECOND - NOW for each in (during.first, during.last)] == pytest.approx([10, 14], abs=0.25)
-    assert [sum(row[column] for row in during.rows) for column in (1, 3)] == [405, 353]
+    assert [sum(row[column] for row in during.rows) for column in (1, 3)] == [405, 362]
     assert (gate.says(at=45), reports(gate, 46)) == (OPEN, [])
 
 
@@ -119,7 +119,7 @@ def test_report_only_records_the_flood_and_challenges_nobody():
     gate = watching("report_only = true")
     assert {reason for _, reason in flood(gate, 0, 2, 100)} == {OPEN, Reason.REPORT_ONLY}
     (report,) = reports(gate, 3)
-    assert [sum(row[column] for row in report.rows) for column in (3, 4)] == [0, 151]
+    assert [sum(row[column] for row in report.rows) for column in (3, 4)] == [0, 160]
 
 
 def test_a_clock_that_is_set_back_starts_no_flood_and_prolongs_none():
