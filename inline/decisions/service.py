@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 Subscriber = Callable[[list[Decision], list[Decision]], object]
 BATCH_SECONDS = 0.05
-LOAD_PATIENCE = 2
+MOST_TO_WAIT_FOR = 120_000  # stored decisions; the start goes on without more
 ANCHOR_SECONDS = 3600
 LOOK_UP_SECONDS = 300
 TABLE = "automatic_decisions"
@@ -84,15 +84,18 @@ class DecisionService:
         await self._watch_addresses()
         if self._rules.kafka:
             self._kafka = self._connect(self._rules.kafka)
-        self._loading = asyncio.create_task(self._load())
-        if (await asyncio.wait([self._loading], timeout=LOAD_PATIENCE))[1]:
+        is_long = await self._store.count() > MOST_TO_WAIT_FOR
+        self._loading = asyncio.create_task(self._load(is_long))
+        if is_long:
             log.info("the stored decisions are still being loaded; the allows among them are in force")
             self._loading.add_done_callback(lambda _: log.info("the stored decisions are loaded"))
+        else:
+            await self._loaded()
 
-    async def _load(self) -> None:
+    async def _load(self, is_long: bool) -> None:
         try:
-            if self._kernel:
-                await self._kernel.fill_early(self._store.many_blocks)
+            if self._kernel and is_long:
+                await self._kernel.fill_early(self._store.own_blocks)
             await self.refresh()
             await self._feeds.apply(self._rules.decisions.feed)
         except Exception:

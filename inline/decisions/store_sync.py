@@ -22,7 +22,6 @@ from inline.decisions.transaction import Position, Transaction
 T = TypeVar("T")
 Unlogged = dict[Section, list[Entry]]
 MAX_UNDELETED = 100_000
-MANY_RECORDS = 150_000
 
 log = logging.getLogger(__name__)
 
@@ -60,21 +59,14 @@ class StoreSync:
 
     async def allows(self) -> list[Decision]:
         """The stored allows alone, which is quick however many blocks there are."""
-        with suppress(StoreError):  # `exchange` reports it
-            if self.store.exists():
-                records = await asyncio.to_thread(self._transact, Transaction.allows, False)
-                return [record.decision for record in records if not record.removed]
-        return []
+        records: list[Record] = await self._peek(Transaction.allows, [])
+        return [record.decision for record in records if not record.removed]
 
-    async def many_blocks(self) -> list[tuple[Prefix, float]]:
-        """The operator's blocks, if the store is so full that they should not wait for all of it to load."""
+    async def own_blocks(self) -> list[tuple[Prefix, float]]:
+        return await self._peek(Transaction.own_blocks, [])
 
-        def work(transaction: Transaction) -> list[tuple[Prefix, float]]:
-            return transaction.own_blocks() if transaction.count() > MANY_RECORDS else []
-
-        with suppress(StoreError):
-            return await asyncio.to_thread(self._transact, work, False)
-        return []
+    async def count(self) -> int:
+        return await self._peek(Transaction.count, 0)
 
     async def renew_anchor(self) -> None:
         """Tell the store the time, as every write does."""
@@ -127,6 +119,12 @@ class StoreSync:
             entries.append(entry)
         else:
             entries[-1] = entries[-1].counting(entries[-1].total + entry.total)
+
+    async def _peek(self, work: Callable[[Transaction], T], otherwise: T) -> T:
+        with suppress(StoreError):  # `exchange` reports it
+            if self.store.exists():
+                return await asyncio.to_thread(self._transact, work, False)
+        return otherwise
 
     def _transact(self, work: Callable[[Transaction], T], writing: bool) -> T:
         result = self.store.transact(work, writing=writing)

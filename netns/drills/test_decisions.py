@@ -148,7 +148,6 @@ def test_a_long_list_survives_a_kill_with_its_lifetimes(lab, run_inline, count):
     kill(inline)
     lab.gateway.run("ipset flush")
     inline.start()
-    wait_for(lambda: not inline.json("status")["decisions"]["loading"], "the list to be loaded")
     held = timeouts(lab, "block")
     assert len(held) == count
     assert 3000 < min(held.values()) <= max(held.values()) <= 3601

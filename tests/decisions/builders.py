@@ -53,7 +53,6 @@ def rules_in(state_dir, rules=""):
 async def serving(state_dir, rules=""):
     service = DecisionService(rules_in(state_dir, rules), kernel=False)
     await service.start()
-    await until(lambda: not service.is_loading)
     try:
         yield service
     finally:

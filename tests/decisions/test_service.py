@@ -136,6 +136,22 @@ def test_the_allows_are_known_before_the_start_in_both_spellings(tmp_path):
     assert {str(network) for network, _ in allowed} == {ME, "64:ff9b::cb00:7107", "2001:db8::/32"}
 
 
+def test_a_start_does_not_wait_for_a_very_long_list(tmp_path, monkeypatch):
+    monkeypatch.setattr("inline.decisions.service.MOST_TO_WAIT_FOR", 0)
+    Editor(rules_in(tmp_path), pytest.fail).add([live("block", ME, origin="manual")])
+
+    async def story():
+        async with serving(tmp_path) as service:
+            assert (service.status()["loading"], service.in_force()) == (True, [])
+            await until(lambda: not service.status()["loading"])
+            assert summary(service.in_force()) == [f"block {ME}"]
+        async with serving(tmp_path) as service:
+            await service.add([live("deny", ME)])  # and stop while it is still loading
+
+    asyncio.run(story())
+    assert stored(tmp_path) == [f"block {ME}", f"deny {ME}"]
+
+
 def test_why_is_told_of_the_static_lists(tmp_path):
     rules = f"""
         decisions.block = ["203.0.113.0/24", "198.18.0.1"]

@@ -41,7 +41,6 @@ def start_with_long_list(lab, protect):
         asking = clients.submit(keep_asking)
         try:
             inline.start()
-            wait_for(lambda: not inline.json("status")["decisions"]["loading"], "the list to be loaded")
         finally:
             is_loaded.set()
     assert ask(lab, ["198.18.7.7"] * 20)[0] < 20, "a stranger was not limited"
