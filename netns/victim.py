@@ -155,8 +155,9 @@ class Course:
         self._rate = rate
 
     def began(self):
-        early = self._at(0.2)
-        return early.at - (early.offered - self.readings[0].offered) / self._rate
+        """The sender may fall behind its rate, but is never ahead, so the earliest estimate is the best."""
+        sent = ((each.at, each.offered - self.readings[0].offered) for each in self.readings)
+        return min(at - count / self._rate for at, count in sent if count > self._rate / 20)
 
     def stopped(self, start, end=math.inf):
         """The share that was stopped between two times."""

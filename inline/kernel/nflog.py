@@ -10,9 +10,6 @@ import socket
 import struct
 import time
 from contextlib import suppress
-from typing import Final, final
-
-from mypy_extensions import i64
 
 from inline.engine.engine import Engine
 from inline.engine.floods.sampling import SAMPLED_BYTES
@@ -22,54 +19,53 @@ from inline.kernel.nfqueue.messages import ABSENT, HEADER_SIZE, find_attribute, 
 from inline.wire.address import Address
 from inline.wire.packet import Packet
 
-GROUP: Final = 5500
-BEFORE_DNAT: Final = "public"
-AFTER_DNAT: Final = "inner"
+GROUP = 5500
+BEFORE_DNAT = "public"
+AFTER_DNAT = "inner"
 
-NETLINK_NETFILTER: Final = 12
-SO_RCVBUFFORCE: Final = 33
-REQUEST_WITH_ANSWER: Final = 5
+NETLINK_NETFILTER = 12
+SO_RCVBUFFORCE = 33
+REQUEST_WITH_ANSWER = 5
 # Message types, the attributes of a packet, and those of a configuration.
-PACKET: Final = 0x400
-CONFIG: Final = 0x401
-PAYLOAD: Final = 9
-PREFIX: Final = 10
-COMMAND: Final = 1
-MODE: Final = 2
-BATCH_SIZE: Final = 3
-BATCH_TIMEOUT: Final = 4
-BIND: Final = 1
-COPY_PACKET: Final = 2
+PACKET = 0x400
+CONFIG = 0x401
+PAYLOAD = 9
+PREFIX = 10
+COMMAND = 1
+MODE = 2
+BATCH_SIZE = 3
+BATCH_TIMEOUT = 4
+BIND = 1
+COPY_PACKET = 2
 
-BATCH_BYTES: Final = 1 << 14
-BATCH_CENTISECONDS: Final = 2
+BATCH_BYTES = 1 << 14
+BATCH_CENTISECONDS = 2
 # A second or so of the fullest sample. Older copies would only make the estimates late.
-BUFFER_BYTES: Final = 1 << 20
-BATCHES_PER_TURN: Final = 4
-MAX_ADDRESSES: Final = 4096
-UNKNOWN: Final[Address] = (0, 0)
+BUFFER_BYTES = 1 << 20
+BATCHES_PER_TURN = 4
+MAX_ADDRESSES = 4096
+UNKNOWN: Address = (0, 0)
 
 
-@final
 class PacketLog:
     """Stands where the other workers have a `Queue`."""
 
     def __init__(self) -> None:
-        self.received: i64 = 0
+        self.received = 0
         self._socket = bind(GROUP, SAMPLED_BYTES)
         self._packet = Packet()
         self._untranslated: dict[tuple[Address, int], Address] = {}  # by the source and its port
         self._public: dict[Address, Address] = {}  # by the inner address
         self._copies: list[tuple[int, bytes, int]] = []
-        self._copies_wanted: i64 = 0
+        self._copies_wanted = 0
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def drain(self, engine: Engine) -> i64:
+    def drain(self, engine: Engine) -> int:
         """Show the engine what is waiting, for one short turn, and return how many packets that was."""
         before = self.received
-        now: i64 = time.monotonic_ns()
+        now = time.monotonic_ns()
         engine.context.epoch = time.time_ns() - now
         for _ in range(BATCHES_PER_TURN):
             try:
@@ -93,8 +89,8 @@ class PacketLog:
     def close(self) -> None:
         self._socket.close()
 
-    def _read_batch(self, engine: Engine, data: bytes, now: i64) -> None:
-        at: i64 = 0
+    def _read_batch(self, engine: Engine, data: bytes, now: int) -> None:
+        at = 0
         while at + HEADER_SIZE <= len(data):
             end = at + max(host32(data, at), HEADER_SIZE)
             if host16(data, at + 4) == PACKET:
@@ -105,7 +101,7 @@ class PacketLog:
                     self._read_copy(engine, label, data[payload + 4 : payload + host16(data, payload)], now)
             at = (end + 3) & ~3
 
-    def _read_copy(self, engine: Engine, label: str, datagram: bytes, now: i64) -> None:
+    def _read_copy(self, engine: Engine, label: str, datagram: bytes, now: int) -> None:
         packet = self._packet
         engine.reader.read(packet, datagram, 0, len(datagram))
         if label == BEFORE_DNAT:

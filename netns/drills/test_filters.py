@@ -151,6 +151,18 @@ def test_a_filter_may_name_the_public_address_behind_dnat(lab, gateway):
         assert [packet[28:] for packet in tap.take()] == [b"direct"]
 
 
+def test_a_manual_filter_is_in_force_when_its_command_returns_and_goes_with_a_clean_stop(lab, run_inline):
+    before = ruleset(lab.gateway)
+    inline = run_inline("")
+    inline.cli("filters", "add", "--from", plan.SERVER.v4, "--protocol", "udp", "--port", "25")
+    assert lost(lab.server, lab.client, plan.CLIENT.v4, port=25)
+    assert answered(lab.server, lab.client, plan.CLIENT.v4, port=26)
+    assert inline.metric("inline_filtered_packets_total", origin="manual", action="drop") == 1
+    assert inline.stop() == 0
+    assert ruleset(lab.gateway) == before
+
+
+@pytest.mark.long
 def test_manual_and_static_filters_outlive_a_reload_a_flush_and_a_crash(lab, run_inline):
     def arrives(port):
         return not lost(lab.client, lab.server, plan.SERVER.v4, port=port)
