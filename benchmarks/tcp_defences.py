@@ -1,6 +1,6 @@
 """Who connects during a SYN flood, under each defence in turn. Prints the table in docs/benchmarks.md.
 
-Run as root: python -m benchmarks.tcp_defences [4|6]
+Run as root: python -m benchmarks.tcp_defences [4|6 [WORD IN THE ROWS' NAMES]]
 """
 
 import sys
@@ -8,9 +8,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from inline.lab import plan
 from inline.lab.gateway import Inline
+from inline.lab.link import Flood
 from inline.lab.network import Lab
-from netns.syn_flood import Arrivals, start_server, strangers, syn_flood, visit
+from netns.syn_flood import (
+    RATE,
+    SSH_PORT,
+    Arrivals,
+    behind_a_firewall,
+    forging,
+    greeting_seconds,
+    start_server,
+    start_sshd,
+    strangers,
+    syn_flood,
+    visit,
+)
 
 CLIENTS = 200
 SETTLING_SECONDS = 3
@@ -30,7 +44,10 @@ class Defence(NamedTuple):
     cookies: bool = False
     iptables: tuple[str, ...] = ()
     rules: str = ""
-    repeats: bool = False
+    times: int = 1  # that each SYN is sent
+    rate: int = RATE
+    has_firewall: bool = False
+    forges_regulars: bool = False
 
 
 DEFENCES = (
@@ -40,13 +57,22 @@ DEFENCES = (
     # A small table, so that the flood puts it under pressure before the clients come.
     Defence("IPVS's three defences alone", rules="[tcp]\nsyn_retry = 0\nmax_table_size = 65536"),
     Defence("Plain SYNPROXY", iptables=SYNPROXY),
+    Defence("Inline, `syn_challenge = 0`", rules=INLINE + "syn_challenge = 0"),
     Defence("Inline", rules=INLINE),
     Defence("Inline, `syn_proxy = 1`", rules=INLINE + "syn_proxy = 1"),
-    Defence("Inline; the flood repeats each SYN", rules=INLINE, repeats=True),
-    Defence("Inline, `syn_proxy = 1`; the flood repeats", rules=INLINE + "syn_proxy = 1", repeats=True),
+    Defence("Inline, `syn_proxy = 1`; each SYN three times", rules=INLINE + "syn_proxy = 1", times=3),
+    Defence("Inline behind DNAT; 3,000 a second", rules=INLINE, rate=3000, has_firewall=True),
+    Defence("Inline behind DNAT; each SYN three times", rules=INLINE, times=3, has_firewall=True),
+    Defence(
+        "The same behind DNAT, and 400 a second forge the returning",
+        rules=INLINE,
+        times=3,
+        has_firewall=True,
+        forges_regulars=True,
+    ),
 )
 HEADINGS = (
-    *("Defence", "Returning, at once", "First-time, at once", "First-time, within 3 s"),
+    *("Defence", "Returning, in 100 ms", "First-time, in 100 ms", "First-time, in 3 s"),
     *("Flood at the server", "Replies to forged addresses"),
 )
 
@@ -64,27 +90,40 @@ def measure(defence: Defence, version: int) -> list[str]:
         lab.gateway.sysctl("net.netfilter.nf_conntrack_tcp_loose", int(defence.iptables != SYNPROXY))
         for rule in defence.iptables:
             lab.gateway.iptables(rule)
+        public = behind_a_firewall(lab) if defence.has_firewall else plan.SERVER
+        server = public.of(version)
         if defence.rules:
             Inline(lab.gateway, defence.rules).start()
-        assert visit(lab.client, regulars, over=0.5).within(3) == 1
-        with syn_flood(lab, version, repeats=defence.repeats) as flood, ThreadPoolExecutor() as pool:
+        assert visit(lab.client, regulars, over=0.5, server=server).within(3) == 1
+        if defence.forges_regulars:
+            Flood(lab.client, forging(regulars, 8000, server), rate=400, seconds=20)
+        flood = syn_flood(lab, version, rate=defence.rate, times=defence.times, server=public)
+        with flood, ThreadPoolExecutor() as pool:
             began = time.monotonic()
             time.sleep(SETTLING_SECONDS)
             returning, first_time = pool.map(
-                lambda sources: visit(lab.client, sources, over=2, patience=3),
+                lambda sources: visit(lab.client, sources, over=2, patience=3, server=server),
                 (regulars, strangers(CLIENTS, version)),
             )
             seconds = time.monotonic() - began
         print(f"{defence.name}: {flood.sent / seconds:,.0f} SYNs a second", file=sys.stderr)
-        clients = (returning.at_once(), first_time.at_once(), first_time.within(3))
+        clients = (returning.within(0.1), first_time.within(0.1), first_time.within(3))
         forged = (arrivals.count() / flood.sent, reflected(lab, version) / flood.sent)
     return [defence.name, *(f"{share:.1%}" for share in clients), *(f"{share:.2%}" for share in forged)]
 
 
-def main(version: int) -> None:
-    rows = [HEADINGS, ["---", *["--:"] * 5], *(measure(defence, version) for defence in DEFENCES)]
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+def slowest_greeting(version: int) -> float:
+    with Lab() as lab:
+        start_sshd(lab.server)
+        Inline(lab.gateway, f"[tcp]\nports = [{SSH_PORT}]\nsyn_proxy = 3").start()
+        return max(greeting_seconds(lab.client, plan.SERVER.of(version)) for _ in range(20))
+
+
+def main(version: str = "4", word: str = "") -> None:
+    measured = (measure(defence, int(version)) for defence in DEFENCES if word in defence.name)
+    print("\n".join(f"| {' | '.join(row)} |" for row in [HEADINGS, ["---", *["--:"] * 5], *measured]))
+    print(f"\nsshd's slowest greeting of 20, under syn_proxy: {slowest_greeting(int(version)) * 1000:.0f} ms")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 4)
+    main(*sys.argv[1:])

@@ -2,15 +2,27 @@
 
 import socket
 import time
+from contextlib import ExitStack
+from ipaddress import ip_address, ip_network
+from random import Random
 
 import pytest
 
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
-from inline.lab.link import Flood, send
+from inline.lab.link import Flood, Link, addresses, parts, send
 from netns import forged
-from netns.syn_flood import BACKLOG, REQUEST, Arrivals, start_server, strangers, syn_flood, visit
+from netns.syn_flood import (
+    BACKLOG,
+    Arrivals,
+    behind_a_firewall,
+    fetch,
+    start_server,
+    strangers,
+    syn_flood,
+    visit,
+)
 
 RULES = "[tcp]\nmax_half_open = 128\n"
 
@@ -21,11 +33,6 @@ def members(lab, name):
 
 def wait_for_member(lab, name):
     wait_for(lambda: members(lab, name), f"a service in the set {name}")
-
-
-def fetch(sock):
-    sock.sendall(REQUEST)
-    return sock.recv(4096).endswith(b"hello\n")
 
 
 def test_undefended_the_flood_shuts_clients_out(lab):
@@ -51,15 +58,26 @@ def test_clients_keep_connecting_during_a_syn_flood(lab, run_inline, version):
     assert arrivals.count() < flood.sent / 100
 
 
-def test_a_service_behind_dnat_is_defended(lab, run_inline, version):
+def test_behind_dnat_and_a_firewall_two_workers_challenge_strangers_from_the_public_address(lab, run_inline):
     start_server(lab.server)
-    public, regulars, arrivals = lab.dnat(80).of(version), strangers(10, version), Arrivals(lab.server)
-    run_inline(RULES)
-    assert visit(lab.client, regulars, server=public).at_once() == 1
-    send(lab.client, forged.segments(1000, public), rate=10_000)
-    assert visit(lab.client, regulars, server=public).at_once() == 1
-    assert visit(lab.client, strangers(10, version), server=public).within(3) == 1
-    assert 128 <= arrivals.count() <= 128 + 2  # and a probe or two
+    public, arrivals = behind_a_firewall(lab), Arrivals(lab.server)
+    run_inline("[gateway]\nworkers = 2\n" + RULES)
+    with Link(lab.client) as link:
+        for version in (4, 6):
+            server, regulars = public.of(version), strangers(10, version)
+            assert visit(lab.client, regulars, server=server).at_once() == 1
+            with Flood(lab.client, forged.segments(9000, server), rate=1000, seconds=30) as flood:
+                listed = f"ipset save inline-challenging{version}"
+                wait_for(lambda: f" {server}," in lab.gateway.run(listed).stdout, "challenges")  # noqa: B023
+                assert visit(lab.client, regulars, server=server).at_once() == 1
+                first_time = visit(lab.client, strangers(20, version), over=0.2, server=server)
+            # A plain repeat would take a second.
+            assert first_time.within(0.9) >= 0.9 and first_time.within(3) == 1
+            silent = ip_network(plan.SILENT.of(version))
+            replies = [each for each in link.take() if ip_address(addresses(each)[1]) in silent]
+            challenges = [each for each in replies if len(parts(each)[2]) == 20]
+            assert 0 < len(challenges) <= flood.sent
+    assert arrivals.count() < 2 * (128 + 16)
 
 
 def test_two_workers_let_no_more_through_than_one_and_log_one_attack(lab, run_inline):
@@ -72,12 +90,12 @@ def test_two_workers_let_no_more_through_than_one_and_log_one_attack(lab, run_in
     assert inline.process.log.count("attack started") == 1
 
 
-@pytest.mark.parametrize("repeats", [False, True], ids=["plain", "repeating"])
-def test_with_syn_proxy_strangers_connect_at_once(lab, run_inline, version, repeats):
+@pytest.mark.parametrize("times", [1, 2], ids=["plain", "repeating"])
+def test_with_syn_proxy_strangers_connect_at_once(lab, run_inline, version, times):
     start_server(lab.server)
     arrivals = Arrivals(lab.server)
     run_inline(RULES + "syn_proxy = 1")
-    with syn_flood(lab, version, repeats=repeats) as flood:
+    with syn_flood(lab, version, times=times) as flood:
         wait_for_member(lab, f"synproxy{version}")
         first_time = visit(lab.client, strangers(200, version), over=2)
     assert first_time.at_once() >= 0.99
@@ -158,6 +176,28 @@ def test_a_flood_of_strays_is_dropped_in_the_kernel(lab, run_inline, flags, vers
         assert arrivals.count() == before
         assert fetch(working)
     assert [attack["kind"] for attack in inline.json("status")["attacks"]] == ["stray_flood"]
+
+
+def test_a_carpet_and_idle_sockets_leave_clients_served_and_a_servers_own_calls_alone(lab, run_inline):
+    start_server(lab.server)
+    inline, random = run_inline(RULES + 'ports = "all"\nmax_open_per_client = 5'), Random(1)
+    with lab.client.listen("::", 443), lab.server.connect(plan.CLIENT.v4, 443):
+        assert inline.metric("inline_queue_received_packets_total") == 0
+
+    with ExitStack() as idle:
+        held = [idle.enter_context(lab.client.connect(plan.SERVER.v4, 80)) for _ in range(5)]
+        wait_for(lambda: inline.metric("inline_tcp_handshakes_total", stage="proven") == 5, "the proofs")
+        assert visit(lab.client, [plan.CLIENT.v4], patience=0.2).served == []
+        assert "tcp_max_open" in {each["reason"] for each in inline.json("why", plan.CLIENT.v4)["episodes"]}
+        assert all(map(fetch, held))
+    assert visit(lab.client, [plan.CLIENT.v4]).within(3) == 1
+
+    hosts = [f"198.51.100.{number}" for number in range(2, 255)]
+    carpet = [syn for seed in range(5000) for syn in forged.segments(1, random.choice(hosts), seed=seed)]
+    with Flood(lab.client, carpet, rate=600, seconds=30):
+        wait_for(lambda: "attack started" in inline.process.log, "the attack")
+        assert visit(lab.client, strangers(24, 4)).within(3) == 1
+    assert [attack["target"] for attack in inline.json("status")["attacks"]] == [plan.SERVERS.v4]
 
 
 def test_real_hosts_are_held_to_the_rate_of_their_prefix(lab, run_inline):
