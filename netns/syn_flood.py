@@ -49,12 +49,12 @@ class Visits(NamedTuple):
         return sum(visit.seconds <= seconds for visit in self.served) / self.tried
 
 
-def start_server(host, *, cookies=False, backlog=BACKLOG, listen="", port=80):
+def start_server(host, *, cookies=False, backlog=BACKLOG, listen="", port=80, main=""):
     """nginx. The first limit is set high, so that the backlog alone decides."""
     host.sysctl("net.ipv4.tcp_max_syn_backlog", 16 * backlog)
     host.sysctl("net.ipv4.tcp_syncookies", int(cookies))
     listens = "".join(f"listen {where} backlog={backlog} {listen}; " for where in (port, f"[::]:{port}"))
-    return start_nginx(host, f'server {{ {listens} return 200 "hello\\n"; }}', port=port)
+    return start_nginx(host, f'server {{ {listens} return 200 "hello\\n"; }}', port=port, main=main)
 
 
 def start_sshd(host):
@@ -146,7 +146,7 @@ def visit(host, sources, *, over=0.0, patience=4.0, server=None, port=80):
     with ExitStack() as sockets, selectors.DefaultSelector() as selector, host.entered():
         while (due or selector.get_map()) and time.monotonic() < start + over + patience:
             while due and due[-1][0] <= time.monotonic():
-                sock = sockets.enter_context(_dial(due.pop()[1], (server, port)))
+                sock = sockets.enter_context(dial(due.pop()[1], (server, port)))
                 selector.register(sock, selectors.EVENT_WRITE, time.monotonic())
             for key, _ in selector.select(0.005):
                 served += _advance(selector, key)
@@ -162,7 +162,7 @@ def fetch(sock, patience=5):
     return False
 
 
-def _dial(source, server):
+def dial(source, server):
     sock = socket.socket(socket.AF_INET6 if ":" in source else socket.AF_INET)
     sock.setblocking(False)
     sock.bind((source, 0))

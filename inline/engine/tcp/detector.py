@@ -157,7 +157,9 @@ class Detector:
         # The kernel's drops hide the flood. So the set update lapses, and a lower level renews it.
         if now < strays.dropped_until or strays.count(now) <= (limit if attack is None else limit // 10):
             return
-        if attack is None and self.targets.can_defend(service):
+        # Many SYN floods have a few resets mixed in, which are no attack of their own.
+        is_minor = service.unfinished.newer_than(SECOND) > 4 * limit
+        if attack is None and not is_minor and self.targets.can_defend(service):
             attack = strays.attack = AttackCounter("stray_flood", service.name(), "tcp", floor=limit // 10)
             attack.add(limit + 1, (limit + 1) * size, strays.since, now)
             detail = f"over {limit * self._context.workers} packets a second belong to no connection"

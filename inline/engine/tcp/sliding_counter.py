@@ -53,6 +53,9 @@ class SlidingCounter:
         """Those certain to be at least this old, give or take the rounding of `age` to buckets."""
         return self._without_newest((age >> BUCKET_BITS) + 1)
 
+    def newer_than(self, age: i64) -> i64:
+        return self.total - self.older_than(age)
+
     def begun_by(self, time: i64) -> i64:
         """Those that began no later than the bucket of this time."""
         return self._without_newest(min(self._bucket - (time >> BUCKET_BITS), BUCKETS))

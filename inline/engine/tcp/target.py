@@ -252,7 +252,7 @@ class Target:
         if self.phase == CALM:
             return self.is_over_limit(policy)
         if self.scope != SERVICE and not self.is_served:
-            return 2 * (self.unfinished.total - self.unfinished.older_than(SECOND)) >= self.limit
+            return 2 * self.unfinished.newer_than(SECOND) >= self.limit
         calm = policy.calm_half_open + self.limit - policy.max_half_open
         return self.half_open.total >= self.limit or self.unfinished_for(OVERDUE, policy, now) >= calm
 

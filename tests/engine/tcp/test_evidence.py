@@ -110,6 +110,13 @@ class TestOneAttackEach:
         assert attacks(gateway) == ["198.51.100.1:80", "198.51.100.2:80"]
         assert gateway.offer(gateway.strangers(5), finish=True) == {ACCEPT: 5}
 
+    def test_resets_mixed_into_a_syn_flood_are_part_of_it(self):
+        gateway = Gateway(strays_per_second=10)
+        gateway.offer(gateway.strangers(100))
+        gateway.passes(*(call.blind("R") for call in gateway.strangers(12)))
+        gateway.wait(1)
+        assert gateway.log() == ATTACK
+
     def test_a_few_syns_in_a_loop(self):
         gateway = Gateway()
         loop, passed = gateway.strangers(12), []
