@@ -188,7 +188,7 @@ def test_a_carpet_and_idle_sockets_leave_clients_served_and_a_servers_own_calls_
         held = [idle.enter_context(lab.client.connect(plan.SERVER.v4, 80)) for _ in range(5)]
         wait_for(lambda: inline.metric("inline_tcp_handshakes_total", stage="proven") == 5, "the proofs")
         assert visit(lab.client, [plan.CLIENT.v4], patience=0.2).served == []
-        assert "tcp_max_open" in {each["reason"] for each in inline.json("why", plan.CLIENT.v4)["episodes"]}
+        assert "tcp_max_open" in inline.cli("why", plan.CLIENT.v4, "--json").stdout
         assert all(map(fetch, held))
     assert visit(lab.client, [plan.CLIENT.v4]).within(3) == 1
 
