@@ -72,13 +72,10 @@ class Dataplane:
         await self.apply(self._rules)
 
     async def rehearse(self, inheritance: Inheritance) -> None:
-        """Fail as `start` would, while the old daemon is at work. Only the kernel can try the chains.
-
-        If it takes them, they stay, which is why they are not tried while they lead to a queue that is free.
-        """
+        """Fail as `start` would, while the old daemon is at work. Chains that the kernel takes stay."""
         self.pool.inherit(inheritance)
-        if await self.pool.rehearse(self._rules):
-            await asyncio.to_thread((await self._firewall_for(self._rules)).install)
+        firewall = await self._firewall_for(await self.pool.rehearse(self._rules))
+        await asyncio.to_thread(firewall.install)
 
     async def bequeath(self, inheritance: Inheritance) -> None:
         """In place of `stop`: leave everything at work, for the program that this one will execute."""

@@ -6,6 +6,7 @@ import functools
 import logging
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
@@ -76,16 +77,23 @@ class WorkerPool:
         self.slots += slots
         self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in slots}
 
-    async def rehearse(self, rules: Rules) -> bool:
-        """Fail as `start` would, but take no queue. False if the rules need one that is not bound now."""
+    async def rehearse(self, rules: Rules) -> Rules:
+        """Fail as `start` would, but take no queue.
+
+        Returns the rules as near as the old workers can serve them: with no more workers than there are, and
+        failing open if they have a guard that no worker runs yet.
+        """
         slots = _slots_for(rules)
         for slot in {slot.kind: slot for slot in slots}.values():
             await (await self._prepare(slot, rules)).reap()
-        queued = (slot for slot in slots if slot.kind != SAMPLING_GUARD)
+        queued = [slot for slot in slots if slot.kind != SAMPLING_GUARD]
         added = [slot for slot in queued if slot.queue not in self._inheritance.queues]
         for slot in added:
             open_queue(slot.kind, slot.queue, rules.gateway, None).close()
-        return not added
+        running = Counter(slot.kind for slot in queued if slot not in added)
+        has_new_guard = any(slot.kind not in running for slot in added)
+        workers, fail_open = max(running.values(), default=1), rules.gateway.fail_open or has_new_guard
+        return rules.but(gateway=rules.gateway.but(workers=workers, fail_open=fail_open))
 
     async def bequeath(self, inheritance: Inheritance) -> None:
         """Leave the workers at work and the queues bound, for the program that this one will execute."""
