@@ -6,6 +6,7 @@ import hashlib
 import http.client
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -91,6 +92,8 @@ class _Origin(BaseHTTPRequestHandler):
         if key := self.headers.get("Upgrade") == "websocket" and self.headers["Sec-WebSocket-Key"]:
             accept = base64.b64encode(hashlib.sha1(f"{key}{WEBSOCKET_GUID}".encode()).digest())
             self.wfile.write(WEBSOCKET_GREETING % accept)
+            # Firefox may discard a message if the connection is cut straight after it.
+            select.select([self.connection], [], [], 10)
             return
         self.send_response(200)
         if "cacheable" in self.path:
