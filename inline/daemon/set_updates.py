@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from inline.daemon.worker_messages import Charge
 from inline.daemon.worker_slot import WorkerSlot
 from inline.engine.events import Action, SetUpdate
-from inline.kernel.firewall.set_updates import OFFLOADS, SetWriter
+from inline.kernel.firewall.set_updates import COUNTING, OFFLOADS, SetWriter
 
 MAX_UPDATES = 65536
 # An entry's last packets are counted a little after it has lapsed.
@@ -20,7 +20,7 @@ class SetUpdates:
         self._writer = SetWriter()
         self._waiting: dict[tuple[Action, str, int], SetUpdate] = {}
         self._arrived = asyncio.Event()
-        self._offloads: dict[tuple[Action, str], tuple[WorkerSlot, float]] = {}  # who asked, and until when
+        self._counted: dict[tuple[Action, str, int], tuple[WorkerSlot, float]] = {}  # who asked, until when
         self._defences: dict[tuple[Action, str, int], tuple[SetUpdate, float]] = {}  # and when each lapses
 
     def receive(self, slot: WorkerSlot, updates: Iterable[SetUpdate]) -> None:
@@ -28,10 +28,10 @@ class SetUpdates:
         for update in updates:
             if len(self._waiting) < MAX_UPDATES:
                 self._waiting[update.action, update.prefix, update.port] = update
-            if update.action in OFFLOADS and len(self._offloads) < MAX_UPDATES:
+            if update.action in COUNTING and len(self._counted) < MAX_UPDATES:
                 until = now + update.seconds + GRACE_SECONDS
-                self._offloads[update.action, update.prefix] = slot, until
-            elif update.action not in OFFLOADS and len(self._defences) < MAX_UPDATES:
+                self._counted[update.action, update.prefix, update.port] = slot, until
+            if update.action not in OFFLOADS and len(self._defences) < MAX_UPDATES:
                 self._defences[update.action, update.prefix, update.port] = update, now + update.seconds
             self._arrived.set()
 
@@ -55,12 +55,12 @@ class SetUpdates:
     async def charge_offloads(self) -> None:
         now = time.monotonic()
         self._defences = {entry: held for entry, held in self._defences.items() if held[1] > now}
-        self._offloads = {entry: held for entry, held in self._offloads.items() if held[1] > now}
-        if not self._offloads:
+        self._counted = {entry: held for entry, held in self._counted.items() if held[1] > now}
+        if not self._counted:
             return
         charges = defaultdict(list)
         for dropped in await asyncio.to_thread(self._writer.take_counts):
-            if held := self._offloads.get((dropped.action, dropped.prefix)):
+            if held := self._counted.get((dropped.action, dropped.prefix, dropped.port)):
                 charges[held[0]].append(dropped)
         for slot, counts in charges.items():
             if slot.process:

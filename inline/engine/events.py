@@ -85,6 +85,7 @@ class DropCount(NamedTuple):
     prefix: str
     packets: int
     size: int  # in bytes
+    port: int = 0
 
 
 # The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -158,3 +159,30 @@ def test_flood_at_the_gate_is_an_attack_like_any_other(lab, run_inline):
     attack = receiver.wait_for("attack_started")["attack"]
     assert (attack["kind"], attack["target"], attack["address"]) == ("http_flood", "example.test", None)
     assert "requests a second" in inline.cli("attacks", "show", attack["id"]).stdout
+
+
+@pytest.mark.long
+def test_why_admits_the_delay_of_a_client_that_a_flood_has_long_outnumbered(lab, run_inline):
+    inline = run_inline("[tcp]\nmax_half_open = 64\n")
+    with lab.server.listen("::", 80), Flood(lab.client, forged.segments(30_000), rate=3000, seconds=120):
+        wait_for(lambda: status(inline)["attacks"], "the attack")
+        lab.client.connect(plan.SERVER.v4, 80, source="198.18.9.9", timeout=30).close()
+        connected = time.time()
+        wait_for(
+            lambda: (inline.json("why", "198.18.9.8")["evicted_until"] or 0) > connected, "evictions", 90
+        )
+        client, stranger, server = (
+            inline.cli("why", each).stdout for each in ("198.18.9.9", "198.18.9.8", plan.SERVER.v4)
+        )
+        assert status(inline)["heaviest"] == []
+    assert "It was limited" in client and "were evicted" in stranger
+    assert "under way: syn_flood" in server and "Its clients meet these defences" in server
+
+
+@pytest.mark.long
+def test_syns_that_the_proxy_answers_count_as_dropped(lab, run_inline):
+    inline = run_inline('[tcp]\nsyn_proxy = "always"\nmax_half_open = 64\n')
+    with lab.server.listen("::", 80):
+        sent = send(lab.client, forged.segments(12_000), rate=2000)
+    assert status(inline)["reasons"]["tcp_syn_proxy"] == pytest.approx(sent, rel=0.1)
+    assert inline.json("attacks")[0]["dropped"] == pytest.approx(sent, rel=0.2)

@@ -9,7 +9,16 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.attack_counter import AttackCounter
-from inline.engine.events import ONE_WAY_TOPIC, SYN_FLOOD_TOPIC, Action, Event, PeerUpdate, Saved, SetUpdate
+from inline.engine.events import (
+    ONE_WAY_TOPIC,
+    SYN_FLOOD_TOPIC,
+    Action,
+    DropCount,
+    Event,
+    PeerUpdate,
+    Saved,
+    SetUpdate,
+)
 from inline.engine.guard import Context
 from inline.engine.outcome import Outcome
 from inline.engine.table import ABSENT
@@ -34,7 +43,7 @@ from inline.engine.tcp.target import (
 )
 from inline.engine.tcp.targets import REVIEWED_LANES, Targets
 from inline.units import SECOND
-from inline.wire.address import Address, full_length, prefix_of, prefix_text, same
+from inline.wire.address import Address, address_of, full_length, prefix_of, prefix_text, same
 
 REVIEWS_PER_TICK: Final = 256
 NEW_ENTRY_ODDS: Final = 64  # under a defender, one dropped SYN in so many makes entries for narrower targets
@@ -42,6 +51,7 @@ SYN_SIZE: Final = 60  # taken for the SYNs that were counted but not measured
 
 LEASE_SECONDS: Final = 6
 RENEWAL: Final = 3 * SECOND  # before the lease ends
+LONGEST_CHARGE: Final = 2 * SECOND  # the kernel's counts come twice a second, if there are any
 ANNOUNCE_EVERY: Final = SECOND // 2
 ANNOUNCE_ROUTE_EVERY: Final = 10 * SECOND
 SAVED_SECONDS: Final = 15
@@ -66,6 +76,8 @@ class Detector:
         self.policy = policy
         self.targets = Targets(policy, context.seed)
         self._context = context
+        self.kernel_strays: i64 = 0
+        self.proxied_syns: i64 = 0
         self._journal = context.journal
         self._starts_alert = TRIGGERED in policy.modes
         self._alert_until: i64 = LONG_AGO
@@ -130,6 +142,7 @@ class Detector:
     def count_proxy_answer(self, service: Target, now: i64) -> None:
         service.unfinished.add(PROXY_SAMPLE)
         service.proxy_sampled_at = now
+        self.proxied_syns += PROXY_SAMPLE
         if service.attack is not None:
             service.attack.add(PROXY_SAMPLE, PROXY_SAMPLE * SYN_SIZE, now, now)
             service.attack.add_drops(PROXY_SAMPLE, reasons.SYN_PROXY.name, True, now, now)
@@ -154,18 +167,31 @@ class Detector:
         attack = strays.attack
         if attack is not None:
             attack.count(size, outcome, now)
-        # The kernel's drops hide the flood. So the set update lapses, and a lower level renews it.
+        # Once the set update has lapsed, a lower level renews it.
         if now < strays.dropped_until or strays.count(now) <= (limit if attack is None else limit // 10):
             return
-        # Many SYN floods have a few resets mixed in, which are no attack of their own.
-        is_minor = service.unfinished.newer_than(SECOND) > 4 * limit
-        if attack is None and not is_minor and self.targets.can_defend(service):
-            attack = strays.attack = AttackCounter("stray_flood", service.name(), "tcp", floor=limit // 10)
-            attack.add(limit + 1, (limit + 1) * size, strays.since, now)
-            detail = f"over {limit * self._context.workers} packets a second belong to no connection"
-            self._journal.start_attack(attack, detail, now)
-            self.targets.file(service)
+        self._start_stray_flood(service, limit, now)
+        if attack is None and strays.attack is not None:
+            strays.attack.add(limit + 1, (limit + 1) * size, strays.since, now)
         self._drop_strays(service, now)
+
+    def charge_strays(self, dropped: DropCount, now: i64) -> None:
+        """Count what the kernel dropped, and keep it dropping for as long as that is a flood."""
+        self.kernel_strays += dropped.packets
+        server = address_of(dropped.prefix.partition("/")[0])
+        service = self.targets.find(self.targets.service_key(server, dropped.port), now)
+        if service is None:
+            return
+        strays, limit = service.strays, self.policy.strays_per_second * self._context.workers
+        since, strays.charged_at = max(strays.charged_at, now - LONGEST_CHARGE), now
+        rate = dropped.packets * SECOND // max(now - since, SECOND // 2)
+        if 0 < limit < rate:  # it may have come under a SYN flood, whose defence hid it
+            self._start_stray_flood(service, rate // self._context.workers, now)
+        if strays.attack is not None:
+            strays.attack.add(dropped.packets, dropped.size, since, now)
+            strays.attack.add_drops(dropped.packets, reasons.STRAY.name, True, since, now)
+            if rate > limit // 10 and strays.dropped_until - now < RENEWAL:
+                self._drop_strays(service, now)
 
     def drops_strays(self, service: Target, now: i64) -> bool:
         return now < service.strays.dropped_until and self.policy.drop_strays and not service.route.is_one_way
@@ -324,7 +350,19 @@ class Detector:
         if service.phase == ATTACKED and policy.defends and service.strays.dropped_until - now < RENEWAL:
             self._drop_strays(service, now)
 
+    def _start_stray_flood(self, service: Target, rate: i64, now: i64) -> None:
+        limit = self.policy.strays_per_second
+        # Many SYN floods have a few resets mixed in, which are no attack of their own.
+        is_minor = service.unfinished.newer_than(SECOND) > 4 * rate
+        if service.strays.attack is None and not is_minor and self.targets.can_defend(service):
+            attack = service.strays.attack = AttackCounter("stray_flood", service.name(), "tcp", limit // 10)
+            detail = f"over {limit * self._context.workers} packets a second belong to no connection"
+            self._journal.start_attack(attack, detail, now)
+            self.targets.file(service)
+
     def _drop_strays(self, service: Target, now: i64) -> None:
+        if now >= service.strays.dropped_until:
+            service.strays.charged_at = now
         service.strays.dropped_until = now + LEASE_SECONDS * SECOND
         if self.drops_strays(service, now):
             self._ask_kernel(Action.DROP_STRAYS, service, LEASE_SECONDS)

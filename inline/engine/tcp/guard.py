@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import PeerUpdate, Saved
+from inline.engine.events import Action, DropCount, PeerUpdate, Saved
 from inline.engine.guard import BEFORE_ROUTING, TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
@@ -103,6 +103,10 @@ class TcpGuard(Guard):
     def restore(self, saved: Saved, now: i64) -> None:
         self._tracker.detector.restore(saved, now)
         self._tracker.admission.clients.restore(saved, now)
+
+    def charge(self, dropped: DropCount, now: i64) -> None:
+        if dropped.action is Action.DROP_STRAYS:
+            self._tracker.detector.charge_strays(dropped, now)
 
     def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)

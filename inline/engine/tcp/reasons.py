@@ -15,7 +15,7 @@ HALF_OPEN: Final = Reason(
     "tcp_half_open", "tcp.max_half_open", "The SYN was repeated, but so were too many that never finished."
 )
 SYN_PROXY: Final = Reason(
-    "tcp_syn_proxy", "tcp.syn_proxy", "In replay: the kernel would answer the SYN in the server's place."
+    "tcp_syn_proxy", "tcp.syn_proxy", "The kernel answers the SYN in the server's place."
 )
 DROP_PACKET: Final = Reason("tcp_drop_packet", "tcp.drop_packet", "One new connection in so many is dropped.")
 CONNECTION_RATE: Final = Reason(

@@ -327,6 +327,7 @@ class Strays:
     def __init__(self) -> None:
         self.attack: AttackCounter | None = None
         self.dropped_until: i64 = LONG_AGO
+        self.charged_at: i64 = LONG_AGO  # up to then, the kernel's drops have been counted
         self.since: i64 = LONG_AGO
         self._count: i64 = 0
 

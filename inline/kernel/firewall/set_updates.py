@@ -17,9 +17,11 @@ STEMS = {
     Action.PROXY_SYNS: "synproxy",
     Action.CHECK_COOKIES: "cookies",
 }
-OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES)  # their sets hold prefixes, and count their drops
+OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES)  # their sets hold prefixes
+COUNTING = (*OFFLOADS, Action.DROP_STRAYS)  # their sets count their drops
 MAX_OFFLOADED = 4096
-COUNTED = {family.set(STEMS[action]): action for family in FAMILIES for action in OFFLOADS}
+PORT = ",tcp:"  # between a service's address and its port, in a member
+COUNTED = {family.set(STEMS[action]): action for family in FAMILIES for action in COUNTING}
 
 Key = tuple[str, str]  # a set and a member
 
@@ -44,7 +46,7 @@ class SetWriter:
             if self._last:
                 self._read({name for name, _ in self._last}, ipset.existing())
             owed, self._owed = self._owed, {}
-        return [DropCount(COUNTED[name], prefix, *counts) for (name, prefix), counts in owed.items()]
+        return [_drop_count(key, *counts) for key, counts in owed.items()]
 
     def _commands(self, latest: dict[Key, int], live: Counter[str]) -> Iterable[str]:
         for (name, member), seconds in latest.items():
@@ -78,9 +80,17 @@ class SetWriter:
 def _key(update: SetUpdate) -> Key:
     network = ipaddress.ip_network(update.prefix)
     name = (IPV4 if network.version == 4 else IPV6).set(STEMS[update.action])
-    return name, str(network) if name in COUNTED else f"{network.network_address},tcp:{update.port:d}"
+    is_prefix = update.action in OFFLOADS
+    return name, str(network) if is_prefix else f"{network.network_address}{PORT}{update.port:d}"
 
 
-def _canonical(prefix: str) -> str:
-    """ipset prints a single address without its length."""
-    return str(ipaddress.ip_network(prefix, strict=False))
+def _canonical(member: str) -> str:
+    """ipset prints a single address without its length, and some IPv6 addresses unlike Python."""
+    host, separator, port = member.partition(PORT)
+    network = ipaddress.ip_network(host, strict=False)
+    return f"{network.network_address}{PORT}{port}" if separator else str(network)
+
+
+def _drop_count(key: Key, packets: int, size: int) -> DropCount:
+    host, _, port = key[1].partition(PORT)
+    return DropCount(COUNTED[key[0]], str(ipaddress.ip_network(host)), packets, size, int(port or 0))

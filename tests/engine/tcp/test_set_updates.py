@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.engine.events import Action, SetUpdate
+from inline.engine.events import Action, DropCount, SetUpdate
 from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway
 from tests.packets import SERVER
 from tests.script import ACCEPT, drop
@@ -26,6 +26,13 @@ class TestStrays:
         assert gateway.send(during) == STRAY
         gateway.wait(30)
         gateway.passes(after)
+
+    def test_those_that_the_kernel_drops_under_a_syn_flood_are_named_and_counted(self):
+        gateway = Gateway(strays_per_second=50)
+        gateway.flood(3)
+        gateway.engine.charge(DropCount(Action.DROP_STRAYS, f"{SERVER}/32", 900, 36_000, 80), gateway.now)
+        reports = gateway.engine.journal.take_attack_reports(gateway.now, at_once=True)
+        assert [each.reasons for each in reports if each.kind == "stray_flood"] == [{"tcp_stray": 900}]
 
     def test_working_connections_are_spared(self):
         gateway = Gateway(live=False, max_table_size=16)
