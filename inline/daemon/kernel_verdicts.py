@@ -2,9 +2,14 @@
 
 from collections import Counter
 
-from inline.daemon.stats import merged
-from inline.engine.engine import VERDICT_COUNTS
-from inline.metrics import MetricSample
+from inline.metrics import MetricSample, counter
+
+KERNEL_VERDICTS = counter(
+    "inline_kernel_verdicts_total",
+    "Packets that the kernel dropped for Inline, or under report-only accepted, and that no worker judged.",
+    "verdict",
+    "reason",
+)
 
 UNFINISHED_FRAGMENTS = ("inline_unfinished_fragments_total",)  # dropped only while `[floods]` enforces
 # A counter of the kernel's drops, by its name and labels, and the verdict and reason that it stands for.
@@ -27,9 +32,9 @@ VERDICTS: dict[tuple[str, ...], tuple[str, str]] = {
 class KernelVerdicts:
     def __init__(self) -> None:
         self._last: dict[tuple[str, ...], int] = {}
-        self._totals: Counter[tuple[str, str]] = Counter()
+        self._totals = Counter(dict.fromkeys(VERDICTS.values(), 0))
 
-    def added_to(self, samples: list[MetricSample], floods_enforce: bool = True) -> list[MetricSample]:
+    def read(self, samples: list[MetricSample], floods_enforce: bool = True) -> list[MetricSample]:
         for metric, labels, value in samples:
             if verdict := VERDICTS.get(key := (metric, *labels)):
                 before, self._last[key] = self._last.get(key, 0), int(value)
@@ -37,9 +42,7 @@ class KernelVerdicts:
                     continue
                 # A rule's counter starts again when the chains are replaced.
                 self._totals[verdict] += int(value) - (before if value >= before else 0)
-        return merged(
-            [*samples, *(VERDICT_COUNTS.sample(n, *verdict) for verdict, n in self._totals.items())]
-        )
+        return [KERNEL_VERDICTS.sample(count, *verdict) for verdict, count in self._totals.items()]
 
     def dropped(self) -> int:
         return sum(count for (verdict, _), count in self._totals.items() if verdict == "drop")

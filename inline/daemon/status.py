@@ -5,6 +5,7 @@ import contextlib
 import os
 import resource
 import time
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from inline import __version__
 from inline.attacks.record import is_within
 from inline.daemon.dataplane import Dataplane
-from inline.daemon.kernel_verdicts import KernelVerdicts
+from inline.daemon.kernel_verdicts import KERNEL_VERDICTS, KernelVerdicts
 from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
@@ -97,7 +98,7 @@ class Status:
         samples = await self._fresh_metrics()
         answers = await self._ask_all(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
         heaviest = [_episode_json(Episode(*row)) for rows in answers.values() for row in rows]
-        reasons = totals(samples, VERDICT_COUNTS.name, "reason")
+        reasons = _all_verdicts(samples, "reason")
         dataplane = self._dataplane
         return {
             "version": __version__,
@@ -180,7 +181,7 @@ class Status:
 
     def _samples(self) -> list[MetricSample]:
         counted = self._dataplane.metrics() + self._dataplane.attacks.metrics()
-        samples = self._kernel_verdicts.added_to(counted, self._modes().get("floods") == "enforcing")
+        samples = counted + self._kernel_verdicts.read(counted, self._modes().get("floods") == "enforcing")
         unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
         self._rates.mark(
             time.monotonic(), {**_verdicts(samples), "unjudged": unjudged, "would_drop": _would_drop(samples)}
@@ -210,12 +211,19 @@ class Status:
 
 
 def _verdicts(samples: list[MetricSample]) -> dict[str, int]:
-    return dict.fromkeys(VERDICTS, 0) | totals(samples, VERDICT_COUNTS.name, "verdict")
+    return dict.fromkeys(VERDICTS, 0) | _all_verdicts(samples, "verdict")
+
+
+def _all_verdicts(samples: list[MetricSample], label: str) -> Counter[str]:
+    """The workers' and the kernel's."""
+    return Counter(totals(samples, VERDICT_COUNTS.name, label)) + Counter(
+        totals(samples, KERNEL_VERDICTS.name, label)
+    )
 
 
 def _would_drop(samples: list[MetricSample]) -> int:
     """The packets that passed only because of report-only."""
-    counts = (each for each in samples if each.metric == VERDICT_COUNTS.name)
+    counts = (each for each in samples if each.metric in (VERDICT_COUNTS.name, KERNEL_VERDICTS.name))
     return sum(
         int(n) for _, (verdict, reason), n in counts if verdict == "accept" and reason not in ("", FAULT.name)
     )

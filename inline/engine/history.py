@@ -16,7 +16,7 @@ QUIET_NS: Final = 60_000_000_000  # a pause this long ends an episode
 ONCE: Final = 0
 REPEATED: Final = 1
 PROVEN: Final = 2  # the client has since shown that it holds its address, which no forged flood can
-# Among this many episodes, those of a few packets are a flood's forged sources, and not its top talkers.
+# Among this many episodes, one with a few packets or a thousandth of them all is no top talker.
 CROWD: Final = 50
 FEW_PACKETS: Final = 9
 
@@ -91,9 +91,12 @@ class History:
         """The episodes with the most packets, of those still going on at `since`."""
         best: list[tuple[int, int]] = []
         crowd: i64 = 0
+        packets: i64 = 0
         for slot in range(self._table.size):
-            crowd += self._last[slot] >= since
-        least: i64 = FEW_PACKETS if crowd > CROWD else 0
+            if self._last[slot] >= since:
+                crowd += 1
+                packets += self._packets[slot]
+        least: i64 = max(FEW_PACKETS, packets // 1000) if crowd > CROWD else 0
         for slot in range(self._table.size):
             if self._last[slot] >= since and self._packets[slot] > least:
                 best.append((self._packets[slot], slot))

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from inline.engine.events import Action, SetUpdate
+from inline.engine.events import Action, DropCount, SetUpdate
 from inline.kernel.firewall import address_sets, ipset
 from inline.kernel.firewall.set_updates import MAX_OFFLOADED, SetWriter
 from inline.lab import plan
@@ -45,7 +45,7 @@ def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab
     address_sets.add("allow", [(ip_network(hitter), None)])
     assert answered(lab.client, lab.server, server, source=hitter)
 
-    assert writer.take_counts() == [(action, prefix, 1, 20 + (20 if version == 4 else 40))]
+    assert writer.take_counts() == [DropCount(action, prefix, 1, 20 + (20 if version == 4 else 40))]
     assert writer.take_counts() == []
 
 
@@ -60,17 +60,17 @@ def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_
     for seconds, count in [(60, 1), (60, 10), (0, 0), (60, 100)]:
         writer.apply([SetUpdate(Action.DROP_QUERIES, member, seconds)])
         drop(count)
-    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 111, 111 * 28)]
+    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 111, 111 * 28)]
 
     install(lab, "dns.requests_per_second = 6")
     drop(5)
-    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 5, 5 * 28)]
+    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 5, 5 * 28)]
 
     writer.apply([SetUpdate(Action.DROP_QUERIES, member, 1)])
     wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the entry to lapse")
     writer.apply([SetUpdate(Action.DROP_QUERIES, member, 60)])
     drop(7)
-    assert writer.take_counts() == [(Action.DROP_QUERIES, member, 7, 7 * 28)]
+    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 7, 7 * 28)]
 
 
 def test_updates_for_an_absent_or_a_full_set_are_let_go(lab, writer):

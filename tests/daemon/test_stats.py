@@ -5,7 +5,6 @@ from random import Random
 from inline.daemon.events import Defences
 from inline.daemon.kernel_verdicts import KernelVerdicts
 from inline.daemon.stats import Odometer, Rates, Shortfall, Turns, WorkerMetrics, totals
-from inline.engine.engine import VERDICT_COUNTS
 from inline.engine.events import Event
 from inline.kernel.firewall.install import BLOCKED_PACKETS
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
@@ -102,10 +101,8 @@ def test_what_only_a_dead_worker_knew_ends_with_it():
 def test_kernel_drops_are_verdicts_that_outlast_a_reload():
     kernel = KernelVerdicts()
     for counted in (40, 100, 7):
-        samples = kernel.added_to(
-            [BLOCKED_PACKETS.sample(counted, "drop"), VERDICT_COUNTS.sample(0, "drop", "blocked")]
-        )
-    assert totals(samples, VERDICT_COUNTS.name, "reason") == {"blocked": 107}
+        samples = kernel.read([BLOCKED_PACKETS.sample(counted, "drop")])
+    assert totals(samples, "inline_kernel_verdicts_total", "verdict") == {"drop": 107, "accept": 0}
 
 
 def test_longest_turn_is_remembered_for_half_a_minute_at_least():
