@@ -126,7 +126,7 @@ def use_heavily(lab, version, *, flows, rate, lookups, seconds):
 def test_the_heaviest_honest_traffic_is_no_attack(lab, run_inline, version):
     inline = run_inline(SHIPPED)
     use_heavily(lab, version, flows=2000, rate=2000 * 50, lookups=60_000, seconds=3)
-    assert (inline.json("attacks"), inline.metric("inline_verdicts_total", verdict="drop")) == ([], 0)
+    assert (inline.json("attacks"), inline.json("status")["verdicts"]["drop"]) == ([], 0)
 
 
 @pytest.mark.long
