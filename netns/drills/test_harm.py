@@ -2,7 +2,7 @@
 
 import pytest
 
-from netns.harm.scenario import TOLERANCE, all_scenarios, is_harmed
+from netns.harm.scenario import TOLERANCE, Kind, all_scenarios, is_harmed
 
 QUICK = [each for each in all_scenarios() if each.is_quick]
 
@@ -13,3 +13,7 @@ def test_honest_clients_are_no_worse_off(scenario):
     if with_inline.percent < 100 - TOLERANCE:  # or else no bare gateway can do enough better
         without = scenario.run(with_inline=False)
         assert not is_harmed(without, with_inline), f"served {without} without Inline, {with_inline} with"
+
+
+def test_every_kind_has_a_quick_scenario():
+    assert {each.kind for each in QUICK} == set(Kind)
