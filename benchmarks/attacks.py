@@ -36,7 +36,7 @@ def measure(rules, packets):
     return (
         f"{delay:.2f} s",
         len(attacks),
-        f"{(first['ended'] - first['started']) / SECONDS:.2f}",
+        f"{(first['last_seen'] - first['started']) / SECONDS:.2f}",
         f"{first['peak_packets_per_second'] / (sent / SECONDS):.2f}",
         f"{first['packets'] / sent:.2f}",
     )

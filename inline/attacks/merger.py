@@ -78,6 +78,10 @@ class _Open:
 
     def __init__(self, attack: Attack) -> None:
         self.attack = attack
+        # After a restart the guards hold their defences, but have forgotten the peak. So until a quarter of a
+        # second has a twentieth of it again, what they count is taken for honest traffic.
+        self._least = attack.peak_packets_per_second // 80 if attack.cut_short else 0
+        attack.ended, attack.cut_short = None, False
         self.heard: dict[Source, float] = {}
         self._filters: dict[Source, list[Json]] = {}
         self._seconds: dict[int, _Second] = {}
@@ -85,6 +89,10 @@ class _Open:
 
     def receive(self, source: Source, report: AttackReport, epoch: int, now: float) -> None:
         attack = self.attack
+        if any(row[1] >= self._least for row in report.rows):
+            self._least = 0
+        elif self._least:
+            report = report._replace(first=-1, last=-1, rows=[], reasons={})
         for at, *counts in report.rows:
             self._count((at + epoch) // SECOND, report.sees_all, counts)
         attack.stopped_by = dict(Counter(attack.stopped_by) + Counter(report.reasons))
@@ -303,7 +311,6 @@ class Merger:
                 and _belongs(report, attack)
             ):
                 self._resumable.remove(attack)
-                attack.ended, attack.cut_short = None, False
                 return attack
         return None
 

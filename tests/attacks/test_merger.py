@@ -143,6 +143,14 @@ def test_dead_workers_successor_carries_the_attack_on_and_silence_ends_it(gatewa
     assert [(change.what, change.attack.ended) for change in gateway.changes[1:]] == [("attack_ended", 18)]
 
 
+@pytest.mark.parametrize(("rate", "last_seen"), [(100, 16), (10_000, 30)], ids=["honest", "the flood"])
+def test_after_a_restart_only_the_flood_itself_lengthens_the_attack(gateway, rate, last_seen):
+    gateway.flood("syn_flood", SERVER, 10, 16, rate=10_000)
+    gateway.merger.finish()
+    gateway.flood("syn_flood", SERVER, 18, 30, rate=rate)
+    assert [each["last_seen"] for each in gateway.under_way()] == [last_seen]
+
+
 def test_filters_are_remembered_after_they_are_lifted(gateway):
     counter = AttackCounter("udp_flood", SERVER, "udp")
     for at, port in ((1, 123), (2, 161)):
