@@ -1,5 +1,6 @@
 """Which packets of a capture `[floods]` would count, and how many of them come in a second."""
 
+from collections import Counter
 from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64, u64
@@ -14,7 +15,7 @@ from inline.rules.floods import FloodRules
 from inline.units import SECOND
 from inline.wire.address import ALL, Address, full_length
 from inline.wire.fast import FastReader
-from inline.wire.packet import TCP, Packet
+from inline.wire.packet import TCP, UDP, Packet
 
 MAX_TARGETS: Final = 1 << 16  # in one second
 BYTES_PER_MEGABIT: Final = 125_000
@@ -37,16 +38,29 @@ class Unsolicited:
 
 
 def unsolicited_in(frames: list[Frame], rules: Rules) -> list[Frame]:
-    """An excerpt begins in the middle of its flows, so it is read once to learn them, and again to answer."""
+    """An excerpt begins in the middle of its flows, so it is read once to learn them, and again to answer.
+
+    The answers to lookups from before it began are told by the host asking that port about as often.
+    """
     watcher, packet = Unsolicited(rules), Packet()
-    found = [frame for frame in frames if frame.is_judged()]
-    for _ in range(2):
-        candidates, found = found, []
-        for frame in candidates:
-            watcher.context.reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
-            if watcher.holds(packet, frames[0].now):
-                found.append(frame)
-    return found
+    reader, now = watcher.context.reader, frames[0].now
+    asked: Counter[tuple[Address, int]] = Counter()
+    candidates: list[Frame] = []
+    for frame in frames:
+        if frame.is_judged():
+            reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
+            if watcher.holds(packet, now):
+                candidates.append(frame)
+            if packet.protocol == UDP:
+                asked[packet.source, int(packet.destination_port)] += 1
+    found: list[tuple[Frame, tuple[Address, int]]] = []
+    for frame in candidates:
+        reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
+        if watcher.holds(packet, now):
+            port = int(packet.source_port) if packet.protocol == UDP else -1
+            found.append((frame, (packet.destination, port)))
+    answered = Counter([service for _, service in found])
+    return [frame for frame, service in found if answered[service] > 2 * asked[service]]
 
 
 class Load(NamedTuple):

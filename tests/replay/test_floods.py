@@ -103,6 +103,14 @@ def test_honest_traffic_is_no_flood_even_if_the_capture_begins_in_its_middle(
         assert (summary.attacks, summary.reasons, summary.advice) == ([], {}, [])
 
 
+def test_an_excerpt_of_a_busy_resolver_is_no_reflection(tmp_path):
+    """It is shorter than a round trip, so it lacks the queries of most of its answers."""
+    packets = list(generate("upstream", rate=20_000, seconds=0.2, versions=(4,)))[4000:4800]
+    summary = replay([write(tmp_path / "in.pcap", packets)], shipped_rules())
+    assert summary.seen["dns_responses"] > 300
+    assert (summary.attacks, summary.reasons, summary.advice) == ([], {}, [])
+
+
 @pytest.mark.parametrize("name", capture_names())
 def test_other_projects_captures_hold_no_flood(name):
     """In two of them, one client repeats itself faster than the shipped DNS limits allow."""
