@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.firewall import fragments, iptables, nftables
+from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
@@ -123,7 +123,7 @@ def _untracked_ports(family: Family, protocol: str) -> set[int]:
 
 def other_firewalls(rules: Rules) -> Iterator[Finding]:
     rulesets = {family: iptables.read(family) for family in iptables.families()}
-    native = [rule for rule in nftables.native_rules() if f"{rule.family} {rule.table}" != fragments.OURS]
+    native = [rule for rule in nftables.native_rules() if not rule.is_ours]
     for family, ruleset in rulesets.items():
         yield from _conflicts(family, ruleset)
     if flowtable := next((rule for rule in native if "flow_offload" in rule.uses), None):

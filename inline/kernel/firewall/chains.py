@@ -13,6 +13,7 @@ Ports = Literal["sports", "dports", "ports"]
 SIDES: tuple[Side, ...] = ("src", "dst")
 CHAIN_PREFIX = "INLINE-"
 SET_PREFIX = "inline-"
+NATIVE_TABLE = "inline"  # in nftables' `inet` family, for fragments
 HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
 # An accept from a queue skips the rest of its table, so packets are queued in the last table of all.
 # It comes after `filter` and after DNAT: it sees only what the operator lets in, with inner addresses.

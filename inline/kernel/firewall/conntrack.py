@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Set
 
 from inline.kernel.firewall import iptables, nftables
-from inline.kernel.firewall.chains import CHAIN_PREFIX, Family, Plan
+from inline.kernel.firewall.chains import Family, Plan
 from inline.kernel.firewall.fragment_chains import Reassembly
 
 NAT = {"DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP", "nat", "masq", "redir"}
@@ -47,7 +47,7 @@ def _other_rules(family: Family) -> Iterator[tuple[str, Set[str]]]:
     applies = ("inet", "bridge", nftables.FAMILY_OF[family.version])
     try:
         for rule in nftables.native_rules():
-            if rule.family in applies and not rule.chain.startswith(CHAIN_PREFIX):
+            if rule.family in applies and not rule.is_ours:
                 yield f"{rule.family} {rule.table} {rule.chain}", rule.uses
     except OSError as error:
         yield f"nftables, for all that can be read of it ({error.strerror})", STATEFUL

@@ -26,7 +26,6 @@ from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.values import IPNetwork
 
-TABLE = "inline"
 # `fragments.FragmentFilters` fills the chains whose names begin like this.
 FILTER_PREFIX = "filter_"
 OPERATORS = "filter_operators"
@@ -137,8 +136,10 @@ def _family_chains(rules: Rules, words: Words, reassembly: Reassembly) -> Native
 
 def _peer_rules(rules: Rules) -> Iterator[str]:
     dns_ports = ", ".join(map(str, (rules.dns or DnsRules()).ports or (53,)))
-    # A few of a connection's packets are enough, and cost a bulk transfer less than all would.
+    # A few of a flow's packets are enough, and cost a bulk transfer less than all would.
     yield "meta l4proto tcp numgen random mod 16 != 0 accept"
+    if rules.floods:  # which has switched conntrack on
+        yield "meta l4proto udp ct state established numgen random mod 8 != 0 accept"
     yield "tcp flags & (syn | rst) != 0 accept"
     yield f"udp sport {{ {dns_ports} }} udp dport != 53 accept"
     for words in WORDS.values():

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from inline.errors import InlineError
 from inline.kernel.firewall import ipset, iptables, nftables
+from inline.kernel.firewall.chains import NATIVE_TABLE
 from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.firewall.fragment_chains import (
     AUTOMATIC,
     FILTER_PREFIX,
     OPERATORS,
-    TABLE,
     UNFINISHED,
     NativeChains,
     filter_chains,
@@ -22,7 +22,7 @@ from inline.kernel.firewall.nftables import NativeRule
 from inline.kernel.tools import run
 
 FAMILY = "inet"
-OURS = f"{FAMILY} {TABLE}"
+OURS = f"{FAMILY} {NATIVE_TABLE}"
 MAX_ALLOWED = 20_000  # of each family, copied from the allow list for the automatic filters to spare
 
 Shape = Counter[str]  # the number of rules in each chain, other than the filters'
@@ -41,7 +41,9 @@ def install(body: str, expected: Shape | None) -> None:
 def shape() -> Shape:
     """Empty if there is no table."""
     with suppress(OSError):
-        chains = (chain for chain in nftables.policies(FAMILY, TABLE) if not chain.startswith(FILTER_PREFIX))
+        chains = (
+            chain for chain in nftables.policies(FAMILY, NATIVE_TABLE) if not chain.startswith(FILTER_PREFIX)
+        )
         counts = Counter(dict.fromkeys(chains, 0))
         counts.update(rule.chain for rule in _rules() if rule.chain in counts)
         return counts
@@ -51,25 +53,25 @@ def shape() -> Shape:
 def remove() -> bool:
     """False if there was no table."""
     with suppress(OSError):
-        nftables.delete_table(FAMILY, TABLE)
+        nftables.delete_table(FAMILY, NATIVE_TABLE)
         return True
     return False
 
 
 def listing() -> str:
     """The table as nft prints it, without the members of its sets. Empty if there is none."""
-    return run("nft", "--terse", "list", "table", FAMILY, TABLE) if shape() else ""
+    return run("nft", "--terse", "list", "table", FAMILY, NATIVE_TABLE) if shape() else ""
 
 
 def unfinished() -> int:
     """How many fragments have come in floods in which no datagram completed."""
     with suppress(OSError):
-        return sum(rule.packets for rule in nftables.native_rules(FAMILY, TABLE, UNFINISHED))
+        return sum(rule.packets for rule in nftables.native_rules(FAMILY, NATIVE_TABLE, UNFINISHED))
     return 0
 
 
 def _rules() -> list[NativeRule]:
-    return list(nftables.native_rules(FAMILY, TABLE))
+    return list(nftables.native_rules(FAMILY, NATIVE_TABLE))
 
 
 class FragmentFilters:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from inline.kernel.firewall.chains import CHAIN_PREFIX, NATIVE_TABLE
 from inline.kernel.netlink import (
     ACKNOWLEDGE,
     ATTRIBUTE,
@@ -45,6 +46,10 @@ class NativeRule(NamedTuple):
     jump: str  # the chain that it leads to, if any
     packets: int
     size: int
+
+    @property
+    def is_ours(self) -> bool:
+        return self.chain.startswith(CHAIN_PREFIX) or (self.family, self.table) == ("inet", NATIVE_TABLE)
 
 
 def generation() -> int | None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from inline.errors import InlineError
 from inline.kernel.firewall import iptables, nftables
-from inline.kernel.firewall.chains import CHAIN_PREFIX, Family
+from inline.kernel.firewall.chains import Family
 from inline.kernel.firewall.conntrack import QUOTED, STATEFUL, extensions
 from inline.kernel.firewall.save_restore import Ruleset, Table
 from inline.kernel.firewall.tcp_chains import uses_proxy
@@ -155,7 +155,7 @@ def _native_obstacles(family: Family, found: Ruleset) -> Iterator[str]:
     with suppress(OSError):  # a kernel without nf_tables
         for rule in nftables.native_rules():
             was_read = rule.family != "inet" and rule.table in found and found[rule.table].readable
-            is_foreign = rule.family in applies and not was_read and not rule.chain.startswith(CHAIN_PREFIX)
+            is_foreign = rule.family in applies and not was_read and not rule.is_ours
             if is_foreign and NATIVE_OBSTACLES & set(rule.uses):
                 where = printable(f"{rule.family} {rule.table} {rule.chain}")
                 yield f"the nftables chain `{where}` uses NAT or connection state"

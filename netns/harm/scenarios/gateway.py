@@ -21,7 +21,7 @@ from netns.fragments import behind_nat, large_answers, unfinished
 from netns.harm.scenario import Kind, scenario
 from netns.lookups import look_up
 from netns.servers import start_nsd
-from netns.syn_flood import start_server, strangers, syn_flood, visit
+from netns.syn_flood import BACKLOG, start_server, strangers, syn_flood, visit
 from tests.packets import ip
 
 RULES = "[dns]\nresponses_per_second = 1000\n[tcp]\n[floods]\n"
@@ -111,7 +111,7 @@ def overload_with_the_server_on_the_gateway(lab, protect):
 def returning_clients_through(lab, protect, mishap):
     """Those that a server with no cookies answers within half a second, after a mishap in a SYN flood."""
     start_server(lab.server)
-    inline, clients = protect("[tcp]"), strangers(40, 4)
+    inline, clients = protect(f"[tcp]\nmax_half_open = {BACKLOG // 2}"), strangers(40, 4)
     assert len(visit(lab.client, clients).served) == len(clients)
     with syn_flood(lab, 4, rate=2000):
         if inline:
