@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from inline.daemon.control_client import ask
-from inline.daemon.locate import find_state_dir
+from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError
 from inline.rules.values import seconds
 from inline.text import printable

@@ -12,12 +12,12 @@ import typer
 
 from inline.cli._common import warn
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
-from inline.daemon.locate import find_state_dir
+from inline.daemon.find_daemon import find_state_dir
 from inline.decisions import ipset_sync
-from inline.decisions.dependencies import dependencies
 from inline.decisions.editor import Editor, Outcome, Selection
 from inline.decisions.host import own_addresses, ssh_client
 from inline.decisions.model import Decision, DecisionType, session_id, site_name
+from inline.decisions.needed_hosts import dependencies
 from inline.decisions.prefix import Prefix
 from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError

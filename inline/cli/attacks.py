@@ -17,7 +17,7 @@ from inline.cli._common import JsonOption, RulesOption, print_json, warn
 from inline.cli._render import headed
 from inline.columns import columns
 from inline.daemon.control_client import NotRunningError, ask
-from inline.daemon.locate import find_state_dir
+from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError, InlineError
 from inline.html.figures import compact, percent, size
 from inline.rules.values import parse_duration

@@ -36,9 +36,9 @@ from inline.decisions.index import DecisionIndex
 from inline.decisions.lists.reader import MAX_FAULTS, Given, read_list
 from inline.decisions.log import Entry
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
+from inline.decisions.nat64 import Translations
 from inline.decisions.paused_gc import few_collections
 from inline.decisions.safeguards import Refusal
-from inline.decisions.translations import Translations
 from inline.errors import BadInputError, InlineError
 from inline.rules.filters import filter_instead_of_block
 

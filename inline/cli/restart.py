@@ -6,7 +6,7 @@ from typing import Any
 
 from inline.cli._common import JsonOption, RulesOption, print_json
 from inline.daemon.control_client import ask
-from inline.daemon.locate import find_state_dir
+from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError, InlineError
 
 # A little more than the daemon gives the new version's rehearsal.

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from inline.cli._common import JsonOption, RulesOption, print_json
-from inline.daemon.locate import find_state_dir
+from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError
 from inline.top.terminal import View, follow, snapshot
 

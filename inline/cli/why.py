@@ -12,7 +12,7 @@ from inline.cli._render import why_lines
 from inline.errors import BadInputError
 from inline.rules.values import parse_network
 from inline.text import printable
-from inline.web.references import Reference
+from inline.web.denial_references import Reference
 
 
 def command(

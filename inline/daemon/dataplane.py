@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable
 
 from inline.attacks.record import Attack
+from inline.daemon.attack_evidence import Investigator
 from inline.daemon.attacks import AttackService
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
-from inline.daemon.investigation import Investigator
 from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
 from inline.daemon.restart import LEASE_SECONDS, Inheritance

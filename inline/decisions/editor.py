@@ -11,12 +11,12 @@ from inline.decisions.host import operator
 from inline.decisions.index import DecisionIndex
 from inline.decisions.log import Entry, entries_of
 from inline.decisions.model import Decision, DecisionType, Key
+from inline.decisions.nat64 import Translations
 from inline.decisions.prefix import Prefix, Ranges
 from inline.decisions.record import Record
 from inline.decisions.store import Store
 from inline.decisions.table import MAX_BY_OPERATORS, DecisionTable
 from inline.decisions.transaction import Transaction
-from inline.decisions.translations import Translations
 from inline.errors import BadInputError
 from inline.rules import Rules
 

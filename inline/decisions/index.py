@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
+from inline.decisions.nat64 import Translations
 from inline.decisions.prefix import Prefix
 from inline.decisions.static_lists import StaticLists, for_host
-from inline.decisions.translations import Translations
 from inline.rules import Rules
 
 Source = Literal["site", "global", "runtime"]

@@ -13,12 +13,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
-from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
+from inline.decisions.retry_status import Attempts
 from inline.decisions.table import Changes
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets

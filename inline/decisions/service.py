@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from inline.decisions import metrics
 from inline.decisions.clock import Clock
-from inline.decisions.dependencies import dependencies
 from inline.decisions.feeds.sync import FeedSync
 from inline.decisions.host import own_addresses
 from inline.decisions.index import DecisionIndex
 from inline.decisions.ipset_sync import IpsetSync, allow_entries
 from inline.decisions.model import Decision, DecisionType
+from inline.decisions.needed_hosts import dependencies
 from inline.decisions.paused_gc import SLICE, few_collections, slices
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record

@@ -9,12 +9,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
 from inline.decisions.log import MOST_NAMED, Entry, Section
 from inline.decisions.model import Decision, Key
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
+from inline.decisions.retry_status import Attempts
 from inline.decisions.store import Store, StoreError
 from inline.decisions.table import Changes, DecisionTable
 from inline.decisions.transaction import Position, Transaction

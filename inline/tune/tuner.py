@@ -16,8 +16,8 @@ from inline.rules.floods import MAX_MEGABITS, FloodRules
 from inline.rules.tcp import EVERY_PORT, TcpRules, spans_of
 from inline.rules.values import IPNetwork
 from inline.tune.attack_filter import AttackFilter, Trial
+from inline.tune.capture_passes import Passes, Progress
 from inline.tune.limits import LIMITS, MEGABITS, Limit, Place, enforcing, fitted, with_values
-from inline.tune.passes import Passes, Progress
 from inline.tune.peaks import Peak, Peaks
 from inline.tune.recursion import Recursion, RecursionFinder
 from inline.tune.services import Discovery, Found, choose

@@ -23,13 +23,13 @@ from inline.units import time_text
 from inline.web import metrics
 from inline.web.clients import Clients
 from inline.web.commands import Apply, Listen, MirrorDecisions
+from inline.web.denial_references import Reference, cause_of
 from inline.web.floods import EVERYONE, SITE_CHALLENGE
 from inline.web.gate.answers import Reason
 from inline.web.gate.state import TABLES
 from inline.web.logs.sources import LogSources
 from inline.web.messages import WEB, FloodReport, Message
 from inline.web.penalties import Penalties, permitted_penalties
-from inline.web.references import Reference, cause_of
 from inline.web.setup import Setup, prepare
 
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")

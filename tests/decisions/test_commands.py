@@ -12,8 +12,8 @@ import pytest
 
 from inline.cli import _decisions
 from inline.decisions import editor, log
-from inline.decisions.dependencies import dependencies
 from inline.decisions.host import ssh_client
+from inline.decisions.needed_hosts import dependencies
 from inline.decisions.prefix import Prefix
 from tests.decisions.builders import live, pass_time, rules_in, run_command
 

@@ -15,8 +15,8 @@ from urllib.parse import quote
 import pytest
 
 from inline.lab.host import wait_for
+from inline.web.denial_references import Reference
 from inline.web.gate.urls import normal_path
-from inline.web.references import Reference
 from tests.web.offline import HASH, PASSWORD, solution_to
 from tests.web.stack import Stack, exchange, fetch, shipped_config
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from inline.child import Child, Role
 from inline.decisions import metrics
-from inline.decisions.attempts import Attempts
 from inline.decisions.clock import Clock
 from inline.decisions.feeds.changes import Update, template_of, unwanted, update_of
 from inline.decisions.model import Key
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
+from inline.decisions.retry_status import Attempts
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
 from inline.metrics import MetricSample

@@ -27,9 +27,9 @@ from mypy_extensions import i64, u64
 from inline.engine import gcra
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import Event
+from inline.engine.tcp.asymmetric_route import Route
 from inline.engine.tcp.handshake import LATER_TRY, NO_WAY, PROBE, SECOND_TRY, parse_table
 from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.route import Route
 from inline.engine.tcp.sliding_counter import (
     BUCKET_BITS,
     BUCKETS,

@@ -11,6 +11,7 @@ from inline.engine.guard import FROM_GATEWAY
 from inline.engine.outcome import DROP, SLIP
 from inline.engine.tcp.reasons import SYN_CHALLENGE
 from inline.kernel.nfqueue import messages
+from inline.kernel.nfqueue.before_dnat import PublicServices
 from inline.kernel.nfqueue.binding import BATCH, Binding
 from inline.kernel.nfqueue.messages import (
     ABSENT,
@@ -21,7 +22,6 @@ from inline.kernel.nfqueue.messages import (
     host32,
     write_verdict,
 )
-from inline.kernel.nfqueue.public_services import PublicServices
 from inline.kernel.nfqueue.replies import Replies
 
 WHOLE_DATAGRAM: Final = 65536

@@ -7,6 +7,7 @@ those 32 bytes starts with enough zero bits.
 
 import hashlib
 
+from inline.web.denial_references import denial
 from inline.web.gate.answers import Answer, Reason, grant
 from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
 from inline.web.gate.pages import Page
@@ -14,7 +15,6 @@ from inline.web.gate.request import GateRequest, Visitor, tokens_in
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
 from inline.web.messages import FAILED, FAILED_CHALLENGE, PASSED
-from inline.web.references import denial
 from inline.web.setup import Setup
 
 CHALLENGE_COOKIE = "deflect_challenge3"

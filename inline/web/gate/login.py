@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from inline.web.denial_references import denial
 from inline.web.gate.answers import NO_CACHE, Answer, Reason, grant, text
 from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
@@ -20,7 +21,6 @@ from inline.web.gate.sites import Sites
 from inline.web.gate.state import GateState
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
 from inline.web.messages import FAILED, FAILED_PASSWORD, PASSED
-from inline.web.references import denial
 from inline.web.setup import Setup
 
 LOGIN_COOKIE = "deflect_password3"

@@ -23,6 +23,7 @@ from inline.rules.http import SiteChallenge
 from inline.rules.http_values import bare_host
 from inline.throttle import Throttle
 from inline.web.clients import Clients
+from inline.web.denial_references import NO_ADDRESS, cause_of, denial
 from inline.web.floods import EVERYONE, SITE_CHALLENGE
 from inline.web.gate.answers import Answer, Reason, grant, text
 from inline.web.gate.challenge import Challenges
@@ -32,7 +33,6 @@ from inline.web.gate.request import GateRequest, Visitor, read_cookies
 from inline.web.gate.sessions import Sessions
 from inline.web.gate.sites import AgentLists, Sites
 from inline.web.gate.state import GateState
-from inline.web.references import NO_ADDRESS, cause_of, denial
 from inline.web.setup import Setup
 
 ROUTE = "/auth_request"  # a prefix: without a `?` in proxy_pass, nginx appends the visitor's path

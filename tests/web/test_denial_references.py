@@ -1,8 +1,8 @@
 import pytest
 
 from inline.decisions.prefix import Prefix
+from inline.web.denial_references import MEANINGS, Reference
 from inline.web.gate.answers import Reason
-from inline.web.references import MEANINGS, Reference
 
 KNOWN = Reference(2_000_000_000, Reason.RUNTIME_DENY, 7, Prefix.parse("192.0.2.1"))
 
