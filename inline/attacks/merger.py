@@ -29,10 +29,10 @@ from inline.attacks.record import (
     is_within,
     name_of,
     network_of,
-    network_text,
     split_target,
 )
 from inline.engine.attack_counter import AttackReport
+from inline.rules.values import network_text
 from inline.units import SECOND
 
 CARPET = 4

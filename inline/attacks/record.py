@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from inline.rules.values import network_text
+
 Json = dict[str, Any]
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 MAX_ROWS = 360
@@ -159,10 +161,6 @@ def is_within(target: str, network: Network) -> bool:
     """Whether a target shares an address with the network."""
     named = network_of(target)
     return named is not None and named.version == network.version and named.overlaps(network)
-
-
-def network_text(network: Network) -> str:
-    return str(network.network_address if network.num_addresses == 1 else network)
 
 
 def covering(networks: list[Network]) -> Network | None:

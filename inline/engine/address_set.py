@@ -56,7 +56,7 @@ def _below(one: Address, other: Address) -> bool:
     return one[0] < other[0] or (one[0] == other[0] and one[1] < other[1])
 
 
-def merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """Ranges in order, with those that touch or overlap joined."""
     joined: list[tuple[int, int]] = []
     for first, last in sorted(ranges):

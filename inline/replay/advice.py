@@ -13,7 +13,6 @@ from typing import NamedTuple
 from inline.attacks.record import Attack, covering
 from inline.capture.frame import Frame
 from inline.engine.floods import vectors
-from inline.engine.floods.filter import network_text
 from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import IPV4_SUBNET, IPV6_SUBNET, target_of
 from inline.engine.outcome import ACCEPTED
@@ -21,7 +20,7 @@ from inline.replay.unsolicited import unsolicited_in
 from inline.rules import Rules
 from inline.rules.floods import FloodRules
 from inline.rules.tcp import Mode
-from inline.rules.values import IPNetwork
+from inline.rules.values import IPNetwork, network_text
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, is_ipv4, prefix_of
 from inline.wire.fast import FastReader

@@ -134,6 +134,11 @@ def first_inside(networks: Iterable[IPNetwork], wider: Iterable[IPNetwork]) -> I
     return next((each for each, length in pairs if leading(each, length) in starts), None)
 
 
+def network_text(network: IPNetwork) -> str:
+    """A single address goes without its length."""
+    return str(network.network_address if network.num_addresses == 1 else network)
+
+
 class Endpoint(NamedTuple):
     host: str
     port: int

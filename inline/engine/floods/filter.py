@@ -1,10 +1,10 @@
 """A filter is a match and a limit. The fields of a match are BGP FlowSpec's, so an upstream can use them."""
 
-from collections.abc import Iterable
 from typing import Any, Final, Literal, NamedTuple
 
+from inline.engine.address_set import merged
 from inline.rules.filters import PROTOCOLS, TCP_FLAGS, FilterRules
-from inline.rules.values import IPNetwork
+from inline.rules.values import IPNetwork, network_text
 
 Range = tuple[int, int]  # the first value and the last
 Ranges = tuple[Range, ...]  # in order, and apart; none at all matches every value
@@ -75,29 +75,15 @@ def filter_of(table: FilterRules, origin: Origin) -> Filter:
         to=table.to,
         source=table.source,
         protocol=PROTOCOLS["tcp"] if flags else table.protocol,
-        ports=_merged(table.ports),
-        source_ports=_merged(table.source_ports),
-        length=_merged(table.length),
+        ports=tuple(merged(table.ports)),
+        source_ports=tuple(merged(table.source_ports)),
+        length=tuple(merged(table.length)),
         flags_set=sum(bit for name, bit in TCP_FLAGS.items() if name in flags),
         flags_clear=sum(bit for name, bit in TCP_FLAGS.items() if f"!{name}" in flags),
         icmp_types=tuple(sorted(set(table.icmp_types))),
         fragments=table.fragments or None,
     )
     return Filter(match, table.limit, origin, table.reason)
-
-
-def _merged(spans: Iterable[Range]) -> Ranges:
-    merged: list[Range] = []
-    for first, last in sorted(spans):
-        if merged and first <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(merged[-1][1], last))
-        else:
-            merged.append((first, last))
-    return tuple(merged)
-
-
-def network_text(network: IPNetwork) -> str:
-    return str(network.network_address if network.num_addresses == 1 else network)
 
 
 def _written(ranges: Ranges) -> list[int | str]:

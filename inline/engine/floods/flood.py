@@ -13,7 +13,7 @@ from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.chooser import ENOUGH_SAMPLES, STEADY_SENDER, Evidence, choose
-from inline.engine.floods.filter import Filter, network_text
+from inline.engine.floods.filter import Filter
 from inline.engine.floods.kernel_model import INSTALLING, Filters
 from inline.engine.floods.matcher import Matcher, Prefix
 from inline.engine.floods.policy import FLOOD_FILTER, Policy
@@ -22,6 +22,7 @@ from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import target_of
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
+from inline.rules.values import network_text
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import full_length, same
 

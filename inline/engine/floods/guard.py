@@ -14,7 +14,6 @@ from mypy_extensions import i64, u64
 
 from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.filter import network_text
 from inline.engine.floods.flood import SAVED_FLOOD, Flood
 from inline.engine.floods.kernel_model import Filters, Flows, Sampler
 from inline.engine.floods.matcher import Prefix
@@ -27,6 +26,7 @@ from inline.engine.guard import Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
+from inline.rules.values import network_text
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, same

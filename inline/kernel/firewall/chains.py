@@ -98,6 +98,16 @@ def queue_chain(guard: str, client: Side) -> str:
     return f"{CHAIN_PREFIX}{guard.upper()}-BY-{client.upper()}"
 
 
+def at_most(per_second: int, burst: int | None = None) -> str:
+    return f"-m limit --limit {per_second}/second --limit-burst {burst or per_second}"
+
+
+def filled_by_rule(buckets: int) -> str:
+    """The options of a set that a rule fills. A rule cannot make it grow, so it holds 12 entries a bucket."""
+    # `maxelem` is out of reach, because a set that has reached it searches itself at every packet.
+    return f"hashsize {buckets} maxelem {1 << 24}"
+
+
 def port_matches(which: Ports, ports: Iterable[int]) -> list[str]:
     """Matches that together cover the ports; each needs a rule of its own, after `-p udp` or `-p tcp`."""
     groups: list[list[str]] = []

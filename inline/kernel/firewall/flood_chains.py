@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from inline.engine.floods.filter import RETRY_PACKETS, RETRY_SECONDS
 from inline.engine.floods.sampling import DHCP_ANSWER_PORTS, LINK_ICMPV6_TYPES, SAMPLING, THINNING
-from inline.kernel.firewall.chains import Family, Plan, port_matches
+from inline.kernel.firewall.chains import Family, Plan, at_most, filled_by_rule, port_matches
 from inline.kernel.nflog import AFTER_DNAT, BEFORE_DNAT, GROUP
 from inline.rules import Rules
 
@@ -30,9 +30,7 @@ EMPTY = "-j RETURN"
 LEASED = "leased"  # the destinations of automatic filters; when an entry lapses, their filters are skipped
 TRYING = "trying"  # the sources and ports that a filter with a limit has lately met, and their packets
 TRIED = "tried"  # those that have used up their retries
-# A rule cannot make a set grow, so the buckets bound it, at 12 entries each. `maxelem` is set out of reach,
-# because a set that has reached it searches itself for expired entries at every packet.
-SOURCES = f"timeout {RETRY_SECONDS} hashsize 65536 maxelem {1 << 24}"
+SOURCES = f"timeout {RETRY_SECONDS} {filled_by_rule(buckets=65536)}"
 
 ICMP = {4: "icmp", 6: "ipv6-icmp"}
 ICMP_TYPE = {4: "-p icmp -m icmp --icmp-type", 6: "-p ipv6-icmp -m icmp6 --icmpv6-type"}
@@ -98,16 +96,16 @@ def _plan_sampling(plan: Plan) -> None:
         if level is not SAMPLING[0]:
             plan.add(TABLE, SAMPLE, f"-m statistic --mode random ! --probability {1 / THINNING} -j RETURN")
         copy = f"{SAMPLE}-{level.weight}"
-        plan.add(TABLE, SAMPLE, f"{_at_most(level.per_second, level.burst)} -g {copy}")
+        plan.add(TABLE, SAMPLE, f"{at_most(level.per_second, level.burst)} -g {copy}")
         plan.add(TABLE, copy, _log(str(level.weight)))
 
 
 def _plan_pairing(plan: Plan) -> None:
     """Log a few new flows both before and after DNAT. `kernel.nflog` pairs them to find public addresses."""
     inbound = f"-m conntrack --ctstate NEW -m set ! --match-set {plan.family.set('servers')} src"
-    before = f"{inbound} ! -i lo {_at_most(PAIRS_PER_SECOND, 20)} {PAIRED} --set {_log(BEFORE_DNAT)}"
+    before = f"{inbound} ! -i lo {at_most(PAIRS_PER_SECOND, 20)} {PAIRED} --set {_log(BEFORE_DNAT)}"
     plan.add(TABLE, "PREROUTING", before)
-    after = f"{PAIRED} -m conntrack --ctstate DNAT {_at_most(2 * PAIRS_PER_SECOND, 40)} {_log(AFTER_DNAT)}"
+    after = f"{PAIRED} -m conntrack --ctstate DNAT {at_most(2 * PAIRS_PER_SECOND, 40)} {_log(AFTER_DNAT)}"
     plan.add(TABLE, UNSOLICITED, after)
 
 
@@ -128,10 +126,6 @@ def _plan_tries(plan: Plan) -> None:
 
 def _has_sent_over(family: Family, packets: int) -> str:
     return f"{family.member(TRYING, 'src,src')} ! --update-counters --packets-gt {packets}"
-
-
-def _at_most(per_second: int, burst: int) -> str:
-    return f"-m limit --limit {per_second}/second --limit-burst {burst}"
 
 
 def _log(prefix: str) -> str:

@@ -10,7 +10,15 @@ from inline.engine.tcp.policy import adoptions_per_second
 from inline.engine.tcp.segment import CLIENT_LENGTH
 from inline.engine.tcp.target import PROXY_SAMPLE
 from inline.kernel.drop_log import LOG_DROP
-from inline.kernel.firewall.chains import JUDGING, Plan, Side, port_matches, queue_chain
+from inline.kernel.firewall.chains import (
+    JUDGING,
+    Plan,
+    Side,
+    at_most,
+    filled_by_rule,
+    port_matches,
+    queue_chain,
+)
 from inline.kernel.firewall.set_updates import STEMS
 from inline.kernel.firewall.steering import queue_rules
 from inline.rules import Rules
@@ -30,11 +38,9 @@ CHALLENGING = STEMS[Action.QUEUE_RESETS]
 PROXY = STEMS[Action.PROXY_SYNS]
 COOKIES = STEMS[Action.CHECK_COOKIES]
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
+FILLED_BY_RULE = filled_by_rule(buckets=32768)
 CLIENTS = "clients"  # those that have finished a handshake within a day
 LISTED = "tcp-allowed"  # the allow list of the rules file, which the workers know too
-# A rule cannot make a set grow, so the buckets bound it, at 12 entries each. `maxelem` is set out of reach,
-# because a set that has reached it searches itself for expired entries at every packet.
-FILLED_BY_RULE = f"hashsize 32768 maxelem {1 << 24}"
 # A label and not a connmark, which other rules copy to the packet and route by.
 HANDSHAKE_SEEN = "-m connlabel --label 101"
 ASSURED = "-m conntrack --ctstatus ASSURED"
@@ -101,17 +107,13 @@ def _selected(plan: Plan, tcp: TcpRules, stem: str, side: Side) -> list[str]:
     return [f"-p tcp {plan.family.member(stem, f'{side},{side}')}"]
 
 
-def _at_most(rate: int) -> str:
-    return f"-m limit --limit {rate}/second --limit-burst {rate}"
-
-
 def _one_in(number: int, first: int = 0) -> str:
     return f"-m statistic --mode nth --every {number} --packet {first}"
 
 
 def _from_known_client(plan: Plan) -> str:
     known = f"-m conntrack --ctstate NEW {plan.family.member(CLIENTS, 'src')}"
-    return f"{PLAIN_ACK} {known} {_at_most(KNOWN_ADOPTIONS_PER_SECOND)}"
+    return f"{PLAIN_ACK} {known} {at_most(KNOWN_ADOPTIONS_PER_SECOND)}"
 
 
 def _plan_queueing(plan: Plan) -> None:
@@ -166,7 +168,7 @@ def _plan_strays(plan: Plan, tcp: TcpRules) -> None:
         JUDGING,
         STRAY,
         f"{_from_known_client(plan)} -j RETURN",
-        f"{data} {_at_most(adoptions_per_second(tcp))} -j RETURN",
+        f"{data} {at_most(adoptions_per_second(tcp))} -j RETURN",
         LOG_DROP,
         f"{attacked} -j DROP",
     )
