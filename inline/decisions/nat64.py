@@ -1,11 +1,15 @@
 """The two spellings of a client behind NAT64: its IPv4 address, and the IPv6 one that packets carry."""
 
+import copyreg
 from ipaddress import IPv4Network
 
 from inline.decisions.prefix import Prefix
 from inline.rules import Rules
 from inline.wire.address import is_ipv4
-from inline.wire.nat64 import translated
+from inline.wire.nat64 import Nat64, translated
+
+# The web process gets the index as a pickle, and a compiled class cannot be made without its arguments.
+copyreg.pickle(Nat64, lambda nat64: (Nat64, (nat64.prefixes,)))
 
 
 class Translations:

@@ -222,6 +222,7 @@ def test_full_queue_follows_the_policy_and_every_unjudged_packet_is_counted(lab,
 
 
 def test_worker_survives_a_full_socket_buffer_and_the_loss_is_reported(lab, run_inline, sink):
+    lab.gateway.iptables("-A FORWARD -m conntrack --ctstate INVALID -j DROP")  # so that fragments are joined
     inline = run_inline("[gateway]\nqueue_length = 4000\nfail_open = false\n" + LIMIT_REQUESTS)
     pids = worker_pids(inline)
     with (
