@@ -19,10 +19,11 @@ def test_an_install_enforces_nothing():
 
 def test_an_upgrade_from_the_first_release_keeps_the_rules_and_the_decisions(gateway):
     write_rules()
-    run("systemctl enable --now inline")
-    run(f"inline decisions add --ip {BLOCKED} --duration 30d --reason scraper")
+    run(f"inline decisions add {BLOCKED} --duration 30d --reason scraper")
     before = json.loads(run("inline decisions export"))
-    assert status()["version"] == "0.1.0"
+    assert BLOCKED in json.dumps(before)
+    run("systemctl enable --now inline")
+    assert "Inline 0.1.0 is ready" in run("journalctl -b -u inline")
     install("current")
     assert status()["version"] != "0.1.0"
     assert json.loads(run("inline decisions export")) == before
