@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from inline.attacks.record import Attack
 from inline.daemon.attack_evidence import Investigator
 from inline.daemon.attacks import AttackService
+from inline.daemon.bypass_watch import BypassWatch
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
 from inline.daemon.kernel_tables import KernelTables
@@ -55,6 +56,7 @@ class Dataplane:
         self._allowed = allowed
         self._investigator = Investigator()
         self._tables = KernelTables(self.faults)
+        self._bypass_watch = BypassWatch(self.faults)
         self._firewall: Firewall | None = None
         self._families = iptables.families()
         self._fingerprint: object = None
@@ -161,6 +163,10 @@ class Dataplane:
     async def check_kernel_tables(self) -> None:
         if self._firewall:
             await self._tables.check(self._firewall.own_tracking, drops_unfinished(self._rules))
+
+    async def check_for_bypass(self) -> None:
+        if self._firewall:
+            await self._bypass_watch.check(self._firewall.rules)
 
     async def count_if_busy(self) -> None:
         """Counting runs programs, which an idle daemon should not."""

@@ -232,6 +232,7 @@ class Supervisor:
             repeat(self._control.keep_open, 4),
             repeat(self._check_chains, 1),
             repeat(self._dataplane.check_kernel_tables, 1),
+            repeat(self._dataplane.check_for_bypass, 1),
             repeat(self._dataplane.count_if_busy, 2),
         ]
 

@@ -3,15 +3,19 @@
 import ipaddress
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from inline.kernel import bypass
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import Ruleset, Table, closed_hooks, queue_of
+from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import is_inline_queue
 from inline.kernel.firewall.synproxy import proxy_obstacle
 from inline.kernel.tools import run
@@ -22,6 +26,7 @@ from inline.rules.tcp import TcpRules
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 CONNTRACK_MAX = "net.netfilter.nf_conntrack_max"
 UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
+LOOKS = 2
 CROWDED = 0.75
 PLANNED_FLOOD_PER_SECOND = 100_000
 SHORT_UDP_TIMEOUT = 10
@@ -41,7 +46,7 @@ def forwarding(rules: Rules) -> Iterator[Finding]:
             "no server is protected", "set gateway.servers in the rules file, or use `run --server`"
         )
         return
-    links = json.loads(run("ip", "-json", "address"))
+    links = json.loads(run("ip", "-json", "-details", "address"))
     own = [ipaddress.ip_address(each["local"]) for link in links for each in link.get("addr_info", ())]
     for version, name in FORWARDING.items():
         servers = [server for server in rules.gateway.servers if server.version == version]
@@ -50,14 +55,47 @@ def forwarding(rules: Rules) -> Iterator[Finding]:
         fix = f"sysctl -w {name}=1, and set it in /etc/sysctl.d"
         if not servers:
             continue
-        if _sysctl(name):
+        is_routing = bool(_sysctl(name))
+        if bridged := list(_bridges(links, version, is_the_way=bool(elsewhere or wider) and not is_routing)):
+            yield from bridged
+        if is_routing:
             yield ok(f"IPv{version} forwarding is on")
+        elif bridged:
+            continue
         elif elsewhere:
             yield fail(f"IPv{version} forwarding is off, and {elsewhere[0]} is not on this host", fix)
         elif wider:
             yield warning(f"IPv{version} forwarding is off, so only this host is reached in {wider[0]}", fix)
         else:
             yield ok(f"IPv{version} forwarding is off, and the servers are on this host")
+
+
+def _bridges(links: list[dict[str, Any]], version: int, is_the_way: bool) -> Iterator[Finding]:
+    """`is_the_way` says that nothing but a bridge could carry packets to the servers."""
+    tool = "iptables" if version == 4 else "ip6tables"
+    setting = f"net.bridge.bridge-nf-call-{tool}"
+    is_on, ports = _sysctl(setting), Counter(link.get("master") for link in links)
+    for link in links:
+        name, kind = link["ifname"], link.get("linkinfo", {})
+        if kind.get("info_kind") != "bridge" or ports[name] < 2:
+            continue
+        if is_on or (is_on is not None and kind["info_data"].get(f"nf_call_{tool}")):
+            yield ok(f"the bridge {name} shows its IPv{version} packets to Inline")
+        else:
+            yield (fail if is_the_way else warning)(
+                f"IPv{version} packets that the bridge {name} passes from port to port do not meet Inline",
+                f"modprobe br_netfilter && sysctl -w {setting}=1, and set both in /etc/modules-load.d and"
+                " /etc/sysctl.d; this host's own FORWARD rules will then apply to those packets too",
+            )
+
+
+def arrival(rules: Rules) -> Iterator[Finding]:
+    if in_kernel() and all(found := [bypass.find(rules) for _ in range(LOOKS)]):
+        yield fail(
+            str(found[0]),
+            "mend any bridge, flowtable or rule that is named here; or look for a tc redirect, Open vSwitch,"
+            " or VLANs on a bridge without net.bridge.bridge-nf-filter-vlan-tagged=1",
+        )
 
 
 def conntrack(rules: Rules) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from inline.errors import InlineError
 from inline.kernel.firewall import iptables, nftables
@@ -18,6 +19,7 @@ from inline.kernel.firewall.chains import Family
 from inline.kernel.firewall.conntrack import QUOTED, STATEFUL, extensions
 from inline.kernel.firewall.save_restore import Ruleset, Table
 from inline.kernel.firewall.tcp_chains import uses_proxy
+from inline.kernel.tools import run
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
 from inline.text import printable
@@ -99,6 +101,11 @@ def proxy_obstacle(rules: Rules, family: Family) -> str | None:
         *obstacles(found, services, hooks),
         *obstacles(iptables.read_legacy(family), services, hooks),
         *_native_obstacles(family, found),
+        *(
+            ["the proxy cannot answer across a bridge"]
+            if "FORWARD" in hooks and _only_bridges(family)
+            else []
+        ),
     ]
     return f"{family.tool}: {reasons[0]}" if reasons else None
 
@@ -159,6 +166,14 @@ def _native_obstacles(family: Family, found: Ruleset) -> Iterator[str]:
             if is_foreign and NATIVE_OBSTACLES & set(rule.uses):
                 where = printable(f"{rule.family} {rule.table} {rule.chain}")
                 yield f"the nftables chain `{where}` uses NAT or connection state"
+
+
+def _only_bridges(family: Family) -> bool:
+    """Whether this host has a bridge, and does not route."""
+    forwarding = Path(
+        "/proc/sys/net", "ipv4/ip_forward" if family.version == 4 else "ipv6/conf/all/forwarding"
+    )
+    return not int(forwarding.read_text()) and bool(run("ip", "link", "show", "type", "bridge"))
 
 
 def _hooks_of(network: IPNetwork) -> set[str]:
