@@ -19,7 +19,7 @@ MISHAPS = {
     "queue overflowing": (faults.overflow_queue, SHORT_QUEUE),
     "queue overflowing, closed": (faults.overflow_queue, SHORT_QUEUE | CLOSED),
     "ruleset flushed": (faults.flush_ruleset, {}),
-    "100 reloads": (faults.reload_100_times, {}),
+    "100 reloads": (faults.reload_often, {}),
     "bad reload": (faults.reload_bad_rules, {}),
 }
 

@@ -179,8 +179,8 @@ def flush_ruleset(scene):
     wait_for(lambda: "put back" in scene.inline.process.log, "the chains to be put back")
 
 
-def reload_100_times(scene):
-    for number in range(100):
+def reload_often(scene, times=100):
+    for number in range(times):
         scene.inline.write_rules(rules(**scene.settings, limit=10_001 + number))
         ask(scene.inline.state_dir, "reload")
 

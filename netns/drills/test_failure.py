@@ -80,12 +80,13 @@ def test_flushed_chains_are_back_within_five_seconds(lab):
     assert scene.inline.metric("inline_firewall_repairs_total") == 1
 
 
-def test_a_hundred_reloads_lose_nothing_and_let_nothing_through(lab):
+@pytest.mark.parametrize("times", [10, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
+def test_many_reloads_lose_nothing_and_let_nothing_through(lab, times):
     scene = Scene(lab)
     pids = faults.worker_pids(scene.inline)
-    honest, flood = survive(scene, faults.reload_100_times)
+    honest, flood = survive(scene, lambda scene: faults.reload_often(scene, times))
     assert all(honest) and not any(flood)
-    assert scene.inline.metric("inline_reloads_total", result="applied") == 100
+    assert scene.inline.metric("inline_reloads_total", result="applied") == times
     assert scene.inline.metric("inline_unjudged_packets_total") == 0
     assert faults.worker_pids(scene.inline) == pids
 
