@@ -108,8 +108,8 @@ class WorkerPool:
         return {slot.queue: slot.binding.fileno() for slot in self.slots if slot.binding}
 
     def activity(self) -> int:
-        """Grows with every packet that a worker reads."""
-        return sum(slot.taken(slot.received) for slot in self.slots)
+        """Grows with every packet that a worker takes from a queue. A sample has no verdict to miss."""
+        return sum(slot.taken(slot.received) for slot in self.slots if slot.kind != SAMPLING_GUARD)
 
     async def apply(self, rules: Rules) -> None:
         """Give the workers new rules, and stop those that the rules leave without work."""
