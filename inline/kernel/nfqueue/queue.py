@@ -31,7 +31,7 @@ MAX_SAMPLE_BYTES: Final = 16 << 20
 NO_RUN: Final = -1
 CHALLENGED: Final = SYN_CHALLENGE.dropped
 # Sending a reply costs several verdicts, so after this many full batches in a row most are left unsent.
-BACKED_UP: Final = 8
+BACKED_UP: Final = 32
 REPLIES_WHEN_BACKED_UP: Final = 8
 
 
