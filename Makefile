@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find inline -type f -not -path '*/__pycache__/*') pyproject.toml setup.py
-BENCHMARKS ?= loop workers headroom memory pauses gaps offload tcp_costs tcp_defences attacks replay decisions bad_input web web_floods idle floods
+BENCHMARKS ?= loop workers headroom memory pauses gaps offload tcp_costs tcp_defences tcp_floods attacks replay decisions bad_input web web_floods idle floods flood_shapes
 
 # Leave the checkout off the front of the import path, so that the compiled package is the one that runs.
 export PYTHONSAFEPATH := 1
@@ -23,7 +23,7 @@ quick: packages-test lint
 test: packages-test .venv/installed lint
 	$(BIN)/pytest -q -n 2 tests -m "not long"
 ifeq ($(shell id -u),0)
-	$(BIN)/pytest -q netns -m "not long" --durations=10
+	$(BIN)/pytest -q -n 2 netns -m "not long" --durations=10
 else
 	@echo "The drills under netns/ need root: sudo make test"
 endif
@@ -69,7 +69,7 @@ packages-run packages-test packages-bench packages-deb packages-vm:
 	@touch $@
 
 .venv/installed: .venv/ready $(SOURCES)
-	@echo "Compiling Inline, which takes a minute or two"
+	@echo "Compiling Inline, which takes about three minutes"
 	@rm -rf build dist
 	@$(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist .
 	$(BIN)/pip install -q --no-deps --force-reinstall dist/*.whl

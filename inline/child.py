@@ -198,7 +198,7 @@ class Child(Generic[BeatT]):
         self._silent_checks = 0
         while not self.is_gone:
             if self._silent_checks * CHECK_SECONDS > self._role.hung_seconds:
-                self._fault = f"was silent for {self._role.hung_seconds:g} s, and has been killed"
+                self._fault = f"hung: it was silent for {self._role.hung_seconds:g} s, and has been killed"
                 return
             await asyncio.wait([self._receiving], timeout=until_next(CHECK_SECONDS))
             self._silent_checks += not self._is_handling_beat
@@ -302,7 +302,8 @@ class Child(Generic[BeatT]):
     async def _relay_errors(self) -> None:
         assert self._process.stderr is not None
         while chunk := await self._process.stderr.read(4096):
-            for line in chunk.decode(errors="replace").splitlines():
+            # A line's end is often written apart from its text.
+            for line in filter(None, chunk.decode(errors="replace").splitlines()):
                 log.error("%s %d: %s", self._role.name, self.pid, printable(line, 400))
             await asyncio.sleep(0)
 

@@ -64,7 +64,7 @@ def test_a_stopped_child_counts_as_hung_and_is_killed():
         return child.pid
 
     pid, ending = run(scene, hung_seconds=0.3)
-    assert ending == "was silent for 0.3 s, and has been killed"
+    assert ending == "hung: it was silent for 0.3 s, and has been killed"
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
 

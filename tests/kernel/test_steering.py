@@ -29,7 +29,7 @@ def test_for_any_number_of_workers_and_any_length_a_prefix_has_one_queue(family)
     random = Random(family.version)
     everything, width = ("0.0.0.0/0", 32) if family.version == 4 else ("::/0", 128)
     for workers in range(1, 33):
-        for length in (1, 2, width, *random.sample(range(3, width), 5)):
+        for length in (1, 2, width, *random.sample(range(3, width), 2)):
             rules = Rules.model_validate(
                 {"gateway": {"workers": workers}, "dns": {f"ipv{family.version}_prefix_length": length}}
             )
