@@ -26,6 +26,7 @@ MAX_SERVERS: Final = 64
 MAX_PREFIXES: Final = 32
 NAMED_PREFIXES: Final = 3
 SAMPLE: Final = 17  # prime, so that prefixes which take turns are all seen
+SAMPLED_PER_SECOND: Final = 50 * SAMPLE  # writing out a prefix costs more than judging a packet
 # An attack's name, and what its clients' prefixes are to it.
 REFLECTION: Final = ("DNS reflection off this server", "aimed at the victim")
 OTHER_VECTORS: Final = {
@@ -75,7 +76,7 @@ class FloodDetector:
         self.tick(now)  # the second may have turned since the last one
         flood = self._flood_of(server)
         flood.counter.count(size, outcome, now)
-        if flood.level == 0 or flood.in_all % SAMPLE == 0:
+        if flood.level == 0 or (flood.in_all % SAMPLE == 0 and flood.in_second < SAMPLED_PER_SECOND):
             flood.sample(client, outcome)
         flood.in_second += 1
         flood.in_all += 1

@@ -8,7 +8,7 @@ array of counters that a flood can disturb but cannot grow.
 
 from typing import Final, final
 
-from mypy_extensions import i32, i64, u64
+from mypy_extensions import i32, i64, mypyc_attr, u64
 
 from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance, Policy
@@ -32,6 +32,7 @@ PROVEN_DROPS: Final = 8
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Client:
     """The client of one packet, with what all of its charges share."""
 
