@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from inline.kernel import bypass
+from inline.kernel import bypass, ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
@@ -169,6 +169,8 @@ def other_firewalls(rules: Rules) -> Iterator[Finding]:
             f"the flowtable in {flowtable.family} {flowtable.table} carries flows past Inline and its blocks",
             "leave the protected servers out of its `flow add` rule",
         )
+    if ipvs.is_director():
+        yield fail(ipvs.UNSUPPORTED, ipvs.ADVICE)
     for path in SAVED_RULESETS:
         if path.is_file() and CHAIN_PREFIX in path.read_text(errors="replace"):
             yield fail(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from inline.errors import InlineError
+from inline.kernel import ipvs
 from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables
 from inline.kernel.firewall.block_chains import BLOCKED
 from inline.kernel.firewall.chains import JUDGING, Family, IpSet, Plan
@@ -81,6 +82,8 @@ class Firewall:
         self.dns_is_tracked = bool(shared)
         self.own_tracking = {plan.family.version for plan in plans if starts_tracking(plan)} - shared
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
+        if ipvs.is_director():
+            self.notes.append(f"{ipvs.UNSUPPORTED}; {ipvs.ADVICE}")
         self._install_fragment_table()
 
     def intact(self) -> bool:
