@@ -23,7 +23,7 @@ quick: packages-test lint
 test: packages-test .venv/installed lint
 	$(BIN)/pytest -q -n 2 tests -m "not long"
 ifeq ($(shell id -u),0)
-	$(BIN)/pytest -q -n 2 netns -m "not long" --durations=10
+	$(BIN)/pytest -q -n 2 --dist loadfile netns -m "not long" --durations=10
 else
 	@echo "The drills under netns/ need root: sudo make test"
 endif
