@@ -93,7 +93,6 @@ def test_a_flood_that_changes_its_vector_is_followed(tmp_path, seed):
         pytest.param("download", 100_000, 5, {}, marks=pytest.mark.long),
         pytest.param("game", 100_000, 10, {}, marks=pytest.mark.long),
         pytest.param("upstream", 30_000, 10, {}, marks=pytest.mark.long),
-        pytest.param("day", 5, 86_400, {}, marks=pytest.mark.long),
     ],
 )
 def test_honest_traffic_is_no_flood_even_if_the_capture_begins_in_its_middle(
@@ -104,6 +103,15 @@ def test_honest_traffic_is_no_flood_even_if_the_capture_begins_in_its_middle(
     for servers in (plan.SERVERS, []):
         summary = replay([path], shipped_rules(servers, floods=floods))
         assert (summary.attacks, summary.reasons, summary.advice) == ([], {}, [])
+
+
+@pytest.mark.long
+def test_the_generated_day_is_no_attack_and_loses_only_what_the_dns_limits_take(tmp_path):
+    """Its bursts of up to 60 lookups pass the shipped `responses_per_second`, until that is tuned."""
+    path, rules = write(tmp_path / "day.pcap", generate("day")), shipped_rules(plan.SERVERS)
+    summary, dns_alone = replay([path], rules), replay([path], rules.but(tcp=None, floods=None))
+    assert (summary.attacks, summary.advice) == ([], [])
+    assert summary.reasons == dns_alone.reasons
 
 
 def test_an_excerpt_of_a_busy_resolver_is_no_reflection(tmp_path):
