@@ -126,12 +126,13 @@ def test_a_cookie_that_never_arrives_stops_the_reloading_before_a_block(tab):
 
 @pytest.mark.parametrize("framed", [False, True])
 def test_a_login_whose_cookie_is_not_kept_says_what_to_do(tab, framed):
-    page = tab.open("other.test" if framed else "example.test", "/wp-admin/")
+    no_cookies = "const send = fetch; fetch = (to, options) => send(to, { ...options, credentials: 'omit' })"
+    page = tab.open(
+        "other.test" if framed else "example.test", "/wp-admin/", before=not framed and no_cookies
+    )
     if framed:
         page.set_content(f'<iframe src="{tab.url.replace("other", "example")}" height=600></iframe>')
         page = page.frame_locator("iframe")
-    else:
-        page.route("**/*", lambda route: page.context.clear_cookies() or route.continue_())
     page.get_by_label("Password").fill(PASSWORD)
     page.get_by_role("button", name="Continue").click()
     expect(page.get_by_role("status")).to_contain_text("needs cookies")
