@@ -1,6 +1,5 @@
 """The whole daemon under load: the rate it keeps up with, the delay it adds, and what it saves BIND."""
 
-import ctypes
 import os
 import socket
 import threading
@@ -10,18 +9,16 @@ from functools import partial
 from random import Random
 from statistics import quantiles
 
-from benchmarks.listeners import native
 from benchmarks.loads import DROPS, SLIPS, SMALL, random_victim, response
 from benchmarks.offload import cpu_seconds
+from benchmarks.one_core import offer
 from inline.lab import plan
 from inline.lab.gateway import Inline
-from inline.lab.link import ETH_P_IP
 from inline.lab.network import Lab
 from inline.rules import parse_rules
 from netns import forged
 from netns.servers import start_bind
 
-ETHERNET = bytes.fromhex((plan.GATEWAY_MAC + plan.HOST_MAC).replace(":", "")) + ETH_P_IP.to_bytes(2)
 VICTIM = "198.19.0.7"
 RATES = range(50_000, 1_000_001, 25_000)
 UDP_SEGMENT = 103
@@ -29,15 +26,6 @@ SEGMENTS = 32
 FLOOD = 100_000
 QUERY_FLOOD = 20_000
 PROBES = 1500
-
-
-def offer(host, packets, rate, seconds):
-    """Send IPv4 packets of one size from C. Returns how many were sent."""
-    frames = [ETHERNET + packet for packet in packets]
-    with host.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as link:
-        link.bind(("eth0", 0))
-        timing = ctypes.c_double(rate), ctypes.c_double(seconds)
-        return native().offer(link.fileno(), b"".join(frames), len(frames[0]), len(frames), *timing)
 
 
 @contextmanager

@@ -91,8 +91,17 @@ static double seconds(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-/* Sends `count` frames of one size round and round on a bound packet socket. Returns how many left. */
-long offer(int fd, char *frames, int size, int count, double rate, double duration) {
+/* Makes a SYN a new one: its port goes up and its sequence number down, so that its checksum stays. */
+static void renew(char *frame) {
+    enum { PORT_AT = 34, SEQUENCE_AT = 38 };
+    uint16_t *port = (void *)(frame + PORT_AT), *sequence = (void *)(frame + SEQUENCE_AT);
+    *port = *port % 0xFFFF + 1;
+    *sequence = (*sequence + 0xFFFE) % 0xFFFF;
+}
+
+/* Sends `count` frames of one size round and round on a bound packet socket, and returns how many left.
+   With `tries`, they are SYNs, and each is renewed after it has been sent so many times. */
+long offer(int fd, char *frames, int size, int count, int tries, double rate, double duration) {
     enum { BURST = 16 };
     struct iovec spans[BURST];
     struct mmsghdr messages[BURST];
@@ -103,7 +112,10 @@ long offer(int fd, char *frames, int size, int count, double rate, double durati
             continue;
         }
         for (int i = 0; i < BURST; i++) {
-            spans[i] = (struct iovec){frames + (sent + i) % count * size, size};
+            long at = (sent + i) % count, lap = (sent + i) / count;
+            if (tries && (lap + at) % tries == 0)
+                renew(frames + at * size);
+            spans[i] = (struct iovec){frames + at * size, size};
             messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &spans[i], .msg_iovlen = 1}};
         }
         int left = sendmmsg(fd, messages, BURST, 0);
