@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from inline.engine.floods.filter import filter_of
+from inline.engine.floods.filter import Filter, Match, filter_of
 from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.firewall.filter_writer import FilterWriter
-from inline.lab import plan
+from inline.lab import plan, stamp
 from inline.lab.host import wait_for
 from inline.lab.link import Link, send
 from inline.lab.stamp import echo_request, tcp, udp
@@ -89,6 +89,14 @@ def test_each_field_matches_what_it_says_and_counts_it(gateway, version):
         gateway.writer.sync([])
         counts = gateway.writer.take_counts()
         assert (counts.packets[wanted.id], counts.size[wanted.id]) == (len(dropped), sum(map(len, dropped)))
+
+
+def test_protocol_0_does_not_stand_for_every_protocol(gateway):
+    ends = STRANGER.v4, plan.SERVER.v4
+    unnamed, ping = stamp.datagram(*map(stamp.packed, ends), 0, bytearray(8)), echo_request(*ends, bytes(8))
+    assert gateway.passing([unnamed]) == [unnamed]
+    assert gateway.writer.sync([KernelFilter(Filter(Match(protocol=0), 0, "static", ""))])
+    assert gateway.passing([unnamed, ping]) == [ping]
 
 
 def test_an_automatic_filter_drops_only_strangers_leaves_no_flow_and_lapses(lab, gateway, version):

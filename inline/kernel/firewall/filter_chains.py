@@ -33,8 +33,9 @@ from inline.rules.values import IPNetwork
 
 ICMP_OF = {4: PROTOCOLS["icmp"], 6: PROTOCOLS["icmpv6"]}
 UNNAMED_FLAGS = TCP_FLAGS["ece"] | TCP_FLAGS["cwr"]  # iptables' `tcp` match does not know these
-FLAGS_AT = {4: "0>>22&0x3C@12>>16", 6: "52>>16"}
-PROTOCOL_AT = {4: 6, 6: 3}  # u32 loads four bytes, and these end with it
+# Classic BPF that loads one byte, since RHEL has no `u32` match. IPv4's header can have any length.
+LOAD_FLAGS = {4: ("177 0 0 0", "80 0 0 13"), 6: ("48 0 0 53",)}
+LOAD_PROTOCOL = {4: ("48 0 0 9",), 6: ("48 0 0 6",)}
 RANGES_PER_MATCH = PORTS_PER_MATCH // 2
 LAST_DATESTOP = 2**31 - 1
 
@@ -124,7 +125,7 @@ def _headers(match: Match, family: Family) -> list[str]:
     """Matches for the rest of the packet, of which at most one can fit."""
     length = _length(match.length)
     if match.protocol == 0:  # which `-p` takes for every protocol
-        return [f'-m u32 --u32 "{PROTOCOL_AT[family.version]}&0xFF=0" {length}']
+        return [f"{_byte_is(LOAD_PROTOCOL[family.version], 0xFF, 0)} {length}"]
     if match.icmp_types:
         return [f"{ICMP_TYPE[family.version]} {kind} {length}" for kind in match.icmp_types]
     ports = f"{_ports('--sports', match.source_ports)} {_ports('--dports', match.ports)}"
@@ -143,8 +144,13 @@ def _flags(match: Match, family: Family) -> str:
 
     tested = match.flags_set | match.flags_clear
     if tested & UNNAMED_FLAGS:
-        return f'-m u32 --u32 "{FLAGS_AT[family.version]}&{tested:#x}={match.flags_set:#x}"'
+        return _byte_is(LOAD_FLAGS[family.version], tested, match.flags_set)
     return f"--tcp-flags {names(tested)} {names(match.flags_set)}" if tested else ""
+
+
+def _byte_is(load: tuple[str, ...], mask: int, value: int) -> str:
+    program = (*load, f"84 0 0 {mask}", f"21 0 1 {value}", "6 0 0 1", "6 0 0 0")
+    return f'-m bpf --bytecode "{len(program)},{",".join(program)}"'
 
 
 def _ports(option: str, ranges: Ranges) -> str:
