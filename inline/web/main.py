@@ -22,6 +22,7 @@ from inline.decisions.prefix import Prefix
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.rules.values import Endpoint
+from inline.tasks import until_next
 from inline.web.clients import trusted_proxies
 from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
@@ -31,7 +32,14 @@ from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
 from inline.web.logs.follow import LineCutter
 from inline.web.logs.rules import LogRules, RuleMatch
-from inline.web.messages import BEAT_SECONDS, MAX_ITEMS, MESSAGE_SECONDS, FloodReport
+from inline.web.messages import (
+    BEAT_SECONDS,
+    IDLE_AFTER_SECONDS,
+    IDLE_BEAT_SECONDS,
+    MAX_ITEMS,
+    MESSAGE_SECONDS,
+    FloodReport,
+)
 from inline.web.setup import Setup
 
 LOG_CHUNK_BYTES = 16 << 10
@@ -56,6 +64,7 @@ class WebProcess:
     def __init__(self, setup: Setup) -> None:
         self._state = GateState(DecisionIndex(setup.rules), setup.http.max_table_size)
         self._pending = self._state.pending
+        self._had_work = asyncio.Event()
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
         self._use(Judges(setup, self._state))
@@ -82,6 +91,7 @@ class WebProcess:
         due = 0.0
         while chunk := await reader.read(LOG_CHUNK_BYTES):
             rules, now = self._judges.log_rules, time.time()
+            self._had_work.set()
             for line, client in rules.read(cutter.whole_lines(chunk)):
                 if rules.patterns.is_quick_on(line.text):
                     found = rules.patterns.found_in(line.text)
@@ -95,9 +105,16 @@ class WebProcess:
             await asyncio.sleep(0)
 
     async def send_messages(self, parent: Parent) -> None:
-        due = 0.0
+        due = idle_at = 0.0
         while True:
-            await asyncio.sleep(MESSAGE_SECONDS)
+            if time.monotonic() < idle_at or self._pending.is_urgent:
+                await asyncio.sleep(MESSAGE_SECONDS)
+            else:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._had_work.wait(), until_next(IDLE_BEAT_SECONDS))
+            if self._had_work.is_set():
+                self._had_work.clear()
+                idle_at = time.monotonic() + IDLE_AFTER_SECONDS
             is_due = time.monotonic() >= due
             if parent.flush() and (is_due or self._pending.is_urgent):
                 tables = self._state.tables()
@@ -150,14 +167,17 @@ class WebProcess:
             Listener(self._admin_port, self._ask_admin, self._admit, room, reads_bodies=True).listen()
 
     def _ask_gate(self, request: HttpRequest) -> Reply:
+        self._had_work.set()
         return self._judges.gate.answer(request, time.time())
 
     def _ask_admin(self, request: HttpRequest) -> Reply:
+        self._had_work.set()
         return self._judges.admin.answer(request, time.time())
 
     def _admit(self, peer: str) -> Answer | None:
         if self._judges.proxies.covers(Prefix.parse(peer.partition("%")[0])):
             return None
+        self._had_work.set()
         self._pending.counts[Reason.UNTRUSTED_PEER] += 1
         return UNTRUSTED
 

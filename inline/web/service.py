@@ -17,6 +17,7 @@ from inline.errors import BadInputError, InlineError
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
 from inline.rules import Rules
 from inline.rules.http import SiteChallenge
+from inline.tasks import until_next
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import time_text
@@ -35,6 +36,9 @@ from inline.web.setup import Setup, prepare
 COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000
 LOG_POLL_SECONDS = 0.05
+# A log that has been quiet for so long is read less often.
+QUIET_AFTER_SECONDS = 10
+QUIET_POLL_SECONDS = 1
 MAX_ENDED_DENIALS = 10_000
 
 log = logging.getLogger(__name__)
@@ -299,7 +303,7 @@ class _Layer:
 
     async def _feed_log(self) -> None:
         """The supervisor reads the logs, because the web process may not."""
-        throttle, logs = Throttle(), self._logs
+        throttle, logs, quiet_at = Throttle(), self._logs, 0.0
         while True:
             lines, child, refused = b"", self.child, logs.counts["refused_lines"]
             async with self._reading:
@@ -314,5 +318,7 @@ class _Layer:
                 )
             if child and lines:
                 await child.feed(lines)
+                quiet_at = time.monotonic() + QUIET_AFTER_SECONDS
             if not (logs.backlog and self._is_up):
-                await asyncio.sleep(LOG_POLL_SECONDS)
+                is_quiet = time.monotonic() >= quiet_at
+                await asyncio.sleep(until_next(QUIET_POLL_SECONDS) if is_quiet else LOG_POLL_SECONDS)
