@@ -166,6 +166,7 @@ def _worker(worker: Json) -> str:
 def _firewall(firewall: Json) -> Iterator[str]:
     state = "in place" if firewall["intact"] else "DAMAGED; the log says why"
     yield state + (f", repairs {firewall['repairs']}" if firewall["repairs"] else "")
+    yield from firewall.get("gaps", ())  # a daemon from before an upgrade has none
 
 
 def _decisions(decisions: Json) -> Iterator[str]:

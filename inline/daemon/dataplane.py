@@ -21,7 +21,8 @@ from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.filters.service import FilterService
-from inline.kernel.firewall import iptables
+from inline.kernel import ipvs
+from inline.kernel.firewall import director, iptables
 from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.install import Firewall, remove_firewall
@@ -35,6 +36,8 @@ FRESH_SECONDS = 0.2
 WORTH_COUNTING = 64
 # The kernel says cheaply whether a rule has changed, but each set must be listed.
 SET_CHECK_SECONDS = 3.5
+# IPVS tells nobody of a change, so its table is read every second, or less often if it is long.
+SERVICES_READ_PER_SECOND = 200
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
@@ -52,7 +55,10 @@ class Dataplane:
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
         self.repairs = 0
         self.is_intact = True
+        self.gaps: list[director.Gap] = []
         self._rules = rules
+        self._balanced: ipvs.Services = frozenset()
+        self._ipvs_due = 0.0
         self._allowed = allowed
         self._investigator = Investigator()
         self._tables = KernelTables(self.faults)
@@ -76,7 +82,9 @@ class Dataplane:
     async def rehearse(self, inheritance: Inheritance) -> None:
         """Fail as `start` would, while the old daemon is at work. Chains that the kernel takes stay."""
         self.pool.inherit(inheritance)
-        firewall = await self._firewall_for(await self.pool.rehearse(self._rules))
+        balanced = ipvs.services()
+        firewall = Firewall(await self.pool.rehearse(director.for_director(self._rules, balanced)))
+        await self._fit(firewall, firewall.rules, balanced)
         await asyncio.to_thread(firewall.install)
 
     async def bequeath(self, inheritance: Inheritance) -> None:
@@ -94,21 +102,25 @@ class Dataplane:
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
-        await self.pool.start(rules)
-        firewall = await self._firewall_for(rules)
+        balanced = ipvs.services()
+        fitted = director.for_director(rules, balanced)
+        await self.pool.start(fitted)
+        firewall = self._firewall if self._firewall and rules is self._rules else Firewall(fitted)
+        await self._fit(firewall, fitted, balanced)
         noted = self._firewall.notes if self._firewall else []
         async with self._counting:
             # New chains count from zero, so they are read before and again after.
             await self._count_unjudged()
             await asyncio.to_thread(firewall.install, await self._allowed(rules))
-            self._firewall, self._rules = firewall, rules
-            await self.filters.apply(rules)
+            self._firewall, self._rules, self._balanced = firewall, rules, balanced
+            await self.filters.apply(fitted)
             self.pool.set_tracking(firewall.dns_is_tracked)
-            await self.pool.apply(rules)
+            await self.pool.apply(fitted)
             await self._count_unjudged()
         for note in firewall.notes:
             if note not in noted:
                 log.info("%s", note)
+        self._report_gaps(list(director.gaps(rules, balanced)))
 
     async def stop(self) -> None:
         """The chains go first, so that the workers can answer the last packets that were sent to them."""
@@ -122,6 +134,13 @@ class Dataplane:
             await self.pool.stop()
             with contextlib.suppress(InlineError):  # the periodic write has said so
                 await self.pool.saved.write()
+
+    async def follow_ipvs(self) -> None:
+        if time.monotonic() >= self._ipvs_due:
+            self._ipvs_due = time.monotonic() + len(self._balanced) / SERVICES_READ_PER_SECOND
+            if ipvs.services() != self._balanced:
+                await self.apply(self._rules)
+                log.info("IPVS's services have changed, and the chains with them")
 
     async def repair(self) -> bool:
         """Put the chains back if another tool has changed them, and say whether that was needed."""
@@ -156,7 +175,7 @@ class Dataplane:
         """Put a change in the store of manual filters into effect."""
         await self.filters.load()
         if self.filters.needs_chains(self._rules) == self.filters.has_chains:
-            await self.filters.apply(self._rules)
+            await self.filters.apply(director.for_director(self._rules, self._balanced))
         else:
             await self.apply(self._rules)
 
@@ -165,7 +184,7 @@ class Dataplane:
             await self._tables.check(self._firewall.own_tracking, drops_unfinished(self._rules))
 
     async def check_for_bypass(self) -> None:
-        if self._firewall:
+        if self._firewall and self.is_intact:
             await self._bypass_watch.check(self._firewall.rules)
 
     async def count_if_busy(self) -> None:
@@ -197,12 +216,21 @@ class Dataplane:
             self.pool.metrics() + self.filters.metrics() + self._kernel_metrics + self._tables.metrics() + own
         )
 
-    async def _firewall_for(self, rules: Rules) -> Firewall:
-        firewall = self._firewall if self._firewall and rules is self._rules else Firewall(rules)
+    async def _fit(self, firewall: Firewall, rules: Rules, balanced: ipvs.Services) -> None:
         await self.filters.load()
         # Manual filters need the same chains to go into as static ones.
         firewall.rules = rules.but(filter=(*rules.filter, *self.filters.manual))
-        return firewall
+        firewall.balanced = balanced
+
+    def _report_gaps(self, gaps: list[director.Gap]) -> None:
+        if faults := [str(gap) for gap in gaps if gap.is_fault]:
+            self.faults.report("ipvs_unprotected", ". ".join(faults))
+        else:
+            self.faults.clear("ipvs_unprotected")
+        known, self.gaps = self.gaps, [gap for gap in gaps if not gap.is_fault]
+        for gap in self.gaps:
+            if gap not in known:
+                log.warning("%s", gap)
 
     async def _count_unjudged(self) -> None:
         if not (self._firewall and self.pool.slots):

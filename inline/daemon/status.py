@@ -122,7 +122,11 @@ class Status:
             "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
             "tables": _tables(samples),
             "workers": [slot.status() for slot in self._dataplane.pool.slots],
-            "firewall": {"intact": self._dataplane.is_intact, "repairs": self._dataplane.repairs},
+            "firewall": {
+                "intact": dataplane.is_intact,
+                "repairs": dataplane.repairs,
+                "gaps": list(map(str, dataplane.gaps)),
+            },
             "decisions": self._decisions.status(),
             "web": self._web.status(),
         }

@@ -1,17 +1,77 @@
-"""Whether this host is an IPVS director. IPVS takes its packets past conntrack and past Inline's chains."""
+"""The services of IPVS, the kernel's load balancer, as /proc/net/ip_vs lists them."""
 
-from inline.kernel.firewall import iptables
+import functools
+import ipaddress
+import re
+from typing import NamedTuple
 
-UNSUPPORTED = (
-    "this host is an IPVS director: its virtual services are not protected,"
-    " and [tcp] and [floods] can take their real clients for a flood"
-)
-ADVICE = "leave [tcp] and [floods] out of the rules, or run Inline on a router in front of the director"
+from inline.kernel.firewall.iptables import PROC_NET
+
+# A service, or one of its real servers with its forwarding method. The weights and counts are left out.
+ROW = re.compile(r"^ *(TCP|UDP|SCTP|FWM|->) +([\da-fA-F:\[\]]+) +(\S+)", re.MULTILINE)
+NAT = "Masq"
 
 
-def is_director() -> bool:
+class End(NamedTuple):
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    port: int  # 0 is any
+
+    def __str__(self) -> str:
+        host = f"[{self.address}]" if self.address.version == 6 else str(self.address)
+        return f"{host}:{self.port or '*'}"
+
+
+class Service(NamedTuple):
+    protocols: tuple[str, ...]
+    virtual: End | None  # None where a firewall mark chooses the packets
+    mark: int = 0
+    translated: frozenset[End] = frozenset()  # real servers in NAT mode
+    direct: frozenset[End] = frozenset()  # those that answer the client themselves: routed or tunnelled
+
+    def __str__(self) -> str:
+        return f"{self.protocols[0]} {self.virtual}" if self.virtual else f"fwmark {self.mark}"
+
+    def on_the_wire(self) -> frozenset[End]:
+        """What its packets are addressed to, or come from, on this host."""
+        return self.translated | {self.virtual} if self.virtual else self.translated
+
+    def ends(self) -> frozenset[End]:
+        return self.on_the_wire() | self.direct
+
+
+Services = frozenset[Service]
+
+
+def services() -> Services:
     try:
-        lines = (iptables.PROC_NET / "ip_vs").read_text().splitlines()
-    except OSError:
-        return False
-    return any(line.startswith(("TCP ", "UDP ", "SCTP ", "FWM ")) for line in lines)
+        return parse((PROC_NET / "ip_vs").read_text())
+    except FileNotFoundError:  # the module is not loaded
+        return frozenset()
+
+
+def parse(listing: str) -> Services:
+    return _services_in(tuple(ROW.findall(listing)))
+
+
+@functools.lru_cache(maxsize=1)
+def _services_in(rows: tuple[tuple[str, str, str], ...]) -> Services:
+    found: list[tuple[Service, dict[End, str]]] = []
+    for kind, where, method in rows:
+        if kind == "FWM":
+            found.append((Service(("tcp", "udp"), None, int(where, 16)), {}))
+        elif kind != "->":
+            found.append((Service((kind.lower(),), _end(where)), {}))
+        elif found:
+            found[-1][1][_end(where)] = method
+    return frozenset(
+        service._replace(
+            translated=frozenset(end for end in reals if reals[end] == NAT),
+            direct=frozenset(end for end in reals if reals[end] != NAT),
+        )
+        for service, reals in found
+    )
+
+
+def _end(text: str) -> End:
+    host, _, port = text.rpartition(":")
+    return End(ipaddress.ip_address(host[1:-1] if ":" in host else int(host, 16)), int(port, 16))

@@ -76,13 +76,38 @@ def test_routed_traffic_is_found_only_while_a_rule_takes_it_past(lab):
     install(lab, RULES)
     with traffic(lab, 6):
         lab.gateway.run("ip6tables -t security -I FORWARD -j ACCEPT")
-        assert not found(lab)  # a host with no bridge is not watched
-        lab.gateway.run(
-            "ip -batch -", input="link add br0 type bridge\nlink add spare master br0 type veth\n"
-        )
         assert plan.SERVER.v6 in wait_for(lambda: found(lab), "a sighting")
         lab.gateway.run("ip6tables -t security -D FORWARD -j ACCEPT")
         assert not found(lab)
+
+
+@pytest.mark.parametrize("rules", ["", pytest.param("[tcp]\n[floods]", marks=pytest.mark.long)])
+def test_heavier_traffic_that_meets_inline_does_not_hide_a_bypass(lab, rules):
+    install(lab, rules)
+    lab.gateway.run(f"iptables -t security -I FORWARD -d {plan.SERVER.v4} -j ACCEPT")
+    download = udp((plan.SERVER.v4, 9), ("198.19.0.1", 9), bytes(1400))
+    with traffic(lab), Flood(lab.server, [download], rate=500, seconds=60):
+        assert wait_for(lambda: found(lab), "a sighting")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "command",
+    [
+        "true",
+        "iptables -t raw -I PREROUTING -m statistic --mode nth --every 2 --packet 0 -j DROP",
+        "ip link set lan mtu 576",
+        f"iptables -t nat -A PREROUTING -d {plan.SERVER.v4} -j DNAT --to-destination 198.51.100.54",
+    ],
+    ids=["routed", "dropped-early", "fragmented", "translated"],
+)
+def test_traffic_that_meets_inline_is_never_sighted(lab, command):
+    install(lab, "[tcp]\n[floods]\n[dns]")
+    lab.gateway.run(command)
+    packets = [udp(("198.19.0.1", 9), (plan.SERVER.v4, 9), bytes(size)) for size in (0, 0, 1400)]
+    for rate in (30, 1000, 50_000):
+        with Flood(lab.client, packets, rate=rate, seconds=60):
+            assert not any(found(lab) for _ in range(10))
 
 
 @pytest.mark.long

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from inline.errors import InlineError
 from inline.kernel.doctor.findings import Finding, fail
 from inline.kernel.doctor.host import back_end, kernel, privileges, queues, tools
-from inline.kernel.doctor.network import arrival, conntrack, forwarding, other_firewalls
+from inline.kernel.doctor.network import arrival, conntrack, forwarding, load_balancer, other_firewalls
 from inline.rules import Rules
 
 Check = Callable[[Rules], Iterator[Finding]]
@@ -17,7 +17,9 @@ def examine(rules: Rules) -> list[tuple[str, Finding]]:
     if any(finding.status == "fail" for _, finding in findings):
         # The checks that read the firewall would only fail for the same reason.
         return findings + _run(rules, forwarding)
-    return findings + _run(rules, back_end, kernel, queues, forwarding, arrival, conntrack, other_firewalls)
+    return findings + _run(
+        rules, back_end, kernel, queues, forwarding, load_balancer, arrival, conntrack, other_firewalls
+    )
 
 
 def _run(rules: Rules, *checks: Check) -> list[tuple[str, Finding]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from inline.engine.floods.filter import Filter, Match
 from inline.errors import InlineError
+from inline.kernel import ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
 from inline.kernel.firewall import iptables
 from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
@@ -72,17 +73,19 @@ def back_end(rules: Rules) -> Iterator[Finding]:
 def kernel(rules: Rules) -> Iterator[Finding]:
     # The thread's namespace, and all that is put in it, ends with the thread.
     with ThreadPoolExecutor(1) as thread:
-        yield thread.submit(_rehearse, rules).result()
+        yield thread.submit(_rehearse, rules, ipvs.services()).result()
 
 
-def _rehearse(rules: Rules) -> Finding:
+def _rehearse(rules: Rules, balanced: ipvs.Services) -> Finding:
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
         return warning(
             f"not tried: no scratch network namespace could be made ({os.strerror(ctypes.get_errno())})",
             "run this with CAP_SYS_ADMIN",
         )
     try:
-        Firewall(rules).install()
+        firewall = Firewall(rules)
+        firewall.balanced = balanced
+        firewall.install()
         if rules.floods or rules.filter:
             _rehearse_filters(rules)
         with closing(Queue(FIRST_QUEUE["dns"], rules.gateway.queue_length)):

@@ -10,8 +10,8 @@ from typing import Any
 
 from inline.kernel import bypass, ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.firewall import iptables, nftables
-from inline.kernel.firewall.chains import CHAIN_PREFIX, JUDGING, Family
+from inline.kernel.firewall import director, iptables, nftables
+from inline.kernel.firewall.chains import ARRIVED, CHAIN_PREFIX, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import Ruleset, Table, closed_hooks, queue_of
@@ -89,8 +89,18 @@ def _bridges(links: list[dict[str, Any]], version: int, is_the_way: bool) -> Ite
             )
 
 
+def load_balancer(rules: Rules) -> Iterator[Finding]:
+    if services := ipvs.services():
+        protected = director.protected_services(rules, services)
+        yield ok(f"gateway.servers covers {len(protected):,} of the {len(services):,} IPVS services")
+        for gap in director.gaps(rules, services):
+            yield (fail if gap.is_fault else warning)(gap.detail, gap.fix)
+
+
 def arrival(rules: Rules) -> Iterator[Finding]:
-    if in_kernel() and all(found := [bypass.find(rules) for _ in range(LOOKS)]):
+    rules = director.for_director(rules, ipvs.services())
+    is_counting = (installed := in_kernel()) and any(line.chain == ARRIVED for line in installed.lines)
+    if is_counting and all(found := [bypass.find(rules) for _ in range(LOOKS)]):
         yield fail(
             str(found[0]),
             "mend any bridge, flowtable or rule that is named here; or look for a tc redirect, Open vSwitch,"
@@ -169,8 +179,6 @@ def other_firewalls(rules: Rules) -> Iterator[Finding]:
             f"the flowtable in {flowtable.family} {flowtable.table} carries flows past Inline and its blocks",
             "leave the protected servers out of its `flow add` rule",
         )
-    if ipvs.is_director():
-        yield fail(ipvs.UNSUPPORTED, ipvs.ADVICE)
     for path in SAVED_RULESETS:
         if path.is_file() and CHAIN_PREFIX in path.read_text(errors="replace"):
             yield fail(

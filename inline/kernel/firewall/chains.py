@@ -1,6 +1,6 @@
 """The plain data that describes Inline's iptables rules and ipsets. Nothing here touches the kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,8 @@ HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
 # It comes after `filter` and after DNAT: it sees only what the operator lets in, with inner addresses.
 JUDGING = "security"
 JUDGED_HOOKS = ("INPUT", "FORWARD", "OUTPUT")
+# It only counts the packets for the servers, so that `kernel.bypass` can tell whether any went around.
+ARRIVED = f"{CHAIN_PREFIX}ARRIVED"
 PORTS_PER_MATCH = 15
 MAX_LISTED = 1 << 21
 
@@ -62,14 +64,14 @@ class IpSet(NamedTuple):
 class Plan:
     """What one address family needs in the kernel.
 
-    Only the JUDGING table may queue or accept: Inline comes last there, and first in every other table. The
-    one exception is the answers to TCP challenges, which the worker never accepts.
+    A rule may queue or accept only where Inline comes last: in the JUDGING table, and in a `last_in` chain.
+    Elsewhere it comes first. The exception is the answers to TCP challenges, which the worker never accepts.
     """
 
     family: Family
     rules: list[Rule] = field(default_factory=list)
     sets: list[IpSet] = field(default_factory=list)
-    listed: dict[IpSet, list[IPNetwork]] = field(default_factory=dict)  # sets that the rules file fills
+    listed: dict[IpSet, Sequence[IPNetwork | str]] = field(default_factory=dict)  # sets that the plan fills
 
     def add(self, table: str, chain: str, *specs: str) -> None:
         """Append rules to a chain named INLINE-..., or to Inline's own part of a hook such as FORWARD."""
@@ -91,6 +93,11 @@ class Plan:
         """Make the set `family.set(stem)` hold exactly those of the networks that are of this family."""
         self.add_set(stem, "hash:net", f"maxelem {MAX_LISTED}")
         self.listed[self.sets[-1]] = [each for each in networks if each.version == self.family.version]
+
+
+def last_in(hook: str) -> str:
+    """The chain that follows the operator's rules in this hook, in a table where Inline also comes first."""
+    return f"{CHAIN_PREFIX}LAST-{hook}"
 
 
 def queue_chain(guard: str, client: Side) -> str:

@@ -14,7 +14,7 @@ STATEFUL = {
 }
 REASSEMBLING = {*NAT, *STATEFUL, "socket", "TPROXY", "tproxy"}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
-EXTENSION = re.compile(r"(?:^| )-[mj] (?!CT --notrack)(\w+)")
+EXTENSION = re.compile(r"(?:^| )-[mj] (?!CT --notrack|ipvs --ipvs -[jg] )(\w+)")
 
 
 def extensions(spec: str) -> set[str]:

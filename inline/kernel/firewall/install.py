@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from inline.errors import InlineError
-from inline.kernel import ipvs
 from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables
 from inline.kernel.firewall.block_chains import BLOCKED
-from inline.kernel.firewall.chains import JUDGING, Family, IpSet, Plan
+from inline.kernel.firewall.chains import Family, IpSet, Plan
 from inline.kernel.firewall.conntrack import other_user, reassembly_of, starts_tracking, uses_nat
 from inline.kernel.firewall.flood_chains import FILTER_PREFIX, OPERATORS, TABLE
 from inline.kernel.firewall.fragment_chains import fragment_table
@@ -19,12 +18,14 @@ from inline.kernel.firewall.save_restore import (
     Ruleset,
     Table,
     closed_hooks,
+    entrances,
     jumps_are_right,
     planned,
     queue_of,
 )
 from inline.kernel.firewall.steering import queue_numbers
 from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
+from inline.kernel.ipvs import Services
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
@@ -42,6 +43,7 @@ BLOCKED_PACKETS = counter(
 class Firewall:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
+        self.balanced: Services = frozenset()
         self.notes: list[str] = []
         self.dns_is_tracked = True  # whether a rule of the operator's needs conntrack to follow DNS
         self.own_tracking: set[int] = set()  # the IP versions that conntrack follows for Inline alone
@@ -60,7 +62,7 @@ class Firewall:
         found = {family: iptables.read(family) for family in iptables.families()}
         if not self._plans:
             require_proxy_can_work(self.rules)
-        plans = [plan_for_host(self.rules, family) for family in found]
+        plans = [plan_for_host(self.rules, family, self.balanced) for family in found]
         wanted = {plan.family: self._wanted(plan, found[plan.family]) for plan in plans}
         sets_before = ipset.existing()
         try:
@@ -82,8 +84,6 @@ class Firewall:
         self.dns_is_tracked = bool(shared)
         self.own_tracking = {plan.family.version for plan in plans if starts_tracking(plan)} - shared
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
-        if ipvs.is_director():
-            self.notes.append(f"{ipvs.UNSUPPORTED}; {ipvs.ADVICE}")
         self._install_fragment_table()
 
     def intact(self) -> bool:
@@ -164,7 +164,7 @@ class Firewall:
             found, installed = iptables.read(plan.family), self._installed[plan.family]
             if _ours_but_filters(found) != installed or not jumps_are_right(found, planned(plan)):
                 return False
-            if plan_for_host(self.rules, plan.family) != plan:
+            if plan_for_host(self.rules, plan.family, self.balanced) != plan:
                 return False
         fitting = fragments_for_host(self.rules, self._plans)
         if (fitting, fragments.shape()) != (self._fragment_table, self._fragment_shape):
@@ -173,13 +173,14 @@ class Firewall:
         return True
 
 
-def plan_for_host(rules: Rules, family: Family) -> Plan:
+def plan_for_host(rules: Rules, family: Family, balanced: Services = frozenset()) -> Plan:
     """The plan, fitted round the operator's own rules as they are now."""
     if rules.tcp and proxy_obstacle(rules, family):
         rules = rules.but(tcp=rules.tcp.but(syn_proxy=Mode.OFF))
-    plan = lay_out(rules, family, may_untrack=False, has_nat=rules.floods is not None and uses_nat(family))
+    has_nat = rules.floods is not None and uses_nat(family)
+    plan = lay_out(rules, family, may_untrack=False, has_nat=has_nat, balanced=balanced)
     if starts_tracking(plan) and other_user(family) is None:
-        return lay_out(rules, family, may_untrack=True)
+        return lay_out(rules, family, may_untrack=True, balanced=balanced)
     return plan
 
 
@@ -251,8 +252,10 @@ def _ours_but_filters(ruleset: Ruleset) -> dict[str, Chains]:
 def _notes(rules: Rules, plan: Plan, found: Ruleset) -> list[str]:
     tool = plan.family.tool
     notes = [
-        f"{tool}: nothing is judged in {JUDGING} {hook}, where a verdict would overrule the DROP policy"
-        for hook in closed_hooks(found)
+        f"{tool}: nothing is judged in {name} {hook}, where a verdict would overrule the DROP policy"
+        for name, chains in planned(plan).items()
+        for hook, _, is_last in entrances(name, chains)
+        if is_last and hook in closed_hooks(found, name)
     ]
     if obstacle := proxy_obstacle(rules, plan.family):
         notes.append(f"tcp.syn_proxy is off for now: {obstacle}")

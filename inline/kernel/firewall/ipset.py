@@ -152,7 +152,7 @@ def destroy(names: Iterable[str]) -> None:
     )
 
 
-def written(network: Network) -> list[str]:
+def written(network: Network | str) -> list[str]:
     """The members that stand for a network. A hash:net set refuses /0, so that goes in as its two halves."""
     text = str(network)
     return HALVES.get(text) or [text]

@@ -2,20 +2,30 @@
 
 from inline.engine.guards import guards_in
 from inline.kernel.firewall.block_chains import plan_blocks, plan_forged_errors
-from inline.kernel.firewall.chains import JUDGING, SIDES, Family, Plan, queue_chain
+from inline.kernel.firewall.chains import ARRIVED, JUDGING, SIDES, Family, Plan, queue_chain
 from inline.kernel.firewall.conntrack import starts_tracking
+from inline.kernel.firewall.director import plan_director
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
 from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
 from inline.kernel.firewall.tcp_chains import plan_tcp, spared_by_filters
+from inline.kernel.ipvs import Services
 from inline.rules import Rules
 
 
-def lay_out(rules: Rules, family: Family, *, may_untrack: bool, has_nat: bool = False) -> Plan:
+def lay_out(
+    rules: Rules,
+    family: Family,
+    *,
+    may_untrack: bool,
+    has_nat: bool = False,
+    balanced: Services = frozenset(),
+) -> Plan:
     plan = Plan(family)
     plan.add_list("servers", rules.gateway.servers)
     plan_blocks(plan, rules)
-    if any(server.version == family.version for server in rules.gateway.servers):
+    has_servers = any(server.version == family.version for server in rules.gateway.servers)
+    if has_servers:
         _plan_guards(plan, rules, has_nat)
     if rules.floods or rules.filter:
         plan_filters(plan)
@@ -23,7 +33,19 @@ def lay_out(rules: Rules, family: Family, *, may_untrack: bool, has_nat: bool = 
         plan_forged_errors(plan, rules)
         if may_untrack:
             plan_untracking(plan, rules.dns)
+    plan_director(plan, rules, balanced)
+    if has_servers:
+        _plan_counting(plan)
     return plan
+
+
+def _plan_counting(plan: Plan) -> None:
+    """In the last table, where a flood that is dropped costs nothing, but ahead of any other rule there."""
+    ahead = Plan(plan.family)
+    for hook in ("FORWARD", "OUTPUT"):
+        ahead.add(JUDGING, hook, f"{plan.family.server('dst')} -j {ARRIVED}")
+    ahead.add(JUDGING, ARRIVED, "-j RETURN")
+    plan.rules[:0] = ahead.rules
 
 
 def _plan_guards(plan: Plan, rules: Rules, has_nat: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inline.kernel.firewall.chains import CHAIN_PREFIX, HOOKS, JUDGING, Plan
+from inline.kernel.firewall.chains import CHAIN_PREFIX, HOOKS, JUDGING, Plan, last_in
 
 # An empty chain that tells a later `remove`, even after a crash, that the table was not there before.
 MADE_TABLE = f"{CHAIN_PREFIX}MADE-THIS-TABLE"
@@ -82,9 +82,17 @@ def planned(plan: Plan) -> dict[str, Chains]:
     return tables
 
 
-def closed_hooks(ruleset: Ruleset) -> list[str]:
-    """Hooks of the JUDGING table that drop by policy. An accept from the queue would overrule that."""
-    policies = ruleset.get(JUDGING, Table()).policies
+def entrances(name: str, chains: Chains) -> Iterator[tuple[str, str, bool]]:
+    """Each hook of a table, the jump from it to one of these chains, and whether that must come last."""
+    for hook in HOOKS:
+        for chain, is_last in ((CHAIN_PREFIX + hook, name == JUDGING), (last_in(hook), True)):
+            if chain in chains:
+                yield hook, f"-j {chain}", is_last
+
+
+def closed_hooks(ruleset: Ruleset, name: str = JUDGING) -> list[str]:
+    """Hooks of a table that drop by policy. An accept from the queue would overrule that."""
+    policies = ruleset.get(name, Table()).policies
     return [hook for hook in HOOKS if policies.get(hook, "ACCEPT") != "ACCEPT"]
 
 
@@ -139,14 +147,14 @@ def _refill(table: Table, chain: str, specs: list[str]) -> Iterator[str]:
 
 def jump_changes(found: Ruleset, name: str, chains: Chains) -> tuple[list[tuple[str, str]], list[str]]:
     """The chain and text of each jump that must go, and the lines that add those that are missing."""
-    table = found.get(name, Table())
-    closed = closed_hooks(found) if name == JUDGING else []
-    hooks = [hook for hook in HOOKS if CHAIN_PREFIX + hook in chains and hook not in closed]
+    table, closed = found.get(name, Table()), closed_hooks(found, name)
     surplus, additions = table.jumps(), []
-    for hook in hooks:
-        jump, specs = f"-j {CHAIN_PREFIX}{hook}", table.specs(hook)
-        if specs.count(jump) == 1 and (name != JUDGING or specs[-1] == jump):
+    for hook, jump, is_last in entrances(name, chains):
+        specs = table.specs(hook)
+        if is_last and hook in closed:
+            continue
+        if specs.count(jump) == 1 and (not is_last or specs[-1] == jump):
             surplus.remove((hook, jump))
         else:
-            additions.append(f"-A {hook} {jump}" if name == JUDGING else f"-I {hook} 1 {jump}")
+            additions.append(f"-A {hook} {jump}" if is_last else f"-I {hook} 1 {jump}")
     return surplus, additions

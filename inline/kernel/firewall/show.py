@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inline.errors import InlineError
+from inline.kernel import ipvs
 from inline.kernel.firewall import fragments, ipset, iptables
-from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, HOOKS, Family, Plan
+from inline.kernel.firewall.chains import FAMILIES, Family, Plan
+from inline.kernel.firewall.director import for_director
 from inline.kernel.firewall.filter_chains import filter_chains, static_filters
 from inline.kernel.firewall.flood_chains import AUTOMATIC, TABLE
 from inline.kernel.firewall.install import fragments_for_host, plan_for_host, sets_of
 from inline.kernel.firewall.plan import lay_out
-from inline.kernel.firewall.save_restore import planned
+from inline.kernel.firewall.save_restore import entrances, planned
 from inline.rules import Rules
 from inline.text import printable
 
@@ -62,18 +64,20 @@ def in_kernel() -> Listing | None:
 
 
 def planned_for(rules: Rules) -> Listing:
-    plans = [_plan(rules, family) for family in FAMILIES]
+    balanced = ipvs.services()
+    rules = for_director(rules, balanced)
+    plans = [_plan(rules, family, balanced) for family in FAMILIES]
     lines = [line for plan in plans for line in _planned_lines(plan, rules)]
     sets = {each.name: 0 for plan in plans for each in sets_of(plan)}
     return Listing(False, lines, sets, fragments_for_host(rules, plans))
 
 
-def _plan(rules: Rules, family: Family) -> Plan:
+def _plan(rules: Rules, family: Family, balanced: ipvs.Services) -> Plan:
     try:
-        return plan_for_host(rules, family)
+        return plan_for_host(rules, family, balanced)
     except InlineError:
         # Without root the host's own rules cannot be read, and untracking is never assumed to be safe.
-        return lay_out(rules, family, may_untrack=False)
+        return lay_out(rules, family, may_untrack=False, balanced=balanced)
 
 
 def _planned_lines(plan: Plan, rules: Rules) -> Iterator[Line]:
@@ -82,7 +86,7 @@ def _planned_lines(plan: Plan, rules: Rules) -> Iterator[Line]:
         filters = filter_chains(static_filters(rules), plan.family, rules.gateway.servers, has_nat=False)
         tables[TABLE] |= {chain: specs for chain, specs in filters.items() if chain != AUTOMATIC}
     for name, chains in sorted(tables.items()):
-        jumps = [(hook, f"-j {CHAIN_PREFIX}{hook}") for hook in HOOKS if CHAIN_PREFIX + hook in chains]
+        jumps = [(hook, jump) for hook, jump, _ in entrances(name, chains)]
         for chain, spec in jumps + [(chain, spec) for chain, specs in chains.items() for spec in specs]:
             yield Line(plan.family.tool, name, chain, spec, 0)
 

@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inline.errors import InlineError
+from inline.kernel import ipvs
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import Family
 from inline.kernel.firewall.conntrack import QUOTED, STATEFUL, extensions
+from inline.kernel.firewall.director import tcp_services
 from inline.kernel.firewall.save_restore import Ruleset, Table
 from inline.kernel.firewall.tcp_chains import uses_proxy
 from inline.kernel.tools import run
@@ -95,6 +97,8 @@ def proxy_obstacle(rules: Rules, family: Family) -> str | None:
     networks = [each for each in rules.gateway.servers if each.version == family.version]
     if rules.tcp is None or not uses_proxy(rules) or not networks:
         return None
+    if tcp_services(rules, ipvs.services()):
+        return "the proxy cannot hand a connection to IPVS"
     services, found = Services(networks, rules.tcp.ports), iptables.read(family)
     hooks = {hook for network in networks for hook in _hooks_of(network)}
     reasons = [
