@@ -22,6 +22,8 @@ def command(rules: RulesOption = None, as_json: JsonOption = False) -> None:
     except BadInputError:
         raise InlineError("the running daemon is too old to restart itself; stop it, and start it") from None
     status = _wait_for_successor(state_dir, before["pid"])
+    if "failure" in status:
+        raise InlineError(status["failure"])
     version, rules_version = status["version"], status["rules"]["version"]
     if as_json:
         print_json({"version": version, "previous_version": before["version"], "rules": rules_version})

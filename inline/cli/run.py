@@ -1,5 +1,6 @@
 """`inline run`."""
 
+import os
 import signal
 from typing import Annotated
 
@@ -24,9 +25,13 @@ def command(
     """Install the chains and judge traffic. SIGTERM removes them; SIGHUP reloads the rules."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from inline.daemon.reload import Overrides, load_rules_file
+    from inline.daemon.restart import Inheritance
+    from inline.daemon.standby import standing_by
 
-    overrides = Overrides(tuple(map(server_network, server or ())), report_only)
-    loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)
-    from inline.daemon.supervisor import run_daemon
+    inheritance = Inheritance.take_from(os.environ)
+    with standing_by(inheritance, rules and rules.absolute()):
+        overrides = Overrides(tuple(map(server_network, server or ())), report_only)
+        loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)
+        from inline.daemon.supervisor import run_daemon
 
-    run_daemon(loaded, overrides, parser.value, seconds)
+        run_daemon(loaded, overrides, parser.value, seconds, inheritance)

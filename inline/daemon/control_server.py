@@ -65,7 +65,9 @@ class NamespaceClaim:
 
 
 class ControlServer:
-    def __init__(self, state_dir: Path, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, state_dir: Path, handlers: Mapping[str, Handler], refusal: str = "") -> None:
+        """A `refusal` is the answer to every command that has no handler."""
+        self._refusal = refusal
         self._state_dir = state_dir
         self._handlers = handlers
         self._server: asyncio.Server | None = None
@@ -142,6 +144,8 @@ class ControlServer:
             name, arguments = str(parsed["command"]), dict(parsed.get("arguments", {}))
         except (ValueError, TypeError, KeyError):
             raise BadInputError('a request is one line: {"command": NAME, "arguments": {...}}') from None
+        if name not in self._handlers and self._refusal:
+            raise InlineError(self._refusal)
         if name not in self._handlers:
             raise BadInputError(f"the daemon has no command {printable(name)}; is it an older version?")
         try:

@@ -67,15 +67,21 @@ class WorkerPool:
         self._inheritance = inheritance
 
     async def start(self, rules: Rules) -> None:
-        """Bind every queue that these rules need and that is not bound yet; on a fault, none of them."""
+        """Bind every queue that these rules need and that is not bound yet; on a fault, none of them.
+
+        A worker that has replaced an inherited one stays all the same, since there is no going back.
+        """
+        inherited = set(self._inheritance.children)
         bound = {slot.queue for slot in self.slots}
         slots = [slot for slot in _slots_for(rules) if slot.queue not in bound]
         results = await asyncio.gather(*(self._fill(slot, rules) for slot in slots), return_exceptions=True)
-        if faults := [result for result in results if isinstance(result, BaseException)]:
-            await asyncio.gather(*map(self._release, slots))
+        faults = [result for result in results if isinstance(result, BaseException)]
+        kept = [slot for slot in slots if not faults or (slot.process and slot.name in inherited)]
+        await asyncio.gather(*(self._release(slot) for slot in slots if slot not in kept))
+        self.slots += kept
+        self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in kept}
+        if faults:
             raise faults[0]
-        self.slots += slots
-        self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in slots}
 
     async def rehearse(self, rules: Rules) -> Rules:
         """Fail as `start` would, but take no queue.
@@ -100,7 +106,8 @@ class WorkerPool:
         await self._stop_keeping(self.slots)
         if self._spare:
             await self._spare.reap()
-        inheritance.queues, inheritance.saved_at = self.queues(), time.monotonic()
+        inheritance.queues |= self.queues()
+        inheritance.saved_at = time.monotonic()
         inheritance.children |= {slot.name: slot.process.bequeath() for slot in self.slots if slot.process}
 
     def queues(self) -> dict[int, int]:

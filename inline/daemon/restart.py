@@ -7,6 +7,7 @@
 3. The old workers and the old web process are still its children, and go on working. Their sockets and those
    of the queues stay open, and an `Inheritance` in the environment tells the new program which is which.
 4. Each old child is stopped when its successor is ready to take over.
+5. If the new program fails all the same, `standby` keeps the children at work, and tries again.
 
 One version writes the inheritance and another reads it, so a change to it needs a new `VERSION`.
 """
@@ -42,6 +43,8 @@ class Inheritance:
     children: dict[str, Predecessor] = field(default_factory=dict)  # by the worker's name, or WEB_PROCESS
     saved_at: float = 0  # on the monotonic clock; nothing that the workers saved lapses during the restart
     is_rehearsal: bool = False
+    is_retry: bool = False  # of a restart that failed after its rehearsal
+    is_taken_over: bool = False
 
     @classmethod
     def take_from(cls, environment: MutableMapping[str, str]) -> "Inheritance | None":
@@ -76,6 +79,7 @@ class Inheritance:
         await asyncio.gather(*map(self.retire, list(self.children)))
         while self.queues:
             os.close(self.queues.popitem()[1])
+        self.is_taken_over = True
 
 
 async def rehearse(inheritance: Inheritance) -> None:

@@ -19,6 +19,7 @@ from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
 from inline.daemon.reload import LoadedRules, Overrides, Reloader
 from inline.daemon.restart import WEB_PROCESS, Inheritance
+from inline.daemon.standby import failure_text
 from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService
@@ -35,10 +36,15 @@ STOP_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-def run_daemon(loaded: LoadedRules, overrides: Overrides, parser: str, confirm: float | None) -> None:
+def run_daemon(
+    loaded: LoadedRules,
+    overrides: Overrides,
+    parser: str,
+    confirm: float | None,
+    inheritance: Inheritance | None,
+) -> None:
     if not privileges.holds(Capability.NET_ADMIN):
         raise InlineError("`inline run` needs root, or CAP_NET_ADMIN and CAP_NET_RAW; try sudo")
-    inheritance = Inheritance.take_from(os.environ)
     with logging_to(sys.stderr.fileno()) as bounded_log:
         supervisor = Supervisor(loaded, overrides, parser, bounded_log)
         if inheritance and inheritance.is_rehearsal:
@@ -94,10 +100,17 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGHUP, self._hung_up.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, restart.SIGNALS)
         async with contextlib.AsyncExitStack() as started:
-            await self._start(started, inheritance)
+            # In a restart, systemd's watchdog is running already.
+            showing_life = repeat(self._notifier.alive, 1) if inheritance else None
+            try:
+                await self._start(started, inheritance)
+            except Exception as error:
+                if inheritance:
+                    self._hand_back(inheritance, error)
+                raise
             if confirm:
                 self._reloader.start_trial(confirm, None)
-            tasks = self._start_tasks()
+            tasks = [*self._start_tasks(), showing_life or repeat(self._notifier.alive, 1)]
             self._say_ready()
             self._running_mark.set(self._dataplane.faults)
             self._ready.set()
@@ -138,7 +151,7 @@ class Supervisor:
                 await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
             await self._dataplane.attacks.start()
             started.push_async_callback(_without_fail, self._stop_attacks)
-            started.push_async_callback(self._stop_dataplane, is_inherited=inheritance is not None)
+            started.push_async_callback(self._stop_dataplane)
             if inheritance:
                 inheritance.set_inheritable(False)
             await self._dataplane.start(inheritance)
@@ -148,6 +161,18 @@ class Supervisor:
             started.push_async_callback(_without_fail, self._stop_web)
             if inheritance:
                 await inheritance.retire_the_rest()
+
+    def _hand_back(self, inheritance: Inheritance, error: Exception) -> None:
+        """Leave every child at work, old or new, for `standby`."""
+        if not inheritance.is_retry:
+            self._dataplane.faults.report("restart_failed", failure_text(error))
+        self._bequeath(inheritance)
+        if self._stopping.is_set():
+            self._stop()
+
+    def _bequeath(self, inheritance: Inheritance) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, restart.SIGNALS)
+        self.bequest = inheritance
 
     def _stop(self) -> None:
         if self.bequest:  # it is too late to stop, so the signal is left pending for the next program
@@ -160,13 +185,13 @@ class Supervisor:
             self.bequest.children[WEB_PROCESS] = process.bequeath()
         await self._web.stop()
 
-    async def _stop_dataplane(self, is_inherited: bool) -> None:
-        if self.bequest:
-            await self._dataplane.bequeath(self.bequest)
-        elif is_inherited and not self._ready.is_set():
-            await self._dataplane.pool.stop()  # the chains stay, as after a crash, so that blocks hold
-        else:
+    async def _stop_dataplane(self) -> None:
+        if not self.bequest:
             await self._dataplane.stop()
+        elif self._ready.is_set():
+            await self._dataplane.bequeath(self.bequest)
+        else:  # it may not know yet what is in the kernel, and so leaves that alone
+            await self._dataplane.pool.bequeath(self.bequest)
 
     async def _stop_attacks(self) -> None:
         await self._dataplane.attacks.stop(for_good=not self.bequest)
@@ -193,8 +218,7 @@ class Supervisor:
             held.pop_all()  # to the end, so that no repair takes the new version's chains for damage
         log.info("restarting")
         self._notifier.reloading()
-        signal.pthread_sigmask(signal.SIG_BLOCK, restart.SIGNALS)
-        self.bequest = Inheritance()
+        self._bequeath(Inheritance(str(self._state_dir)))
         self._stopping.set()
         return {"pid": os.getpid(), "version": __version__}
 
@@ -224,7 +248,6 @@ class Supervisor:
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),
-            repeat(self._show_life, 1),
             repeat(self._status.poll_metrics, 1),
             repeat(Health(self._dataplane, self._decisions, self._web).check, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
@@ -249,13 +272,11 @@ class Supervisor:
             )
             self._stopping.set()
 
-    async def _show_life(self) -> None:
-        self._notifier.alive()
-
     async def _check_chains(self) -> None:
         async with self._reloader.changing:
             if await self._dataplane.repair():
                 await self._decisions.resync()
+            await self._dataplane.follow_ipvs()
 
     async def _refresh_decisions(self) -> dict[str, Any]:
         async with self._reloader.changing:

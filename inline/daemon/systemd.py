@@ -23,7 +23,7 @@ class Notifier:
     def stopping(self) -> None:
         self._send("STOPPING=1")
 
-    def alive(self) -> None:
+    async def alive(self) -> None:
         if self._watched:
             self._send("WATCHDOG=1")
 

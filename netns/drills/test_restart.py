@@ -135,6 +135,61 @@ def test_each_reason_not_to_start_is_found_in_the_rehearsal(lab, tmp_path, monke
     assert "half installed" in refusal("[tcp]")
 
 
+# Ends one kind of process, or spoils an import, in the daemon itself and not in its rehearsal.
+SABOTAGE = """
+import os, pathlib, sys
+pid, module = pathlib.Path(__file__).with_name("victim").read_text().split()
+if int(pid) == os.getpid() and module.endswith("supervisor"):
+    sys.modules[module] = None
+elif int(pid) == os.getppid() and module in sys.orig_argv:
+    os._exit(1)
+"""
+
+
+@pytest.mark.parametrize(
+    "victims",
+    [
+        ["web.main"],
+        pytest.param(["daemon.supervisor", "daemon.worker", "web.main"], marks=pytest.mark.long),
+    ],
+    ids=["late", "each"],
+)
+def test_a_version_that_fails_after_its_rehearsal_leaves_the_workers_at_work(
+    lab, tmp_path, monkeypatch, victims
+):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    (tmp_path / "victim").write_text("0 nobody")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    start_server(lab.server)
+    before = ruleset(lab.gateway)
+    # These rules drop every second SYN, for as long as a worker judges.
+    inline = Inline(
+        lab.gateway, f"[tcp]\ndrop_packet = 3\nam_droprate = 2\n[http]\nlisten = '127.0.0.1:{GATE[1]}'"
+    )
+    inline.start()
+
+    def fail(victim):
+        (tmp_path / "victim").write_text(f"{inline.process.pid} inline.{victim}")
+        assert "failed after its rehearsal" in inline.cli("restart", check=False).stderr
+        with pytest.raises(InlineError, match="the workers go on"):
+            ask(inline.state_dir, "status")
+        served = visit(lab.client, strangers(10, 4), patience=30).served
+        assert len(served) == 10
+        assert sum(bool(each.retransmissions) for each in served) >= 5
+        assert gate_answers(lab)
+
+    for victim in victims[:-1]:
+        fail(victim)
+    if victims[:-1]:
+        (tmp_path / "victim").write_text("0 nobody")
+        wait_for(lambda: inline.process.log.count(" is ready") == 2, "the next try", 120)
+    fail(victims[-1])
+    children = faults.children(inline.process.pid)
+    assert inline.stop() == 0
+    assert (ruleset(lab.gateway), bound_queues(lab.gateway)) == (before, [])
+    assert {faults.state_of(pid) for pid in children} == {"Z"}
+
+
 @pytest.mark.long
 def test_a_restart_takes_new_workers_keeps_filters_and_tells_systemd(lab, run_inline, monkeypatch):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
