@@ -1,6 +1,6 @@
 import pytest
 
-from vm.machine import Gateway, run
+from vm.machine import Gateway, log
 
 
 @pytest.fixture(scope="module")
@@ -12,4 +12,4 @@ def gateway():
 @pytest.fixture(autouse=True)
 def journal():
     yield
-    print(run("journalctl -b -u inline -n 40 --no-pager -o cat"))  # shown only for a check that failed
+    print(log()[-3000:])  # shown only for a check that failed

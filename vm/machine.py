@@ -4,14 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from inline.lab import cleanup, plan
-from inline.lab.host import OWN_NAMESPACE, wait_for
+from inline.daemon import control_client
+from inline.lab import cleanup, host, plan
 from inline.lab.network import Lab
 
 RULES = Path("/etc/inline/rules.toml")
-SLOW = 900  # seconds for anything at all, under emulation
+SLOW = 300  # seconds for anything at all, under emulation
 QUERIES = 60
 
 if "inline.checks" not in Path("/proc/cmdline").read_text().split():
@@ -41,19 +42,35 @@ def unit(name):
     return run(f"systemctl show inline --value -p {name}").strip()
 
 
-def status():
-    return json.loads(run("inline status --json"))
+def ask(command):
+    """Much quicker, under emulation, than running the command."""
+    return control_client.ask(Path("/var/lib/inline"), command, patience=SLOW)
+
+
+def wait_for(condition, what):
+    """It pauses, because the one emulated processor is needed for whatever is awaited."""
+    return host.wait_for(lambda: condition() or time.sleep(2), what, SLOW)
+
+
+def main_pid():
+    pid = int(unit("MainPID"))
+    assert pid, "the service is not running"
+    return pid
+
+
+def log():
+    return run("journalctl -b -u inline --no-pager -o cat")
 
 
 class Gateway(Lab):
     """The machine has no network card, so it is as sealed as a lab of namespaces is."""
 
     def _host(self, name, undo):
-        host = super()._host(name, undo)
+        made = super()._host(name, undo)
         if name == "gateway":
-            host.namespace = os.open(OWN_NAMESPACE, os.O_RDONLY)
+            made.namespace = os.open(host.OWN_NAMESPACE, os.O_RDONLY)
             undo.callback(run, "ip link delete wan; ip link delete lan", check=False)
-        return host
+        return made
 
     def _start_cleanup(self):
         namespaces = [self.client.namespace, self.server.namespace]
@@ -101,4 +118,4 @@ def assert_limited(lab, network):
 
 
 def wait_until_active():
-    wait_for(lambda: unit("ActiveState") == "active", "the service", SLOW)
+    wait_for(lambda: unit("ActiveState") == "active", "the service")

@@ -5,8 +5,19 @@ import threading
 from pathlib import Path
 
 from inline.lab import plan
-from inline.lab.host import wait_for
-from vm.machine import RULES, SLOW, answered, assert_limited, install, run, status, unit, write_rules
+from vm.machine import (
+    RULES,
+    answered,
+    ask,
+    assert_limited,
+    install,
+    log,
+    main_pid,
+    run,
+    unit,
+    wait_for,
+    write_rules,
+)
 
 BLOCKED = "203.0.113.66"
 
@@ -23,9 +34,9 @@ def test_an_upgrade_from_the_first_release_keeps_the_rules_and_the_decisions(gat
     before = json.loads(run("inline decisions export"))
     assert BLOCKED in json.dumps(before)
     run("systemctl enable --now inline")
-    assert "Inline 0.1.0 is ready" in run("journalctl -b -u inline")
+    assert "Inline 0.1.0 is ready" in log()
     install("current")
-    assert status()["version"] != "0.1.0"
+    assert ask("status")["version"] != "0.1.0"
     assert json.loads(run("inline decisions export")) == before
     assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
     assert_limited(gateway, 10)
@@ -37,18 +48,18 @@ def test_the_manual_and_the_completion_are_there():
 
 
 def test_a_reload_applies_good_rules_and_refuses_bad_ones():
-    before = status()["rules"]["version"]
+    before = ask("status")["rules"]["version"]
     RULES.write_text("[dns]\nslip = 'often'\n")
     assert "failed" in run("systemctl reload inline", check=False)
     write_rules('[tcp]\nports = "all"\n[floods]\n[http]\n')
     run("systemctl reload inline")
-    now = status()
+    now = ask("status")
     assert now["rules"]["version"] != before
     assert Path(f"/proc/{now['web']['pid']}").owner() == "inline"
 
 
 def test_an_upgrade_leaves_no_gap(gateway):
-    pid, workers = unit("MainPID"), {each["pid"] for each in status()["workers"]}
+    pid, workers = main_pid(), {each["pid"] for each in ask("status")["workers"]}
     upgrade = threading.Thread(target=install, args=["current"])
     upgrade.start()
     rounds = []
@@ -58,13 +69,32 @@ def test_an_upgrade_leaves_no_gap(gateway):
     upgrade.join()
     assert max(flooded for flooded, _ in rounds) <= 10
     assert max(blocked for _, blocked in rounds) == 0
-    assert (unit("MainPID"), unit("ActiveState")) == (pid, "active")
-    assert not workers & {each["pid"] for each in status()["workers"]}
+    assert (main_pid(), unit("ActiveState")) == (pid, "active")
+    assert not workers & {each["pid"] for each in ask("status")["workers"]}
+
+
+def test_a_version_that_cannot_start_leaves_the_old_workers_at_work(gateway):
+    pid = main_pid()
+    site = next(Path("/usr/lib/inline/lib").glob("*/site-packages"))
+    dies = "import os, sys; 'inline.web.main' in sys.orig_argv and {} and os._exit(1)\n"
+    try:
+        (site / "broken.pth").write_text(dies.format(True))
+        assert "the running one goes on" in run("inline restart", check=False)
+        (site / "broken.pth").write_text(dies.format(f"os.getppid() == {pid}"))
+        assert "failed after its rehearsal" in run("inline restart", check=False)
+        assert_limited(gateway, 40)
+        assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
+        assert "failed after its rehearsal" in run("systemctl status inline; inline status", check=False)
+    finally:
+        (site / "broken.pth").unlink()
+    starts = log().count(" is ready")
+    wait_for(lambda: log().count(" is ready") > starts, "the next try")
+    assert (main_pid(), unit("NRestarts")) == (pid, "0")
 
 
 def test_the_watchdog_replaces_a_hung_daemon(gateway):
-    hung = unit("MainPID")
+    hung = main_pid()
     run(f"kill -STOP {hung}")
-    wait_for(lambda: unit("MainPID") not in (hung, "0") and unit("ActiveState") == "active", "another", SLOW)
-    assert "Watchdog timeout" in run("journalctl -b -u inline")
+    wait_for(lambda: unit("MainPID") not in (str(hung), "0") and unit("ActiveState") == "active", "another")
+    assert "Watchdog timeout" in log()
     assert_limited(gateway, 30)

@@ -1,13 +1,12 @@
 """The second boot: the service starts by itself, and works beside the usual firewall managers."""
 
 from inline.lab import plan
-from inline.lab.host import wait_for
-from vm.machine import SLOW, answered, assert_limited, run, status, wait_until_active
+from vm.machine import answered, ask, assert_limited, run, wait_for, wait_until_active
 from vm.test_1_install import BLOCKED
 
 
 def wait_for_repair():
-    wait_for(lambda: "INLINE-DNS" in run("ip6tables-save") and status()["firewall"]["intact"], "chains", SLOW)
+    wait_for(lambda: "INLINE-DNS" in run("ip6tables-save") and ask("status")["firewall"]["intact"], "chains")
 
 
 def test_after_a_reboot_it_protects_and_still_blocks(gateway):

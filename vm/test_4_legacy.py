@@ -1,5 +1,6 @@
 """The last boot: the legacy back end, whose modules nothing has loaded yet, and then a purge."""
 
+from vm import director
 from vm.machine import assert_limited, run, wait_until_active
 
 
@@ -12,6 +13,15 @@ def test_with_the_legacy_back_end(gateway):
     run("systemctl start inline")
     assert "INLINE-DNS" in run("ip6tables-legacy-save")
     assert_limited(gateway, 10)
+
+
+def test_as_a_director_with_the_legacy_back_end(gateway):
+    director.set_up(gateway)
+    director.assert_responses_are_limited(gateway)
+    director.assert_queries_are_limited(gateway)
+    director.assert_clients_are_no_attack(gateway)
+    director.assert_a_syn_flood_is_stopped(gateway, director.NAT[0], 8)
+    director.assert_filters_charge_once_and_other_ports_are_watched(gateway)
 
 
 def test_a_purge_leaves_nothing_even_after_a_crash():

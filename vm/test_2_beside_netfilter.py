@@ -1,0 +1,43 @@
+"""The second boot, continued: parts of netfilter that only a full kernel has."""
+
+from inline.lab import plan
+from inline.lab.link import Flood
+from inline.lab.stamp import udp
+from netns.syn_flood import behind_a_firewall
+from vm.machine import log, run, wait_for, write_rules
+
+
+def test_a_first_time_client_answers_the_challenge_behind_dnat_and_a_firewall(gateway):
+    """Here the kernel tells the worker what each packet was addressed to before DNAT."""
+    write_rules("[tcp]\nsyn_challenge = 3\nsyn_retry = 0\n")
+    run("systemctl reload-or-restart inline")
+    try:
+        with gateway.server.listen("::", 80) as listener:
+            for public, stranger in zip(behind_a_firewall(gateway), plan.CLIENT, strict=True):
+                with gateway.client.connect(public, 80, timeout=20), listener.accept()[0] as accepted:
+                    assert accepted.getpeername()[0].endswith(stranger)
+        answers = run("iptables-save -c; ip6tables-save -c").splitlines()
+        assert len([line for line in answers if "-j INLINE-TCP-ANSWERS" in line and line[:3] != "[0:"]) >= 2
+    finally:
+        for chain in ("INPUT", "FORWARD", "OUTPUT"):
+            gateway.gateway.iptables(f"-P {chain} ACCEPT")
+        for flushed in ("-F", "-t nat -F", "-t mangle -D PREROUTING -m conntrack --ctstate INVALID -j DROP"):
+            gateway.gateway.iptables(flushed)
+
+
+def test_a_flow_that_a_flowtable_carries_past_inline_is_a_fault(gateway):
+    table = """table inet fast { flowtable both { hook ingress priority 0; devices = { wan, lan }; }
+        chain forward { type filter hook forward priority 0; meta l4proto udp flow add @both; }; }"""
+    gateway.gateway.run("nft -f -", input=table)
+    try:
+        with (
+            gateway.server.listen(plan.SERVER.v4, 9, udp=True, timeout=60) as server,
+            gateway.client.connect(plan.SERVER.v4, 9, udp=True) as client,
+            Flood(
+                gateway.client, [udp(client.getsockname(), server.getsockname(), b"")], rate=100, seconds=120
+            ),
+        ):
+            server.sendto(b"answer", server.recvfrom(512)[1])
+            wait_for(lambda: "fault: bypassed" in log(), "the fault")
+    finally:
+        run("nft delete table inet fast")
