@@ -38,9 +38,11 @@ class Table:
         self.capacity = capacity
         self.size: i64 = 0
         self._mask = u64(buckets - 1)
-        self._buckets = narrow_column(buckets, ABSENT)
         self._keys = wide_column(capacity)
-        self._chain = narrow_column(capacity)  # the next slot in the bucket, or in the free list
+        # The next slot in the bucket, or in the free list. Each bucket's head comes after the slots.
+        self._next = narrow_column(capacity + buckets, ABSENT)
+        # With a link back, an eviction only writes to memory, and so waits for no cache miss.
+        self._previous = narrow_column(capacity)
         self._free: i64 = ABSENT
         self._lanes = narrow_column(capacity)
         self._counts = column(lanes)
@@ -63,9 +65,9 @@ class Table:
         return self._keys[slot]
 
     def find(self, key: u64) -> i64:
-        slot = i64(self._buckets[i64(key & self._mask)])
+        slot = i64(self._next[self._head_of(key)])
         while slot != ABSENT and self._keys[slot] != key:
-            slot = i64(self._chain[slot])
+            slot = i64(self._next[slot])
         return slot
 
     def insert(self, key: u64, lane: i64 = 0) -> i64:
@@ -76,11 +78,11 @@ class Table:
         if slot == ABSENT:
             slot = self.size
         else:
-            self._free = i64(self._chain[slot])
-        bucket = i64(key & self._mask)
+            self._free = i64(self._next[slot])
+        head = self._head_of(key)
         self._keys[slot] = key
-        self._chain[slot] = self._buckets[bucket]
-        self._buckets[bucket] = i32(slot)
+        self._chain(slot, i64(self._next[head]))
+        self._chain(head, slot)
         self._link(slot, lane)
         self.size += 1
         return slot
@@ -88,16 +90,9 @@ class Table:
     def remove(self, slot: i64) -> None:
         if slot == ABSENT:
             raise LookupError("no entry to remove")
-        bucket = i64(self._keys[slot] & self._mask)
-        before = i64(self._buckets[bucket])
-        if before == slot:
-            self._buckets[bucket] = self._chain[slot]
-        else:
-            while i64(self._chain[before]) != slot:
-                before = i64(self._chain[before])
-            self._chain[before] = self._chain[slot]
+        self._chain(i64(self._previous[slot]), i64(self._next[slot]))
         self._unlink(slot)
-        self._chain[slot] = i32(self._free)
+        self._next[slot] = i32(self._free)
         self._free = slot
         self.size -= 1
 
@@ -123,6 +118,14 @@ class Table:
     def older(self, slot: i64) -> i64:
         neighbour = i64(self._older[slot])
         return neighbour if neighbour < self.capacity else ABSENT
+
+    def _head_of(self, key: u64) -> i64:
+        return self.capacity + i64(key & self._mask)
+
+    def _chain(self, before: i64, after: i64) -> None:
+        self._next[before] = i32(after)
+        if after != ABSENT:
+            self._previous[after] = i32(before)
 
     def _link(self, slot: i64, lane: i64) -> None:
         anchor = self.capacity + lane

@@ -11,7 +11,7 @@ import ipaddress
 from collections import Counter
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from inline.capture.frame import Frame
 from inline.engine.address_set import AddressSet
@@ -31,6 +31,7 @@ MAX_SERVERS: Final = 1024
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Pair:
     """What one host sent to another in a batch."""
 

@@ -20,12 +20,19 @@ PREFIX_LENGTHS: Final = (32, 40, 48, 56, 64, 96)
 
 
 @final
+class _Start:
+    """A prefix in machine words. A tuple in a list would be unpacked from Python's integers at each use."""
+
+    def __init__(self, prefix: IPv6Network) -> None:
+        self.address = address_of(prefix[0])
+        self.length: i64 = prefix.prefixlen
+
+
+@final
 class Nat64:
     def __init__(self, prefixes: Iterable[IPv6Network]) -> None:
         self.prefixes = sorted(set(prefixes), key=lambda prefix: (-prefix.prefixlen, int(prefix[0])))
-        self._starts: list[tuple[Address, i64]] = [
-            (address_of(prefix[0]), i64(prefix.prefixlen)) for prefix in self.prefixes
-        ]
+        self._starts = [_Start(prefix) for prefix in self.prefixes]
 
     def client(self, address: Address) -> Address:
         """The IPv4 client that a translated address stands for. Any other address is its own client."""
@@ -54,9 +61,9 @@ class Nat64:
         """The length of the translator's prefix, or 0 if the address is not translated."""
         if is_ipv4(address):
             return 0
-        for start, length in self._starts:
-            if same(prefix_of(address, length), start):
-                return length
+        for start in self._starts:
+            if same(prefix_of(address, start.length), start.address):
+                return start.length
         if address[0] >> 16 != LOCAL_USE_BITS:
             return 0
         # The operator has not said which length is in use, but the zeros after the IPv4 address show it.

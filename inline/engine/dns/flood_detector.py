@@ -17,7 +17,7 @@ from inline.engine.events import DropCount
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
 from inline.units import SECOND
-from inline.wire.address import Address, address_text, same
+from inline.wire.address import Address, address_text, prefix_of, prefix_text, same
 
 ATTACK: Final = "dns_flood"
 LEVEL: Final = 50  # limited packets in a second; fewer is a noisy client
@@ -26,7 +26,7 @@ MAX_SERVERS: Final = 64
 MAX_PREFIXES: Final = 32
 NAMED_PREFIXES: Final = 3
 SAMPLE: Final = 17  # prime, so that prefixes which take turns are all seen
-SAMPLED_PER_SECOND: Final = 50 * SAMPLE  # writing out a prefix costs more than judging a packet
+SAMPLED_PER_SECOND: Final = 50 * SAMPLE  # a sample costs as much as judging a packet
 # An attack's name, and what its clients' prefixes are to it.
 REFLECTION: Final = ("DNS reflection off this server", "aimed at the victim")
 OTHER_VECTORS: Final = {
@@ -46,21 +46,22 @@ class Flood:
         self.in_second: i64 = 0
         self.in_all: i64 = 0
         self.holds_until: i64 = 0
-        self.prefixes: Counter[tuple[str, str]] = Counter()  # sampled packets, by reason and prefix
+        self.prefixes: Counter[tuple[str, Address, int]] = Counter()  # sampled packets, by reason and prefix
 
     def sample(self, client: Client, outcome: Outcome) -> None:
-        key = outcome.reason or "", client.prefix()
+        key = outcome.reason or "", prefix_of(client.address, client.prefix_length), int(client.prefix_length)
         if key in self.prefixes or len(self.prefixes) < MAX_PREFIXES:
             self.prefixes[key] += 1
 
     def describe(self) -> None:
         ranked = self.prefixes.most_common()
-        (reason, _), most = ranked[0]
+        (reason, _, _), most = ranked[0]
         vector, role = OTHER_VECTORS.get(reason, REFLECTION)
-        heavy = list(dict.fromkeys(prefix for (_, prefix), count in ranked if 4 * count >= most))
+        heavy = list(dict.fromkeys((key[1], key[2]) for key, count in ranked if 4 * count >= most))
+        named = [prefix_text(first, length) for first, length in heavy[:NAMED_PREFIXES]]
         others = " and others" if len(heavy) > NAMED_PREFIXES else ""
         self.counter.vector = vector
-        self.counter.detail = f"{reason}, {role} {', '.join(heavy[:NAMED_PREFIXES])}{others}"
+        self.counter.detail = f"{reason}, {role} {', '.join(named)}{others}"
 
 
 @final
