@@ -48,15 +48,18 @@ def run_into_debt(lab, inline, name, kind, version, server=None, count=100, sour
     )
 
 
-def look_up(host, sources, name, kind, server=plan.SERVER.v4, *, rate, follow=False):
-    """Ask once from each source, at a steady rate. Returns how many got the whole answer.
+def look_up(
+    host, sources, name, kind, server=plan.SERVER.v4, *, rate, follow=False, tries=1, timeout=3, **form
+):
+    """Ask from each source, at a steady rate. Returns how many got the whole answer.
 
     With `follow`, a client that gets a truncated reply asks again over TCP, as real ones do.
     """
-    query = dns.message.make_query(name, kind, use_edns=0, payload=4096)
+    query = dns.message.make_query(name, kind, **{"use_edns": 0, "payload": 4096, **form})
 
     def is_answered(source):
-        wire = exchange(host, query.to_wire(), source, server, timeout=3)
+        replies = (exchange(host, query.to_wire(), source, server, timeout) for _ in range(tries))
+        wire = next(filter(None, replies), None)
         reply = wire and dns.message.from_wire(wire)
         if reply and follow and reply.flags & dns.flags.TC:
             with suppress(OSError, dns.exception.Timeout), host.entered():

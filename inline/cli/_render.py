@@ -102,6 +102,8 @@ def _packets(status: Json) -> Iterator[str]:
         yield f"{verdict:6} {status['rates'][verdict]:>9,.0f}/s {count:>15,} in all"
     if status["dropped_by_kernel"]:
         yield f"the kernel made {status['dropped_by_kernel']:,} of those drops, with no worker's help"
+    if intercepted := status.get("intercepted"):
+        yield f"{intercepted:,} of the drops and slips were DNS queries, so the server had no work with them"
     if status["would_drop"]:
         rate, count = status["rates"]["would_drop"], status["would_drop"]
         yield f"would drop {rate:,.0f}/s, {count:,} in all, which report-only accepted"

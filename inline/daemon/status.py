@@ -21,6 +21,7 @@ from inline.daemon.stats import Rates, totals
 from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets
 from inline.daemon.worker_slot import UNJUDGED, WorkerSlot
 from inline.decisions.service import DecisionService
+from inline.engine.dns.guard import INTERCEPTED
 from inline.engine.engine import FAULT, VERDICT_COUNTS
 from inline.engine.events import Episode, Event
 from inline.engine.guards import GUARDS
@@ -114,6 +115,7 @@ class Status:
             "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
             "would_drop": _would_drop(samples),
             "dropped_by_kernel": self._kernel_verdicts.dropped(),
+            "intercepted": int(sum(each.value for each in samples if each.metric == INTERCEPTED.name)),
             "faults": dataplane.faults.status(),
             "attacks": [each.to_json() | {"since": each.started} for each in dataplane.attacks.under_way()],
             "defences": [_event_json(event) for event in dataplane.events.defences.on()],

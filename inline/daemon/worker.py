@@ -37,6 +37,7 @@ from inline.engine.events import Saved
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.nflog import PacketLog
+from inline.kernel.nfqueue.binding import BATCH
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
@@ -48,6 +49,9 @@ TICK_NS = SECOND // 10
 IDLE_AFTER_NS = 2 * SECOND
 IDLE_TICK_NS = SECOND
 LAST_DRAIN_NS = SECOND // 2
+# Waking costs as much as judging ten packets. So in a DNS flood the next ones gather for a moment.
+GATHER_SECONDS = 0.0005
+ROOM_TO_GATHER = 1024  # packets
 
 
 class Worker:
@@ -56,6 +60,7 @@ class Worker:
         self._number = start.queue
         self._gateway = start.rules.gateway
         self._engine = engine
+        self._may_gather = start.kind == "dns" and start.rules.gateway.queue_length >= ROOM_TO_GATHER
         self._queue: Queue | PacketLog = (
             open_queue(start.kind, start.queue, self._gateway, *descriptors) if descriptors else PacketLog()
         )
@@ -86,17 +91,19 @@ class Worker:
         poll.register(queue, select.POLLIN)
         poll.register(parent, select.POLLIN)
         ticked_at = time.monotonic_ns()
-        wait_ms = waited = 0
+        wait_ms = waited = judged = 0
         while not self._stopping:
             asleep_at = time.monotonic_ns()
-            ready = poll.poll(wait_ms)
+            if 0 < judged < BATCH and engine.journal.attacks and self._may_gather and not self._is_overloaded:
+                time.sleep(GATHER_SECONDS)
+            ready, judged = poll.poll(wait_ms), 0
             waited += time.monotonic_ns() - asleep_at
             for descriptor, _ in ready:
                 if descriptor == parent.fileno():
                     for ticket, command in parent.receive():
                         self._apply(ticket, command)
                 else:
-                    queue.drain(engine)
+                    judged = queue.drain(engine)
                     self._active_at = time.monotonic_ns()
             now = time.monotonic_ns()
             interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS

@@ -56,6 +56,7 @@ class Action(StrEnum):
 
     DROP_QUERIES = auto()  # from a prefix of DNS clients
     DROP_RESPONSES = auto()  # to a prefix of DNS clients
+    QUEUE_QUERIES = auto()  # from a prefix of DNS clients, since they may be intercepted
     DROP_STRAYS = auto()  # packets to a TCP service that belong to no connection
     QUEUE_RESETS = auto()  # to a TCP service's public address, since they may answer a challenge
     PROXY_SYNS = auto()  # answer a TCP service's SYNs with cookies

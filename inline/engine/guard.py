@@ -37,6 +37,7 @@ class Context:
         self.live = live  # false in replay, where the guards also play the kernel's part
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
         self.hook: i64 = FORWARDED  # of the packet that is being judged
+        self.can_reply = True  # false while this host refuses to send what a guard builds
         self.journal = Journal()
         self.servers = AddressSet(rules.gateway.servers)
         self.nat64 = rules.gateway.nat64()

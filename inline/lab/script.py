@@ -95,6 +95,8 @@ class Script:
         kept: dict[str, Any] = {name: given[name] for name in (*GUARDS, "gateway") if name in given}
         kept["filter"] = [copy for table in given.get("filter", ()) for copy in self._mapped_filter(table)]
         kept.setdefault("gateway", {})["servers"] = list(plan.SERVER_RANGES)
+        if "dns" in kept:  # the recorded response to an intercepted query would still be sent
+            kept["dns"]["offload"] = False
         decisions = self._rules.decisions
         kept["decisions"] = {
             "report_only": self._rules.only_reports(decisions),

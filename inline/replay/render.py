@@ -114,6 +114,11 @@ def _reasons(summary: Summary) -> list[str]:
 def _remarks(summary: Summary) -> Iterator[str]:
     if summary.reported:
         yield f"Report-only let {counted(summary.reported, 'frame')} pass that the rules would limit."
+    if summary.intercepted:
+        yield (
+            f"The server would not have to build {counted(summary.intercepted, 'limited DNS response')}:"
+            " on a gateway the query gets the verdict."
+        )
     if summary.delayed:
         yield (
             f"{counted(summary.delayed, 'dropped SYN')} would be delayed, not lost:"

@@ -15,6 +15,7 @@ from inline.capture.frame import (
     UNKNOWN_TYPE,
 )
 from inline.capture.pipeline import Traffic
+from inline.engine.dns.guard import DnsGuard
 from inline.engine.engine import FAULT
 from inline.engine.events import Episode, Event
 from inline.engine.outcome import OUTCOMES, VERDICTS
@@ -43,6 +44,7 @@ class Summary:
     sizes: dict[str, int]  # bytes on the wire of the frames with each verdict
     outcomes: dict[tuple[str, str], int]  # frames by reason and verdict
     delayed: int  # dropped SYNs whose handshakes complete in the capture
+    intercepted: int  # limited DNS responses whose queries a gateway would have kept from the server
     duplicates: int
     unreadable: int
     incomplete_fragments: int
@@ -80,6 +82,7 @@ class Summary:
             "bytes": self.sizes,
             "reported": self.reported,
             "delayed": self.delayed,
+            "intercepted": self.intercepted,
             "duplicates": self.duplicates,
             "unreadable": self.unreadable,
             "incomplete_fragments": self.incomplete_fragments,
@@ -109,6 +112,7 @@ def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
         if frames and outcome.reason:
             outcomes[outcome.reason, verdict] = frames
     unreadable = kinds[UNKNOWN_LINK] + kinds[UNKNOWN_TYPE] + kinds[TOO_DEEP] + kinds[TOO_SHORT]
+    dns = judge.engine.guards.get("dns")
     return Summary(
         frames=traffic.captures.frames,
         seen={
@@ -126,6 +130,7 @@ def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
         sizes=sizes,
         outcomes=outcomes,
         delayed=judge.delayed,
+        intercepted=dns.intercepted if isinstance(dns, DnsGuard) else 0,
         duplicates=kinds[DUPLICATE],
         unreadable=unreadable + counts.cut_headers + traffic.reassembly.headless,
         incomplete_fragments=traffic.reassembly.incomplete,

@@ -116,7 +116,10 @@ class DnsRules(Limits):
         (), "The servers' RFC 9018 secrets. Without one, a cookie must have been seen going to the client."
     )
     drop_unsolicited: Flag = key(False, "Drop responses sent to a protected host that did not ask.")
-    offload: Flag = key(True, "Let the kernel drop for a prefix whose every packet would be dropped anyway.")
+    offload: Flag = key(
+        True,
+        "Stop early what would be limited anyway: queries before the server, prefixes in the kernel.",
+    )
     zone: tuple[Zone, ...] = key((), "Limits for particular zones, as `[[dns.zone]]` tables.")
 
     @model_validator(mode="after")

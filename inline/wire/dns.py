@@ -13,6 +13,8 @@ AA: Final = 0x0400
 TC: Final = 0x0200
 RD: Final = 0x0100
 RA: Final = 0x0080
+CD: Final = 0x0010
+DNSSEC_OK: Final = 0x8000  # among the flags of OPT
 QUERY: Final = 0
 
 NOERROR: Final = 0

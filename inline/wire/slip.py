@@ -2,18 +2,20 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, read_u16_be
-from mypy_extensions import i64, u8
+from librt.strings import BytesWriter, read_u16_be, write_u16_be
+from mypy_extensions import i64, u8, u16
 
-from inline.wire.dns import AA, COOKIE, HEADER_SIZE, OPT, QR, RA, TC
+from inline.wire.dns import AA, COOKIE, DNSSEC_OK, HEADER_SIZE, OPT, QR, RA, TC
+from inline.wire.dns_form import flags_of
 from inline.wire.fast import IPV4_HEADER, IPV6_HEADER, UDP_HEADER
 from inline.wire.packet import UDP, Packet
 
 ECHOED_FLAGS: Final = 0x7910  # opcode, RD and CD
-DNSSEC_OK: Final = 0x8000
 EDNS_SIZE: Final = 1232
 CLIENT_COOKIE: Final = 8
 HOP_LIMIT: Final = 64
+# By this the chains know a slip that has had its verdict, and do not queue it. It is no system's default.
+JUDGED_HOP_LIMIT: Final = 83
 DONT_FRAGMENT: Final = 0x4000
 
 
@@ -38,32 +40,22 @@ def truncated_response(packet: Packet) -> bytes:
         out.append(0)
         out.write(data[opt : opt + 8])
         _write_cookie(out, message.cookie)
-    _set_header(out, header - start, _word(data, header + 2), message.opt_at > 0)
+    _set_header(out, header - start, flags_of(packet), message.opt_at > 0)
     return _finished(out, packet.version, packet.transport_at - start)
 
 
 def truncated_reply(query: Packet) -> bytes:
     """A truncated reply to a query, as if from its server. It is never longer than the query."""
-    data, start, message = query.data, query.start, query.dns
-    header = query.transport_at + UDP_HEADER
-    out = BytesWriter()
-    if query.version == 4:
-        _write_words(out, [0x4500, 0, 0, DONT_FRAGMENT, HOP_LIMIT << 8 | UDP, 0])
-        out.write(data[start + 16 : start + 20] + data[start + 12 : start + 16])
-    else:
-        _write_words(out, [0x6000, 0, 0, UDP << 8 | HOP_LIMIT])
-        out.write(data[start + 24 : start + 40] + data[start + 8 : start + 24])
-    transport: i64 = len(out)
-    _write_words(out, [query.destination_port, query.source_port, 0, 0])
-    out.write(data[header : header + message.question_end])
-    if message.opt_at:
-        out.append(0)
-        _write_words(out, [OPT, EDNS_SIZE, 0, _word(data, header + message.opt_at + 6) & DNSSEC_OK])
-        # A reply with a client cookie alone is malformed (RFC 7873, 5.3), and we have no server cookie.
-        _write_cookie(out, message.cookie if len(message.cookie) > CLIENT_COOKIE else b"")
-    flags = (_word(data, header + 2) & ECHOED_FLAGS) | QR
-    _set_header(out, transport + UDP_HEADER, flags, message.opt_at > 0)
-    return _finished(out, query.version, transport)
+    return _reply(query, flags_of(query) & ECHOED_FLAGS | QR, HOP_LIMIT)
+
+
+def foreseen_slip(query: Packet, response_flags: i64) -> bytes:
+    """What `truncated_response` would make of a response with these flags, to a query with no cookie."""
+    return _reply(query, response_flags, JUDGED_HOP_LIMIT)
+
+
+def is_judged(reply: bytes) -> bool:
+    return reply[8 if reply[0] >> 4 == 4 else 7] == JUDGED_HOP_LIMIT
 
 
 def emptied_query(query: Packet) -> bytes:
@@ -74,6 +66,28 @@ def emptied_query(query: Packet) -> bytes:
     right = _word(_finished(out, query.version, transport), transport + 6)
     _set(out, transport + 6, 2 if right == 1 else 1)
     return out.getvalue()
+
+
+def _reply(query: Packet, flags: i64, hop_limit: i64) -> bytes:
+    data, start, message = query.data, query.start, query.dns
+    header = query.transport_at + UDP_HEADER
+    out = BytesWriter()
+    if query.version == 4:
+        _write_words(out, [0x4500, 0, 0, DONT_FRAGMENT, hop_limit << 8 | UDP, 0])
+        out.write(data[start + 16 : start + 20] + data[start + 12 : start + 16])
+    else:
+        _write_words(out, [0x6000, 0, 0, UDP << 8 | hop_limit])
+        out.write(data[start + 24 : start + 40] + data[start + 8 : start + 24])
+    transport: i64 = len(out)
+    _write_words(out, [query.destination_port, query.source_port, 0, 0])
+    out.write(data[header : header + message.question_end])
+    if message.opt_at:
+        out.append(0)
+        _write_words(out, [OPT, EDNS_SIZE, 0, _word(data, header + message.opt_at + 6) & DNSSEC_OK])
+        # A reply with a client cookie alone is malformed (RFC 7873, 5.3), and we have no server cookie.
+        _write_cookie(out, message.cookie if len(message.cookie) > CLIENT_COOKIE else b"")
+    _set_header(out, transport + UDP_HEADER, flags, message.opt_at > 0)
+    return _finished(out, query.version, transport)
 
 
 def _write_cookie(out: BytesWriter, cookie: bytes) -> None:
@@ -135,8 +149,7 @@ def _set(out: BytesWriter, at: i64, word: i64) -> None:
 
 
 def _write(out: BytesWriter, word: i64) -> None:
-    out.append(word >> 8 & 0xFF)
-    out.append(word & 0xFF)
+    write_u16_be(out, u16(word))
 
 
 def _write_words(out: BytesWriter, words: list[i64]) -> None:

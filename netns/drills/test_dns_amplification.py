@@ -20,6 +20,7 @@ from netns.zones import SIGNED, UNSIGNED
 
 ZONES = {"unsigned": UNSIGNED, "signed": SIGNED}
 NO_LIMIT, OWN_LIMIT, WITH_INLINE = DEFENCES = ("No limit", "Server's own", "Inline")
+INTERCEPTED = {"one large name", "ANY", "mixed case"}
 
 
 def amplification(software, zone, defence, seconds):
@@ -33,7 +34,7 @@ def amplification(software, zone, defence, seconds):
 
 def assert_not_amplified(results, least_answered):
     # A server too busy to answer would make any filter look good.
-    assert min(result.answered for result in results.values()) > least_answered, results
+    assert min(results[attack].answered for attack in results.keys() - INTERCEPTED) > least_answered, results
     assert max(result.amplification for result in results.values()) < 1, results
 
 

@@ -6,6 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
+from inline.engine.dns.intercept import Interceptor, Question
 from inline.engine.dns.offload import Offload
 from inline.engine.dns.policy import Allowance, Policy, Settings
 from inline.engine.dns.rate_limiter import Client, RateLimiter
@@ -20,7 +21,7 @@ from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
 from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate, Saved
 from inline.engine.guard import Context, Guard
-from inline.engine.outcome import ACCEPTED, SLIP, Outcome
+from inline.engine.outcome import ACCEPT, ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -28,10 +29,14 @@ from inline.rules.dns import DnsRules
 from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
-from inline.wire.packet import CATEGORIES, ERROR, Packet
-from inline.wire.slip import can_slip, emptied_query, truncated_reply, truncated_response
+from inline.wire.packet import CATEGORIES, ERROR, NXDOMAIN, Packet
+from inline.wire.slip import can_slip, emptied_query, foreseen_slip, truncated_reply, truncated_response
 
-RESPONSES: Final = counter("inline_dns_responses_total", "Responses from protected servers.", "category")
+RESPONSES: Final = counter(
+    "inline_dns_responses_total",
+    "Responses from protected servers, with those of intercepted queries.",
+    "category",
+)
 RESPONSES_EXCEEDED: Final = counter(
     "inline_dns_responses_exceeded_total", "Responses over a limit, enforced or not.", "category"
 )
@@ -39,6 +44,10 @@ REQUESTS_EXCEEDED: Final = counter(
     "inline_dns_requests_exceeded_total", "Queries over a limit, enforced or not."
 )
 VOUCHED: Final = counter("inline_dns_cookie_exemptions_total", "Responses spared for a valid server cookie.")
+INTERCEPTED: Final = counter(
+    "inline_dns_intercepted_queries_total",
+    "Queries that got their response's verdict, and reached no server.",
+)
 OFFLOADED: Final = counter(
     "inline_dns_offloaded_packets_total", "Packets that the kernel dropped for an account."
 )
@@ -60,6 +69,9 @@ class DnsGuard(Guard):
         self._questions = Questions(context, side_capacity)
         self._flood_detector = FloodDetector(context.journal)
         self._offload = Offload(context, self._limiter.accounts)
+        self._interceptor = Interceptor(context)
+        self._foreseen: Question | None = None  # the last query's, if it was intercepted
+        self.intercepted: i64 = 0
         self._responses = column(len(CATEGORIES))
         self._responses_exceeded = column(len(CATEGORIES))
         self._requests_exceeded: i64 = 0
@@ -69,6 +81,7 @@ class DnsGuard(Guard):
     def apply(self, rules: Rules) -> None:
         self._settings = Settings(rules, self.context)
         self._offload.withdraw()
+        self._interceptor.forget_questions()
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         context = self.context
@@ -92,7 +105,8 @@ class DnsGuard(Guard):
         return truncated_response(packet) if packet.dns.is_response else b""
 
     def reply(self, packet: Packet) -> bytes:
-        return truncated_reply(packet)
+        foreseen = self._foreseen
+        return truncated_reply(packet) if foreseen is None else foreseen_slip(packet, foreseen.flags)
 
     def placeholder(self, packet: Packet) -> bytes:
         return emptied_query(packet)
@@ -101,6 +115,7 @@ class DnsGuard(Guard):
         self._flood_detector.tick(now)
         self._surge.tick(now)
         self._offload.tick(now)
+        self._interceptor.tick(now)
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == PROVEN_CLIENT:
@@ -133,6 +148,7 @@ class DnsGuard(Guard):
         samples = [
             REQUESTS_EXCEEDED.sample(self._requests_exceeded),
             VOUCHED.sample(self._vouched),
+            INTERCEPTED.sample(self.intercepted),
             OFFLOADED.sample(self._offloaded),
             OFFLOADS.sample(len(self._offload.entries)),
         ]
@@ -140,7 +156,7 @@ class DnsGuard(Guard):
             samples.append(RESPONSES.sample(self._responses[index], category))
             samples.append(RESPONSES_EXCEEDED.sample(self._responses_exceeded[index], category))
         samples += self._limiter.accounts.metrics() + self._cookies.metrics() + self._resolvers.metrics()
-        return samples + self._surge.metrics() + self._questions.metrics()
+        return samples + self._surge.metrics() + self._questions.metrics() + self._interceptor.metrics()
 
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
         message = packet.dns
@@ -156,9 +172,13 @@ class DnsGuard(Guard):
         if vouched and category != ERROR:  # BIND limits errors to such clients too
             self._vouched += 1
             outcome = self._spared("its query had a valid server cookie")
+        elif self._interceptor.take_owed_slip(packet, now) and _may_slip(packet, category):
+            outcome = policy.by_category[category].reason.slipped
         else:
             outcome = self._charge_response(client, packet, category)
-            if outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
+            if outcome.verdict != ACCEPT:
+                self._note_limited(client, packet, category, outcome)
+            elif outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
                 client = self._client(client.address, policy.wide, now)
                 outcome = self._charge_response(client, packet, category)
         if outcome is not ACCEPTED:
@@ -170,6 +190,7 @@ class DnsGuard(Guard):
 
     def _judge_query(self, packet: Packet, now: i64) -> Outcome:
         message, settings = packet.dns, self._settings
+        self._foreseen = None
         if self._is_exempt(packet.source, packet.version):
             return ACCEPTED
         if settings.exempts_cookies and self._cookies.vouch_for_query(packet, settings.cookie_secrets, now):
@@ -184,7 +205,52 @@ class DnsGuard(Guard):
             outcome = self._surge.judge(packet, policy, now)
         if outcome is not ACCEPTED:
             self._requests_exceeded += 1
+            return outcome
+        # A recorded server answers whatever becomes of the query, so replay judges the response.
+        question = self._interceptor.foresee(packet, client) if self.context.live else None
+        return ACCEPTED if question is None else self._intercept(client, packet, question)
+
+    def _intercept(self, client: Client, query: Packet, question: Question) -> Outcome:
+        """Charge a query as its response would be charged, and give it that verdict."""
+        query.dns.owner = question.owner  # all that the accounts need of the response
+        if question.category == NXDOMAIN and client.policy.surge.rate:
+            self._surge.note_response(query, NXDOMAIN, self._settings, client.policy, client.now)
+        outcome = charge_category(self._limiter, client, query, question.category)
+        total = self._charge_total(query.destination, client, query, client.policy.all, 1)
+        if total is not ACCEPTED:
+            outcome = total
+        if outcome is ACCEPTED:  # its account has been evicted
+            return ACCEPTED
+        if outcome.verdict == SLIP and not self._can_build_slip(query):
+            self._interceptor.owe_slip(query, client.now)
+            return ACCEPTED
+        self._foreseen = question
+        self.intercepted += 1
+        self._responses[question.category] += 1
+        self._responses_exceeded[question.category] += 1
+        self._flood_detector.count(query.destination, client, question.size, outcome)
         return outcome
+
+    def _note_limited(self, client: Client, response: Packet, category: i64, outcome: Outcome) -> None:
+        if not self._settings.intercepts or not _may_slip(response, category):
+            return
+        reason = client.policy.by_category[category].reason
+        if outcome is not reason.dropped and outcome is not reason.slipped:
+            return
+        was_foreseen = self._interceptor.note_limited(response, client, category)
+        if (
+            was_foreseen
+            and not self.context.live
+            and (outcome.verdict != SLIP or self._can_build_slip(response))
+        ):
+            self.intercepted += 1
+            self.context.journal.trace(
+                "on a gateway its query gets this verdict, and never reaches the server"
+            )
+
+    def _can_build_slip(self, packet: Packet) -> bool:
+        """A client that sends a cookie needs the server's own in return."""
+        return self.context.can_reply and len(packet.dns.cookie) == 0
 
     def _judge_inbound_response(self, packet: Packet, now: i64) -> Outcome:
         if not self._settings.drops_unsolicited or not self.context.protects(
@@ -241,3 +307,7 @@ class DnsGuard(Guard):
         if self.context.journal.explaining:
             self.context.journal.trace(f"no account is charged: {why}")
         return ACCEPTED
+
+
+def _may_slip(response: Packet, category: i64) -> bool:
+    return category >= 0 and category != ERROR and can_slip(response)

@@ -8,6 +8,7 @@ from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import (
     CHAIN_PREFIX,
     JUDGING,
+    MAX_LISTED,
     Plan,
     Ports,
     Side,
@@ -17,6 +18,7 @@ from inline.kernel.firewall.chains import (
 from inline.kernel.firewall.set_updates import MAX_OFFLOADED, STEMS
 from inline.rules.dns import DnsRules
 from inline.wire.nat64 import Nat64
+from inline.wire.slip import JUDGED_HOP_LIMIT
 
 DNS = "INLINE-DNS"
 EXEMPT = "dns-exempt"
@@ -24,6 +26,11 @@ REASSEMBLE = "INLINE-REASSEMBLE"
 
 # The code and length of an EDNS option that holds a client cookie and an RFC 9018 server cookie.
 COOKIE = '-m string --hex-string "|000a0018|" --algo bm'
+# Responses share the queue, and would pass unjudged if queries filled it. The excess goes on to the server.
+MOST_INTERCEPTED = (
+    "-m hashlimit --hashlimit-upto 100000/second --hashlimit-burst 4000 --hashlimit-htable-size 1"
+    " --hashlimit-name inline-dns"
+)
 
 
 class Route(NamedTuple):
@@ -48,6 +55,9 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
         plan.add_list(EXEMPT, nat64.with_translations(dns.exempt))
     # Loading the socket match makes the kernel reassemble, without conntrack. No packet need meet it.
     plan.add("raw", REASSEMBLE, "-m socket")
+    if dns.offload:
+        hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
+        plan.add(JUDGING, RESPONSE.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
     plan.judge(f"-p udp -j {DNS}")
     upstream = (UPSTREAM_QUERY, UPSTREAM_ANSWER) if needed.inbound_responses else ()
     for route in (RESPONSE, QUERY, *upstream):
@@ -60,6 +70,10 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
         if dns.offload and route not in upstream:
             _plan_offload(plan, dns, route)
         queue = f"-j {queue_chain('dns', route.client)}"
+        if route is QUERY and dns.offload and not needed.all_queries:
+            stem = STEMS[Action.QUEUE_QUERIES]
+            plan.add_set(stem, "hash:net", f"maxelem {MAX_LISTED} timeout 0")
+            plan.add(JUDGING, route.chain, f"{plan.family.member(stem, 'src')} {MOST_INTERCEPTED} {queue}")
         if route is not QUERY or needed.all_queries:
             plan.add(JUDGING, route.chain, queue)
         elif needed.cookie_queries:

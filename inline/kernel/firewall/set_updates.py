@@ -12,13 +12,14 @@ from inline.kernel.firewall.chains import FAMILIES, IPV4, IPV6
 STEMS = {
     Action.DROP_QUERIES: "dns-from",
     Action.DROP_RESPONSES: "dns-to",
+    Action.QUEUE_QUERIES: "dns-flood",
     Action.DROP_STRAYS: "strays",
     Action.QUEUE_RESETS: "challenging",
     Action.PROXY_SYNS: "synproxy",
     Action.CHECK_COOKIES: "cookies",
 }
-OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES)  # their sets hold prefixes
-COUNTING = (*OFFLOADS, Action.DROP_STRAYS)  # their sets count their drops
+OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.QUEUE_QUERIES)  # their sets hold prefixes
+COUNTING = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.DROP_STRAYS)  # their sets count their drops
 MAX_OFFLOADED = 4096
 PORT = ",tcp:"  # between a service's address and its port, in a member
 COUNTED = {family.set(STEMS[action]): action for family in FAMILIES for action in COUNTING}

@@ -12,32 +12,13 @@ from netfilterqueue import COPY_NONE, NetfilterQueue
 from inline.errors import InlineError
 from inline.kernel.nfqueue import messages
 from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.mmsg import LIBC, Header, Message, Span, address_in_memory
 from inline.kernel.privileges import Capability, holds
 
 BATCH = 64
 # Room for a message's other attributes. The odd cache line keeps the slots out of each other's cache sets.
 METADATA = 1024 + 64
 BUFFER_PER_PACKET = 2048  # the kernel doubles it
-
-
-class _Span(ctypes.Structure):
-    _fields_ = (("base", ctypes.c_void_p), ("size", ctypes.c_size_t))
-
-
-class _Header(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("name_size", ctypes.c_uint32),
-        ("spans", ctypes.POINTER(_Span)),
-        ("span_count", ctypes.c_size_t),
-        ("control", ctypes.c_void_p),
-        ("control_size", ctypes.c_size_t),
-        ("flags", ctypes.c_int),
-    )
-
-
-class _Message(ctypes.Structure):
-    _fields_ = (("header", _Header), ("received", ctypes.c_uint))
 
 
 class Binding:
@@ -55,11 +36,11 @@ class Binding:
         # The kernel writes into this, though it is `bytes`: compiled code reads that type fastest. Only
         # copies of its parts are ever kept.
         self.slots = bytes(BATCH * self.slot_size)
-        base = ctypes.cast(ctypes.c_char_p(self.slots), ctypes.c_void_p).value or 0
-        self._spans = [_Span(base + slot * self.slot_size, self.slot_size) for slot in range(BATCH)]
-        headers = [_Header(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
-        self._messages = (_Message * BATCH)(*[_Message(header) for header in headers])
-        self._recvmmsg = ctypes.CDLL(None, use_errno=True).recvmmsg
+        base = address_in_memory(self.slots)
+        self._spans = [Span(base + slot * self.slot_size, self.slot_size) for slot in range(BATCH)]
+        headers = [Header(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
+        self._messages = (Message * BATCH)(*[Message(header) for header in headers])
+        self._recvmmsg = LIBC.recvmmsg
         self._descriptor = self.socket.fileno()
 
     def configure(self, flags: int) -> None:

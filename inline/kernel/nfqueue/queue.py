@@ -23,6 +23,7 @@ from inline.kernel.nfqueue.messages import (
     write_verdict,
 )
 from inline.kernel.nfqueue.replies import Replies
+from inline.wire.slip import is_judged
 
 WHOLE_DATAGRAM: Final = 65536
 HEADERS: Final = 2048  # more than a link's MTU, so extension headers cannot push TCP's out of the copy
@@ -80,6 +81,7 @@ class Queue:
         now: i64 = time.monotonic_ns()
         deadline = now + TURN_NS
         engine.context.epoch = time.time_ns() - now
+        engine.context.can_reply = now >= self._replies.refused_until
         while now < deadline:
             count: i64 = self._binding.receive()
             self._full_batches = self._full_batches + 1 if count == BATCH else 0
@@ -178,6 +180,8 @@ class Queue:
             return replacement
         if not self._can_reply():
             return b""
-        self._replies.waiting.append(engine.reply())
-        self._replies_due = min(self._replies_due + 1, self._length)
+        reply = engine.reply()
+        self._replies.waiting.append(reply)
+        if not is_judged(reply):
+            self._replies_due = min(self._replies_due + 1, self._length)
         return engine.placeholder() if self.dns_is_tracked else b""

@@ -1,9 +1,16 @@
 """Sends the replies that Inline makes itself. A verdict can change a packet, but not turn it round."""
 
 import socket
+import time
 from contextlib import suppress
 
+from inline.kernel.nfqueue.binding import BATCH
+from inline.kernel.nfqueue.mmsg import RawSender
+from inline.units import SECOND
+
+FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
+RETRY_NS = 10 * SECOND
 
 
 class Replies:
@@ -11,6 +18,7 @@ class Replies:
 
     def __init__(self) -> None:
         self.waiting: list[bytes] = []  # until the verdicts of their batch are in
+        self.refused_until = 0  # one of those could not be sent, as where the firewall's OUTPUT drops all
         # These go back the way that their packet came: by its interface, to its sender's hardware address.
         # Conntrack knows no flow for them, so a firewall's OUTPUT chain would take them for invalid.
         self.returning: list[tuple[bytes, int, bytes]] = []
@@ -18,20 +26,17 @@ class Replies:
         self._link: socket.socket | None = None
         with suppress(OSError):
             self._link = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, 0)
-        self._sockets: dict[int, socket.socket] = {}
-        for version, family in ((4, socket.AF_INET), (6, socket.AF_INET6)):
+        self._senders: dict[int, RawSender] = {}
+        for version, family in FAMILIES.items():
             with suppress(OSError):
-                self._sockets[version] = socket.socket(
-                    family, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_RAW
-                )
+                self._senders[version] = RawSender(family, BATCH)
 
     def send(self) -> None:
-        for datagram in self.waiting:
-            version = datagram[0] >> 4
-            if sender := self._sockets.get(version):
-                client = datagram[16:20] if version == 4 else datagram[24:40]
-                with suppress(OSError):
-                    sender.sendto(datagram, (socket.inet_ntop(sender.family, client), 0))
+        for version in FAMILIES:
+            datagrams = [each for each in self.waiting if each[0] >> 4 == version]
+            sender = self._senders.get(version)
+            if datagrams and not (sender and sender.send(datagrams)):
+                self.refused_until = time.monotonic_ns() + RETRY_NS
         self.waiting.clear()
         for datagram, index, hardware in self.returning:
             if self._link and index:
@@ -47,5 +52,5 @@ class Replies:
             self._interfaces.clear()  # one may have been renamed
 
     def close(self) -> None:
-        for sender in filter(None, [self._link, *self._sockets.values()]):
+        for sender in filter(None, [self._link, *(each.socket for each in self._senders.values())]):
             sender.close()

@@ -2,6 +2,12 @@
 
 import os
 import signal
+import time
+from contextlib import contextmanager
+
+import dns.edns
+import dns.query
+import dns.update
 
 from inline.lab import plan
 from inline.lab.gateway import INLINE
@@ -9,11 +15,13 @@ from inline.lab.host import wait_for
 from inline.lab.link import Flood
 from netns import forged
 from netns.harm.scenario import Kind, scenario
-from netns.lookups import look_up
+from netns.lookups import FLOODED, look_up
 from netns.servers import start_bind, start_unbound
+from netns.victim import SHIPPED
 
 RULES = "[dns]\nresponses_per_second = 20\nbytes_per_second = 100000\n"
 OFFICE = [f"198.18.1.{host}" for host in range(1, 61)]
+NEIGHBOURS = [f"198.18.5.{host}" for host in range(1, 51)]
 STRANGERS = [f"198.18.{network}.7" for network in range(100)]
 
 
@@ -24,6 +32,18 @@ def wait_for_limit(inline, reason):
 
 def random_names(lab):
     return Flood(lab.client, forged.queries(3000, "????????.example.test"), rate=500, seconds=60)
+
+
+@contextmanager
+def one_name(lab, inline, name, kind):
+    """A small flood in the name of NEIGHBOURS and their prefix, which Inline keeps from the server.
+
+    Its queries have no flags, and only a query like them can be intercepted.
+    """
+    with Flood(lab.client, forged.queries(1000, name, kind, sources=FLOODED.v4), rate=300, seconds=60):
+        if inline:
+            wait_for(lambda: inline.metric("inline_dns_intercepted_queries_total"), "an intercepted query")
+        yield
 
 
 @scenario(Kind.SHARED_PREFIX, quick=True)
@@ -78,6 +98,48 @@ def resolvers_in_a_flooded_network(lab, protect):
     with Flood(lab.client, queries, rate=1000, seconds=60):
         wait_for_limit(inline, "dns_wide_rate")
         return look_up(lab.client, STRANGERS, "large.example.test", "TXT", rate=50, follow=True), 100
+
+
+@scenario(Kind.TURNED)
+def neighbours_of_an_intercepted_flood(lab, protect):
+    """A flood of one name is intercepted, and resolvers in its /24 ask once for other names and types"""
+    start_bind(lab.server)
+    questions = [("large", "TXT"), ("www", "AAAA"), *((f"host{number}", "A") for number in range(8))]
+    with one_name(lab, protect(SHIPPED), "www.example.test", "A"):
+        served = (
+            look_up(lab.client, NEIGHBOURS[:5], f"{n}.example.test", kind, rate=100, flags=0)
+            for n, kind in questions
+        )
+        return sum(served), 5 * len(questions)
+
+
+@scenario(Kind.TURNED)
+def resolvers_ask_an_intercepted_question(lab, protect):
+    """They ask for the flooded name itself, in mixed case, with a cookie or none, and follow slips"""
+    start_bind(lab.server)
+    cookie = dns.edns.GenericOption(dns.edns.COOKIE, b"resolver")
+    habits = {"rate": 100, "follow": True, "tries": 6, "timeout": 0.3, "flags": 0}
+    with one_name(lab, protect(SHIPPED), "large.example.test", "TXT"):
+        served = (
+            look_up(lab.client, NEIGHBOURS, "lArGe.ExamplE.tEst", "TXT", options=options, **habits)
+            for options in ([], [cookie])
+        )
+        return sum(served), 2 * len(NEIGHBOURS)
+
+
+@scenario(Kind.TURNED)
+def intercepted_name_is_created(lab, protect):
+    """The flood asks for a missing name, which is then added; a second later its /24 asks for it"""
+    start_bind(lab.server, zone_options="allow-update { any; };")
+    update = dns.update.UpdateMessage("example.test")
+    update.add("new", 300, "A", plan.SERVER.v4)
+    # The new answer is within its limit, so only a verdict left over from the old one could stop it.
+    inline = protect("[dns]\nnxdomains_per_second = 20")
+    with one_name(lab, inline, "new.example.test", "A"):
+        with lab.client.entered():
+            dns.query.tcp(update, plan.SERVER.v4, timeout=5)
+        time.sleep(1)
+        return look_up(lab.client, NEIGHBOURS, "new.example.test", "A", rate=50, flags=0), len(NEIGHBOURS)
 
 
 @scenario(Kind.TURNED)
