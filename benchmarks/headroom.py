@@ -1,4 +1,4 @@
-"""The whole daemon under load: the rate it keeps up with, the delay it adds, and what it saves BIND."""
+"""The whole daemon under load: the rate it keeps up with, and the delay it adds."""
 
 import os
 import socket
@@ -9,22 +9,18 @@ from functools import partial
 from random import Random
 from statistics import quantiles
 
-from benchmarks.loads import DROPS, SLIPS, SMALL, random_victim, response
+from benchmarks.loads import DROPS, SMALL, random_victim, response
 from benchmarks.offload import cpu_seconds
 from benchmarks.one_core import offer
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.network import Lab
-from inline.rules import parse_rules
-from netns import forged
-from netns.servers import start_bind
 
 VICTIM = "198.19.0.7"
 RATES = range(50_000, 1_000_001, 25_000)
 UDP_SEGMENT = 103
 SEGMENTS = 32
 FLOOD = 100_000
-QUERY_FLOOD = 20_000
 PROBES = 1500
 
 
@@ -108,36 +104,6 @@ def delays(lab, flood):
     return percentiles[49], percentiles[98]
 
 
-def bytes_received(host):
-    [line] = [line for line in host.read("/proc/net/dev").splitlines() if "eth0" in line]
-    return int(line.split(":")[1].split()[0])
-
-
-def cost_of_a_flood(lab, name, bind, others=(), seconds=4):
-    queries = forged.queries(256, "large.example.test", "TXT", plan.SERVER.v4, sources="198.19.0.0/24")
-    before = cpu_seconds(bind.pid), sum(map(cpu_seconds, others)), bytes_received(lab.client)
-    sent = offer(lab.client, queries, QUERY_FLOOD, seconds)
-    time.sleep(0.3)
-    after = cpu_seconds(bind.pid), sum(map(cpu_seconds, others)), bytes_received(lab.client)
-    server, gateway, reflected = ((new - old) / sent for old, new in zip(before, after, strict=True))
-    print(f"| {name} | {1e6 * server:.1f} | {1e6 * gateway:.1f} | {reflected:.0f} |", flush=True)
-    bind.stop()
-
-
-def compare_with_bind(lab):
-    print(f"\n{QUERY_FLOOD:,} forged queries a second for one large answer; each figure is for one query.\n")
-    print("| Limited by | BIND's CPU, µs | Inline's CPU, µs | Bytes to the victim |\n|---|--:|--:|--:|")
-    cost_of_a_flood(lab, "nothing", start_bind(lab.server))
-    cost_of_a_flood(lab, "BIND", start_bind(lab.server, limit=parse_rules(SLIPS).dns))
-    for name, more in (
-        ("Inline", ""),
-        ("Inline, with `requests_per_second = 1000`", "requests_per_second = 1000"),
-    ):
-        with running(lab, SLIPS + more) as inline:
-            processes = [inline.process.pid, *(worker["pid"] for worker in inline.json("status")["workers"])]
-            cost_of_a_flood(lab, name, start_bind(lab.server), processes)
-
-
 def print_delays(lab):
     floods = {"idle": 0, f"under {FLOOD:,} a second": FLOOD}
     bare = {name: delays(lab, flood) for name, flood in floods.items()}
@@ -153,7 +119,6 @@ def print_delays(lab):
 def main():
     with Lab() as lab:
         print_delays(lab)
-        compare_with_bind(lab)
         print_highest_rates(lab)
 
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { BATCH = 64, SLOT = 66624 };
 
@@ -107,8 +108,9 @@ long offer(int fd, char *frames, int size, int count, int tries, double rate, do
     struct mmsghdr messages[BURST];
     long sent = 0;
     for (double start = seconds(), now = start; now - start < duration; now = seconds()) {
-        if (sent + BURST > rate * (now - start)) {
-            nanosleep(&(struct timespec){0, 20000}, NULL);
+        double early = (sent + BURST) / rate - (now - start);
+        if (early > 0) {
+            usleep(1 + 1e6 * early);
             continue;
         }
         for (int i = 0; i < BURST; i++) {

@@ -10,6 +10,8 @@ import dns.message
 from inline.lab import plan
 from netns.zones import SIGNED, UNSIGNED, write_zones
 
+BEHIND_DNSDIST = 5353
+
 
 def dig(host, *words, server=plan.SERVER.v4):
     """What `dig` prints. It asks once, without a cookie, unless the words say otherwise."""
@@ -102,6 +104,26 @@ def start_knot(host, *, signed=False, limit=None, cookie_secret=None, signs_onli
     lines += ["zone:", *(f"  - domain: {origin}\n    file: {path}" for origin, path in zones.items())]
     (folder / "knot.conf").write_text("\n".join([*lines, ""]))
     return _serving(host, host.start("knotd", "-c", folder / "knot.conf"), zones, 53)
+
+
+def start_dnsdist(host, *, limit):
+    """dnsdist in front of BIND. A prefix's UDP queries past the limit are truncated or dropped."""
+    start_bind(host, port=BEHIND_DNSDIST)
+    folder = _folder(host, "dnsdist")
+    (folder / "dnsdist.conf").write_text(
+        f"""
+        setSecurityPollSuffix("")
+        setLocal("{plan.SERVER.v4}:53")
+        setACL({{"0.0.0.0/0"}})
+        newServer({{address = "127.0.0.1:{BEHIND_DNSDIST}"}}):setUp()
+        addAction(TCPRule(true), AllowAction())
+        addAction(NotRule(MaxQPSIPRule({limit.responses_per_second}, 24, 56)), AllowAction())
+        addAction(ProbaRule(1 / {limit.slip}), TCAction())
+        addAction(AllRule(), DropAction())
+        """
+    )
+    process = host.start("dnsdist", "--supervised", "--disable-syslog", "-C", folder / "dnsdist.conf")
+    return _serving(host, process, [UNSIGNED], 53)
 
 
 def start_unbound(host, source, upstream=plan.SERVER.v4, listen="127.0.0.1"):
