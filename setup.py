@@ -1,10 +1,13 @@
 """Compiles the modules that pyproject.toml lists under `[tool.inline]`, with mypyc.
 
 INLINE_COMPILE=0 builds the same source as plain Python. INLINE_COMPILE=quick does not optimise, which is
-enough to find what mypyc refuses.
+enough to find what mypyc refuses. The XDP program is built too, where clang and libbpf's headers are.
 """
 
 import os
+import shutil
+import subprocess
+import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -29,4 +32,16 @@ def extensions() -> list:
     return built
 
 
+def build_xdp() -> None:
+    """In place, so that the checkout has the program as well."""
+    if not (shutil.which("clang") and Path("/usr/include/bpf/bpf_helpers.h").exists()):
+        return
+    folder = Path("inline/kernel/xdp")
+    system_headers = f"-I/usr/include/{sysconfig.get_config_var('MULTIARCH')}"
+    clang = ["clang", "-target", "bpf", "-O2", "-g", "-fdebug-compilation-dir=.", "-Wall", system_headers]
+    for name, options in {"plain": [], "conntrack": ["-DWITH_CONNTRACK"]}.items():
+        subprocess.run([*clang, *options, "-c", "program.c", "-o", f"{name}.bpf"], cwd=folder, check=True)
+
+
+build_xdp()
 setup(ext_modules=extensions(), options={"build_ext": {"parallel": os.cpu_count()}})

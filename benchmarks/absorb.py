@@ -20,6 +20,7 @@ from inline.lab.traffic.generate import flood_packets
 from netns import forged
 from netns.syn_flood import start_server, strangers, visit
 from netns.victim import SHIPPED, read_links
+from netns.xdp import InlineWithXdp
 
 ROUNDS = 5
 WARM_UP_SECONDS, SECONDS = 0.7, 0.6
@@ -67,7 +68,7 @@ def inline(lab, load):
 
 
 def xdp(lab, load):
-    Inline(lab.gateway, f'{load.rules}\n[xdp]\ninterfaces = ["wan"]').start()
+    InlineWithXdp(lab.gateway, load.rules).start()
 
 
 DEFENCES = {each.__name__: each for each in (raw_drop, synproxy, hashlimit, inline, xdp)}
@@ -77,9 +78,9 @@ def defended_lab(labs, defence, load):
     lab = labs.enter_context(Lab())
     with on(OTHER_CORES):
         start_server(lab.server, backlog=NGINX_BACKLOG)
+    lab.gateway.iptables(STATEFUL)
     with on(CORE):
         DEFENCES[defence](lab, load)
-    lab.gateway.iptables(STATEFUL)
     return lab
 
 

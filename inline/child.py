@@ -309,17 +309,18 @@ class Child(Generic[BeatT]):
 
 
 async def keep_running(
-    child: Child[BeatT],
+    child: Child[BeatT] | None,
     reap: Callable[[Child[BeatT]], Awaitable[None]],
     replace: Callable[[], Awaitable[Child[BeatT]]],
 ) -> NoReturn:
     """Whenever the child ends or hangs, reap it, and try to replace it until that raises no InlineError."""
     failures = 0
     while True:
-        since = time.monotonic()
-        await child.watch()
-        failures = 0 if time.monotonic() - since > SETTLED_SECONDS else failures + 1
-        await reap(child)
+        if child:
+            since = time.monotonic()
+            await child.watch()
+            failures = 0 if time.monotonic() - since > SETTLED_SECONDS else failures + 1
+            await reap(child)
         while True:
             await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS) - 1)])
             try:

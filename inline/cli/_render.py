@@ -28,6 +28,7 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
         "Tables": _tables(status["tables"]),
         "Workers": map(_worker, status["workers"]),
         "Firewall": _firewall(status["firewall"]),
+        "XDP": _xdp(status["xdp"]) if status.get("xdp") else [],
         "Decisions": _decisions(status["decisions"]),
         "Notify": map(_receiver, status["notify"]),
         "Web": _web(status["web"]) if status["web"] else [],
@@ -169,6 +170,17 @@ def _firewall(firewall: Json) -> Iterator[str]:
     state = "in place" if firewall["intact"] else "DAMAGED; the log says why"
     yield state + (f", repairs {firewall['repairs']}" if firewall["repairs"] else "")
     yield from firewall.get("gaps", ())  # a daemon from before an upgrade has none
+
+
+def _xdp(xdp: Json) -> Iterator[str]:
+    for each in xdp["interfaces"]:
+        yield (
+            f"on {each['name']}, in {each['mode']} mode"
+            if each["mode"]
+            else f"NOT ON {each['name']}: {each['problem']}"
+        )
+    if dropped := [f"{reason} {count:,}" for reason, count in xdp["dropped"].items() if count]:
+        yield f"dropped: {', '.join(dropped)}"
 
 
 def _decisions(decisions: Json) -> Iterator[str]:

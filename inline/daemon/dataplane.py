@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from inline.attacks.record import Attack
 from inline.daemon.attack_evidence import Investigator
@@ -17,8 +17,9 @@ from inline.daemon.pool import WorkerPool
 from inline.daemon.restart import LEASE_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
 from inline.daemon.set_updates import SetUpdates
-from inline.daemon.worker_messages import Beat
+from inline.daemon.worker_messages import Beat, ReceiveSamples
 from inline.daemon.worker_slot import WorkerSlot
+from inline.daemon.xdp import XdpService
 from inline.errors import InlineError
 from inline.filters.service import FilterService
 from inline.kernel import ipvs
@@ -26,6 +27,8 @@ from inline.kernel.firewall import director, iptables
 from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.install import Firewall, remove_firewall
+from inline.kernel.firewall.steering import SAMPLING_GUARD
+from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -39,6 +42,8 @@ SET_CHECK_SECONDS = 3.5
 # IPVS tells nobody of a change, so its table is read every second, or less often if it is long.
 SERVICES_READ_PER_SECOND = 200
 
+XDP_SAMPLE_SECONDS = 0.1
+
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
 
@@ -47,8 +52,9 @@ log = logging.getLogger(__name__)
 
 class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
-        self.set_updates = SetUpdates()
-        self.filters = FilterService(rules)
+        self.xdp = XdpService()
+        self.set_updates = SetUpdates(self.xdp)
+        self.filters = FilterService(rules, self.xdp)
         self.attacks = AttackService(rules, self._investigate)
         self.faults = Faults(self.attacks.fault)
         self.events = EventLog(self.faults)
@@ -71,12 +77,16 @@ class Dataplane:
         self._counting = asyncio.Lock()
         self.counted_at = 0.0
         self._kernel_metrics: list[MetricSample] = []
+        self._blocked: dict[
+            tuple[str, ...], tuple[float, float]
+        ] = {}  # the chains' last count, and their sum
 
     async def start(self, inheritance: Inheritance | None) -> None:
         now = inheritance.saved_at if inheritance else time.monotonic()
         await asyncio.to_thread(self.pool.saved.load, now, Boot.current())
         if inheritance:
             self.pool.inherit(inheritance)
+            self.xdp.links.held = inheritance.xdp_links
         await self.apply(self._rules)
 
     async def rehearse(self, inheritance: Inheritance) -> None:
@@ -90,6 +100,7 @@ class Dataplane:
     async def bequeath(self, inheritance: Inheritance) -> None:
         """In place of `stop`: leave everything at work, for the program that this one will execute."""
         await self.pool.bequeath(inheritance)
+        inheritance.xdp_links = self.xdp.links.held
         for step in (
             self.set_updates.prolong(LEASE_SECONDS),
             self.filters.prolong(LEASE_SECONDS),
@@ -104,6 +115,8 @@ class Dataplane:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
         balanced = ipvs.services()
         fitted = director.for_director(rules, balanced)
+        await self.xdp.apply(fitted, self.pool.saved)
+        await self.pool.share_syn_cache(self.xdp.maps.syn_cache if self.xdp.maps else None)
         await self.pool.start(fitted)
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(fitted)
         await self._fit(firewall, fitted, balanced)
@@ -125,6 +138,7 @@ class Dataplane:
     async def stop(self) -> None:
         """The chains go first, so that the workers can answer the last packets that were sent to them."""
         try:
+            await self.xdp.stop()
             if self._firewall:
                 await self.filters.stop()
                 await asyncio.to_thread(remove_firewall)
@@ -179,6 +193,14 @@ class Dataplane:
         else:
             await self.apply(self._rules)
 
+    async def relay_xdp_samples(self) -> None:
+        """Quickly for as long as there are any, since the flood guard is waiting for them."""
+        while samples := self.xdp.take_samples():
+            for slot in self.pool.slots:
+                if slot.kind == SAMPLING_GUARD and slot.process:
+                    slot.process.offer(ReceiveSamples(samples))
+            await asyncio.sleep(XDP_SAMPLE_SECONDS)
+
     async def check_kernel_tables(self) -> None:
         if self._firewall:
             await self._tables.check(self._firewall.own_tracking, drops_unfinished(self._rules))
@@ -212,9 +234,18 @@ class Dataplane:
 
     def metrics(self) -> list[MetricSample]:
         own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
-        return (
-            self.pool.metrics() + self.filters.metrics() + self._kernel_metrics + self._tables.metrics() + own
-        )
+        kernel = [*self.xdp.metrics(), *self._tables.metrics(), *self._blocked_metrics()]
+        return [*self.pool.metrics(), *self.filters.metrics(), *kernel, *own]
+
+    def _blocked_metrics(self) -> Iterator[MetricSample]:
+        """A chain's count starts again with the chain, and XDP's does not, so their sum is kept here."""
+        for sample in self._kernel_metrics:
+            last, total = self._blocked.get(sample.labels, (0, 0))
+            total += sample.value - (last if sample.value >= last else 0)
+            self._blocked[sample.labels] = sample.value, total
+            yield sample._replace(
+                value=total + (self.xdp.dropped["blocked"] if "drop" in sample.labels else 0)
+            )
 
     async def _fit(self, firewall: Firewall, rules: Rules, balanced: ipvs.Services) -> None:
         await self.filters.load()
@@ -238,14 +269,17 @@ class Dataplane:
         before = await self.pool.poll(with_metrics=True)
         with contextlib.suppress(InlineError):  # `repair` reports a firewall that cannot be read
             sent = await asyncio.to_thread(self._firewall.queued)
-            fate = "passed" if self._rules.gateway.fail_open else "dropped"
+            counters = worker_counters()
             for slot, after in (await self.pool.poll(with_metrics=False)).items():
                 if slot in before and slot.queue in sent:
-                    slot.unjudged[fate] += slot.shortfall.growth(before[slot], sent[slot.queue], after)
+                    slot.read_kernel(counters.get(slot.queue))
+                    missed = slot.shortfall.growth(before[slot], sent[slot.queue], after)
+                    slot.count_unjudged(missed, self._rules.gateway.fail_open)
 
     def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
         self.set_updates.receive(slot, beat.set_updates)
         self.filters.receive(beat.filter_updates)
+        self.xdp.learn(beat.saved)
         for event in beat.events:
             self.events.receive(slot, event)
         self.attacks.receive(slot.name, beat.attacks)

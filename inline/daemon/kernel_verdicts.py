@@ -24,6 +24,9 @@ VERDICTS: dict[tuple[str, ...], tuple[str, str]] = {
     ("inline_filtered_packets_total", "static", "report"): ("accept", "filter"),
     UNFINISHED_FRAGMENTS: ("drop", "unfinished_fragment"),
     ("inline_tcp_kernel_drops_total", "drop_strays"): ("drop", "tcp_stray"),
+    ("inline_tcp_kernel_drops_total", "syn_retry"): ("drop", "tcp_syn_retry"),
+    ("inline_xdp_dropped_packets_total", "tcp_syn_retry"): ("drop", "tcp_syn_retry"),
+    ("inline_xdp_dropped_packets_total", "tcp_syn_challenge"): ("drop", "tcp_syn_challenge"),
     ("inline_tcp_kernel_drops_total", "syn_proxy"): ("drop", "tcp_syn_proxy"),
     ("inline_dns_offloaded_packets_total",): ("drop", "dns_offloaded"),
 }

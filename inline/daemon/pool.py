@@ -30,7 +30,8 @@ from inline.daemon.worker_slot import WorkerSlot, open_queue
 from inline.errors import InlineError
 from inline.kernel.firewall.install import queue_numbers
 from inline.kernel.firewall.steering import SAMPLING_GUARD
-from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.counters import worker_counters
+from inline.kernel.xdp.maps import SharedCache
 from inline.metrics import MetricSample
 from inline.rules import Rules
 
@@ -61,6 +62,7 @@ class WorkerPool:
         self._inheritance = Inheritance()
         self._spare: WorkerProcess | None = None
         self._dns_is_tracked = True
+        self._syn_cache: SharedCache | None = None
 
     def inherit(self, inheritance: Inheritance) -> None:
         """Each queue will be taken over from the worker that has it now."""
@@ -125,6 +127,18 @@ class WorkerPool:
         self._rules = rules
         await asyncio.gather(*map(self._send_rules, self.slots))
 
+    async def share_syn_cache(self, cache: SharedCache | None) -> None:
+        """A worker can be given it only as it starts, so those that are at work are replaced."""
+        before, self._syn_cache = self._syn_cache, cache
+        if cache is None or cache is before:
+            return
+        for slot in [each for each in self.slots if each.kind == "tcp"]:
+            await self._stop_keeping([slot])
+            try:
+                await self._fill(slot, self._rules)
+            finally:
+                self._keepers[slot] = asyncio.create_task(self._keep(slot))
+
     def set_tracking(self, dns_is_tracked: bool) -> None:
         self._dns_is_tracked = dns_is_tracked
         for slot in self.slots:
@@ -163,7 +177,7 @@ class WorkerPool:
     async def poll(self, *, with_metrics: bool) -> dict[WorkerSlot, int]:
         """How many packets each queue has taken in, for each one whose figure is certain just now."""
         vacant = [slot for slot in self.slots if slot.process is None]
-        counters = queue_counters() if vacant else {}
+        counters = worker_counters() if vacant else {}
         taken = {slot: slot.taken(counters[slot.queue].waiting) for slot in vacant if slot.queue in counters}
         for slot, report in (await self.ask_all(GetCounts(with_metrics))).items():
             if slot.process:
@@ -174,7 +188,7 @@ class WorkerPool:
         return taken
 
     def metrics(self) -> list[MetricSample]:
-        counters = queue_counters() if self.slots else {}
+        counters = worker_counters() if self.slots else {}
         samples = self._metrics.metrics()
         for slot in self.slots:
             slot.read_kernel(counters.get(slot.queue))
@@ -215,11 +229,16 @@ class WorkerPool:
         async with _starting(slot, process):
             # As late as can be, because from here packets wait until the new worker reads them.
             await self._inheritance.retire(slot.name)
+            if slot.process:
+                await self.poll(with_metrics=True)
+                await slot.process.stop()
+                self._vacate(slot)
             if slot.kind != SAMPLING_GUARD and slot.binding is None:
                 inherited = self._inheritance.queues.pop(slot.queue, None)
                 slot.binding = open_queue(slot.kind, slot.queue, rules.gateway, inherited)
-            process.share([slot.binding.fileno()] if slot.binding else [])
-            await process.ask(TakeOver(), START_SECONDS)
+            cache = self._syn_cache if slot.kind == "tcp" else None
+            process.share([*([slot.binding.fileno()] if slot.binding else []), *(cache[:1] if cache else [])])
+            await process.ask(TakeOver(cache.size if cache else 0), START_SECONDS)
         if handover := self._handovers.pop(slot, None):
             handover.cancel()
         slot.set_length(rules.gateway.queue_length)
@@ -228,7 +247,6 @@ class WorkerPool:
         return process
 
     async def _keep(self, slot: WorkerSlot) -> None:
-        assert slot.process is not None
         reap, replace = functools.partial(self._reap, slot), functools.partial(self._replace, slot)
         await keep_running(slot.process, reap, replace)
 
@@ -245,11 +263,16 @@ class WorkerPool:
 
     async def _reap(self, slot: WorkerSlot, process: WorkerProcess) -> None:
         slot.restarts["crashed" if process.is_gone else "hung"] += 1
-        self._handovers[slot] = asyncio.get_running_loop().call_later(HANDOVER_SECONDS, slot.set_length, 0)
+        self._handovers[slot] = asyncio.get_running_loop().call_later(HANDOVER_SECONDS, self._give_up, slot)
         process.on_beat = None
         self._vacate(slot)
         ending = await asyncio.shield(process.reap())
         log.error("worker %s (process %d) %s; starting another", slot.name, process.pid, ending)
+
+    def _give_up(self, slot: WorkerSlot) -> None:
+        if slot.binding:
+            slot.binding.set_fail_open(self._rules.gateway.fail_open)  # the strangers' queue may not have
+        slot.set_length(0)
 
     async def _release(self, slot: WorkerSlot) -> None:
         self._handovers.pop(slot, None)

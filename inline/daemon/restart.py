@@ -24,6 +24,7 @@ from typing import NoReturn
 
 from inline.child import Predecessor
 from inline.errors import InlineError
+from inline.kernel.xdp.links import Held
 from inline.text import printable
 
 VARIABLE = "INLINE_INHERITANCE"
@@ -45,6 +46,7 @@ class Inheritance:
     is_rehearsal: bool = False
     is_retry: bool = False  # of a restart that failed after its rehearsal
     is_taken_over: bool = False
+    xdp_links: Held = field(default_factory=dict)
 
     @classmethod
     def take_from(cls, environment: MutableMapping[str, str]) -> "Inheritance | None":
@@ -66,7 +68,7 @@ class Inheritance:
 
     def set_inheritable(self, is_inheritable: bool) -> None:
         children = (descriptor for child in self.children.values() for descriptor in child.descriptors)
-        for descriptor in (*self.queues.values(), *children):
+        for descriptor in (*self.queues.values(), *children, *(link for link, _ in self.xdp_links.values())):
             os.set_inheritable(descriptor, is_inheritable)
 
     async def retire(self, name: str) -> None:

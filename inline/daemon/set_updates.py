@@ -4,64 +4,109 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import ip_network
+from typing import NamedTuple
 
 from inline.daemon.worker_messages import Charge
 from inline.daemon.worker_slot import WorkerSlot
-from inline.engine.events import Action, SetUpdate
+from inline.daemon.xdp import XdpService
+from inline.engine.events import SYN_HANDOVERS, XDP_ACTIONS, Action, SetUpdate
 from inline.kernel.firewall.set_updates import COUNTING, OFFLOADS, SetWriter
+from inline.kernel.public_address import public_endpoints
 
 MAX_UPDATES = 65536
 # An entry's last packets are counted a little after it has lapsed.
 GRACE_SECONDS = 1
+LOOK_UP_SECONDS = 10
+MAX_ENDPOINTS = 16  # of one service
+
+Key = tuple[Action, str, int]
+Endpoint = tuple[str, int]
+
+
+class Request(NamedTuple):
+    slot: WorkerSlot
+    update: SetUpdate
+    until: float
 
 
 class SetUpdates:
-    def __init__(self) -> None:
+    def __init__(self, xdp: XdpService) -> None:
         self._writer = SetWriter()
-        self._waiting: dict[tuple[Action, str, int], SetUpdate] = {}
+        self._xdp = xdp
+        self._waiting: dict[Key, Request] = {}
         self._arrived = asyncio.Event()
-        self._counted: dict[tuple[Action, str, int], tuple[WorkerSlot, float]] = {}  # who asked, until when
-        self._defences: dict[tuple[Action, str, int], tuple[SetUpdate, float]] = {}  # and when each lapses
+        self._counted: dict[Key, Request] = {}  # by what the kernel holds, which may be a public address
+        self._defences: dict[Key, Request] = {}
+        self._public: dict[Endpoint, tuple[list[Endpoint], float]] = {}  # and when they were looked up
 
     def receive(self, slot: WorkerSlot, updates: Iterable[SetUpdate]) -> None:
-        now = time.monotonic()
         for update in updates:
+            request = Request(slot, update, time.monotonic() + update.seconds)
             if len(self._waiting) < MAX_UPDATES:
-                self._waiting[update.action, update.prefix, update.port] = update
-            if update.action in COUNTING and len(self._counted) < MAX_UPDATES:
-                until = now + update.seconds + GRACE_SECONDS
-                self._counted[update.action, update.prefix, update.port] = slot, until
+                self._waiting[_key(update)] = request
             if update.action not in OFFLOADS and len(self._defences) < MAX_UPDATES:
-                self._defences[update.action, update.prefix, update.port] = update, now + update.seconds
+                self._defences[_key(update)] = request
             self._arrived.set()
 
     async def prolong(self, seconds: int) -> None:
         """Keep the defences on while nobody renews them. If an offload lapses, a worker takes over."""
-        live = [
-            update._replace(seconds=seconds)
-            for update, until in self._defences.values()
-            if until > time.monotonic()
-        ]
-        if live:
-            await asyncio.to_thread(self._writer.apply, live)
+        live = [each for each in self._defences.values() if each.until > time.monotonic()]
+        await self._carry_out([each._replace(update=each.update._replace(seconds=seconds)) for each in live])
 
     async def apply(self) -> None:
         """Wait for updates, and apply all that have come, in one call to the kernel."""
         await self._arrived.wait()
         self._arrived.clear()
-        updates, self._waiting = list(self._waiting.values()), {}
-        await asyncio.to_thread(self._writer.apply, updates)
+        requests, self._waiting = list(self._waiting.values()), {}
+        await self._carry_out(requests)
 
     async def charge_offloads(self) -> None:
         now = time.monotonic()
-        self._defences = {entry: held for entry, held in self._defences.items() if held[1] > now}
-        self._counted = {entry: held for entry, held in self._counted.items() if held[1] > now}
+        self._defences = {key: each for key, each in self._defences.items() if each.until > now}
+        self._counted = {key: each for key, each in self._counted.items() if each.until + GRACE_SECONDS > now}
         if not self._counted:
+            self._public.clear()
             return
         charges = defaultdict(list)
-        for dropped in await asyncio.to_thread(self._writer.take_counts):
-            if held := self._counted.get((dropped.action, dropped.prefix, dropped.port)):
-                charges[held[0]].append(dropped)
+        for dropped in (*await asyncio.to_thread(self._writer.take_counts), *self._xdp.take_service_counts()):
+            if asked := self._counted.get((dropped.action, dropped.prefix, dropped.port)):
+                charges[asked.slot].append(
+                    dropped._replace(prefix=asked.update.prefix, port=asked.update.port)
+                )
         for slot, counts in charges.items():
             if slot.process:
                 slot.process.offer(Charge(counts))
+
+    async def _carry_out(self, requests: list[Request]) -> None:
+        for_sets, for_xdp = [], []
+        for request in requests:
+            for update in await self._as_the_kernel_sees(request.update):
+                if update.action in (*COUNTING, *XDP_ACTIONS) and len(self._counted) < MAX_UPDATES:
+                    self._counted[_key(update)] = request
+                if update.action in XDP_ACTIONS:
+                    for_xdp.append((update, request.update.prefix))
+                else:
+                    for_sets.append(update)
+        self._xdp.set_services(for_xdp)
+        if for_sets:
+            await asyncio.to_thread(self._writer.apply, for_sets)
+
+    async def _as_the_kernel_sees(self, update: SetUpdate) -> list[SetUpdate]:
+        """SYNs are dropped before DNAT, so at each address that leads to the service."""
+        if update.action not in SYN_HANDOVERS:
+            return [update]
+        service, now = (update.prefix, update.port), time.monotonic()
+        endpoints, looked_up = self._public.get(service, ([service], -LOOK_UP_SECONDS))
+        if now - looked_up >= LOOK_UP_SECONDS and len(self._public) < MAX_UPDATES:
+            with suppress(OSError):
+                found = await asyncio.to_thread(public_endpoints, ip_network(update.prefix)[0], update.port)
+                endpoints = endpoints + [(str(ip_network(address)), port) for address, port in found]
+            endpoints = list(dict.fromkeys(endpoints))[:MAX_ENDPOINTS]
+            self._public[service] = endpoints, now
+        return [update._replace(prefix=prefix, port=port) for prefix, port in endpoints]
+
+
+def _key(update: SetUpdate) -> Key:
+    return update.action, update.prefix, update.port

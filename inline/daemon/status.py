@@ -129,6 +129,7 @@ class Status:
                 "repairs": dataplane.repairs,
                 "gaps": list(map(str, dataplane.gaps)),
             },
+            "xdp": dataplane.xdp.status(),
             "decisions": self._decisions.status(),
             "web": self._web.status(),
         }

@@ -63,6 +63,7 @@ class Supervisor:
         self._reloader = Reloader(loaded, overrides, self._apply, self._notifier)
         self._decisions = DecisionService(loaded.rules)
         self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
+        self._decisions.mirror_lists(self._dataplane.xdp.set_lists)
         self._web = WebService(loaded.rules, self._decisions)
         self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
@@ -245,6 +246,8 @@ class Supervisor:
         return [
             repeat(self._dataplane.set_updates.apply, 0),
             repeat(self._dataplane.keep_filters_up, 1, self._dataplane.filters.changed),
+            repeat(self._dataplane.xdp.keep_attached, 1),
+            repeat(self._dataplane.relay_xdp_samples, 0.5),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),

@@ -7,6 +7,7 @@ then is given the queue, so that packets never wait for that.
 
 import contextlib
 import gc
+import mmap
 import os
 import select
 import signal
@@ -15,6 +16,7 @@ import time
 from typing import Any
 
 from inline.child import Parent
+from inline.daemon.backlog import Backlog, Limit
 from inline.daemon.overload import SHORT_QUEUE, Overload
 from inline.daemon.packet_sampler import Sampler
 from inline.daemon.stats import Turns
@@ -28,17 +30,20 @@ from inline.daemon.worker_messages import (
     GetHeaviest,
     GetPackets,
     ReceivePeerUpdates,
+    ReceiveSamples,
     SetTracking,
     Start,
 )
 from inline.daemon.worker_slot import open_queue
 from inline.engine.engine import Engine
 from inline.engine.events import Saved
+from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
 from inline.kernel import privileges
+from inline.kernel.firewall.tcp_chains import retries_in_chains
 from inline.kernel.nflog import PacketLog
 from inline.kernel.nfqueue.binding import BATCH
-from inline.kernel.nfqueue.counters import queue_counters
+from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability
 from inline.units import MILLISECOND, SECOND
@@ -58,16 +63,20 @@ class Worker:
     def __init__(self, parent: Parent, start: Start, engine: Engine, descriptors: list[int]) -> None:
         self._parent = parent
         self._number = start.queue
-        self._gateway = start.rules.gateway
+        self._rules = start.rules
         self._engine = engine
         self._may_gather = start.kind == "dns" and start.rules.gateway.queue_length >= ROOM_TO_GATHER
         self._queue: Queue | PacketLog = (
-            open_queue(start.kind, start.queue, self._gateway, *descriptors) if descriptors else PacketLog()
+            open_queue(start.kind, start.queue, start.rules.gateway, *descriptors)
+            if descriptors
+            else PacketLog()
         )
         self._sampler = Sampler(self._queue)
         self._turns = Turns(time.thread_time_ns())
         self._overload = Overload()
         self._is_overloaded = False
+        self._backlog = Backlog()
+        self._strangers_limit: Limit | None = None
         self._active_at = time.monotonic_ns()
         self._started_at = time.monotonic_ns()
         self._stopping = False
@@ -106,6 +115,9 @@ class Worker:
                     judged = queue.drain(engine)
                     self._active_at = time.monotonic_ns()
             now = time.monotonic_ns()
+            if isinstance(queue, Queue) and queue.has_strangers:
+                self._backlog.end_turn(queue.has_more(), queue.received, time.thread_time_ns(), now)
+                self._limit_strangers(queue, now)
             interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS
             # On multiples of the interval, where the supervisor is awake anyway.
             if ticked := now // interval > ticked_at // interval:
@@ -115,21 +127,34 @@ class Worker:
             wait_ms = 5 if is_behind else (interval - now % interval) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
+    def _limit_strangers(self, queue: Queue, now: int) -> None:
+        self._engine.context.is_behind = self._backlog.is_behind
+        limit = self._backlog.limit(self._queue_length(), now)
+        if limit != self._strangers_limit:
+            self._strangers_limit = limit
+            is_closed = limit.is_closed and retries_in_chains(self._rules)
+            queue.limit_strangers(limit.length, self._rules.gateway.fail_open and not is_closed)
+
+    def _queue_length(self) -> int:
+        length = self._rules.gateway.queue_length
+        return min(SHORT_QUEUE, length) if self._is_overloaded else length
+
     def _tick(self, elapsed: int, waited: int, now: int) -> None:
         self._engine.tick(now)
         self._sampler.collect(now)
-        queue, gateway = self._queue, self._gateway
+        queue, gateway = self._queue, self._rules.gateway
         if not isinstance(queue, Queue):  # no packet waits for the reader of a sample
             return
+        if self._backlog.is_strained(now) and (counters := worker_counters().get(self._number)):
+            self._backlog.tick(elapsed, counters.dropped_queue_full)
         is_overloaded = self._overload.holds(
             elapsed, waited, queue.has_local_packets and gateway.fail_open, now
         )
         queue.has_local_packets = False
         if is_overloaded != self._is_overloaded:
             self._is_overloaded = is_overloaded
-            queue.set_length(
-                min(SHORT_QUEUE, gateway.queue_length) if is_overloaded else gateway.queue_length
-            )
+            queue.set_length(self._queue_length())
+            self._strangers_limit = None
 
     def _send(self, beat_is_due: bool) -> bool:
         """Whether more is waiting to be sent. While nobody reads, it waits in the capped journal."""
@@ -159,7 +184,7 @@ class Worker:
         match command:
             case Apply(rules):
                 engine.apply(rules)
-                self._gateway = rules.gateway
+                self._rules, self._strangers_limit = rules, None
             case SetTracking(dns_is_tracked) if isinstance(self._queue, Queue):
                 self._queue.dns_is_tracked = dns_is_tracked
             case ReceivePeerUpdates(updates):
@@ -168,6 +193,10 @@ class Worker:
             case Charge(counts):
                 for dropped in counts:
                     engine.charge(dropped, now)
+            case ReceiveSamples(samples) if isinstance(self._queue, PacketLog):
+                self._active_at = now
+                for sample in samples:
+                    self._queue.read_dropped(engine, sample)
             case GetCounts(with_metrics):
                 answer = self._counts(with_metrics)
             case GetHeaviest(since):
@@ -184,7 +213,7 @@ class Worker:
 
     def _counts(self, with_metrics: bool) -> dict[str, Any]:
         """Between two drains no packet is half answered, so `waiting` and `received` never overlap."""
-        counters = queue_counters().get(self._number)
+        counters = worker_counters().get(self._number)
         return {
             "received": self._queue.received,
             "waiting": counters.waiting if counters else 0,
@@ -214,8 +243,12 @@ def serve(parent: Parent) -> None:
     try:
         engine = _build_engine(start)
         parent.answer(ticket)
-        descriptors = parent.wait_for_descriptors(most=1)
-        ticket, _ = parent.wait_for_command()
+        descriptors = parent.wait_for_descriptors(most=2)
+        ticket, take_over = parent.wait_for_command()
+        if take_over.syn_cache_size and isinstance(guard := engine.guards[start.kind], TcpGuard):
+            guard.share_syn_cache(
+                memoryview(mmap.mmap(descriptors.pop(), take_over.syn_cache_size)).cast("q")
+            )
         worker = Worker(parent, start, engine, descriptors)
     except MemoryError:
         parent.refuse(ticket, "no memory for the tables; lower max_table_size")

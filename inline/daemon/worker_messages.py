@@ -9,6 +9,7 @@ from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
 from inline.engine.events import Action, DropCount, Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
 from inline.engine.floods.filter import Filter, Match
+from inline.kernel.xdp.layout import Sample
 from inline.rules import Rules
 
 
@@ -25,6 +26,8 @@ class Start(NamedTuple):
 
 class TakeOver(NamedTuple):
     """The second command, which follows the queue's socket: start reading it."""
+
+    syn_cache_size: int = 0  # in bytes, if the descriptor of the XDP program's SYN cache came too
 
 
 class Apply(NamedTuple):
@@ -43,6 +46,12 @@ class Charge(NamedTuple):
     """Packets that the kernel has dropped on the worker's behalf."""
 
     counts: list[DropCount]
+
+
+class ReceiveSamples(NamedTuple):
+    """Copies of what the XDP program has dropped."""
+
+    samples: list[Sample]
 
 
 class GetCounts(NamedTuple):
@@ -67,7 +76,15 @@ class GetPackets(NamedTuple):
 
 
 Command = (
-    Apply | SetTracking | ReceivePeerUpdates | Charge | GetCounts | GetHeaviest | GetEpisodes | GetPackets
+    Apply
+    | SetTracking
+    | ReceivePeerUpdates
+    | Charge
+    | ReceiveSamples
+    | GetCounts
+    | GetHeaviest
+    | GetEpisodes
+    | GetPackets
 )
 
 
@@ -87,7 +104,10 @@ class Beat(NamedTuple):
             received,
             [Event(*event) for event in events],
             [SetUpdate(Action(action), *rest) for action, *rest in set_updates],
-            [FilterUpdate(_parse_filter(*each), int(seconds)) for each, seconds in filter_updates],
+            [
+                FilterUpdate(_parse_filter(*each), int(ttl), str(public))
+                for each, ttl, public in filter_updates
+            ],
             [PeerUpdate(topic, tuple(values)) for topic, values in peer_updates],
             [
                 Saved(topic, tuple(key), int(ttl), tuple(values), text)

@@ -11,7 +11,7 @@ from typing import Any
 from inline.daemon.stats import Odometer, Shortfall
 from inline.daemon.worker_messages import WorkerProcess
 from inline.engine.guards import GUARDS
-from inline.kernel.firewall.steering import SAMPLING_GUARD
+from inline.kernel.firewall.steering import SAMPLING_GUARD, STRANGERS_OFFSET
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.kernel.nfqueue.queue import Queue
 from inline.metrics import MetricSample, counter, gauge
@@ -43,7 +43,9 @@ UNJUDGED = counter(
 
 def open_queue(kind: str, number: int, gateway: GatewayRules, descriptor: int | None) -> Queue:
     """Bind the queue, or with a `descriptor`, share one that is bound."""
-    return Queue(number, gateway.queue_length, gateway.fail_open, GUARDS[kind].protocol == UDP, descriptor)
+    is_udp = GUARDS[kind].protocol == UDP
+    strangers = None if is_udp else number + STRANGERS_OFFSET
+    return Queue(number, gateway.queue_length, gateway.fail_open, is_udp, descriptor, strangers)
 
 
 class WorkerSlot:
@@ -81,6 +83,12 @@ class WorkerSlot:
         if counters:
             self._kernel_drops["queue_full"].read(counters.dropped_queue_full)
             self._kernel_drops["socket_full"].read(counters.dropped_socket_full)
+
+    def count_unjudged(self, packets: int, fail_open: bool) -> None:
+        """Even where queues fail open, `Backlog` drops for a moment."""
+        refused = sum(each.total for each in self._kernel_drops.values()) - self.unjudged["dropped"]
+        dropped = min(max(refused, 0), packets) if fail_open else packets
+        self.unjudged.update(passed=packets - dropped, dropped=dropped)
 
     def vacate(self) -> None:
         self._received_earlier += self.received

@@ -36,6 +36,7 @@ WIDEST = [*EVERYTHING, *(half for halves in HALVES.values() for half in halves)]
 Member = tuple[DecisionType, Prefix]
 Expiries = dict[Member, float]  # infinite for a static member; in the past for one that must go
 LastExpiries = dict[address_sets.SetId, float]  # when each set's last member goes
+Mirror = Callable[[Expiries, float, bool], None]  # also given the time, and whether these are all
 
 
 class IpsetSync:
@@ -44,6 +45,7 @@ class IpsetSync:
         self.busy = asyncio.Lock()
         self.attempts = Attempts("ipsets")
         self.repairs = 0
+        self.mirror: Mirror = lambda *_: None
         self._index = index
         self._now = clock.now
         self._last_expiries: LastExpiries = {}
@@ -103,6 +105,7 @@ class IpsetSync:
     async def _refill(self) -> None:
         self._refill_at = self._now() + RENEWAL_SECONDS
         expiries = await asyncio.to_thread(_all_expiries, self._index, self._index)
+        await asyncio.to_thread(self.mirror, expiries, self._now(), True)
         await asyncio.to_thread(_replace, expiries, self._now())
         self._last_expiries = await asyncio.to_thread(_last_expiries, expiries, {})
 
@@ -111,6 +114,7 @@ class IpsetSync:
         for members in slices(stale):
             expiries |= _expiries_of(members, self._index, self._now())
             await asyncio.sleep(0)
+        await asyncio.to_thread(self.mirror, expiries, self._now(), False)
         await asyncio.to_thread(_change, expiries, self._now())
         self._last_expiries = await asyncio.to_thread(_last_expiries, expiries, dict(self._last_expiries))
         if min(expiries.values()) == 0:

@@ -14,7 +14,7 @@ from inline.decisions.clock import Clock
 from inline.decisions.feeds.sync import FeedSync
 from inline.decisions.host import own_addresses
 from inline.decisions.index import DecisionIndex
-from inline.decisions.ipset_sync import IpsetSync, allow_entries
+from inline.decisions.ipset_sync import IpsetSync, Mirror, allow_entries
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.needed_hosts import dependencies
 from inline.decisions.paused_gc import SLICE, few_collections, slices
@@ -172,6 +172,11 @@ class DecisionService:
         if self._kernel:
             self._kernel.forget_kernel()
             await self._kernel.push()
+
+    def mirror_lists(self, mirror: Mirror) -> None:
+        """It is called, in a thread, with each change that the ipsets are about to be given."""
+        if self._kernel:
+            self._kernel.mirror = mirror
 
     def subscribe(self, callback: Subscriber) -> None:
         """It is called with what was added and what was removed; a mirror applies the removals first."""

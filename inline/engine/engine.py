@@ -3,7 +3,7 @@
 import traceback
 from typing import Final, final
 
-from mypy_extensions import i64, u64
+from mypy_extensions import i64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.control_traffic import is_control_traffic
@@ -17,9 +17,9 @@ from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.throttle import Throttle
 from inline.units import SECOND
-from inline.wire.address import ALL, Address, full_length
+from inline.wire.address import Address, full_length
 from inline.wire.fast import FastReader
-from inline.wire.hashing import mix, mix_address
+from inline.wire.hashing import mix_address, table_seed
 from inline.wire.packet import Packet, Reader
 
 BLOCKED: Final = Reason("blocked", "decisions.block", "The source is on the block list.")
@@ -62,7 +62,7 @@ class Engine:
         self._only = only
         self.reader = make_reader(parser)
         self.packet = Packet()
-        self.context = Context(rules, self.reader, mix(u64(seed % (int(ALL) + 1)), 1), workers, live)
+        self.context = Context(rules, self.reader, table_seed(seed), workers, live)
         self.journal = self.context.journal
         self.guards: dict[str, Guard] = {}
         self._in_order: list[Guard] = []

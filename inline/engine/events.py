@@ -61,6 +61,9 @@ class Action(StrEnum):
     QUEUE_RESETS = auto()  # to a TCP service's public address, since they may answer a challenge
     PROXY_SYNS = auto()  # answer a TCP service's SYNs with cookies
     CHECK_COOKIES = auto()  # look for those cookies in ACKs that belong to no connection
+    RETRY_SYNS = auto()  # drop a stranger's SYN to a TCP service, unless it is a repeat
+    XDP_RETRY = auto()  # the same in the XDP program, which has a map in place of a set
+    XDP_CHALLENGE = auto()  # that, and answer with a challenge
 
 
 class SetUpdate(NamedTuple):
@@ -77,6 +80,7 @@ class FilterUpdate(NamedTuple):
 
     filter: Filter
     seconds: int  # 0 ends it now
+    public: str = ""  # the filter's address before DNAT, if that is known
 
 
 class DropCount(NamedTuple):
@@ -88,6 +92,9 @@ class DropCount(NamedTuple):
     size: int  # in bytes
     port: int = 0
 
+
+XDP_ACTIONS = (Action.XDP_RETRY, Action.XDP_CHALLENGE)
+SYN_HANDOVERS = (Action.RETRY_SYNS, *XDP_ACTIONS)
 
 # The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.
 PROVEN_CLIENT = "proven_client"

@@ -38,6 +38,8 @@ class Context:
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
         self.hook: i64 = FORWARDED  # of the packet that is being judged
         self.can_reply = True  # false while this host refuses to send what a guard builds
+        self.is_dropped = False  # the sample that is being shown is of what the XDP program has dropped
+        self.is_behind = False  # packets come faster than this engine can judge them
         self.journal = Journal()
         self.servers = AddressSet(rules.gateway.servers)
         self.nat64 = rules.gateway.nat64()

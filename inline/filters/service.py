@@ -4,17 +4,17 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from ipaddress import IPv4Address, IPv6Address
-from typing import Any
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from typing import Any, Protocol
 
 from inline.decisions.clock import Clock
 from inline.engine.events import FilterUpdate
 from inline.errors import InlineError
 from inline.filters.store import FilterStore, ManualFilter, operators_filters
 from inline.kernel.firewall.filter_chains import KernelFilter
-from inline.kernel.firewall.filter_writer import FilterWriter
+from inline.kernel.firewall.filter_writer import Counts, FilterWriter
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.filters import MAX_FILTERS, FilterRules
@@ -33,8 +33,15 @@ BYTES = counter("inline_filtered_bytes_total", "The size of those packets.", "or
 log = logging.getLogger(__name__)
 
 
+class Enforcer(Protocol):
+    """What drops some of the filters' packets before the chains see them."""
+
+    def set_filters(self, filters: Sequence[KernelFilter]) -> None: ...
+    def take_filter_counts(self) -> Counts: ...
+
+
 class FilterService:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, xdp: Enforcer | None = None) -> None:
         self.changed = asyncio.Event()
         self.store_fault: str | None = None
         self.has_chains = False
@@ -43,6 +50,7 @@ class FilterService:
         self._clock = Clock()
         self._wall_lead = 0  # when the store was read
         self._writer = FilterWriter()
+        self._xdp = xdp
         self._writing = asyncio.Lock()
         self._stored: list[ManualFilter] = []
         self._operators: list[KernelFilter] = []
@@ -79,7 +87,8 @@ class FilterService:
 
     def receive(self, updates: Iterable[FilterUpdate]) -> None:
         for update in updates:
-            asked = KernelFilter(update.filter, time.time() + update.seconds)
+            public = ip_network(update.public) if update.public else None
+            asked = KernelFilter(update.filter, time.time() + update.seconds, public=public)
             held = self._automatic.get(asked.id)
             if update.seconds > 0 and (held or len(self._automatic) < MAX_FILTERS):
                 self._automatic[asked.id] = asked, time.monotonic() + update.seconds
@@ -89,7 +98,8 @@ class FilterService:
 
     async def prolong(self, seconds: int) -> None:
         """Keep the automatic filters in force while nobody renews them."""
-        self.receive([FilterUpdate(each.filter, seconds) for each in self._in_force() if each.is_automatic])
+        automatic = [each for each in self._in_force() if each.is_automatic]
+        self.receive([FilterUpdate(each.filter, seconds, str(each.public or "")) for each in automatic])
         await self.sync()
 
     async def keep_up(self) -> None:
@@ -105,9 +115,13 @@ class FilterService:
         """Bring the kernel's filters, and our counts of them, up to date."""
         async with self._writing:
             before, filters, self._asked = self._asked or [], self._in_force(), None
+            if self._xdp:
+                self._xdp.set_filters(filters)
             if not self.has_chains or await asyncio.to_thread(self._writer.sync, filters):
                 self._asked = filters
             counted = self._writer.take_counts()
+            for total, more in zip(counted, self._xdp.take_filter_counts(), strict=True) if self._xdp else ():
+                total.update(more)
             for name, each in {each.id: each for each in (*filters, *before)}.items():
                 labels = each.filter.origin, ACTIONS[each.only_reports]
                 self._packets[labels] += counted.packets[name]

@@ -16,6 +16,7 @@ from inline.engine.floods.sampling import SAMPLED_BYTES
 from inline.errors import InlineError
 from inline.kernel.netlink import MESSAGE, attribute, message, parts
 from inline.kernel.nfqueue.messages import ABSENT, HEADER_SIZE, find_attribute, host16, host32
+from inline.kernel.xdp.layout import Sample
 from inline.wire.address import Address
 from inline.wire.packet import Packet
 
@@ -77,6 +78,11 @@ class PacketLog:
                     raise
         return self.received - before
 
+    def read_dropped(self, engine: Engine, sample: Sample) -> None:
+        """Take in the XDP program's copy of a packet that it dropped, which is as it came from the wire."""
+        engine.reader.read(self._packet, sample.datagram, 0, len(sample.datagram))
+        self._show(engine, sample.after_dnat(), sample.weight, self._packet.destination, sample.at, True)
+
     def start_sample(self, count: int) -> None:
         """Keep a copy of the next packets."""
         self._copies, self._copies_wanted = [], count
@@ -115,11 +121,18 @@ class PacketLog:
             if source in self._untranslated:
                 self._public[packet.destination] = self._untranslated[source]
         elif label.isdecimal():
-            self.received += 1
-            public = self._public.get(packet.destination, UNKNOWN)
-            engine.sample(datagram, 0, len(datagram), int(label), public, now)
-            if len(self._copies) < self._copies_wanted:
-                self._copies.append((now + engine.context.epoch, datagram, packet.size))
+            self._show(
+                engine, datagram, int(label), self._public.get(packet.destination, UNKNOWN), now, False
+            )
+
+    def _show(
+        self, engine: Engine, datagram: bytes, weight: int, public: Address, at: int, is_dropped: bool
+    ) -> None:
+        self.received += 1
+        engine.context.is_dropped = is_dropped
+        engine.sample(datagram, 0, len(datagram), weight, public, at)
+        if len(self._copies) < self._copies_wanted:
+            self._copies.append((at + time.time_ns() - time.monotonic_ns(), datagram, self._packet.size))
 
 
 def bind(group: int, copied_bytes: int) -> socket.socket:

@@ -56,6 +56,17 @@ def public_endpoint(server: IPAddress, port: int) -> tuple[IPAddress, int] | Non
     return max(called, key=called.__getitem__, default=None)
 
 
+def public_endpoints(server: IPAddress, port: int) -> set[tuple[IPAddress, int]]:
+    """Every address and port that leads to this TCP port, as far as its present flows show."""
+    at_port = (flow for flow in _answered(server) if _tcp_port(flow[REPLY_TUPLE], SOURCE_PORT) == port)
+    return {_called(flow, server) for flow in islice(at_port, ENOUGH_IN_A_FLOOD)}
+
+
+def _called(flow: Attributes, server: IPAddress) -> tuple[IPAddress, int]:
+    ends = flow[ORIGINAL_TUPLE]
+    return _address(ends, DESTINATION[server.version]), _tcp_port(ends, DESTINATION_PORT)
+
+
 def _answered(server: IPAddress) -> Iterator[Attributes]:
     flows = (flow for _, flow in islice(ask_netfilter(_request(server)), MAX_READ))
     return (flow for flow in flows if _address(flow[REPLY_TUPLE], SOURCE[server.version]) == server)

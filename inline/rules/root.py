@@ -17,6 +17,7 @@ from inline.rules.kafka import KafkaRules
 from inline.rules.section import Section, key
 from inline.rules.tcp import TcpRules
 from inline.rules.values import Flag, first_inside
+from inline.rules.xdp import XdpRules
 
 
 class Rules(Section):
@@ -27,6 +28,7 @@ class Rules(Section):
     tcp: TcpRules | None = key(None, "TCP flood defences; off when absent.")
     floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")
     filter: tuple[FilterRules, ...] = key((), "A static filter, which the kernel enforces.")
+    xdp: XdpRules | None = key(None, "Drop floods as they arrive, with a BPF program; off when absent.")
     decisions: DecisionRules = key(DecisionRules(), "Static decisions about addresses.")
     http: HttpRules | None = key(None, "The web gate and the log tailer; off when absent.")
     kafka: KafkaRules | None = key(None, "Decisions shared across a fleet; off when absent.", restart=True)

@@ -20,6 +20,11 @@ def mix(state: u64, value: u64) -> u64:
     return state ^ (state >> 29)
 
 
+def table_seed(seed: int) -> u64:
+    """The seed of an engine's keys, from any number."""
+    return mix(u64(seed % (int(ALL) + 1)), 1)
+
+
 def mix_address(state: u64, address: Address) -> u64:
     return mix(mix(state, address[0]), address[1])
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from inline.lab.gateway import Inline
 from netns.harm.scenario import TOLERANCE, Kind, all_scenarios, is_harmed
 
 QUICK = [each for each in all_scenarios() if each.is_quick]
@@ -9,9 +10,9 @@ QUICK = [each for each in all_scenarios() if each.is_quick]
 
 @pytest.mark.parametrize("scenario", QUICK, ids=lambda each: each.name)
 def test_honest_clients_are_no_worse_off(scenario):
-    with_inline = scenario.run(with_inline=True)
+    with_inline = scenario.run(Inline)
     if with_inline.percent < 100 - TOLERANCE:  # or else no bare gateway can do enough better
-        without = scenario.run(with_inline=False)
+        without = scenario.run()
         assert not is_harmed(without, with_inline), f"served {without} without Inline, {with_inline} with"
 
 

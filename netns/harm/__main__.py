@@ -5,7 +5,9 @@ import sys
 import time
 import traceback
 
+from inline.lab.gateway import Inline
 from netns.harm.scenario import TOLERANCE, all_scenarios, is_harmed
+from netns.xdp import InlineWithXdp
 
 
 def chosen_scenarios():
@@ -20,19 +22,23 @@ def chosen_scenarios():
 
 def main():
     scenarios, failures, kind = chosen_scenarios(), [], None
-    print("| Kind | Scenario | Served without Inline | With Inline |\n|---|---|--:|--:|", flush=True)
+    print(
+        "| Kind | Scenario | Without Inline | With it | And XDP |\n|---|---|--:|--:|--:|",
+        flush=True,
+    )
     for each in scenarios:
         start = time.monotonic()
         try:
-            without, with_inline = each.run(with_inline=False), each.run(with_inline=True)
+            without, *protected = map(each.run, (None, Inline, InlineWithXdp))
         except Exception:
             traceback.print_exc()
             failures.append(f"{each.name} could not be run")
             continue
-        if is_harmed(without, with_inline):
+        if any(is_harmed(without, served) for served in protected):
             failures.append(f"{each.name} is more than {TOLERANCE} points worse with Inline")
         heading, kind = "" if each.kind is kind else each.kind.value, each.kind
-        print(f"| {heading} | `{each.name}`: {each.summary} | {without} | {with_inline} |", flush=True)
+        cells = " | ".join(map(str, (without, *protected)))
+        print(f"| {heading} | `{each.name}`: {each.summary} | {cells} |", flush=True)
         print(f"{each.name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     sys.exit("\n".join(failures) or 0)
 

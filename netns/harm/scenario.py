@@ -6,7 +6,6 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
-from inline.lab.gateway import Inline
 from inline.lab.network import Lab
 from netns.harm import scenarios
 
@@ -51,11 +50,12 @@ class Scenario(NamedTuple):
     def summary(self):
         return self.function.__doc__.splitlines()[0]
 
-    def run(self, *, with_inline):
+    def run(self, kind=None):
+        """`kind` is `Inline` or a subclass, or None for a bare gateway."""
         with Lab() as lab:
 
             def protect(rules, *options):
-                return Inline(lab.gateway, rules).start(*options) if with_inline else None
+                return kind(lab.gateway, rules).start(*options) if kind else None
 
             try:
                 return Served(*self.function(lab, protect))

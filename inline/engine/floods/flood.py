@@ -22,6 +22,7 @@ from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import target_of
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
+from inline.engine.tcp.sliding_counter import LONG_AGO
 from inline.rules.values import network_text
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import full_length, same
@@ -34,7 +35,6 @@ RENEWAL: Final = 2 * SECOND
 WINDOW: Final = SECOND
 MAJOR_VECTOR: Final = 0.1  # a smaller share of the samples is counted with the largest vector
 PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
-LONG_AGO: Final = -(1 << 61)
 
 
 @final
@@ -69,15 +69,21 @@ class Flood:
         self._uncounted: list[Sample] = []
         self._counters: dict[str, AttackCounter] = {}
         self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
+        self._dropped_at: i64 = LONG_AGO  # when XDP last dropped some, which the window then leaves out
         self._announced_at: i64 = LONG_AGO
         self._saved_at: i64 = LONG_AGO
 
     def add(self, sample: Sample) -> None:
         self.rate.add(sample)
-        self._window.append(sample)
+        if sample.is_dropped:
+            self._dropped_at = sample.at
+        else:
+            self._window.append(sample)
         self._uncounted.append(sample)
         if not self._public and not same(sample.public, sample.destination):
             self._public = network_text(target_of(sample.public, self.target.length).network)
+            for each in self.filters:
+                each.leased_at = max(each.leased_at - RENEWAL, LONG_AGO)  # so that XDP learns of it now
 
     def count(self, packet: Sample, outcome: Outcome) -> None:
         """Replay sees every packet, so from the moment of detection its counts are exact."""
@@ -104,8 +110,7 @@ class Flood:
         for each in self.filters[:]:
             if now - each.used_at > policy.hold:
                 self._remove(each)
-        if len(self._window) >= ENOUGH_SAMPLES:
-            self._add_filters(policy, room, now)
+        self._add_filters(policy, room, now)
         self._lease(policy, now)
         self._save(now)
         self._describe(policy, now)
@@ -120,10 +125,13 @@ class Flood:
             self._journal.end_attack(counter, detail, now)
 
     def _name_vectors(self, policy: Policy, now: i64) -> None:
-        samples = self._window or self._uncounted
-        rate = len(samples) * self._rate_of_a_sample(now) if self._window else 0.0
+        dropped = [each for each in self._uncounted if each.is_dropped]
+        samples = dropped if dropped and not self._counters else self._window or self._uncounted
+        rate = len(samples) * self._rate_of_a_sample(self._window, now) if samples is self._window else 0.0
         # As a flood ends, the honest traffic that is left makes up most of the samples.
         least = MAJOR_VECTOR * min(self.rate.packets, policy.harmless_rate(self.is_network))
+        if now - self._dropped_at < WINDOW:
+            least = MAJOR_VECTOR * self.rate.packets
         for vector, share in vectors.vectors_in(samples):
             is_major = share >= MAJOR_VECTOR and share * rate >= least and self.busy_until >= now
             is_new = vector not in self._counters and len(self._counters) < MAX_VECTORS
@@ -169,9 +177,10 @@ class Flood:
                 return each
         return None
 
-    def _rate_of_a_sample(self, now: i64) -> float:
+    def _rate_of_a_sample(self, some: list[Sample], now: i64) -> float:
+        """For some of the window. When a flood leaves the sample, the rest must not inherit its weight."""
         span = max(now - self._window[0].at, 20 * MILLISECOND)
-        return sum([float(each.packets) for each in self._window]) * SECOND / float(span) / len(self._window)
+        return min(_mean_weight(some), _mean_weight(self._window)) * SECOND / float(span)
 
     def _uncovered(self) -> list[Sample]:
         return [each for each in self._window if not each.is_syn() and self._filter_for(each) is None]
@@ -182,7 +191,7 @@ class Flood:
         if len(uncovered) < ENOUGH_SAMPLES or self.busy_until < now:
             return
         threshold = policy.harmless_rate(self.is_network)
-        rate = self._rate_of_a_sample(now)
+        rate = self._rate_of_a_sample(uncovered, now)
         evidence = Evidence(self.target.network, rate, self.usual, self.usual_seconds, threshold)
         for filter in choose(uncovered, evidence):
             # Where replies are not seen, those who were there first cannot be told from newcomers.
@@ -199,10 +208,11 @@ class Flood:
                 self._model.add(filter, now + INSTALLING)
 
     def _lease(self, policy: Policy, now: i64) -> None:
+        public = "" if self.is_network else self._public
         for each in self.filters:
             if now - each.leased_at >= RENEWAL and self._model is None and not policy.only_reports:
                 each.leased_at = now
-                self._journal.update_filter(FilterUpdate(each.filter, LEASE_SECONDS))
+                self._journal.update_filter(FilterUpdate(each.filter, LEASE_SECONDS, public))
 
     def _save(self, now: i64) -> None:
         if self.busy_until >= now and now - self._saved_at >= SECOND:
@@ -233,8 +243,7 @@ class Flood:
 
     def _detail(self, policy: Policy, now: i64) -> str:
         detail = f"unsolicited traffic is over {policy.threshold_text(self.rate, self.is_network)}"
-        passing = len(self._uncovered()) * self._rate_of_a_sample(now) if self._window else 0.0
-        if passing < policy.harmless_rate(self.is_network) or self._stopped_at == LONG_AGO:
+        if not self._passes_too_much(policy, now) or self._stopped_at == LONG_AGO:
             self._stopped_at = now
         if now - self._stopped_at >= PATIENCE:
             cause = "replies do not cross this gateway" if self.is_one_way else "no filter fits it"
@@ -244,8 +253,20 @@ class Flood:
             return f"{detail}; some of it looks like newcomers, so {limit:,} packets a second still pass"
         return detail
 
+    def _passes_too_much(self, policy: Policy, now: i64) -> bool:
+        uncovered, passing = self._uncovered(), Rate()
+        if uncovered:
+            passing.packets = len(uncovered) * self._rate_of_a_sample(uncovered, now)
+            mean_size = sum([float(each.size) / float(each.packets) for each in uncovered]) / len(uncovered)
+            passing.megabits = passing.packets * mean_size * 8e-6
+        return policy.is_over(passing, self.is_network, 1.0)
+
     def _about_syns(self, policy: Policy) -> str:
         syns = [each for each in self._window if each.is_syn()]
         if 2 * len([each for each in syns if policy.defends_port(each.port)]) >= len(syns):
             return ""
         return '; NOT STOPPED, because [tcp] does not defend these ports: set tcp.ports = "all"'
+
+
+def _mean_weight(samples: list[Sample]) -> float:
+    return sum([float(each.packets) for each in samples]) / len(samples)

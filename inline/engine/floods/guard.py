@@ -112,6 +112,7 @@ class FloodGuard(Guard):
         sample = Sample(packet, weight, now)
         if not same(public, (0, 0)):
             sample.public = public
+        sample.is_dropped = self.context.is_dropped
         self._unsolicited += sample.packets
         if cause := self._why_spared(packet, sample):
             self._watch_spared(sample, cause)

@@ -164,7 +164,8 @@ class Admission:
         tries = notes & TRIES if is_early else min((notes & TRIES) + 1, TRIES)
         is_repeat = tries > 1 and not is_early
 
-        client = self.clients.find(segment)
+        # XDP may have noted an answer whose reset never came here.
+        client = self.clients.open(segment.client_key) if notes & ANSWERED else self.clients.find(segment)
         is_known = self.clients.is_known_good(client, now)
         way: i64 = NO_WAY
         if client != ABSENT:

@@ -36,9 +36,7 @@ class Challenger:
     def __init__(self, context: Context, policy: Policy) -> None:
         self.policy = policy
         self._context = context
-        # Clients see a part of this hash, so it must not lead back to the seed of the tables.
-        seed = int(context.seed).to_bytes(16)
-        self._inner_secret, self._outer_secret = siphash(seed, b"inner"), siphash(seed, b"outer")
+        self._inner_secret, self._outer_secret = secrets_of(context.seed)
         self._limiter = gcra.Limiter()
         self._listening = TtlSet("tcp_public_services", MAX_PUBLIC_SERVICES, LISTENING_SECONDS * SECOND // 2)
 
@@ -65,6 +63,12 @@ class Challenger:
             update = SetUpdate(Action.QUEUE_RESETS, prefix, LISTENING_SECONDS, syn.destination_port)
             self._context.journal.update_set(update)
         return syn_ack(syn, self.number(source_key, syn.sequence))
+
+
+def secrets_of(seed: u64) -> tuple[u64, u64]:
+    """Clients see a part of the hash that these key, so they must not lead back to the seed of the tables."""
+    key = int(seed).to_bytes(16)
+    return siphash(key, b"inner"), siphash(key, b"outer")
 
 
 def number_key(source_key: u64, number: i64) -> u64:

@@ -22,7 +22,8 @@ from inline.engine.events import (
 from inline.engine.guard import Context
 from inline.engine.outcome import Outcome
 from inline.engine.table import ABSENT
-from inline.engine.tcp import reasons
+from inline.engine.tcp import handover, reasons
+from inline.engine.tcp.handover import Handover
 from inline.engine.tcp.handshake import NO_WAY
 from inline.engine.tcp.policy import ALWAYS, OFF, TRIGGERED, Policy
 from inline.engine.tcp.segment import Segment
@@ -77,6 +78,7 @@ class Detector:
         self.targets = Targets(policy, context.seed)
         self._context = context
         self.kernel_strays: i64 = 0
+        self.kernel_retries: i64 = 0
         self.proxied_syns: i64 = 0
         self._journal = context.journal
         self._starts_alert = TRIGGERED in policy.modes
@@ -178,8 +180,7 @@ class Detector:
     def charge_strays(self, dropped: DropCount, now: i64) -> None:
         """Count what the kernel dropped, and keep it dropping for as long as that is a flood."""
         self.kernel_strays += dropped.packets
-        server = address_of(dropped.prefix.partition("/")[0])
-        service = self.targets.find(self.targets.service_key(server, dropped.port), now)
+        service = self._service_of(dropped, now)
         if service is None:
             return
         strays, limit = service.strays, self.policy.strays_per_second * self._context.workers
@@ -192,6 +193,21 @@ class Detector:
             strays.attack.add_drops(dropped.packets, reasons.STRAY.name, True, since, now)
             if rate > limit // 10 and strays.dropped_until - now < RENEWAL:
                 self._drop_strays(service, now)
+
+    def charge_syns(self, dropped: DropCount, now: i64) -> None:
+        """Count the SYNs that the kernel dropped, and renew or end its lease."""
+        action, service = dropped.action, self._service_of(dropped, now)
+        if action is Action.RETRY_SYNS:
+            self.kernel_retries += dropped.packets
+        if service is None or service.handover is None or service.attack is None:
+            return
+        since = service.handover.charge(action, dropped.packets, now)
+        service.attack.add(dropped.packets, dropped.size, since, now)
+        service.attack.add_drops(dropped.packets, reasons.SYN_RETRY.name, True, since, now)
+        if service.handover.is_due(action, now):
+            unfinished = service.handover.review(action, now)
+            service.unfinished.add(unfinished // self._context.workers)
+            self._ask_kernel(action, service, handover.LEASE_SECONDS if unfinished > 0 else 0)
 
     def drops_strays(self, service: Target, now: i64) -> bool:
         return now < service.strays.dropped_until and self.policy.drop_strays and not service.route.is_one_way
@@ -222,6 +238,10 @@ class Detector:
         elif saved.topic == SERVED_TOPIC:
             high, low, port = saved.key
             self.targets.open(SERVICE, (u64(high), u64(low)), port, True, now).is_served = True
+
+    def _service_of(self, dropped: DropCount, now: i64) -> Target | None:
+        server = address_of(dropped.prefix.partition("/")[0])
+        return self.targets.find(self.targets.service_key(server, dropped.port), now)
 
     def _begin(self, target: Target, segment: Segment, way: i64, now: i64) -> None:
         target.begin(way, self.policy, now)
@@ -349,6 +369,20 @@ class Detector:
             self._ask_kernel(Action.PROXY_SYNS, service, LEASE_SECONDS)
         if service.phase == ATTACKED and policy.defends and service.strays.dropped_until - now < RENEWAL:
             self._drop_strays(service, now)
+        self._hand_over(service, now)
+
+    def _hand_over(self, service: Target, now: i64) -> None:
+        policy, context = self.policy, self._context
+        if service.phase == CALM or service.is_proxied or not policy.defends or not context.live:
+            service.handover = None
+            return
+        if service.handover is None:
+            service.handover = Handover(context.workers, now)
+        may_challenge = policy.syn_challenge == ALWAYS or (policy.syn_challenge != OFF and service.is_served)
+        xdp = None if not policy.has_xdp else Action.XDP_CHALLENGE if may_challenge else Action.XDP_RETRY
+        action = service.handover.wanted(xdp, service.phase == ATTACKED, context.is_behind, now)
+        if action is not None:
+            self._ask_kernel(action, service, handover.LEASE_SECONDS)
 
     def _start_stray_flood(self, service: Target, rate: i64, now: i64) -> None:
         limit = self.policy.strays_per_second

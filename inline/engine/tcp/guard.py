@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import Action, DropCount, PeerUpdate, Saved
+from inline.engine.events import SYN_HANDOVERS, Action, DropCount, PeerUpdate, Saved
 from inline.engine.guard import BEFORE_ROUTING, TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
@@ -107,6 +107,12 @@ class TcpGuard(Guard):
     def charge(self, dropped: DropCount, now: i64) -> None:
         if dropped.action is Action.DROP_STRAYS:
             self._tracker.detector.charge_strays(dropped, now)
+        elif dropped.action in SYN_HANDOVERS:
+            self._tracker.detector.charge_syns(dropped, now)
+
+    def share_syn_cache(self, cells: memoryview) -> None:
+        """From now on, keep the SYN cache where the XDP program does."""
+        self._tracker.admission.syn_cache.share(cells)
 
     def metrics(self) -> list[MetricSample]:
         return read_metrics(self._tracker)

@@ -28,7 +28,7 @@ HANDSHAKES = counter("inline_tcp_handshakes_total", "Handshakes that were let be
 SWEPT = counter("inline_tcp_swept_entries_total", "Entries that `drop_entry` removed.")
 KERNEL_DROPS = counter(
     "inline_tcp_kernel_drops_total",
-    "Strays that the kernel dropped, and SYNs that `syn_proxy` answered, which are estimated from a sample.",
+    "Strays and SYNs that the chains dropped. Those that `syn_proxy` answered are estimated from a sample.",
     "defence",
 )
 
@@ -58,6 +58,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         HANDSHAKES.sample(tracker.proven, "proven"),
         SWEPT.sample(connections.swept),
         KERNEL_DROPS.sample(tracker.detector.kernel_strays, "drop_strays"),
+        KERNEL_DROPS.sample(tracker.detector.kernel_retries, "syn_retry"),
         KERNEL_DROPS.sample(tracker.detector.proxied_syns, "syn_proxy"),
         *_table("tcp_connections", connections.table, connections.evictions),
         *_table("tcp_services", targets.table, targets.evictions),

@@ -1,4 +1,7 @@
-"""A memory of packets that made no entry. It has a fixed size, so a faster flood only shortens it."""
+"""A memory of packets that made no entry. It has a fixed size, so a faster flood only shortens it.
+
+The XDP program reads and writes the same cells, so `kernel/xdp/syn_cache.h` changes with this file.
+"""
 
 from typing import Final, final
 
@@ -19,20 +22,24 @@ LIFETIME: Final = 13 * SECOND // 2
 @final
 class SynCache:
     def __init__(self, size: i64) -> None:
-        buckets = 1 << max(int(size) // WAYS - 1, 0).bit_length()
+        buckets = buckets_for(size)
         self._cells = column(buckets * WAYS)
         self._mask = u64(buckets - 1)
+        self._shared: memoryview | None = None
         self._prefetched: i64 = 0
+
+    def share(self, cells: memoryview) -> None:
+        self._shared, self._mask, self._cells = cells, u64(len(cells) // WAYS - 1), column(0)
 
     def prefetch(self, key: u64) -> None:
         """Cache misses are most of a SYN's cost. Started early, this one overlaps the other tables'."""
-        self._prefetched = self._cells[i64(key & self._mask) * WAYS]
+        self._prefetched = self._read(i64(key & self._mask) * WAYS)
 
     def look(self, key: u64, now: i64) -> tuple[i64, i64]:
         """The notes and the time that were kept for the key. The notes are 0 if it is not remembered."""
         first = i64(key & self._mask) * WAYS
         for at in range(first, first + WAYS):
-            cell = self._cells[at]
+            cell = self._read(at)
             if cell >> 32 == i64(key >> 33):
                 seen_at = ((now >> UNIT_BITS) - _age(cell, now)) << UNIT_BITS
                 return (cell & NOTES if now - seen_at <= LIFETIME else 0), seen_at
@@ -43,7 +50,7 @@ class SynCache:
         chosen = first
         greatest: i64 = -1
         for at in range(first, first + WAYS):
-            cell = self._cells[at]
+            cell = self._read(at)
             if cell >> 32 == fingerprint:
                 chosen = at
                 break
@@ -51,13 +58,26 @@ class SynCache:
             if age > greatest:
                 chosen, greatest = at, age
         time = (when >> UNIT_BITS) & TIMES
-        self._cells[chosen] = fingerprint << 32 | time << 8 | notes
+        self._write(chosen, fingerprint << 32 | time << 8 | notes)
 
     def forget(self, key: u64) -> None:
         first = i64(key & self._mask) * WAYS
         for at in range(first, first + WAYS):
-            if self._cells[at] >> 32 == i64(key >> 33):
-                self._cells[at] = 0
+            if self._read(at) >> 32 == i64(key >> 33):
+                self._write(at, 0)
+
+    def _read(self, at: i64) -> i64:
+        return self._cells[at] if self._shared is None else self._shared[at]
+
+    def _write(self, at: i64, cell: i64) -> None:
+        if self._shared is None:
+            self._cells[at] = cell
+        else:
+            self._shared[at] = cell
+
+
+def buckets_for(size: int) -> int:
+    return 1 << max(size // WAYS - 1, 0).bit_length()
 
 
 def _age(cell: i64, now: i64) -> i64:

@@ -28,6 +28,7 @@ from inline.engine import gcra
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import Event
 from inline.engine.tcp.asymmetric_route import Route
+from inline.engine.tcp.handover import Handover
 from inline.engine.tcp.handshake import LATER_TRY, NO_WAY, PROBE, SECOND_TRY, parse_table
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sliding_counter import (
@@ -161,6 +162,7 @@ class Target:
         self.proxy_until: i64 = LONG_AGO
         self.proxy_sampled_at: i64 = LONG_AGO
         self.strays = Strays()
+        self.handover: Handover | None = None  # while it is defended
 
     def name(self) -> str:
         if not self._name:

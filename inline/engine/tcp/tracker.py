@@ -104,6 +104,8 @@ class Tracker:
                 self._open(packet, segment, defender, way, now)
         if defender is not None and defender.attack is not None:
             defender.attack.count(packet.size, outcome, now)
+            if defender.handover is not None:
+                defender.handover.count_judged()
         return outcome
 
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:

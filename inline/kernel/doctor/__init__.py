@@ -1,25 +1,28 @@
 """Checks of the host, each with the fix for what it finds. None of them changes the host."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from inline.errors import InlineError
 from inline.kernel.doctor.findings import Finding, fail
 from inline.kernel.doctor.host import back_end, kernel, privileges, queues, tools
 from inline.kernel.doctor.network import arrival, conntrack, forwarding, load_balancer, other_firewalls
+from inline.kernel.doctor.xdp import xdp
 from inline.rules import Rules
 
 Check = Callable[[Rules], Iterator[Finding]]
 
 
-def examine(rules: Rules) -> list[tuple[str, Finding]]:
-    """Each finding, with the name of its check."""
+def examine(rules: Rules, status: dict[str, Any] | None = None) -> list[tuple[str, Finding]]:
+    """Each finding, with the name of its check. `status` is the daemon's, if it is running."""
     findings = _run(rules, privileges, tools)
     if any(finding.status == "fail" for _, finding in findings):
         # The checks that read the firewall would only fail for the same reason.
         return findings + _run(rules, forwarding)
-    return findings + _run(
+    findings += _run(
         rules, back_end, kernel, queues, forwarding, load_balancer, arrival, conntrack, other_firewalls
     )
+    return findings + [("xdp", finding) for finding in xdp(rules, status and status.get("xdp"))]
 
 
 def _run(rules: Rules, *checks: Check) -> list[tuple[str, Finding]]:

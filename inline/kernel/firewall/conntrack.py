@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Set
 
+from inline.kernel import ipvs
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import Family, Plan
 from inline.kernel.firewall.fragment_chains import Reassembly
@@ -13,13 +14,15 @@ STATEFUL = {
     *("CT", "CONNMARK", "CONNSECMARK", "SYNPROXY", "ct", "flow_offload", "synproxy"),
 }
 REASSEMBLING = {*NAT, *STATEFUL, "socket", "TPROXY", "tproxy"}
+UNTRACKING = {"CT", "NOTRACK", "notrack"}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 EXTENSION = re.compile(r"(?:^| )-[mj] (?!CT --notrack|ipvs --ipvs -[jg] )(\w+)")
 
 
 def extensions(spec: str) -> set[str]:
     """The matches and the target that a rule uses."""
-    return set(EXTENSION.findall(QUOTED.sub("", spec)))
+    bare = QUOTED.sub("", spec)
+    return {*EXTENSION.findall(bare), *(["NOTRACK"] if "-j CT --notrack" in bare else [])}
 
 
 def starts_tracking(plan: Plan) -> bool:
@@ -34,6 +37,12 @@ def other_user(family: Family) -> str | None:
 
 def uses_nat(family: Family) -> bool:
     return any(uses & NAT for _, uses in _other_rules(family))
+
+
+def outlook() -> tuple[bool, bool]:
+    """Whether the host has NAT, and whether conntrack is sure to follow every flow in its one zone."""
+    uses = {name for family in iptables.families() for _, each in _other_rules(family) for name in each}
+    return bool(uses & NAT), not uses & UNTRACKING and not ipvs.services()
 
 
 def reassembly_of(plan: Plan) -> Reassembly:

@@ -186,7 +186,7 @@ def _plan_judging(plan: Plan, rules: Rules, matches: Matches) -> None:
             TABLE,
             TCP_REQUESTS,
             f"{family.allowed('src')} -j RETURN",
-            f"{tcp_chains.SYN} -j SET --del-set {seen}",
+            f"{tcp_chains.SYN} -g {tcp_chains.OPENING}",
             f"{tcp_chains.FLAGGED} -j {queue_chain('tcp', 'src')}",
             f"{tcp_chains.PLAIN_ACK} -m set ! --match-set {seen} -j {tcp_chains.INVALID}",
         )

@@ -44,6 +44,7 @@ class KernelFilter(NamedTuple):
     filter: Filter
     expires: float | None = None  # in seconds since 1970
     only_reports: bool = False
+    public: IPNetwork | None = None  # the address before DNAT, for the XDP program
 
     @property
     def id(self) -> str:

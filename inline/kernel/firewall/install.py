@@ -23,7 +23,7 @@ from inline.kernel.firewall.save_restore import (
     planned,
     queue_of,
 )
-from inline.kernel.firewall.steering import queue_numbers
+from inline.kernel.firewall.steering import first_queue_of, queue_numbers
 from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
 from inline.kernel.ipvs import Services
 from inline.kernel.tools import LeftoverError
@@ -104,7 +104,7 @@ class Firewall:
                     table = iptables.read(family, name).get(name, Table())
                     for rule in (rule for chain in table.ours() for rule in table.chains[chain]):
                         if (queue := queue_of(rule.spec)) is not None:
-                            counts[queue] += rule.packets
+                            counts[first_queue_of(queue)] += rule.packets
         return dict(counts)
 
     def blocked_so_far(self) -> int:

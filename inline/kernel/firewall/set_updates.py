@@ -17,9 +17,11 @@ STEMS = {
     Action.QUEUE_RESETS: "challenging",
     Action.PROXY_SYNS: "synproxy",
     Action.CHECK_COOKIES: "cookies",
+    Action.RETRY_SYNS: "retrying",
 }
 OFFLOADS = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.QUEUE_QUERIES)  # their sets hold prefixes
-COUNTING = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.DROP_STRAYS)  # their sets count their drops
+# Their sets count their drops.
+COUNTING = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.DROP_STRAYS, Action.RETRY_SYNS)
 MAX_OFFLOADED = 4096
 PORT = ",tcp:"  # between a service's address and its port, in a member
 COUNTED = {family.set(STEMS[action]): action for family in FAMILIES for action in COUNTING}

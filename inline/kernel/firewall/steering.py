@@ -20,6 +20,8 @@ QUEUES_PER_GUARD = 100
 FIRST_QUEUE = {guard: 5300 + index * QUEUES_PER_GUARD for index, guard in enumerate(GUARDS)}
 # It has one worker, which reads a sample from the NFLOG group of that number, and not a queue.
 SAMPLING_GUARD = "floods"
+# Each TCP worker has a second queue for strangers' SYNs, so that a flood of those overflows no other packet.
+STRANGERS_OFFSET = 50
 EVERYTHING = {4: ipaddress.ip_network("0.0.0.0/0"), 6: ipaddress.ip_network("::/0")}
 BUCKETS_PER_WORKER = 8
 
@@ -34,6 +36,12 @@ def is_inline_queue(number: int) -> bool:
     return any(first <= number < first + QUEUES_PER_GUARD for first in FIRST_QUEUE.values())
 
 
+def first_queue_of(number: int) -> int:
+    """The number by which a queue's worker is known."""
+    is_second = STRANGERS_OFFSET <= number - FIRST_QUEUE["tcp"] < QUEUES_PER_GUARD
+    return number - STRANGERS_OFFSET if is_second else number
+
+
 def steering_length(rules: Rules, family: Family, guard: str) -> int:
     """The shortest prefix that shares an account. Every longer one lies inside it."""
     dns = rules.dns or DnsRules()
@@ -42,8 +50,8 @@ def steering_length(rules: Rules, family: Family, guard: str) -> int:
     return min(each.ipv4_prefix_length if family.version == 4 else each.ipv6_prefix_length for each in tables)
 
 
-def queue_rules(rules: Rules, family: Family, guard: str, client: Side) -> Iterator[str]:
-    queues = queue_numbers(rules)[guard]
+def queue_rules(rules: Rules, family: Family, guard: str, client: Side, offset: int = 0) -> Iterator[str]:
+    queues = [number + offset for number in queue_numbers(rules)[guard]]
     bypass = " --queue-bypass" if rules.gateway.fail_open else ""
     translated = _translated(rules, guard) if family.version == 6 and len(queues) > 1 else []
     for network, length in (*translated, (EVERYTHING[family.version], steering_length(rules, family, guard))):

@@ -20,13 +20,15 @@ from inline.kernel.firewall.chains import (
     queue_chain,
 )
 from inline.kernel.firewall.set_updates import STEMS
-from inline.kernel.firewall.steering import queue_rules
+from inline.kernel.firewall.steering import STRANGERS_OFFSET, queue_rules
 from inline.rules import Rules
 from inline.rules.tcp import Mode, TcpRules
 
 TO_SERVER = "INLINE-TCP-IN"
 FROM_SERVER = "INLINE-TCP-OUT"
 ALLOWED = "INLINE-TCP-ALLOWED"
+OPENING = "INLINE-TCP-SYN"
+RETRY = "INLINE-TCP-RETRY"
 STRAY = "INLINE-TCP-STRAY"
 INVALID = "INLINE-TCP-INVALID"
 ANSWERS = "INLINE-TCP-ANSWERS"
@@ -37,6 +39,10 @@ STRAYS = STEMS[Action.DROP_STRAYS]
 CHALLENGING = STEMS[Action.QUEUE_RESETS]
 PROXY = STEMS[Action.PROXY_SYNS]
 COOKIES = STEMS[Action.CHECK_COOKIES]
+RETRYING = STEMS[Action.RETRY_SYNS]
+CALLED = "called"  # the addresses and ports whose SYN the chains have dropped
+CALLED_SECONDS = 4
+KNOWN_SYNS_PER_SECOND = 200  # from one client; a flood that forges its address then joins the strangers
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
 FILLED_BY_RULE = filled_by_rule(buckets=32768)
 CLIENTS = "clients"  # those that have finished a handshake within a day
@@ -79,7 +85,9 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_strays(plan, tcp)
     if enforces and tcp.challenge_mode() != Mode.OFF:
         _plan_answers(plan, rules, tcp)
-    _plan_queueing(plan)
+    if retries_in_chains(rules):
+        _plan_retry(plan)
+    _plan_queueing(plan, rules)
 
 
 def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
@@ -93,6 +101,15 @@ def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
 
 def uses_proxy(rules: Rules) -> bool:
     return rules.tcp is not None and rules.tcp.syn_proxy != Mode.OFF and not rules.only_reports(rules.tcp)
+
+
+def retries_in_chains(rules: Rules) -> bool:
+    tcp = rules.tcp
+    return (
+        tcp is not None
+        and not rules.only_reports(tcp)
+        and {tcp.syn_retry, tcp.challenge_mode()} != {Mode.OFF}
+    )
 
 
 def _services(plan: Plan, tcp: TcpRules, side: Side) -> list[str]:
@@ -116,14 +133,39 @@ def _from_known_client(plan: Plan) -> str:
     return f"{PLAIN_ACK} {known} {at_most(KNOWN_ADOPTIONS_PER_SECOND)}"
 
 
-def _plan_queueing(plan: Plan) -> None:
+def _at_most_for_each_client(plan: Plan, per_second: int) -> str:
+    """A full table would drop packets, so it has room for more than the set of clients can hold."""
+    length = 32 if plan.family.version == 4 else CLIENT_LENGTH
+    table = "--hashlimit-htable-size 8192 --hashlimit-htable-max 1048576 --hashlimit-htable-expire 2000"
+    rate = f"--hashlimit-upto {per_second}/second --hashlimit-burst {per_second}"
+    each = f"--hashlimit-mode srcip --hashlimit-srcmask {length}"
+    return f"-m hashlimit {rate} {each} {table} --hashlimit-name inline-known"
+
+
+def _plan_retry(plan: Plan) -> None:
+    """This comes before conntrack, which costs more than all the rest, so the set has public addresses."""
+    family = plan.family
+    plan.add_set(RETRYING, "hash:ip,port", "timeout 0 counters")
+    plan.add_set(CALLED, "hash:ip,port", f"timeout {CALLED_SECONDS} {filled_by_rule(buckets=131072)}")
+    flooded, called = family.member(RETRYING, "dst,dst"), f"{family.set(CALLED)} src,src"
+    plan.add("raw", "PREROUTING", f"! -i lo {SYN} {flooded} ! --update-counters -j {RETRY}")
+    passing = (family.allowed("src"), family.member(CLIENTS, "src"), f"-m set --match-set {called}")
+    plan.add("raw", RETRY, *(f"{match} -j RETURN" for match in passing), f"-j SET --add-set {called}")
+    # If the set had no room for it, its repeat would be dropped too.
+    plan.add("raw", RETRY, f"-m set ! --match-set {called} -j RETURN", LOG_DROP, f"{flooded} -j DROP")
+
+
+def _plan_queueing(plan: Plan, rules: Rules) -> None:
     """Queue SYN, FIN and RST, and the ACK that finishes a handshake. The rest stays in the kernel."""
     from_client, seen = f"-j {queue_chain('tcp', 'src')}", f"{plan.family.set(SEEN)} src,src,dst"
     plan.add_set(SEEN, "hash:ip,port,ip", f"timeout 10 {FILLED_BY_RULE}")
+    known = f"{plan.family.member(CLIENTS, 'src')} {_at_most_for_each_client(plan, KNOWN_SYNS_PER_SECOND)}"
+    plan.add(JUDGING, OPENING, f"-j SET --del-set {seen}", f"{known} -g {queue_chain('tcp', 'src')}")
+    plan.add(JUDGING, OPENING, *queue_rules(rules, plan.family, "tcp", "src", STRANGERS_OFFSET))
     plan.add(
         JUDGING,
         TO_SERVER,
-        f"{SYN} -j SET --del-set {seen}",
+        f"{SYN} -g {OPENING}",
         f"{FLAGGED} {from_client}",
         f"{ASSURED} -j SET --add-set {plan.family.set(CLIENTS)} src --exist",
         f"{ASSURED} {HANDSHAKE_SEEN} --set {from_client}",

@@ -43,8 +43,16 @@ class Binding:
         self._recvmmsg = LIBC.recvmmsg
         self._descriptor = self.socket.fileno()
 
-    def configure(self, flags: int) -> None:
-        self.socket.send(messages.configure(self._number, flags, self._copy_range))
+    def add_queue(self, number: int, length: int) -> None:
+        """Bind one more queue to the socket, unless it is bound there already. It goes with the socket."""
+        if (bound := queue_counters().get(number)) and bound.owner != self.socket.getsockname()[0]:
+            self.close()
+            raise InlineError(_why_not(number))
+        if not bound:
+            self.socket.send(messages.bind(number) + messages.set_length(number, length))
+
+    def configure(self, number: int, flags: int) -> None:
+        self.socket.send(messages.configure(number, flags, self._copy_range))
 
     def receive(self) -> int:
         """Fill the first slots with one message each, and return how many."""

@@ -1,8 +1,10 @@
 """The kernel's own account of each bound queue."""
 
+import operator
 from typing import NamedTuple
 
 from inline.kernel.firewall.iptables import PROC_NET
+from inline.kernel.firewall.steering import first_queue_of
 
 QUEUES_FILE = PROC_NET / "netfilter/nfnetlink_queue"
 
@@ -14,6 +16,15 @@ class QueueCounters(NamedTuple):
     waiting: int
     dropped_queue_full: int
     dropped_socket_full: int
+
+
+def worker_counters() -> dict[int, QueueCounters]:
+    """By the number of each worker's first queue, with the counts of its second added in."""
+    merged: dict[int, QueueCounters] = {}
+    for number, (owner, *counts) in queue_counters().items():
+        _, *earlier = merged.get(first_queue_of(number), (owner, 0, 0, 0))
+        merged[first_queue_of(number)] = QueueCounters(owner, *map(operator.add, earlier, counts))
+    return merged
 
 
 def queue_counters() -> dict[int, QueueCounters]:

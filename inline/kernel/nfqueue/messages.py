@@ -143,6 +143,10 @@ def set_length(queue: int, length: int) -> bytes:
     return _config(queue, attribute(3, struct.pack("!I", length)))
 
 
+def bind(queue: int) -> bytes:
+    return _config(queue, attribute(1, struct.pack("!BxH", 1, 0)))
+
+
 def unbind(queue: int) -> bytes:
     return _config(queue, attribute(1, struct.pack("!BxH", 2, 0)))
 

@@ -3,7 +3,7 @@
 import time
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_u32_be
+from librt.strings import BytesWriter, read_u16_be, read_u32_be
 from mypy_extensions import i64
 
 from inline.engine.engine import Engine
@@ -45,8 +45,12 @@ class Queue:
         fail_open: bool = True,
         whole_datagrams: bool = True,
         descriptor: int | None = None,
+        strangers_number: int | None = None,
     ) -> None:
+        """The strangers' queue shares the socket, so packets keep their order but each overflows alone."""
         self.number: i64 = number
+        self.has_strangers = strangers_number is not None
+        self._numbers = [number] if strangers_number is None else [number, strangers_number]
         self.received: i64 = 0
         self.has_local_packets = False  # whether this host sent any, since the caller last cleared it
         self._replies = Replies()
@@ -61,19 +65,32 @@ class Queue:
         self._sample_packets: i64 = 0  # still wanted
         self._sample_bytes: i64 = 0
         self._full_batches: i64 = 0
+        if strangers_number is not None:
+            self._binding.add_queue(strangers_number, length)
         self.set_fail_open(fail_open)
         if not whole_datagrams:  # TCP's challenges leave from the address that the client used
-            self._binding.socket.send(messages.ask_for_conntrack(number))
+            for each in self._numbers:
+                self._binding.socket.send(messages.ask_for_conntrack(each))
 
     def fileno(self) -> int:
         return self._binding.socket.fileno()
 
     def set_fail_open(self, fail_open: bool) -> None:
-        self._binding.configure(self._flags | messages.FAIL_OPEN if fail_open else self._flags)
+        for number in self._numbers:
+            self._configure(number, fail_open)
 
     def set_length(self, length: int) -> None:
         """Packets that are already waiting stay. Those beyond the length follow `fail_open`."""
-        self._binding.socket.send(messages.set_length(self.number, length))
+        for number in self._numbers:
+            self._binding.socket.send(messages.set_length(number, length))
+
+    def limit_strangers(self, length: int, fail_open: bool) -> None:
+        self._binding.socket.send(messages.set_length(self._numbers[1], length))
+        self._configure(self._numbers[1], fail_open)
+
+    def has_more(self) -> bool:
+        """Whether the last turn ended with packets still waiting."""
+        return self._full_batches > 0
 
     def drain(self, engine: Engine) -> i64:
         """Judge what is waiting, for one short turn, and return how many packets that was. Never blocks."""
@@ -108,13 +125,17 @@ class Queue:
         self._binding.close()
         self._replies.close()
 
+    def _configure(self, number: int, fail_open: bool) -> None:
+        self._binding.configure(number, self._flags | messages.FAIL_OPEN if fail_open else self._flags)
+
     def _judge_batch(self, engine: Engine, count: i64, now: i64) -> bytes:
-        """A run of packets with one verdict takes one message, and a rewritten packet takes its own."""
+        """A run of one queue and one verdict takes one message, and a rewritten packet takes its own."""
         data = self._binding.slots
         slot_size: i64 = self._binding.slot_size
         out = BytesWriter()
         run: i64 = NO_RUN
         last_id: i64 = 0
+        last_queue: i64 = 0
         for slot in range(count):
             at = slot * slot_size
             # Anything else is an error about a packet that the kernel has already discarded.
@@ -122,6 +143,7 @@ class Queue:
                 continue
             end = at + min(host32(data, at), slot_size)
             at += messages.HEADER_SIZE
+            queue = i64(read_u16_be(data, at - 2))
             header = find_attribute(data, at, end, messages.PACKET_HEADER)
             packet_id = i64(read_u32_be(data, header + 4))
             engine.context.hook = data[header + 10]
@@ -132,13 +154,13 @@ class Queue:
             verdict = self._judge(engine, data, at, end, now)
             replacement = self._slip(engine) if verdict == SLIP else b""
             answer: i64 = NF_DROP if verdict == DROP or (verdict == SLIP and not replacement) else NF_ACCEPT
-            if run != NO_RUN and (answer != run or replacement):
-                write_verdict(out, self.number, run, last_id, b"")
+            if run != NO_RUN and (answer != run or replacement or queue != last_queue):
+                write_verdict(out, last_queue, run, last_id, b"")
             if replacement:
-                write_verdict(out, self.number, NF_ACCEPT, packet_id, replacement)
-            run, last_id = NO_RUN if replacement else answer, packet_id
+                write_verdict(out, queue, NF_ACCEPT, packet_id, replacement)
+            run, last_id, last_queue = NO_RUN if replacement else answer, packet_id, queue
         if run != NO_RUN:
-            write_verdict(out, self.number, run, last_id, b"")
+            write_verdict(out, last_queue, run, last_id, b"")
         return out.getvalue()
 
     def _judge(self, engine: Engine, data: bytes, at: i64, end: i64, now: i64) -> i64:

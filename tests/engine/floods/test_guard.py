@@ -1,3 +1,4 @@
+import heapq
 from itertools import count
 
 import pytest
@@ -225,7 +226,7 @@ def test_live_the_filter_is_leased_renewed_and_withdrawn():
     updates = victim.engine.journal.take_filter_updates()
     assert [each.seconds for each in updates if each.filter == updates[0].filter] == [6, 6, 6]
     victim.engine.apply(rules_of(""))
-    assert (updates[0].filter, 0) in victim.rest(0.5).engine.journal.take_filter_updates()
+    assert (updates[0].filter, 0, "") in victim.rest(0.5).engine.journal.take_filter_updates()
     assert victim.reports[-1].is_over
 
 
@@ -269,3 +270,24 @@ def test_a_static_filter_matches_either_way_and_leaves_its_limit():
     )
     assert victim.passed("in", since=2) == pytest.approx(0.1, abs=0.02)
     assert (victim.passed("other port"), victim.passed("out")) == (1, 0)
+
+
+def test_a_flood_that_xdp_drops_stays_an_attack_and_lends_no_weight_to_honest_packets():
+    victim = Victim("[floods]", live=True)
+    samples = heapq.merge(stream("ntp", reflected(), 500, 0, 5), stream("honest", junk(30, 90), 200, 0, 5))
+    for at, name, packet in samples:
+        victim.wait_until(at)
+        victim.engine.context.is_dropped = name == "ntp"
+        victim.engine.sample(packet, 0, len(packet), 600 if name == "ntp" else 1, (0, 0), at)
+    victim.rest(0.3)
+    assert victim.attacks() == [(SERVER, "NTP reflection")]
+    assert victim.engine.journal.take_filter_updates() == []
+    assert "NOT STOPPED" not in victim.reports[-1].detail
+
+
+def test_a_flood_that_is_too_heavy_and_gets_no_filter_is_called_unstopped():
+    victim = Victim(RULES + "megabits_per_second = 2")
+    victim.engine.receive(PeerUpdate(ONE_WAY_TOPIC, tuple(map(int, address_of(SERVER)))), 0)
+    victim.send(stream("big", junk(900, 1400), 600, 0, 4))
+    assert victim.passed("big") == 1
+    assert "NOT STOPPED" in victim.reports[-1].detail

@@ -1,0 +1,193 @@
+"""`[xdp]`: keeps the program attached, and its maps in step with the decisions, filters and set updates.
+
+The chains hold everything that the program does. So whatever goes wrong here, it is enough to detach it.
+"""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from inline.daemon.saved_state import Entry, SavedState
+from inline.decisions.ipset_sync import Expiries
+from inline.decisions.model import DecisionType
+from inline.decisions.prefix import Prefix
+from inline.engine.events import DropCount, Saved, SetUpdate
+from inline.engine.tcp.clients import KNOWN_GOOD_TOPIC
+from inline.errors import InlineError
+from inline.kernel.firewall import conntrack
+from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.filter_writer import Counts
+from inline.kernel.xdp import layout, loader
+from inline.kernel.xdp.filter_rows import Host, rows_for
+from inline.kernel.xdp.layout import Sample
+from inline.kernel.xdp.links import Links
+from inline.kernel.xdp.maps import REASONS, FilterName, Maps, Service
+from inline.metrics import MetricSample, counter, gauge
+from inline.rules import Rules
+from inline.rules.tcp import TcpRules
+from inline.wire.nat64 import LOCAL_USE
+
+WAITING = "the decisions are still being loaded"
+ATTACHED = gauge("inline_xdp_attached", "1 while the XDP program is on this interface.", "interface")
+DROPPED = counter(
+    "inline_xdp_dropped_packets_total", "Packets that the XDP program dropped, or challenged.", "reason"
+)
+
+log = logging.getLogger(__name__)
+
+
+class XdpService:
+    def __init__(self) -> None:
+        self.links = Links()
+        self.maps: Maps | None = None
+        self.dropped = Counter(dict.fromkeys(REASONS, 0))
+        self._rules = Rules()
+        self._host = Host(has_nat=True, knows_flows=False)
+        self._has_lists = False
+        self._fault = ""  # why no interface has the program
+        self._logged: list[str] = []
+        self._lock = threading.Lock()  # of the threads that change the lists or the links
+
+    async def apply(self, rules: Rules, saved: SavedState) -> None:
+        """The program is attached once `set_lists` has had the whole lists."""
+        self._rules, tcp = rules, rules.tcp or TcpRules()
+        if rules.xdp is None or self._fault:
+            await self.stop()
+        if rules.xdp and self.maps is None:
+            try:
+                self.maps = Maps(await asyncio.to_thread(loader.load, rules), self.dropped)
+            except InlineError as error:
+                self._fail(str(error))
+            self.learn(saved.entries("tcp", time.monotonic()))
+        if maps := self.maps:
+            has_nat, follows_every_flow = await asyncio.to_thread(conntrack.outlook)
+            self._host = Host(has_nat, follows_every_flow and maps.asks_conntrack)
+            self._change(lambda maps: maps.set_settings(saved.seed, tcp.challenges_per_second))
+
+    async def stop(self) -> None:
+        maps, self.maps, self._fault, self._has_lists = self.maps, None, "", False
+
+        def close() -> None:
+            with self._lock:
+                self.links.close()
+                if maps:
+                    maps.close()
+
+        await asyncio.to_thread(close)
+
+    async def keep_attached(self) -> None:
+        if self._has_lists and not self._fault and self.links.is_stale(self._interfaces()):
+            await asyncio.to_thread(self._attach)
+        if self._has_lists or self._fault:
+            lines = [_line(each) for each in self._states()]
+            if self.maps and not self.maps.asks_conntrack and self._rules.floods:
+                lines.append(f"XDP: {loader.NO_CONNTRACK}")
+            for line in (each for each in lines if each not in self._logged):
+                log.log(logging.INFO if line.startswith("XDP is on") else logging.WARNING, "%s", line)
+            self._logged = lines
+
+    def set_lists(self, expiries: Expiries, now: float, is_whole: bool) -> None:
+        """Called in a thread, with what the ipsets are about to be given."""
+        with self._lock:
+            if is_whole or self._has_lists:
+                self._change(partial(self._set_lists, expiries, now, is_whole))
+        if is_whole:
+            self._attach()
+
+    def set_filters(self, filters: Sequence[KernelFilter]) -> None:
+        self._change(lambda maps: maps.set_filters(rows_for(filters, self._rules, self._host)))
+
+    def set_services(self, updates: Iterable[tuple[SetUpdate, str]]) -> None:
+        self._change(lambda maps: maps.set_services(updates))
+
+    def learn(self, saved: Iterable[Saved | Entry]) -> None:
+        """Take the known-good clients from what a TCP worker has saved."""
+        clients = ((each[1][0], each[2]) for each in saved if each[0] == KNOWN_GOOD_TOPIC)
+        self._change(lambda maps: maps.add_known_good(clients))
+
+    def take_filter_counts(self) -> Counts:
+        counts = Counts(Counter(), Counter())
+        for name, (packets, size) in self.maps.counters.take(FilterName).items() if self.maps else ():
+            counts.packets[name.id], counts.size[name.id] = packets, size
+        return counts
+
+    def take_service_counts(self) -> list[DropCount]:
+        self.set_services(())  # which takes out those that have lapsed
+        taken = self.maps.counters.take(Service) if self.maps else {}
+        return [DropCount(name.action, name.prefix, *count, name.port) for name, count in taken.items()]
+
+    def take_samples(self) -> list[Sample]:
+        return self.maps.take_samples() if self.maps else []
+
+    def metrics(self) -> list[MetricSample]:
+        if self.maps:
+            self.maps.counters.read()
+        elif self._rules.xdp is None and not self.dropped.total():
+            return []
+        return [
+            *(ATTACHED.sample(name in self.links.held, name) for name in self._interfaces()),
+            *(DROPPED.sample(count, reason) for reason, count in self.dropped.items()),
+        ]
+
+    def status(self) -> dict[str, Any] | None:
+        if self._rules.xdp is None:
+            return None
+        asks_conntrack = self.maps is not None and self.maps.asks_conntrack
+        return {"interfaces": self._states(), "asks_conntrack": asks_conntrack, "dropped": dict(self.dropped)}
+
+    def _interfaces(self) -> tuple[str, ...]:
+        return self._rules.xdp.interfaces if self._rules.xdp else ()
+
+    def _states(self) -> list[dict[str, Any]]:
+        modes = {name: mode for name, (_, mode) in list(self.links.held.items())}
+        problems = {
+            name: self._fault or self.links.problems.get(name, WAITING) for name in self._interfaces()
+        }
+        return [
+            {"name": name, "mode": modes.get(name), "problem": None if name in modes else problem}
+            for name, problem in problems.items()
+        ]
+
+    def _attach(self) -> None:
+        with self._lock:
+            if self.maps and self._has_lists and not self._fault:
+                self.links.fit(self.maps.program, self._interfaces())
+
+    def _set_lists(self, expiries: Expiries, now: float, is_whole: bool, maps: Maps) -> None:
+        rules = self._rules
+        spared, blocked = (
+            {layout.prefix(*each): ends - now for (of, each), ends in expiries.items() if of is kind}
+            for kind in (DecisionType.ALLOW, DecisionType.BLOCK)
+        )
+        # The chains treat the servers' own packets apart, and workers know NAT64's clients by IPv4.
+        for network in (*rules.gateway.servers, *rules.gateway.nat64().prefixes, LOCAL_USE):
+            spared[layout.prefix(*Prefix.of(network))] = math.inf
+        maps.set_lists(spared, {} if rules.only_reports(rules.decisions) else blocked, is_whole)
+        self._has_lists = True
+
+    def _change(self, change: Callable[[Maps], None]) -> None:
+        try:
+            if self.maps and not self._fault:
+                change(self.maps)
+        except OSError as error:
+            self._fail(
+                f"the kernel refused a change to the program's maps: {error.strerror}; a reload tries again"
+            )
+
+    def _fail(self, fault: str) -> None:
+        self._fault = fault
+        self.links.close()
+
+
+def _line(interface: dict[str, Any]) -> str:
+    if interface["mode"]:
+        return f"XDP is on {interface['name']}, in {interface['mode']} mode"
+    return (
+        f"XDP is not on {interface['name']}, so the chains and the workers do it all: {interface['problem']}"
+    )

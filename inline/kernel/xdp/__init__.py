@@ -1,0 +1,1 @@
+"""The XDP program, and what loads it and fills its maps."""

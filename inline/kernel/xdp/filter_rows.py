@@ -1,0 +1,81 @@
+"""Which filters the XDP program can judge, and the rows that say so.
+
+The chains see a packet after conntrack and DNAT, and the program sees it before. It must drop nothing that
+they would pass, so it takes only filters of TCP and UDP that have no limit, and only these:
+
+| Filter           | On a host without NAT          | With NAT                                             |
+|------------------|--------------------------------|------------------------------------------------------|
+| static or manual | every packet                   | unsolicited packets, unless DNAT may change its port |
+| automatic        | unsolicited packets            | those, if it names the source or its ports           |
+
+Behind DNAT one public address may lead to several servers. A filter that names the source's ports can be
+applied to them all, since real clients do not call from a reflector's port.
+
+A filter that it cannot take still gets rows, which pass, because the first filter that fits a packet decides.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+from inline.engine.floods.filter import Match
+from inline.engine.floods.sampling import DHCP_ANSWER_PORTS
+from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.steering import EVERYTHING
+from inline.kernel.xdp.layout import Row, RowAction
+from inline.rules import Rules
+from inline.rules.dns import DnsRules
+from inline.rules.values import IPNetwork
+from inline.wire.packet import TCP, UDP
+
+ANY = ((0, 0xFFFF),)
+
+
+class Host(NamedTuple):
+    has_nat: bool
+    knows_flows: bool  # the program can ask conntrack, and conntrack follows every flow
+
+
+def rows_for(filters: Iterable[KernelFilter], rules: Rules, host: Host) -> Iterator[tuple[KernelFilter, Row]]:
+    """The operator's filters must come first."""
+    servers, has_exceptions = rules.gateway.servers, False
+    for each in filters:
+        match = each.filter.match
+        if match.fragments or match.icmp_types or match.protocol not in (None, TCP, UDP):
+            continue
+        action = _action(each, servers, host)
+        if each.is_automatic and not has_exceptions:
+            has_exceptions = True
+            yield from ((each, row) for row in _never_unsolicited(rules))
+        places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
+        for to in (*places, *filter(None, [each.public])):
+            yield from ((each, row) for row in _rows(action, to, match))
+
+
+def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> RowAction:
+    match = each.filter.match
+    if each.only_reports or each.filter.limit or each.filter.retry_limit:
+        return RowAction.PASS
+    if each.is_automatic:
+        is_safe = not host.has_nat or match.source is not None or bool(match.source_ports)
+    elif host.has_nat:
+        is_safe = not match.ports or any(
+            match.to.overlaps(s) if match.to else not match.source for s in servers
+        )
+    else:
+        return RowAction.DROP
+    return RowAction.DROP_UNSOLICITED if is_safe and host.knows_flows else RowAction.PASS
+
+
+def _never_unsolicited(rules: Rules) -> Iterator[Row]:
+    for version, (source_port, port) in DHCP_ANSWER_PORTS.items():
+        dhcp = Match(protocol=UDP, ports=((port, port),), source_ports=((source_port, source_port),))
+        yield from _rows(RowAction.PASS, EVERYTHING[version], dhcp)
+        queries = tuple((each, each) for each in (rules.dns or DnsRules()).ports)
+        yield from _rows(RowAction.PASS, EVERYTHING[version], Match(protocol=UDP, ports=queries))
+
+
+def _rows(action: RowAction, to: IPNetwork, match: Match) -> Iterator[Row]:
+    source, protocol = match.source or EVERYTHING[to.version], match.protocol or 0
+    for ranges in product(match.ports or ANY, match.source_ports or ANY, match.length or ANY):
+        yield Row(action, to, source, protocol, *ranges, match.flags_set, match.flags_clear)

@@ -1,0 +1,80 @@
+"""The structures of `program.c`, as bytes. Times are nanoseconds on the monotonic clock."""
+
+import struct
+from enum import IntEnum
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from typing import NamedTuple
+
+from inline.engine.floods.filter import Range
+from inline.engine.tcp.challenge import secrets_of
+from inline.rules.values import IPNetwork
+from inline.wire.address import ALL, MAPPED, address_of
+from inline.wire.hashing import table_seed
+
+MAX_ROWS = 64
+FOR_EVER = int(ALL)
+BLOCKED, FIRST_FREE_COUNTER = 0, 1
+
+INDEX = struct.Struct("=I")
+NUMBER = struct.Struct("=Q")
+COUNT = struct.Struct("=QQ")
+SERVICE = struct.Struct("=QII?7x")
+SAMPLE = struct.Struct("=QIII128s4x")
+ROW = struct.Struct("=9QI6H5B3x")
+ONLY = INDEX.pack(0)
+
+
+class RowAction(IntEnum):
+    PASS = 1
+    DROP = 2
+    DROP_UNSOLICITED = 3
+
+
+class Row(NamedTuple):
+    action: RowAction
+    to: IPNetwork
+    source: IPNetwork
+    protocol: int  # 0 for both TCP and UDP
+    ports: Range
+    source_ports: Range
+    length: Range
+    flags_set: int = 0
+    flags_clear: int = 0
+
+    def pack(self, until: int, counter: int) -> bytes:
+        ranges = (*self.ports, *self.source_ports, *self.length)
+        small = (self.action, self.to.version, self.protocol, self.flags_set, self.flags_clear)
+        return ROW.pack(*_masked(self.to), *_masked(self.source), until, counter, *ranges, *small)
+
+
+class Sample(NamedTuple):
+    at: int
+    inner: str  # where DNAT would have sent it, if that is known
+    weight: int
+    datagram: bytes
+
+    def after_dnat(self) -> bytes:
+        if not self.inner:
+            return self.datagram
+        address = ip_network(self.inner)[0].packed
+        at = 16 if len(address) == 4 else 24
+        return self.datagram[:at] + address + self.datagram[at + len(address) :]
+
+
+def settings(seed: int, buckets: int, challenges_per_second: int) -> bytes:
+    """`seed` is the one that the workers' engines are given."""
+    return struct.pack("=5Q", table_seed(seed), *secrets_of(table_seed(seed)), buckets, challenges_per_second)
+
+
+def prefix(version: int, first: int, length: int) -> bytes:
+    if version == 4:
+        first, length = int(MAPPED) | first, 96 + length
+    return struct.pack("=II", 32 + length, version) + first.to_bytes(16)
+
+
+def endpoint(address: IPv4Address | IPv6Address, port: int) -> bytes:
+    return struct.pack("=QQII", *address_of(address), address.version, port)
+
+
+def _masked(network: IPNetwork) -> tuple[int, ...]:
+    return *address_of(network.network_address), *divmod(int(network.netmask), 1 << 64)

@@ -1,0 +1,156 @@
+/* Reads a frame's headers, and turns a SYN into its challenge. */
+
+#define VLAN_TAGS 2
+#define MORE_FRAGMENTS 0x2000
+#define FRAGMENT_OFFSET 0x1FFF
+#define DONT_FRAGMENT 0x4000
+#define HOP_LIMIT 64
+#define MAPPED 0xFFFF00000000ULL
+
+enum { TCP = 6, UDP = 17 };
+enum { FIN = 0x01, SYN = 0x02, RST = 0x04, ACK = 0x10 };
+
+/* As in `wire.address`: two halves in host order, with IPv4 under ::ffff:0:0/96. */
+struct address {
+    __u64 high, low;
+};
+
+struct packet {
+    struct address source, destination;
+    __u32 sequence;
+    __u16 source_port, port; /* 0 in a later fragment */
+    __u16 length;            /* of the IP datagram */
+    __u16 ip_at;
+    __u8 version, protocol, flags;
+    __u8 is_fragment;
+};
+
+#define FITS(header, frame) ((void *)((header) + 1) <= (void *)(long)(frame)->data_end)
+
+static __always_inline struct address address_of(const struct in6_addr *ip)
+{
+    const __u64 *halves = (const void *)ip;
+    return (struct address){bpf_be64_to_cpu(halves[0]), bpf_be64_to_cpu(halves[1])};
+}
+
+static __always_inline bool read_transport(struct xdp_md *frame, void *header, struct packet *packet)
+{
+    struct udphdr *udp = header;
+    struct tcphdr *tcp = header;
+    if (packet->protocol == TCP && FITS(tcp, frame)) {
+        packet->sequence = bpf_ntohl(tcp->seq);
+        packet->flags = ((__u8 *)tcp)[13];
+    } else if (packet->protocol != UDP || !FITS(udp, frame)) {
+        return false;
+    }
+    packet->source_port = bpf_ntohs(udp->source);
+    packet->port = bpf_ntohs(udp->dest);
+    return true;
+}
+
+/* False for all but TCP and UDP after a plain IP header. The rest is left to the chains. */
+static __always_inline bool read_packet(struct xdp_md *frame, struct packet *packet)
+{
+    struct ethhdr *ethernet = (void *)(long)frame->data;
+    if (!FITS(ethernet, frame))
+        return false;
+    __be16 *type = (__be16 *)(ethernet + 1) - 1;
+    packet->ip_at = sizeof *ethernet;
+    for (int tag = 0; tag < VLAN_TAGS; tag++) {
+        if (*type != bpf_htons(ETH_P_8021Q) && *type != bpf_htons(ETH_P_8021AD))
+            break;
+        type += 2;
+        packet->ip_at += 4;
+        if (!FITS(type, frame))
+            return false;
+    }
+
+    struct iphdr *ip = (void *)(type + 1);
+    if (*type == bpf_htons(ETH_P_IP) && FITS(ip, frame) && ip->ihl == 5) {
+        packet->version = 4;
+        packet->protocol = ip->protocol;
+        packet->length = bpf_ntohs(ip->tot_len);
+        packet->source.low = MAPPED | bpf_ntohl(ip->saddr);
+        packet->destination.low = MAPPED | bpf_ntohl(ip->daddr);
+        packet->is_fragment = (ip->frag_off & bpf_htons(MORE_FRAGMENTS | FRAGMENT_OFFSET)) != 0;
+        if (ip->frag_off & bpf_htons(FRAGMENT_OFFSET))
+            return ip->protocol == TCP || ip->protocol == UDP;
+        return read_transport(frame, ip + 1, packet);
+    }
+    struct ipv6hdr *ipv6 = (void *)(type + 1);
+    if (*type == bpf_htons(ETH_P_IPV6) && FITS(ipv6, frame)) {
+        packet->version = 6;
+        packet->protocol = ipv6->nexthdr;
+        packet->length = sizeof *ipv6 + bpf_ntohs(ipv6->payload_len);
+        packet->source = address_of(&ipv6->saddr);
+        packet->destination = address_of(&ipv6->daddr);
+        return read_transport(frame, ipv6 + 1, packet);
+    }
+    return false;
+}
+
+static __always_inline __u32 sum_of(void *bytes, __u32 size, __u32 sum)
+{
+    return bpf_csum_diff(NULL, 0, bytes, size, sum);
+}
+
+static __always_inline __sum16 checksum_of(__u32 sum)
+{
+    sum = (sum & 0xFFFF) + (sum >> 16);
+    return ~(sum + (sum >> 16));
+}
+
+/* Makes the frame what `wire.syn_ack` builds, addressed back to its sender with the same VLAN tags. */
+static __always_inline bool make_syn_ack(struct xdp_md *frame, const struct packet *syn, __u32 number)
+{
+    struct tcphdr reply = {
+        .source = bpf_htons(syn->port),
+        .dest = bpf_htons(syn->source_port),
+        .seq = bpf_htonl(~number),
+        .ack_seq = bpf_htonl(number),
+        .doff = sizeof reply / 4,
+        .syn = 1,
+        .ack = 1,
+        .window = 0xFFFF,
+    };
+    __u32 sum = sum_of(&reply, sizeof reply, bpf_htons(TCP + sizeof reply));
+    struct ethhdr *ethernet = (void *)(long)frame->data;
+    void *network = (void *)ethernet + (syn->ip_at & 0x1F);
+    struct tcphdr *tcp = network + (syn->version == 4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr));
+    struct iphdr *ip = network;
+    struct ipv6hdr *ipv6 = network;
+    if (!FITS(ethernet, frame) || !FITS(tcp, frame))
+        return false;
+
+    if (syn->version == 4 && FITS(ip, frame)) {
+        *ip = (struct iphdr){
+            .version = 4,
+            .ihl = 5,
+            .tot_len = bpf_htons(sizeof *ip + sizeof reply),
+            .frag_off = bpf_htons(DONT_FRAGMENT),
+            .ttl = HOP_LIMIT,
+            .protocol = TCP,
+            .saddr = bpf_htonl(syn->destination.low),
+            .daddr = bpf_htonl(syn->source.low),
+        };
+        ip->check = checksum_of(sum_of(ip, sizeof *ip, 0));
+        sum = sum_of(&ip->saddr, 2 * sizeof ip->saddr, sum);
+    } else if (FITS(ipv6, frame)) {
+        *ipv6 = (struct ipv6hdr){
+            .version = 6,
+            .payload_len = bpf_htons(sizeof reply),
+            .nexthdr = TCP,
+            .hop_limit = HOP_LIMIT,
+            .saddr = ipv6->daddr,
+            .daddr = ipv6->saddr,
+        };
+        sum = sum_of(&ipv6->saddr, 2 * sizeof ipv6->saddr, sum);
+    }
+    reply.check = checksum_of(sum);
+    *tcp = reply;
+
+    struct ethhdr came = *ethernet;
+    __builtin_memcpy(ethernet->h_dest, came.h_source, ETH_ALEN);
+    __builtin_memcpy(ethernet->h_source, came.h_dest, ETH_ALEN);
+    return bpf_xdp_adjust_tail(frame, (long)(tcp + 1) - frame->data_end) == 0;
+}

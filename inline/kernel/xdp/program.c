@@ -1,0 +1,333 @@
+/* Drops, as they arrive, packets that the chains or a worker would drop anyway.
+
+   It has no policy of its own. `layout.py` writes the structures below, and while the maps are empty every
+   packet passes. To pass a packet is always safe, because it then meets the chains, so whatever is in doubt
+   passes. Each entry has a deadline, on the monotonic clock.
+
+   It is built twice. WITH_CONNTRACK can tell an unsolicited packet from an answer, but needs Linux 6.0. */
+
+#include <stdbool.h>
+#include <linux/bpf.h>
+#include <linux/errno.h>
+#include <linux/if_ether.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/netfilter/nf_conntrack_common.h>
+#include <linux/netfilter/nf_conntrack_tuple_common.h>
+#include <linux/tcp.h>
+#include <linux/udp.h>
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define SECOND 1000000000ULL
+#define MAX_ROWS 64
+#define SAMPLED_BYTES 128
+#define SAMPLES_PER_SECOND 1000
+/* SYNs that go on to the worker: first ones, of which it makes its probes, and each try of the repeats. */
+#define FIRST_SYNS_PER_SECOND 200
+#define REPEATS_PER_SECOND 250
+#define TRIES_APART 4 /* the fourth and later tries share a limit */
+
+struct settings {
+    __u64 seed, inner_secret, outer_secret, buckets, challenges_per_second;
+};
+
+#include "packet.h"
+#include "syn_cache.h"
+
+struct prefix {
+    __u32 length; /* in bits, counting those of the version */
+    __u32 version;
+    __be64 high, low;
+};
+
+struct endpoint {
+    struct address address;
+    __u32 version, port;
+};
+
+struct service {
+    __u64 until;
+    __u32 retries, challenges; /* its counters */
+    bool may_challenge;
+};
+
+struct range {
+    __u16 first, last;
+};
+
+enum action { END, PASS, DROP, DROP_UNSOLICITED };
+
+/* A filter, or a part of one. */
+struct row {
+    struct address to, to_mask, source, source_mask;
+    __u64 until;
+    __u32 counter;
+    struct range ports, source_ports, length;
+    __u8 action, version, protocol, flags_set, flags_clear;
+};
+
+struct count {
+    __u64 packets, bytes;
+};
+
+struct sample {
+    __u64 at;
+    __u32 counter, weight, size;
+    __u8 bytes[SAMPLED_BYTES];
+};
+
+#define BLOCKED 0 /* the counter of all blocks */
+
+#define MAP(name, kind, flags, key_type, value_type) \
+    struct {                                         \
+        __uint(type, BPF_MAP_TYPE_##kind);           \
+        __uint(map_flags, flags);                    \
+        __type(key, key_type);                       \
+        __type(value, value_type);                   \
+    } name SEC(".maps")
+
+MAP(settings, ARRAY, 0, __u32, struct settings);
+MAP(blocked, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
+MAP(spared, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
+MAP(known_good, LRU_HASH, 0, __u64, __u64);
+MAP(services, HASH, BPF_F_NO_PREALLOC, struct endpoint, struct service);
+/* All the rows are one value, so that they are replaced in one step. */
+MAP(filters, HASH, BPF_F_NO_PREALLOC, __u32, struct row[MAX_ROWS]);
+MAP(counters, PERCPU_ARRAY, 0, __u32, struct count);
+MAP(unsampled, PERCPU_ARRAY, 0, __u32, __u32);
+
+struct {
+    __uint(type, BPF_MAP_TYPE_QUEUE);
+    __type(value, struct sample);
+} samples SEC(".maps");
+
+static const __u32 ONLY = 0;
+/* Cores race for these, which lets a few more through and does no harm. */
+__u64 samples_booked, challenges_booked, tries_booked[TRIES_APART];
+
+/* As `engine.gcra`, with a burst of a quarter of a second. */
+static __always_inline bool allows(__u64 *booked_until, __u64 per_second, __u64 now)
+{
+    __u64 booked = *booked_until > now ? *booked_until : now;
+    if (!per_second || booked - now >= SECOND / 4)
+        return false;
+    *booked_until = booked + SECOND / per_second;
+    return true;
+}
+
+static __always_inline void count(__u32 counter, const struct packet *packet)
+{
+    struct count *count = bpf_map_lookup_elem(&counters, &counter);
+    if (count) {
+        count->packets++;
+        count->bytes += packet->length;
+    }
+}
+
+/* A copy stands for all that this core has dropped since the last one. */
+static __always_inline void sample(struct xdp_md *frame, const struct packet *packet, __u32 counter, __u64 now)
+{
+    __u32 *weight = bpf_map_lookup_elem(&unsampled, &ONLY);
+    if (!weight)
+        return;
+    ++*weight;
+    if (!allows(&samples_booked, SAMPLES_PER_SECOND, now))
+        return;
+    struct sample copy = {.at = now, .counter = counter, .weight = *weight};
+    __u32 *word = (void *)(long)frame->data + (packet->ip_at & 0x1F);
+    for (; copy.size < SAMPLED_BYTES && FITS(word, frame); copy.size += sizeof *word)
+        *(__u32 *)(copy.bytes + copy.size) = *word++;
+    bpf_map_push_elem(&samples, &copy, BPF_EXIST);
+    *weight = 0;
+}
+
+static __always_inline __u64 *listing(void *list, const struct packet *packet)
+{
+    struct address source = packet->source;
+    struct prefix key = {32 + 128, packet->version, bpf_cpu_to_be64(source.high), bpf_cpu_to_be64(source.low)};
+    return bpf_map_lookup_elem(list, &key);
+}
+
+static __always_inline bool holds(struct range range, __u16 value)
+{
+    return range.first <= value && value <= range.last;
+}
+
+static __always_inline bool is_blocked(const struct packet *packet)
+{
+    __u64 *until = listing(&blocked, packet);
+    struct range dhcp = packet->version == 4 ? (struct range){67, 68} : (struct range){546, 547};
+    bool is_dhcp = packet->protocol == UDP && holds(dhcp, packet->port) && holds(dhcp, packet->source_port);
+    return until && !is_dhcp && bpf_ktime_get_coarse_ns() < *until && !listing(&spared, packet);
+}
+
+#ifdef WITH_CONNTRACK
+/* The kernel lends its conntrack only to a program with this licence. */
+char licence[] SEC("license") = "GPL";
+
+struct nf_conn {
+    unsigned long status;
+} __attribute__((preserve_access_index));
+
+struct bpf_ct_opts {
+    __s32 netns_id, error;
+    __u8 l4proto, dir, reserved[2];
+};
+
+struct nf_conn *bpf_xdp_ct_lookup(struct xdp_md *, struct bpf_sock_tuple *, __u32, struct bpf_ct_opts *, __u32) __ksym;
+void bpf_ct_release(struct nf_conn *) __ksym;
+
+static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct packet *packet)
+{
+    /* Other TCP may belong to a connection that conntrack has lost, or answer a challenge. Clients of NTP,
+       IKE and SIP call from the server's own port, and behind DNAT that may be another server's. */
+    if (packet->protocol == TCP ? (packet->flags & (SYN | ACK | RST)) != (SYN | ACK) : packet->port == packet->source_port)
+        return false;
+    struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = packet->protocol};
+    struct bpf_sock_tuple ends = {};
+    struct nf_conn *flow;
+    if (packet->version == 4) {
+        ends.ipv4.saddr = bpf_htonl(packet->source.low);
+        ends.ipv4.daddr = bpf_htonl(packet->destination.low);
+        ends.ipv4.sport = bpf_htons(packet->source_port);
+        ends.ipv4.dport = bpf_htons(packet->port);
+        flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv4, &options, sizeof options);
+    } else {
+        __be64 halves[] = {
+            bpf_cpu_to_be64(packet->source.high), bpf_cpu_to_be64(packet->source.low),
+            bpf_cpu_to_be64(packet->destination.high), bpf_cpu_to_be64(packet->destination.low),
+        };
+        __builtin_memcpy(&ends, halves, sizeof halves);
+        ends.ipv6.sport = bpf_htons(packet->source_port);
+        ends.ipv6.dport = bpf_htons(packet->port);
+        flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv6, &options, sizeof options);
+    }
+    if (!flow)
+        return options.error == -ENOENT;
+    bool is_answered = options.dir == IP_CT_DIR_REPLY || flow->status & IPS_SEEN_REPLY;
+    bpf_ct_release(flow);
+    return !is_answered;
+}
+#else
+#define is_unsolicited(frame, packet) false
+#endif
+
+static __always_inline bool is_within(struct address address, struct address network, struct address mask)
+{
+    return !(((address.high ^ network.high) & mask.high) | ((address.low ^ network.low) & mask.low));
+}
+
+/* Not static, so that the verifier checks it once, and not once for each row. */
+__noinline int fits(const struct row *row, const struct packet *packet)
+{
+    return row && packet && row->version == packet->version && is_within(packet->destination, row->to, row->to_mask)
+        && (!row->protocol || row->protocol == packet->protocol)
+        && holds(row->source_ports, packet->source_port) && holds(row->ports, packet->port)
+        && is_within(packet->source, row->source, row->source_mask) && holds(row->length, packet->length)
+        && (packet->flags & (row->flags_set | row->flags_clear)) == row->flags_set;
+}
+
+/* The first row that fits decides. */
+static __always_inline bool is_filtered(struct xdp_md *frame, const struct packet *packet)
+{
+    const struct row *row = bpf_map_lookup_elem(&filters, &ONLY);
+    for (int left = MAX_ROWS; row && left && row->action != END; left--, row++) {
+        if (!fits(row, packet))
+            continue;
+        __u64 now = bpf_ktime_get_ns();
+        if (row->action == PASS || now >= row->until || listing(&spared, packet))
+            return false;
+        if (row->action == DROP_UNSOLICITED && !is_unsolicited(frame, packet))
+            return false;
+        count(row->counter, packet);
+        sample(frame, packet, row->counter, now);
+        return true;
+    }
+    return false;
+}
+
+/* The client repeats its SYN sooner than a worker could note its answer. */
+static __always_inline void note_answer(const struct settings *settings, __u64 source_key, const struct packet *reset, __u64 now)
+{
+    __u64 key = mix(source_key, reset->sequence);
+    struct entry entry = look(settings, key, now);
+    if (entry.notes & CHALLENGED) {
+        note(settings, key, (struct entry){entry.notes | ANSWERED, entry.seen_at}, now);
+        note(settings, port_key(source_key, reset->source_port), (struct entry){ANSWERED, now}, now);
+    }
+}
+
+static __always_inline bool is_known_good(const struct settings *settings, const struct packet *packet, __u64 now)
+{
+    __u64 key = mix(mix(settings->seed, packet->source.high), packet->version == 4 ? packet->source.low : 0);
+    __u64 *until = bpf_map_lookup_elem(&known_good, &key);
+    return until && now < *until;
+}
+
+/* The refusals of `admission`. A SYN with any claim to a way in goes on to the worker. */
+static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *packet)
+{
+    struct endpoint endpoint = {packet->destination, packet->version, packet->port};
+    const struct service *service = bpf_map_lookup_elem(&services, &endpoint);
+    if (!service)
+        return XDP_PASS;
+    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
+    __u64 now = bpf_ktime_get_ns();
+    if (!own || now >= service->until)
+        return XDP_PASS;
+    __u64 source_key = mix(mix(own->seed, packet->source.high), packet->source.low);
+    if (packet->flags & RST) {
+        note_answer(own, source_key, packet, now);
+        return XDP_PASS;
+    }
+    if (is_known_good(own, packet, now) || listing(&spared, packet))
+        return XDP_PASS;
+
+    __u32 number = challenge_number(own, source_key, packet->sequence);
+    __u64 key = mix(source_key, number);
+    struct entry last = look(own, key, now);
+    if (last.notes & ANSWERED || (!last.notes && look(own, port_key(source_key, packet->source_port), now).notes))
+        return XDP_PASS;
+    bool is_early = last.notes && now - last.seen_at < SOONEST_REPEAT;
+    __u64 tries = (last.notes & TRIES) + (!is_early && (last.notes & TRIES) != TRIES);
+    bool is_repeat = tries > 1 && !is_early;
+    if (is_repeat) {
+        __u64 *booked = tries == 2 ? &tries_booked[1] : tries == 3 ? &tries_booked[2] : &tries_booked[3];
+        if (!service->may_challenge || allows(booked, REPEATS_PER_SECOND, now))
+            return XDP_PASS;
+    } else if (allows(&tries_booked[0], FIRST_SYNS_PER_SECOND, now)) {
+        return XDP_PASS;
+    }
+
+    bool challenges = service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
+    struct entry next = {(last.notes & ~TRIES) | tries | (challenges ? CHALLENGED : 0), is_early ? last.seen_at : now};
+    if (is_early && (last.notes & EARLY) != EARLY)
+        next.notes += ONE_EARLY;
+    note(own, key, next, now);
+    count(challenges ? service->challenges : service->retries, packet);
+    sample(frame, packet, service->retries, now);
+    return challenges && make_syn_ack(frame, packet, number) ? XDP_TX : XDP_DROP;
+}
+
+#ifdef WITH_CONNTRACK
+SEC("xdp.frags")
+#else
+SEC("xdp")
+#endif
+int inline_xdp(struct xdp_md *frame)
+{
+    struct packet packet = {};
+    if (!read_packet(frame, &packet))
+        return XDP_PASS;
+    if (is_blocked(&packet)) {
+        count(BLOCKED, &packet);
+        return XDP_DROP;
+    }
+    if (packet.is_fragment)
+        return XDP_PASS;
+    if (is_filtered(frame, &packet))
+        return XDP_DROP;
+    bool is_syn = (packet.flags & (SYN | ACK)) == SYN;
+    return is_syn || packet.flags & RST ? judge_tcp(frame, &packet) : XDP_PASS;
+}

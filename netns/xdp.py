@@ -1,0 +1,70 @@
+"""The XDP program in the lab's gateway, and a link on which a drill can read whole frames."""
+
+import fcntl
+import json
+import os
+import struct
+from contextlib import contextmanager, suppress
+
+from inline.lab import plan
+from inline.lab.gateway import Inline
+from inline.lab.link import ETH_P_IP, ETH_P_IPV6, require_lab_addresses
+
+XDP = '\n[xdp]\ninterfaces = ["wan"]\n'
+TUNSETIFF, TAP_WITHOUT_PREFIX = 0x400454CA, 0x1002
+GATEWAY_MAC, HOST_MAC = (bytes.fromhex(each.replace(":", "")) for each in (plan.GATEWAY_MAC, plan.HOST_MAC))
+
+
+class InlineWithXdp(Inline):
+    """Every rules file that it is given has `[xdp]` too."""
+
+    def write_rules(self, rules):
+        super().write_rules(rules + XDP)
+
+    def start(self, *options):
+        super().start(*options)
+        self.process.wait_until(lambda: program_on(self.host), "XDP to be attached")
+        return self
+
+
+def program_on(host, interface="wan"):
+    """The id of the XDP program on the interface, or None."""
+    [link] = json.loads(host.run(f"ip -json link show {interface}").stdout)
+    return link.get("xdp", {}).get("prog", {}).get("id")
+
+
+def dropped(inline, reason=None):
+    return inline.metric("inline_xdp_dropped_packets_total", **({"reason": reason} if reason else {}))
+
+
+def frame(packet, tags=b"", macs=GATEWAY_MAC + HOST_MAC):
+    return macs + tags + (ETH_P_IP if packet[0] >> 4 == 4 else ETH_P_IPV6).to_bytes(2) + packet
+
+
+class Tap:
+    def __init__(self, descriptor):
+        self._descriptor = descriptor
+
+    def send(self, packet, tags=b""):
+        require_lab_addresses(packet)
+        os.write(self._descriptor, frame(packet, tags))
+
+    def take(self):
+        frames = []
+        with suppress(BlockingIOError):
+            for _ in range(10_000):
+                frames.append(os.read(self._descriptor, 2048))
+        return frames
+
+
+@contextmanager
+def tap(host, name):
+    """An interface that runs XDP in driver mode, and leaves VLAN tags in its frames."""
+    with host.entered():
+        descriptor = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+    try:
+        fcntl.ioctl(descriptor, TUNSETIFF, struct.pack("16sH22x", name.encode(), TAP_WITHOUT_PREFIX))
+        host.run(f"ip link set {name} address {plan.GATEWAY_MAC} up")
+        yield Tap(descriptor)
+    finally:
+        os.close(descriptor)

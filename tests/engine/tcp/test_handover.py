@@ -1,0 +1,93 @@
+"""When the kernel is asked to drop a service's SYNs, and for how long."""
+
+import pytest
+
+from inline.engine.events import SYN_HANDOVERS, Action, DropCount
+from tests.engine.tcp.talk import ATTACK, Call, Gateway
+from tests.packets import SERVER
+
+XDP = '[xdp]\ninterfaces = ["wan"]'
+
+
+def asked(gateway):
+    updates = gateway.engine.journal.take_set_updates()
+    return [(each.action, each.seconds) for each in updates if each.action in SYN_HANDOVERS]
+
+
+def kernel_drops(gateway, action, per_second, seconds, judged=100):
+    for _ in range(2 * seconds):
+        gateway.flood(0.5, judged)
+        gateway.engine.charge(
+            DropCount(action, f"{SERVER}/32", per_second // 2, 30 * per_second, 80), gateway.now
+        )
+
+
+def handed_to_xdp():
+    gateway = Gateway(XDP)
+    gateway.flood(1, rate=1500)
+    assert asked(gateway) == [(Action.XDP_RETRY, 3)]
+    return gateway
+
+
+@pytest.mark.parametrize(
+    ("more", "options", "rate"),
+    [(XDP, {}, 900), ("", {}, 3000), (f"report_only = true\n{XDP}", {}, 1500), (XDP, {"live": False}, 1500)],
+    ids=["light", "the worker keeps up", "report-only", "replay"],
+)
+def test_the_worker_keeps_the_flood(more, options, rate):
+    gateway = Gateway(more, **options)
+    gateway.flood(1, rate)
+    assert asked(gateway) == []
+
+
+def test_xdp_challenges_only_for_a_service_that_would_have_answered():
+    served, closed = Gateway(XDP, syn_challenge=1), Gateway(XDP, syn_challenge=1)
+    served.flood(1, rate=1500)
+    for call in closed.strangers(7500):
+        closed.send(call.syn())
+        closed.wait(1 / 1500)
+    assert (asked(served)[0], asked(closed)[0]) == ((Action.XDP_CHALLENGE, 3), (Action.XDP_RETRY, 3))
+
+
+def test_the_kernels_drops_keep_the_lease_and_the_attack_alive_and_are_counted():
+    gateway = handed_to_xdp()
+    kernel_drops(gateway, Action.XDP_RETRY, 20_000, seconds=30, judged=0)
+    assert set(asked(gateway)) == {(Action.XDP_RETRY, 3)}
+    assert gateway.log() == ATTACK
+    reports = gateway.engine.journal.take_attack_reports(gateway.now, at_once=True)
+    assert sum(each.reasons["tcp_syn_retry"] for each in reports) == pytest.approx(601_500, abs=50)
+
+
+def test_the_lease_ends_with_the_flood_and_the_next_pulse_gets_another():
+    gateway = handed_to_xdp()
+    kernel_drops(gateway, Action.XDP_RETRY, 20_000, seconds=2)
+    kernel_drops(gateway, Action.XDP_RETRY, 100, seconds=2)
+    assert asked(gateway)[-1] == (Action.XDP_RETRY, 0)
+    gateway.flood(0.5, rate=1500)
+    assert asked(gateway) == [(Action.XDP_RETRY, 3)]
+
+
+def test_a_lease_that_does_not_thin_the_flood_ends_and_is_not_asked_for_again_at_once():
+    gateway = handed_to_xdp()
+    kernel_drops(gateway, Action.XDP_RETRY, 1500, seconds=3, judged=1500)
+    assert asked(gateway) == [(Action.XDP_RETRY, 0)]
+
+
+def test_a_worker_that_is_behind_asks_the_chains_without_waiting_for_proof_of_a_flood():
+    gateway = Gateway()
+    gateway.engine.context.is_behind = True
+    gateway.flood(0.3, rate=1000)
+    assert asked(gateway) == [(Action.RETRY_SYNS, 3)]
+    gateway.connect(Call(server_port=443))
+
+
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_the_chains_are_asked_too_only_if_xdp_turns_out_to_drop_nothing(is_attached):
+    gateway = Gateway(XDP)
+    gateway.engine.context.is_behind = True
+    gateway.flood(0.2, rate=1000)
+    kernel_drops(gateway, Action.XDP_RETRY, 20_000, 2, judged=500) if is_attached else gateway.flood(2, 500)
+    assert {action for action, _ in asked(gateway)} == {
+        Action.XDP_RETRY,
+        *[Action.RETRY_SYNS] * (not is_attached),
+    }

@@ -1,0 +1,63 @@
+"""Which filters the XDP program takes."""
+
+from ipaddress import ip_network
+
+import pytest
+
+from inline.engine.floods.filter import Filter, Match
+from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.xdp.filter_rows import Host, rows_for
+from inline.kernel.xdp.layout import RowAction
+from inline.rules import parse_rules
+
+RULES = parse_rules('gateway.servers = ["198.51.100.0/24", "2001:db8:53::/48"]', "rules")
+SERVER, PUBLIC, SOURCE = map(ip_network, ("198.51.100.53", "192.0.2.1", "203.0.113.0/24"))
+ROUTER, NAT, UNTRACKED = Host(False, True), Host(True, True), Host(False, False)
+NTP, GAME = ((123, 123),), ((27015, 27015),)
+PASS, DROP, UNSOLICITED = RowAction
+
+
+def rows(host, origin, *, limit=0, only_reports=False, public=None, **fields):
+    each = KernelFilter(Filter(Match(**fields), limit, origin, ""), None, only_reports, public)
+    return [row for _, row in rows_for([each], RULES, host)]
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "fields", "action"),
+    [
+        (ROUTER, "static", {"to": SERVER, "ports": GAME}, DROP),
+        (UNTRACKED, "manual", {"source": SOURCE}, DROP),
+        (ROUTER, "static", {"to": SERVER, "limit": 10}, PASS),
+        (ROUTER, "static", {"to": SERVER, "only_reports": True}, PASS),
+        (NAT, "static", {"to": PUBLIC, "source_ports": NTP}, UNSOLICITED),
+        (NAT, "static", {"to": SERVER, "ports": GAME}, UNSOLICITED),
+        (NAT, "static", {"to": PUBLIC, "ports": GAME}, PASS),
+        (NAT, "static", {"source": SOURCE, "ports": GAME}, PASS),
+        (ROUTER, "automatic", {"to": SERVER, "protocol": 17}, UNSOLICITED),
+        (UNTRACKED, "automatic", {"to": SERVER, "source_ports": NTP}, PASS),
+        (NAT, "automatic", {"to": SERVER, "source_ports": NTP}, UNSOLICITED),
+        (NAT, "automatic", {"to": PUBLIC, "protocol": 17}, PASS),
+    ],
+)
+def test_it_drops_nothing_that_the_chains_might_pass(host, origin, fields, action):
+    assert rows(host, origin, **fields)[-1].action is action
+
+
+@pytest.mark.parametrize(
+    "fields", [{"protocol": 47}, {"protocol": 1, "icmp_types": (8,)}, {"fragments": True}]
+)
+def test_what_it_does_not_read_gets_no_row(fields):
+    assert rows(ROUTER, "static", to=SERVER, **fields) == []
+
+
+def test_a_filter_with_no_address_is_for_the_servers_and_each_range_has_a_row():
+    found = rows(ROUTER, "static", source_ports=((19, 19), (123, 123)))
+    assert [(str(row.to), row.source_ports[0]) for row in found] == [
+        (network, port) for network in ("198.51.100.0/24", "2001:db8:53::/48") for port in (19, 123)
+    ]
+
+
+def test_dns_and_dhcp_pass_an_automatic_filter_which_also_covers_the_public_address():
+    *exceptions, inner, public = rows(NAT, "automatic", to=SERVER, source_ports=((1, 1023),), public=PUBLIC)
+    assert {(row.action, row.ports[0]) for row in exceptions} == {(PASS, 53), (PASS, 68), (PASS, 546)}
+    assert (inner.to, public.to) == (SERVER, PUBLIC)
