@@ -55,9 +55,6 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
         plan.add_list(EXEMPT, nat64.with_translations(dns.exempt))
     # Loading the socket match makes the kernel reassemble, without conntrack. No packet need meet it.
     plan.add("raw", REASSEMBLE, "-m socket")
-    if dns.offload:
-        hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
-        plan.add(JUDGING, RESPONSE.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
     plan.judge(f"-p udp -j {DNS}")
     upstream = (UPSTREAM_QUERY, UPSTREAM_ANSWER) if needed.inbound_responses else ()
     for route in (RESPONSE, QUERY, *upstream):
@@ -69,11 +66,8 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
             plan.add(JUDGING, route.chain, f"{plan.family.member(EXEMPT, route.client)} -j RETURN")
         if dns.offload and route not in upstream:
             _plan_offload(plan, dns, route)
+            _plan_interception(plan, route, needed.all_queries)
         queue = f"-j {queue_chain('dns', route.client)}"
-        if route is QUERY and dns.offload and not needed.all_queries:
-            stem = STEMS[Action.QUEUE_QUERIES]
-            plan.add_set(stem, "hash:net", f"maxelem {MAX_LISTED} timeout 0")
-            plan.add(JUDGING, route.chain, f"{plan.family.member(stem, 'src')} {MOST_INTERCEPTED} {queue}")
         if route is not QUERY or needed.all_queries:
             plan.add(JUDGING, route.chain, queue)
         elif needed.cookie_queries:
@@ -108,3 +102,15 @@ def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
     unsure = [f"-p udp {ports}" for ports in port_matches(far_port, dns.ports)]
     unsure += [COOKIE] if dns.exempt_cookies else []
     plan.add(JUDGING, chain, *(f"{match} -j RETURN" for match in unsure), LOG_DROP, f"{member} -j DROP")
+
+
+def _plan_interception(plan: Plan, route: Route, queues_all_queries: bool) -> None:
+    """Queue the queries of the prefixes that the engines ask for, and not the slips that answer them."""
+    if route is RESPONSE:
+        hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
+        plan.add(JUDGING, route.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
+    elif not queues_all_queries:
+        stem = STEMS[Action.QUEUE_QUERIES]
+        plan.add_set(stem, "hash:net", f"maxelem {MAX_LISTED} timeout 0")
+        member, queue = plan.family.member(stem, route.client), queue_chain("dns", route.client)
+        plan.add(JUDGING, route.chain, f"{member} {MOST_INTERCEPTED} -j {queue}")
