@@ -53,18 +53,13 @@ def forwarding():
     """Each setting has a lab of its own, and they take turns, so that a slow moment hits them alike."""
     guards = "[dns]\n[tcp]\nports = 'all'\n"
     settings = {"no Inline": "", "[dns] and [tcp]": guards, "and [floods]": f"{guards}[floods]"}
-    players = [(plan.CLIENT.v4, 10_000 + number) for number in range(FLOWS)]
-    moves = [udp(player, (plan.SERVER.v4, 9000), bytes(18)) for player in players]
     results = {name: [] for name in settings}
     with Lab() as bare, Lab() as without, Lab() as shipped:
         labs = dict(zip(settings, (bare, without, shipped), strict=True))
         for name, lab in labs.items():
-            for host in (lab.client, lab.server):
-                host.iptables("-t raw -A PREROUTING -p udp -j DROP")
             if settings[name]:
                 install(lab, settings[name])
-            send(lab.client, moves)
-            send(lab.server, [udp((plan.SERVER.v4, 9000), player, b"") for player in players])
+            moves = answered_moves(lab)
         for _ in range(ROUNDS):
             for name, lab in labs.items():
                 bulk = transfer(lab.client, lab.server, plan.SERVER.v4, TURN_SECONDS)
@@ -76,6 +71,17 @@ def forwarding():
     for index, kind in enumerate(("TCP", "small packets")):
         ratio = statistics.median(on[index] / off[index] for on, off in zip(shipped, without, strict=True))
         print(f"with [floods] / without, {kind}: {ratio:.3f} (target: 0.95)")
+
+
+def answered_moves(lab):
+    """One packet of each of many flows, which the server has answered. The hosts drop them unread."""
+    players = [(plan.CLIENT.v4, 10_000 + number) for number in range(FLOWS)]
+    moves = [udp(player, (plan.SERVER.v4, 9000), bytes(18)) for player in players]
+    for host in (lab.client, lab.server):
+        host.iptables("-t raw -A PREROUTING -p udp -j DROP")
+    send(lab.client, moves)
+    send(lab.server, [udp((plan.SERVER.v4, 9000), player, b"") for player in players])
+    return moves
 
 
 def packets_per_second(lab, packets):

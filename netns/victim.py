@@ -47,15 +47,15 @@ class Echoes:
 
     With `flows`, that many sockets join first and then take turns. Otherwise each datagram is a newcomer's,
     who sends it again every half second, up to `tries` times in all. One is sent at `every` so many turns,
-    and `sources` yields an address and a port for each socket.
+    `sources` yields an address and a port for each socket, and `via` is the address to call behind DNAT.
     """
 
-    def __init__(self, asker, answerer, address, port, *, flows=0, tries=1, every=1, sources=None):
+    def __init__(self, asker, answerer, address, port, *, flows=0, tries=1, every=1, sources=None, via=""):
         self.tried = 0
         self._answered = set()
         self._sockets = ExitStack()
         self._server = self._sockets.enter_context(roomy_socket(answerer, address, port))
-        self._asker, self._target = asker, (address, port)
+        self._asker, self._target = asker, (via or address, port)
         self._sources = sources or itertools.repeat(("::" if ":" in address else "0.0.0.0", 0))
         self._poll, self._by_descriptor = select.epoll(), {}
         self._sockets.callback(self._poll.close)

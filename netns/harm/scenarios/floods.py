@@ -128,3 +128,13 @@ def feed_that_is_never_answered(lab, protect):
     before = feed.served()
     served, tried = under(flood, lab, inline, feed)
     return served - before, tried - before
+
+
+@scenario(Kind.FILTERED)
+def newcomers_beside_a_flooded_public_address(lab, protect):
+    """Behind DNAT, a flood at random ports of the public address copies new players' first packet"""
+    public, random = lab.dnat(GAME).v4, Random(1)
+    ends = ((address_in(plan.SILENT.v4, random), any_port(random)) for _ in range(8 * RATE))
+    flood = [udp(end, (public, any_port(random)), bytes(HELLO_BYTES)) for end in ends]
+    players = Echoes(lab.client, lab.server, SERVER, GAME, every=10, sources=from_everywhere(), via=public)
+    return under(flood, lab, protect("[floods]"), players)

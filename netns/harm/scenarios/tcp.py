@@ -10,6 +10,7 @@ from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, send
 from inline.lab.stamp import address_in, tcp
+from inline.lab.traffic.generate import flood_packets
 from netns import forged
 from netns.harm.scenario import Kind, scenario
 from netns.syn_flood import (
@@ -270,3 +271,29 @@ def conntrack_flushed_in_a_flood(lab, protect):
         )
         lab.gateway.run("conntrack -F")
         return sum(pool.map(lambda sock: fetch(sock, 1), socks)), len(socks)
+
+
+def strangers_past_a_slow_worker(lab, protect, flood):
+    start_server(lab.server, cookies=True)
+    inline = protect(RULES + 'ports = "all"', "--parser", "scapy")
+    with Flood(lab.client, flood, rate=20_000, seconds=20):
+        bites(inline)
+        return counted(visit(lab.client, strangers(80, 4), over=4, patience=5), 5)
+
+
+@scenario(Kind.OVERLOAD)
+def overflow(lab, protect):
+    """20,000 SYNs a second, with `--parser scapy`; newcomers have 5 s"""
+    return strangers_past_a_slow_worker(lab, protect, forged.segments(160_000))
+
+
+@scenario(Kind.OVERLOAD)
+def overflow_that_repeats(lab, protect):
+    """The same, with each SYN sent four times"""
+    return strangers_past_a_slow_worker(lab, protect, repeated(forged.segments(55_000), 5000, 4))
+
+
+@scenario(Kind.OVERLOAD)
+def overflow_at_other_ports(lab, protect):
+    """The same, at random ports of the host"""
+    return strangers_past_a_slow_worker(lab, protect, list(flood_packets("syn-random-ports", 160_000)))
