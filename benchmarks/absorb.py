@@ -43,7 +43,8 @@ def shape(kind):
 LOADS = {
     "forged-syns": Load(lambda: Frames(forged.segments(200_000), tries=1), ("synproxy", "hashlimit")),
     "repeated-syns": Load(lambda: Frames(forged.segments(400_000), tries=3), ("synproxy", "hashlimit")),
-    "reflection": Load(shape("snmp-reflection")),
+    "reflection": Load(shape("ntp-reflection")),
+    "reflection-with-icmp": Load(shape("snmp-reflection")),
     "fragments": Load(shape("fragments")),
     "blocked": Load(shape("udp"), (), SHIPPED.replace("block = []", f'block = ["{plan.SILENT.v4}"]')),
 }

@@ -38,18 +38,16 @@ class Host(NamedTuple):
 
 def rows_for(filters: Iterable[KernelFilter], rules: Rules, host: Host) -> Iterator[tuple[KernelFilter, Row]]:
     """The operator's filters must come first."""
-    servers, has_exceptions = rules.gateway.servers, False
+    servers = rules.gateway.servers
     for each in filters:
         match = each.filter.match
         if match.fragments or match.icmp_types or match.protocol not in (None, TCP, UDP):
             continue
         action = _action(each, servers, host)
-        if each.is_automatic and not has_exceptions:
-            has_exceptions = True
-            yield from ((each, row) for row in _never_unsolicited(rules))
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
         for to in (*places, *filter(None, [each.public])):
-            yield from ((each, row) for row in _rows(action, to, match))
+            spared = _never_unsolicited(to, match, rules) if each.is_automatic else ()
+            yield from ((each, row) for row in (*spared, *_rows(action, to, match)))
 
 
 def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> RowAction:
@@ -67,12 +65,11 @@ def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> Row
     return RowAction.DROP_UNSOLICITED if is_safe and host.knows_flows else RowAction.PASS
 
 
-def _never_unsolicited(rules: Rules) -> Iterator[Row]:
-    for version, (source_port, port) in DHCP_ANSWER_PORTS.items():
-        dhcp = Match(protocol=UDP, ports=((port, port),), source_ports=((source_port, source_port),))
-        yield from _rows(RowAction.PASS, EVERYTHING[version], dhcp)
-        queries = tuple((each, each) for each in (rules.dns or DnsRules()).ports)
-        yield from _rows(RowAction.PASS, EVERYTHING[version], Match(protocol=UDP, ports=queries))
+def _never_unsolicited(to: IPNetwork, match: Match, rules: Rules) -> Iterator[Row]:
+    """DNS queries and DHCP's answers, where the match could catch them."""
+    for port in (*(rules.dns or DnsRules()).ports, DHCP_ANSWER_PORTS[to.version][1]):
+        if match.protocol != TCP and any(first <= port <= last for first, last in match.ports or ANY):
+            yield from _rows(RowAction.PASS, to, Match(protocol=UDP, ports=((port, port),)))
 
 
 def _rows(action: RowAction, to: IPNetwork, match: Match) -> Iterator[Row]:

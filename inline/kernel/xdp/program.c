@@ -22,9 +22,9 @@
 #define SECOND 1000000000ULL
 #define MAX_ROWS 64
 #define SAMPLED_BYTES 128
-#define SAMPLES_PER_SECOND 1000
+#define SAMPLES_PER_SECOND 250
 /* SYNs that go on to the worker: first ones, of which it makes its probes, and each try of the repeats. */
-#define FIRST_SYNS_PER_SECOND 200
+#define FIRST_SYNS_PER_SECOND 50
 #define REPEATS_PER_SECOND 250
 #define TRIES_APART 4 /* the fourth and later tries share a limit */
 
@@ -235,7 +235,7 @@ static __always_inline bool is_filtered(struct xdp_md *frame, const struct packe
     for (int left = MAX_ROWS; row && left && row->action != END; left--, row++) {
         if (!fits(row, packet))
             continue;
-        __u64 now = bpf_ktime_get_ns();
+        __u64 now = bpf_ktime_get_coarse_ns();
         if (row->action == PASS || now >= row->until || listing(&spared, packet))
             return false;
         if (row->action == DROP_UNSOLICITED && !is_unsolicited(frame, packet))
