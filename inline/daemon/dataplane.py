@@ -36,7 +36,7 @@ from inline.rules import Rules
 # However many ask for figures, the chains' counters are read no more often than this.
 FRESH_SECONDS = 0.2
 # Unasked, they are read only after so many packets. A queue that has overflowed gives its worker more.
-WORTH_COUNTING = 64
+WORTH_COUNTING = 512
 # The kernel says cheaply whether a rule has changed, but each set must be listed.
 SET_CHECK_SECONDS = 3.5
 # IPVS tells nobody of a change, so its table is read every second, or less often if it is long.

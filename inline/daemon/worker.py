@@ -54,7 +54,7 @@ TICK_NS = SECOND // 10
 IDLE_AFTER_NS = 2 * SECOND
 IDLE_TICK_NS = SECOND
 LAST_DRAIN_NS = SECOND // 2
-# Waking costs as much as judging ten packets. So in a DNS flood the next ones gather for a moment.
+# Waking costs as much as judging ten packets. So in a flood the next ones gather for a moment.
 GATHER_SECONDS = 0.0005
 ROOM_TO_GATHER = 1024  # packets
 
@@ -65,7 +65,7 @@ class Worker:
         self._number = start.queue
         self._rules = start.rules
         self._engine = engine
-        self._may_gather = start.kind == "dns" and start.rules.gateway.queue_length >= ROOM_TO_GATHER
+        self._may_gather = bool(descriptors) and start.rules.gateway.queue_length >= ROOM_TO_GATHER
         self._queue: Queue | PacketLog = (
             open_queue(start.kind, start.queue, start.rules.gateway, *descriptors)
             if descriptors
@@ -117,18 +117,18 @@ class Worker:
             now = time.monotonic_ns()
             if isinstance(queue, Queue) and queue.has_strangers:
                 self._backlog.end_turn(queue.has_more(), queue.received, time.thread_time_ns(), now)
-                self._limit_strangers(queue, now)
+                if queue.has_more() or self._strangers_limit is None:
+                    self._limit_strangers(queue, now)
             interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS
             # On multiples of the interval, where the supervisor is awake anyway.
             if ticked := now // interval > ticked_at // interval:
                 self._tick(now - ticked_at, waited, now)
                 ticked_at, waited = now, 0
-            is_behind = self._send(ticked or engine.journal.is_urgent())
-            wait_ms = 5 if is_behind else (interval - now % interval) // MILLISECOND + 1
+            has_unsent = self._send(ticked or engine.journal.is_urgent())
+            wait_ms = 5 if has_unsent else (interval - now % interval) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
     def _limit_strangers(self, queue: Queue, now: int) -> None:
-        self._engine.context.is_behind = self._backlog.is_behind
         limit = self._backlog.limit(self._queue_length(), now)
         if limit != self._strangers_limit:
             self._strangers_limit = limit
@@ -140,6 +140,7 @@ class Worker:
         return min(SHORT_QUEUE, length) if self._is_overloaded else length
 
     def _tick(self, elapsed: int, waited: int, now: int) -> None:
+        self._engine.context.is_behind = self._backlog.is_behind
         self._engine.tick(now)
         self._sampler.collect(now)
         queue, gateway = self._queue, self._rules.gateway
@@ -147,6 +148,8 @@ class Worker:
             return
         if self._backlog.is_strained(now) and (counters := worker_counters().get(self._number)):
             self._backlog.tick(elapsed, counters.dropped_queue_full)
+        if queue.has_strangers:
+            self._limit_strangers(queue, now)
         is_overloaded = self._overload.holds(
             elapsed, waited, queue.has_local_packets and gateway.fail_open, now
         )
