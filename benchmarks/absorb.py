@@ -4,6 +4,7 @@ Each defence has a lab of its own, with a stateful gateway and nginx without SYN
 Run as root: python -m benchmarks.absorb [LOAD]... [DEFENCE]...
 """
 
+import operator
 import statistics
 import sys
 import time
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from benchmarks.one_core import CORE, OTHER_CORES, Frames, absorbed, flooding, on
+from benchmarks.one_core import CORE, OTHER_CORES, Frames, flooding, on
 from benchmarks.tcp_defences import SYNPROXY
 from inline.lab import plan
 from inline.lab.gateway import Inline
@@ -23,7 +24,8 @@ from netns.victim import SHIPPED, read_links
 from netns.xdp import InlineWithXdp
 
 ROUNDS = 5
-WARM_UP_SECONDS, SECONDS = 0.7, 0.6
+SECONDS = 0.8
+WARM_UP_SECONDS = {"inline": 2.2, "xdp": 2.2}  # for an attack to be found, and its third tries to come
 CLIENTS, PATIENCE_SECONDS = 200, 3
 NGINX_BACKLOG = 511
 STATEFUL = "-A FORWARD -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT"
@@ -42,7 +44,7 @@ def shape(kind):
 
 LOADS = {
     "forged-syns": Load(lambda: Frames(forged.segments(200_000), tries=1), ("synproxy", "hashlimit")),
-    "repeated-syns": Load(lambda: Frames(forged.segments(400_000), tries=3), ("synproxy", "hashlimit")),
+    "repeated-syns": Load(lambda: Frames(forged.segments(600_000), tries=3), ("synproxy", "hashlimit")),
     "reflection": Load(shape("ntp-reflection")),
     "reflection-with-icmp": Load(shape("snmp-reflection")),
     "fragments": Load(shape("fragments")),
@@ -85,12 +87,14 @@ def defended_lab(labs, defence, load):
     return lab
 
 
-def one_round(lab, frames):
+def one_round(lab, frames, warm_up):
     """The rate, and the share of the flood that reached the server."""
-    absorbed(lab.client, frames, WARM_UP_SECONDS)
-    before = read_links(lab)
-    rate = absorbed(lab.client, frames, SECONDS)
-    return rate, (read_links(lab).passed - before.passed) / (rate * SECONDS)
+    with flooding(lab.client, frames, warm_up + SECONDS + 0.05):
+        time.sleep(warm_up)
+        before = read_links(lab)
+        time.sleep(SECONDS)
+        seconds, offered, passed = map(operator.sub, read_links(lab), before)
+    return offered / seconds, passed / offered
 
 
 def served(lab, frames):
@@ -110,7 +114,8 @@ def print_rows(name, wanted):
         time.sleep(3)  # the spare workers are still importing
         shares = {defence: served(labs[defence], frames) for defence in defences[1:]}
         for defence in defences * ROUNDS:
-            rounds.setdefault(defence, []).append(one_round(labs[defence], frames))
+            result = one_round(labs[defence], frames, WARM_UP_SECONDS.get(defence, 0.1))
+            rounds.setdefault(defence, []).append(result)
     for defence, results in rounds.items():
         rate, passed = map(statistics.median, zip(*results, strict=True))
         ratios = sorted(own / floor for (own, _), (floor, _) in zip(results, rounds["raw_drop"], strict=True))

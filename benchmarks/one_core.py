@@ -22,7 +22,7 @@ SENDER_NICENESS = 5  # the unit puts Inline this far ahead of other programs
 
 
 class Frames:
-    """IPv4 packets, padded to one size. With `tries`, they are SYNs, and each is sent only so many times."""
+    """IPv4 packets, padded to one size. With `tries`, they are SYNs, each sent so often, a second apart."""
 
     def __init__(self, packets, tries=0):
         for packet in packets:

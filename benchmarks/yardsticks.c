@@ -101,21 +101,23 @@ static void renew(char *frame) {
 }
 
 /* Sends `count` frames of one size round and round on a bound packet socket, and returns how many left.
-   With `tries`, they are SYNs, and each is renewed after it has been sent so many times. */
+   With `tries`, they are SYNs. A round then lasts a second, and each is renewed after so many rounds. */
 long offer(int fd, char *frames, int size, int count, int tries, double rate, double duration) {
     enum { BURST = 16 };
     struct iovec spans[BURST];
     struct mmsghdr messages[BURST];
-    long sent = 0;
+    long sent = 0, round = 0, before_round = 0;
     for (double start = seconds(), now = start; now - start < duration; now = seconds()) {
         double early = (sent + BURST) / rate - (now - start);
         if (early > 0) {
             usleep(1 + 1e6 * early);
             continue;
         }
+        if (tries && now - start >= round + 1)
+            round++, before_round = sent;
         for (int i = 0; i < BURST; i++) {
-            long at = (sent + i) % count, lap = (sent + i) / count;
-            if (tries && (lap + at) % tries == 0)
+            long at = (sent - before_round + i) % count;
+            if (tries && (round + at) % tries == 0)
                 renew(frames + at * size);
             spans[i] = (struct iovec){frames + at * size, size};
             messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &spans[i], .msg_iovlen = 1}};
