@@ -16,7 +16,6 @@ from inline.kernel.firewall.save_restore import (
     MADE_TABLE,
     Chains,
     Ruleset,
-    Table,
     closed_hooks,
     entrances,
     jumps_are_right,
@@ -100,11 +99,10 @@ class Firewall:
         counts = Counter({queue: 0 for queues in queue_numbers(self.rules).values() for queue in queues})
         for family, tables in self._installed.items():
             for name, chains in tables.items():
-                if any(queue_of(spec) for specs in chains.values() for spec in specs):
-                    table = iptables.read(family, name).get(name, Table())
-                    for rule in (rule for chain in table.ours() for rule in table.chains[chain]):
-                        if (queue := queue_of(rule.spec)) is not None:
-                            counts[first_queue_of(queue)] += rule.packets
+                queueing = {chain: specs for chain, specs in chains.items() if any(map(queue_of, specs))}
+                for rule in iptables.counted(family, name, queueing):
+                    if (queue := queue_of(rule.spec)) is not None:
+                        counts[first_queue_of(queue)] += rule.packets
         return dict(counts)
 
     def blocked_so_far(self) -> int:
@@ -114,13 +112,13 @@ class Firewall:
         return 0
 
     def metrics(self) -> list[MetricSample]:
-        tables = (
-            iptables.read(family, name).get(name, Table())
+        packets = sum(
+            rule.packets
             for family, installed in self._installed.items()
             for name, chains in installed.items()
             if BLOCKED in chains
+            for rule in iptables.counted(family, name, {BLOCKED: chains[BLOCKED]})
         )
-        packets = sum(rule.packets for table in tables for rule in table.chains.get(BLOCKED, ()))
         action = "report" if self.rules.only_reports(self.rules.decisions) else "drop"
         return [BLOCKED_PACKETS.sample(packets, action)]
 

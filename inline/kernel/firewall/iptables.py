@@ -52,6 +52,24 @@ def read(family: Family, table: str | None = None) -> Ruleset:
     }
 
 
+def counted(family: Family, table: str, chains: Chains) -> list[SavedRule]:
+    """The rules of some chains that Inline has written, with their counts.
+
+    A flood is counted every second, and a program to do that would cost as much as a thousand verdicts. So
+    nf_tables is asked directly, unless it does not hold as many rules as were written.
+    """
+    rules = []
+    with suppress(OSError, ValueError):
+        for chain, specs in chains.items():
+            native = nftables.native_rules(nftables.FAMILY_OF[family.version], table, chain)
+            rules += [
+                SavedRule(spec, each.packets, each.size) for spec, each in zip(specs, native, strict=True)
+            ]
+        return rules
+    found = read(family, table).get(table, Table())
+    return [rule for chain in chains for rule in found.chains.get(chain, ())]
+
+
 def _read_among_native_rules(family: Family, name: str) -> Table:
     native_family = nftables.FAMILY_OF[family.version]
     policies = nftables.policies(native_family, name)
