@@ -1,5 +1,6 @@
 """`inline replay`."""
 
+import gc
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -88,6 +89,7 @@ def command(
 
         report = Report(loaded)
         observers.append(report.observer)
+    gc.freeze()  # or the collector would walk all that is imported, again and again
     with (
         closing(Captures(paths, first)) as opened,
         stopping_on_interrupt(opened),

@@ -238,15 +238,10 @@ class DnsGuard(Guard):
         if outcome is not reason.dropped and outcome is not reason.slipped:
             return
         was_foreseen = self._interceptor.note_limited(response, client, category)
-        if (
-            was_foreseen
-            and not self.context.live
-            and (outcome.verdict != SLIP or self._can_build_slip(response))
-        ):
+        needed_server = outcome.verdict == SLIP and not self._can_build_slip(response)
+        if was_foreseen and not needed_server and not self.context.live:
             self.intercepted += 1
-            self.context.journal.trace(
-                "on a gateway its query gets this verdict, and never reaches the server"
-            )
+            self.context.journal.trace("on a gateway its query gets this, and never reaches the server")
 
     def _can_build_slip(self, packet: Packet) -> bool:
         """A client that sends a cookie needs the server's own in return."""

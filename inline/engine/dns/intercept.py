@@ -8,7 +8,7 @@ Nothing is assumed past the second. In the next one queries reach the server unt
 again, so a debt that is paid or an answer that changes ends this by itself. A question that has not been
 seen limited is never intercepted, and so a flood of random names is not: any of them might exist.
 
-Errors are left out too. A forger can cause one for any question, by a fault in his query that the response
+Errors are left out too. A forger can cause one for any question, by a fault in the query that the response
 does not show, and an error has no slip for the real client to fall back on.
 
 Queries are not queued on an ordinary day. The kernel is asked for those of a prefix while it floods.
@@ -34,6 +34,8 @@ from inline.wire.slip import can_slip
 
 REPEATS: Final = 64  # limited in one second; fewer cost the server too little to matter
 MAX_QUESTIONS: Final = 4096
+# A full table takes one new question in this many. Random names then flush it slowly, and a flood gets in.
+ADMITTED: Final = 17
 QUEUED_SECONDS: Final = 10  # a queued query loses nothing, so an entry may outlast its flood
 NEW_PREFIXES_PER_SECOND: Final = 256
 MAX_OWED_SLIPS: Final = 16_384
@@ -63,6 +65,7 @@ class Interceptor:
         self._context = context
         self._table = Table(MAX_QUESTIONS)
         self._questions: list[Question] = []  # by slot
+        self._refused: i64 = 0
         self._owed_slips = TtlSet("dns_owed_slips", MAX_OWED_SLIPS, SECOND)
         self._queued = TtlSet("dns_intercepted_prefixes", MAX_QUESTIONS, QUEUED_SECONDS * SECOND // 2)
         self._updates: list[SetUpdate] = []
@@ -74,6 +77,8 @@ class Interceptor:
         if not has_plain_edns(response):
             return False
         question = self._open(_question_key(response, client, response.source, response.source_port))
+        if question is None:
+            return False
         was_foreseen = question.is_intercepted(second)
         if question.second != second:
             question.second, question.repeats = second, 0
@@ -124,11 +129,15 @@ class Interceptor:
     def metrics(self) -> list[MetricSample]:
         return self._queued.metrics() + self._owed_slips.metrics()
 
-    def _open(self, key: u64) -> Question:
+    def _open(self, key: u64) -> Question | None:
         slot = self._table.find(key)
         if slot != ABSENT:
             self._table.touch(slot)
             return self._questions[slot]
+        if self._table.is_full():
+            self._refused = (self._refused + 1) % ADMITTED
+            if self._refused:
+                return None
         slot = self._table.insert(key)
         if slot == len(self._questions):
             self._questions.append(Question())
@@ -141,9 +150,8 @@ class Interceptor:
         if question.repeats != REPEATS:
             return
         question.floods_until = question.second + 1
-        if len(self._updates) < NEW_PREFIXES_PER_SECOND and not self._queued.holds(
-            client.prefix_key, client.now
-        ):
+        is_queued = self._queued.holds(client.prefix_key, client.now)
+        if not is_queued and len(self._updates) < NEW_PREFIXES_PER_SECOND:
             self._queued.add(client.prefix_key, client.now)
             prefix = self._context.nat64.prefix_on_the_wire(client.on_the_wire, client.prefix_length)
             self._updates.append(SetUpdate(Action.QUEUE_QUERIES, prefix, QUEUED_SECONDS))

@@ -8,7 +8,7 @@ import dns.flags
 import dns.message
 import pytest
 
-from inline.engine.dns.intercept import NEW_PREFIXES_PER_SECOND, REPEATS
+from inline.engine.dns.intercept import MAX_QUESTIONS, NEW_PREFIXES_PER_SECOND, REPEATS
 from inline.engine.events import Action, SetUpdate
 from inline.wire.address import address_of
 from tests.packets import CLIENT, CLIENT6, SERVER, datagram, message, nodata, nxdomain, query, response
@@ -184,12 +184,15 @@ def test_nothing_is_intercepted_or_queued(toml, answer):
     assert script.engine.journal.take_set_updates() == []
 
 
-def test_random_names_are_not_intercepted_since_any_may_exist():
-    script, template = Script(RULES, live=True), nxdomain("####.example.test")
-    for number in range(300):
+def test_random_names_are_not_intercepted_and_hide_no_question_that_floods():
+    script, template, answer = Script(RULES, live=True), nxdomain("####.example.test"), response()
+    for number in range(MAX_QUESTIONS + 100):
         script.judge(0, template.replace(b"####", b"%04d" % number))
-    script.play((ms(100), query("0299.example.test"), ACCEPT), (ms(100), query(), ACCEPT))
+    script.play((ms(100), query("4000.example.test"), ACCEPT), (ms(100), query(), ACCEPT))
     assert script.engine.journal.take_set_updates() == []
+    for _ in range(100):
+        script.judge(ms(100), answer)
+    script.play((ms(100), query(), DROP))
 
 
 def test_new_rules_end_it():
