@@ -24,11 +24,12 @@ from netns.lookups import look_up
 from netns.servers import start_bind, start_dnsdist
 from netns.victim import SHIPPED
 
-ROUNDS = 3
-RATE = 20_000  # which no defence fills the core with
-WARM_UP_SECONDS, SECONDS, FULL_RATE_SECONDS = 0.3, 0.8, 0.3
+ROUNDS = 5
+WARM_UP_SECONDS, SECONDS, FULL_RATE_SECONDS = 0.25, 0.5, 0.25
 LIMITS = parse_rules(SHIPPED).dns
-LOADS = {"one-name": "large.example.test", "random-names": "????????.example.test"}
+LARGE = "large.example.test"
+# Each with a rate at which no defence fills the core.
+LOADS = {"one-name": (LARGE, 20_000), "random-names": ("????????.example.test", 10_000)}
 FORGED = "198.18.5.0/25"
 NEIGHBOURS = [f"198.18.5.{host}" for host in range(128, 168)]
 STRANGERS = [f"198.18.{network}.7" for network in range(100, 140)]
@@ -39,7 +40,8 @@ SPIN = "import signal; signal.alarm(600)\nwhile True: pass"
 class Round(NamedTuple):
     microseconds: float
     reflected: float  # bytes
-    rate: float
+    fastest: float  # queries a second
+    overflow: float  # the share of those that the server's socket had no room for
 
 
 def raw_drop(lab):
@@ -67,12 +69,19 @@ def dnsdist(lab):
     start_dnsdist(lab.server, limit=LIMITS)
 
 
-def inline(lab):
+def inline(lab, rules=SHIPPED):
     start_bind(lab.server)
-    Inline(lab.gateway, SHIPPED).start()
+    Inline(lab.gateway, rules).start()
 
 
-DEFENCES = {each.__name__: each for each in (raw_drop, bind_alone, bind_limiting, hashlimit, dnsdist, inline)}
+def no_offload(lab):
+    inline(lab, SHIPPED.replace("\n[dns]\n", "\n[dns]\noffload = false\n"))
+
+
+DEFENCES = {
+    each.__name__: each
+    for each in (raw_drop, bind_alone, bind_limiting, hashlimit, dnsdist, no_offload, inline)
+}
 
 
 def defended_lab(labs, defence, behind_dnat):
@@ -110,14 +119,22 @@ def bytes_received(host):
     return int(line.split(":")[1].split()[0])
 
 
-def one_round(lab, frames, busy_seconds):
-    with flooding(lab.client, frames, WARM_UP_SECONDS, RATE):
+def overflowed(host):
+    names, counts = (line.split() for line in host.read("/proc/net/snmp").splitlines() if line[:4] == "Udp:")
+    return int(counts[names.index("RcvbufErrors")])
+
+
+def one_round(lab, frames, rate, busy_seconds):
+    with flooding(lab.client, frames, WARM_UP_SECONDS, rate):
         pass
     busy, received = busy_seconds(), bytes_received(lab.client)
-    with flooding(lab.client, frames, SECONDS, RATE) as flood:
+    with flooding(lab.client, frames, SECONDS, rate) as flood:
         sent = flood.result()
     busy, received = busy_seconds() - busy, bytes_received(lab.client) - received
-    return Round(1e6 * busy / sent, received / sent, absorbed(lab.client, frames, FULL_RATE_SECONDS))
+    before = overflowed(lab.server)
+    fastest = absorbed(lab.client, frames, FULL_RATE_SECONDS)
+    overflow = (overflowed(lab.server) - before) / (fastest * FULL_RATE_SECONDS)
+    return Round(1e6 * busy / sent, received / sent, fastest, overflow)
 
 
 def served(lab, frames, server):
@@ -125,7 +142,7 @@ def served(lab, frames, server):
 
     def share(sources):
         options = {"rate": 100, "follow": True, "tries": TRIES, "timeout": TRY_SECONDS, "flags": 0}
-        return look_up(lab.client, sources, LOADS["one-name"], "TXT", server, **options) / len(sources)
+        return look_up(lab.client, sources, LARGE, "TXT", server, **options) / len(sources)
 
     with flooding(lab.client, frames, WARM_UP_SECONDS + 3 * TRY_SECONDS), ThreadPoolExecutor() as groups:
         time.sleep(WARM_UP_SECONDS)
@@ -133,11 +150,12 @@ def served(lab, frames, server):
 
 
 def print_rows(load, labs, server):
-    frames = Frames(forged.queries(20_000, LOADS[load], "TXT", server, sources=FORGED))
+    name, rate = LOADS[load]
+    frames = Frames(forged.queries(20_000, name, "TXT", server, sources=FORGED))
     rounds = {defence: [] for defence in labs}
     with busy_clock() as clock:
         for defence in [*labs] * ROUNDS:
-            rounds[defence].append(one_round(labs[defence], frames, clock))
+            rounds[defence].append(one_round(labs[defence], frames, rate, clock))
 
     def against(defence, other, figure):
         pairs = zip(rounds[defence], rounds[other], strict=True)
@@ -149,17 +167,18 @@ def print_rows(load, labs, server):
         print(
             f"| {load} | {defence} | {middle.microseconds:.1f}"
             f" | {against(defence, 'bind_limiting', 'microseconds'):.2f} | {middle.reflected:.0f}"
-            f" | {against(defence, 'raw_drop', 'rate'):.2f} | {inside:.0%} | {outside:.0%} |",
+            f" | {against(defence, 'raw_drop', 'fastest'):.2f} | {middle.overflow:.0%}"
+            f" | {inside:.0%} | {outside:.0%} |",
             flush=True,
         )
 
 
 def main(words):
     print(
-        f"| Flood | Defence | µs a query, at {RATE:,} a second | Against BIND's limiting"
-        " | Bytes at the victim | Fastest flood, against a raw DROP | Served in its prefix | Elsewhere |"
+        "| Flood | Defence | µs a query | Against BIND's limiting | Bytes at the victim"
+        " | Fastest flood, against a raw DROP | Overflows the server | Served in its prefix | Elsewhere |"
     )
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     wanted = {"raw_drop", "bind_limiting", *(DEFENCES.keys() & words or DEFENCES)}
     with ExitStack() as stack:
         labs = {each: defended_lab(stack, each, "dnat" in words) for each in DEFENCES if each in wanted}
