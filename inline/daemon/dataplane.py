@@ -161,6 +161,8 @@ class Dataplane:
         fingerprint, now = iptables.fingerprint(*self._families), time.monotonic()
         if self.is_intact and fingerprint == self._fingerprint and now < self._sets_due:
             return False
+        if fingerprint != self._fingerprint and await self.xdp.review_host():
+            await self.filters.sync()
         self._fingerprint, self._sets_due = fingerprint, now + SET_CHECK_SECONDS
         if self._firewall is None or await asyncio.to_thread(self._firewall.intact):
             self.is_intact = True

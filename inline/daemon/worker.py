@@ -40,7 +40,7 @@ from inline.engine.events import Saved
 from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
 from inline.kernel import privileges
-from inline.kernel.firewall.tcp_chains import retries_in_chains
+from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.nflog import PacketLog
 from inline.kernel.nfqueue.binding import BATCH
 from inline.kernel.nfqueue.counters import worker_counters
@@ -132,7 +132,7 @@ class Worker:
         limit = self._backlog.limit(self._queue_length(), now)
         if limit != self._strangers_limit:
             self._strangers_limit = limit
-            is_closed = limit.is_closed and retries_in_chains(self._rules)
+            is_closed = limit.is_closed and drops_first_syns(self._rules)
             queue.limit_strangers(limit.length, self._rules.gateway.fail_open and not is_closed)
 
     def _queue_length(self) -> int:

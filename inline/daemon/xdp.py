@@ -23,6 +23,7 @@ from inline.errors import InlineError
 from inline.kernel.firewall import conntrack
 from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.firewall.filter_writer import Counts
+from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.xdp import layout, loader
 from inline.kernel.xdp.filter_rows import Host, rows_for
 from inline.kernel.xdp.layout import Sample
@@ -65,10 +66,18 @@ class XdpService:
             except InlineError as error:
                 self._fail(str(error))
             self.learn(saved.entries("tcp", time.monotonic()))
+        await self.review_host()
+        self._change(lambda maps: maps.set_settings(saved.seed, tcp.challenges_per_second))
+        if not drops_first_syns(rules):
+            self._change(Maps.clear_services)
+
+    async def review_host(self) -> bool:
+        """Whether the host's own rules have changed which filters the program may take."""
+        before = self._host
         if maps := self.maps:
             has_nat, follows_every_flow = await asyncio.to_thread(conntrack.outlook)
             self._host = Host(has_nat, follows_every_flow and maps.asks_conntrack)
-            self._change(lambda maps: maps.set_settings(saved.seed, tcp.challenges_per_second))
+        return self._host != before
 
     async def stop(self) -> None:
         maps, self.maps, self._fault, self._has_lists = self.maps, None, "", False

@@ -106,9 +106,9 @@ class TcpGuard(Guard):
 
     def charge(self, dropped: DropCount, now: i64) -> None:
         if dropped.action is Action.DROP_STRAYS:
-            self._tracker.detector.charge_strays(dropped, now)
+            self._tracker.detector.kernel.charge_strays(dropped, now)
         elif dropped.action in SYN_HANDOVERS:
-            self._tracker.detector.charge_syns(dropped, now)
+            self._tracker.detector.kernel.charge_syns(dropped, now)
 
     def share_syn_cache(self, cells: memoryview) -> None:
         """From now on, keep the SYN cache where the XDP program does."""
@@ -161,14 +161,14 @@ class TcpGuard(Guard):
     def _judge_recorded(self, packet: Packet, conntrack: KernelModel, to_server: bool, now: i64) -> Outcome:
         segment, tracker = self._segment, self._tracker
         service, clients = segment.service, tracker.admission.clients
-        if to_server and service is not None and tracker.detector.drops_strays(service, now):
+        if to_server and service is not None and tracker.detector.kernel.drops_strays(service, now):
             is_known = clients.is_known_good(clients.find(segment), now)
             if conntrack.is_stray(packet, segment.key, is_known, now):
                 self.context.journal.trace(
                     "it belongs to no connection, and while the attack lasts the kernel would drop it"
                 )
                 outcome = tracker.admission.refuse(segment, service, STRAY, now)
-                tracker.detector.count_stray(segment, packet.size, outcome, now)
+                tracker.detector.kernel.count_stray(segment, packet.size, outcome, now)
                 return outcome
         if self._is_queued(packet, to_server):
             return self._judge_queued(packet, to_server, now)

@@ -75,7 +75,7 @@ class Tracker:
         elif slot != ABSENT:
             self._server_with_entry(packet, segment, slot, now)
         elif packet.flags & (RST | ACK) == RST:  # what a stray ACK or SYN-ACK draws from a server
-            self.detector.count_stray(segment, packet.size, ACCEPTED, now)
+            self.detector.kernel.count_stray(segment, packet.size, ACCEPTED, now)
         if service is not None:
             service.route.replied_at = now
 
@@ -179,7 +179,7 @@ class Tracker:
         if packet.flags & (SYN | RST):
             # A reset that follows a dropped SYN is part of the SYN flood.
             if not admission.dropped_at(segment, after(packet.sequence, -1), now)[0]:
-                self.detector.count_stray(segment, packet.size, ACCEPTED, now)
+                self.detector.kernel.count_stray(segment, packet.size, ACCEPTED, now)
         elif packet.flags & ACK:
             key = segment.syn_ack_key(packet.acknowledgement)
             syn, began = admission.syn_cache.look(key, now)

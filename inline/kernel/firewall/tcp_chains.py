@@ -85,7 +85,7 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_strays(plan, tcp)
     if enforces and tcp.challenge_mode() != Mode.OFF:
         _plan_answers(plan, rules, tcp)
-    if retries_in_chains(rules):
+    if drops_first_syns(rules):
         _plan_retry(plan)
     _plan_queueing(plan, rules)
 
@@ -103,7 +103,7 @@ def uses_proxy(rules: Rules) -> bool:
     return rules.tcp is not None and rules.tcp.syn_proxy != Mode.OFF and not rules.only_reports(rules.tcp)
 
 
-def retries_in_chains(rules: Rules) -> bool:
+def drops_first_syns(rules: Rules) -> bool:
     tcp = rules.tcp
     return (
         tcp is not None

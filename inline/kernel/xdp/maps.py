@@ -186,6 +186,9 @@ class Maps:
                 self._services[key] = name, until
         self._remove_services([key for key, (_, until) in self._services.items() if until <= deadline(0)])
 
+    def clear_services(self) -> None:
+        self._remove_services(list(self._services))
+
     def take_samples(self) -> list[Sample]:
         inner = {index: name.inner for name, index in self.counters.indexes.items() if name}
         samples = []
