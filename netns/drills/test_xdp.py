@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import pytest
+
 from inline.kernel.xdp import loader
 from inline.kernel.xdp.libbpf import GENERIC_MODE
 from inline.kernel.xdp.links import find_interface
@@ -14,7 +16,7 @@ from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, addresses, parts, send
 from inline.lab.network import Lab
-from inline.lab.stamp import address_in, fragments, packed, tcp, udp
+from inline.lab.stamp import address_in, echo_request, fragments, packed, port_unreachable, tcp, udp
 from inline.rules import Rules
 from inline.wire.fast import FastReader
 from inline.wire.packet import Packet
@@ -144,11 +146,27 @@ def test_behind_dnat_it_drops_a_reflection_but_not_the_answers_to_the_hosts_own_
     assert only["packets"] > 3500
 
 
+def test_it_drops_forged_icmp_errors_but_not_one_about_the_hosts_own_packet(lab, version):
+    inline, random = InlineWithXdp(lab.gateway, "floods.packets_per_second = 500").start(), Random(1)
+    never_sent = (
+        udp((plan.SERVER.of(version), 4000), (address_in(plan.SILENT.of(version), random), 161), b"")
+        for _ in range(10_000)
+    )
+    with Flood(lab.client, list(map(port_unreachable, never_sent)), rate=2000, seconds=60):
+        wait_for(lambda: dropped(inline, "flood_filter") > 100, "XDP to take the flood")
+        with lab.server.connect(plan.CLIENT.of(version), 161, udp=True) as asking:
+            asking.send(b"is anybody there?")
+            with pytest.raises(ConnectionRefusedError):
+                asking.recv(9)
+
+
 MIXED = f"""
 filter = [
     {{ to = "{plan.SERVER.v4}", protocol = "udp", source_ports = [123], ports = [5000], limit = 100000 }},
     {{ protocol = "udp", source_ports = [123, "1900-1910"], length = ["100-200", "300-400"] }},
     {{ from = "2001:db8:9000::/36", ports = ["5001-5002"] }},
+    {{ from = "198.19.64.0/19", limit = 100000 }},
+    {{ protocol = "icmp", icmp_types = [8] }},
     {{ to = "{plan.SERVERS.v4}", tcp_flags = ["fin", "!ack"] }},
 ]
 [decisions]
@@ -167,7 +185,8 @@ def mixed_packets(random):
         source = address_in(plan.SILENT.of(version), random), random.choice([67, 123, 546, 1905, 1911, 4000])
         to = plan.SERVER.of(version), random.choice([68, 547, 5000, 5001, 5003])
         payload = bytes(random.choice([0, 51, 52, 71, 72, 172, 173, 300, 2000]))
-        packet = random.choice([udp(source, to, payload), tcp(source, to, random.choice(["F", "FA", "S"]))])
+        packets = (udp(source, to, payload), tcp(source, to, random.choice(["F", "FA", "S"])))
+        packet = random.choice([*2 * packets, echo_request(source[0], to[0], random.randbytes(8))])
         yield from fragments(packet, random.getrandbits(16)) if len(packet) > 1500 else [packet]
 
 

@@ -43,22 +43,20 @@ def test_it_drops_nothing_that_the_chains_might_pass(host, origin, fields, actio
     assert rows(host, origin, **fields)[-1].action is action
 
 
-@pytest.mark.parametrize(
-    "fields", [{"protocol": 47}, {"protocol": 1, "icmp_types": (8,)}, {"fragments": True}]
-)
+@pytest.mark.parametrize("fields", [{"protocol": 47}, {"fragments": True}])
 def test_what_it_does_not_read_gets_no_row(fields):
     assert rows(ROUTER, "static", to=SERVER, **fields) == []
 
 
 def test_a_filter_with_no_address_is_for_the_servers_and_each_range_has_a_row():
-    found = rows(ROUTER, "static", source_ports=((19, 19), (123, 123)))
+    found = rows(ROUTER, "static", protocol=17, source_ports=((19, 19), (123, 123)))
     assert [(str(row.to), row.source_ports[0]) for row in found] == [
         (network, port) for network in ("198.51.100.0/24", "2001:db8:53::/48") for port in (19, 123)
     ]
 
 
 def test_dns_and_dhcp_pass_an_automatic_filter_which_also_covers_the_public_address():
-    found = rows(NAT, "automatic", to=SERVER, source_ports=((1, 1023),), public=PUBLIC)
+    found = rows(NAT, "automatic", to=SERVER, protocol=17, source_ports=((1, 1023),), public=PUBLIC)
     assert [(row.to, row.action, row.ports[0]) for row in found] == [
         (to, *rest) for to in (SERVER, PUBLIC) for rest in ((PASS, 53), (PASS, 68), (UNSOLICITED, 0))
     ]

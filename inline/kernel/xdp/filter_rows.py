@@ -1,12 +1,12 @@
 """Which filters the XDP program can judge, and the rows that say so.
 
 The chains see a packet after conntrack and DNAT, and the program sees it before. It must drop nothing that
-they would pass, so it takes only filters of TCP and UDP that have no limit, and only these:
+they would pass, so it takes only filters of TCP, UDP and ICMP that have no limit, and only these:
 
 | Filter           | On a host without NAT          | With NAT                                             |
 |------------------|--------------------------------|------------------------------------------------------|
 | static or manual | every packet                   | unsolicited packets, unless DNAT may change its port |
-| automatic        | unsolicited packets            | those, if it names the source or its ports           |
+| automatic        | unsolicited packets            | those, if it names a source, its ports or ICMP types |
 
 Behind DNAT one public address may lead to several servers. A filter that names the source's ports can be
 applied to them all, since real clients do not call from a reflector's port.
@@ -26,7 +26,7 @@ from inline.kernel.xdp.layout import Row, RowAction
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.values import IPNetwork
-from inline.wire.packet import TCP, UDP
+from inline.wire.packet import ICMP, ICMPV6, TCP, UDP
 
 ANY = ((0, 0xFFFF),)
 
@@ -41,7 +41,7 @@ def rows_for(filters: Iterable[KernelFilter], rules: Rules, host: Host) -> Itera
     servers = rules.gateway.servers
     for each in filters:
         match = each.filter.match
-        if match.fragments or match.icmp_types or match.protocol not in (None, TCP, UDP):
+        if match.fragments or match.protocol not in (None, TCP, UDP, ICMP, ICMPV6):
             continue
         action = _action(each, servers, host)
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
@@ -55,7 +55,7 @@ def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> Row
     if each.only_reports or each.filter.limit or each.filter.retry_limit:
         return RowAction.PASS
     if each.is_automatic:
-        is_safe = not host.has_nat or match.source is not None or bool(match.source_ports)
+        is_safe = not host.has_nat or bool(match.source or match.source_ports or match.icmp_types)
     elif host.has_nat:
         is_safe = not match.ports or any(
             match.to.overlaps(s) if match.to else not match.source for s in servers
@@ -68,11 +68,12 @@ def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> Row
 def _never_unsolicited(to: IPNetwork, match: Match, rules: Rules) -> Iterator[Row]:
     """DNS queries and DHCP's answers, where the match could catch them."""
     for port in (*(rules.dns or DnsRules()).ports, DHCP_ANSWER_PORTS[to.version][1]):
-        if match.protocol != TCP and any(first <= port <= last for first, last in match.ports or ANY):
+        if match.protocol in (None, UDP) and any(first <= port <= last for first, last in match.ports or ANY):
             yield from _rows(RowAction.PASS, to, Match(protocol=UDP, ports=((port, port),)))
 
 
 def _rows(action: RowAction, to: IPNetwork, match: Match) -> Iterator[Row]:
-    source, protocol = match.source or EVERYTHING[to.version], match.protocol or 0
-    for ranges in product(match.ports or ANY, match.source_ports or ANY, match.length or ANY):
-        yield Row(action, to, source, protocol, *ranges, match.flags_set, match.flags_clear)
+    source, ports = match.source or EVERYTHING[to.version], match.ports or [(t, t) for t in match.icmp_types]
+    protocols = [match.protocol] if match.protocol else [TCP, UDP] if ports or match.source_ports else [0]
+    for fields in product(protocols, ports or ANY, match.source_ports or ANY, match.length or ANY):
+        yield Row(action, to, source, *fields, match.flags_set, match.flags_clear)

@@ -34,8 +34,8 @@ class Row(NamedTuple):
     action: RowAction
     to: IPNetwork
     source: IPNetwork
-    protocol: int  # 0 for both TCP and UDP
-    ports: Range
+    protocol: int  # 0 for any
+    ports: Range  # or ICMP types
     source_ports: Range
     length: Range
     flags_set: int = 0

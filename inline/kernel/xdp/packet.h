@@ -5,9 +5,10 @@
 #define FRAGMENT_OFFSET 0x1FFF
 #define DONT_FRAGMENT 0x4000
 #define HOP_LIMIT 64
+#define ICMP_HEADER 8
 #define MAPPED 0xFFFF00000000ULL
 
-enum { TCP = 6, UDP = 17 };
+enum { ICMP = 1, TCP = 6, UDP = 17, ICMPV6 = 58 };
 enum { FIN = 0x01, SYN = 0x02, RST = 0x04, ACK = 0x10 };
 
 /* As in `wire.address`: two halves in host order, with IPv4 under ::ffff:0:0/96. */
@@ -18,11 +19,11 @@ struct address {
 struct packet {
     struct address source, destination;
     __u32 sequence;
-    __u16 source_port, port; /* 0 in a later fragment */
+    __u16 source_port, port; /* 0 in a later fragment; ICMP's type is its port */
     __u16 length;            /* of the IP datagram */
     __u16 ip_at;
     __u8 version, protocol, flags;
-    __u8 is_fragment;
+    bool is_fragment, is_later_fragment, is_error;
 };
 
 #define FITS(header, frame) ((void *)((header) + 1) <= (void *)(long)(frame)->data_end)
@@ -33,22 +34,48 @@ static __always_inline struct address address_of(const struct in6_addr *ip)
     return (struct address){bpf_be64_to_cpu(halves[0]), bpf_be64_to_cpu(halves[1])};
 }
 
-static __always_inline bool read_transport(struct xdp_md *frame, void *header, struct packet *packet)
+/* Returns what follows the header, or NULL if that is not a plain one of the packet's version. */
+static __always_inline void *read_ip(struct xdp_md *frame, void *header, struct packet *packet)
 {
-    struct udphdr *udp = header;
-    struct tcphdr *tcp = header;
-    if (packet->protocol == TCP && FITS(tcp, frame)) {
-        packet->sequence = bpf_ntohl(tcp->seq);
-        packet->flags = ((__u8 *)tcp)[13];
-    } else if (packet->protocol != UDP || !FITS(udp, frame)) {
-        return false;
+    struct iphdr *ip = header;
+    struct ipv6hdr *ipv6 = header;
+    if (packet->version == 4 && FITS(ip, frame) && ip->ihl == 5) {
+        packet->protocol = ip->protocol;
+        packet->length = bpf_ntohs(ip->tot_len);
+        packet->source.low = MAPPED | bpf_ntohl(ip->saddr);
+        packet->destination.low = MAPPED | bpf_ntohl(ip->daddr);
+        packet->is_fragment = ip->frag_off & bpf_htons(MORE_FRAGMENTS | FRAGMENT_OFFSET);
+        packet->is_later_fragment = ip->frag_off & bpf_htons(FRAGMENT_OFFSET);
+        return ip + 1;
     }
-    packet->source_port = bpf_ntohs(udp->source);
-    packet->port = bpf_ntohs(udp->dest);
-    return true;
+    if (packet->version == 6 && FITS(ipv6, frame)) {
+        packet->protocol = ipv6->nexthdr;
+        packet->length = sizeof *ipv6 + bpf_ntohs(ipv6->payload_len);
+        packet->source = address_of(&ipv6->saddr);
+        packet->destination = address_of(&ipv6->daddr);
+        return ipv6 + 1;
+    }
+    return NULL;
 }
 
-/* False for all but TCP and UDP after a plain IP header. The rest is left to the chains. */
+static __always_inline bool has_ports(const struct packet *packet)
+{
+    return packet->protocol == TCP || packet->protocol == UDP;
+}
+
+/* Only pings and errors, since the other types keep a link working. */
+static __always_inline bool read_icmp(__u8 type, struct packet *packet)
+{
+    packet->port = type;
+    if (packet->version == 4) {
+        packet->is_error = type == 3 || type == 11 || type == 12;
+        return packet->protocol == ICMP && (packet->is_error || type == 8);
+    }
+    packet->is_error = type >= 1 && type <= 4;
+    return packet->protocol == ICMPV6 && (packet->is_error || type == 128);
+}
+
+/* False for what is left to the chains. */
 static __always_inline bool read_packet(struct xdp_md *frame, struct packet *packet)
 {
     struct ethhdr *ethernet = (void *)(long)frame->data;
@@ -64,29 +91,45 @@ static __always_inline bool read_packet(struct xdp_md *frame, struct packet *pac
         if (!FITS(type, frame))
             return false;
     }
+    packet->version = *type == bpf_htons(ETH_P_IP) ? 4 : *type == bpf_htons(ETH_P_IPV6) ? 6 : 0;
 
-    struct iphdr *ip = (void *)(type + 1);
-    if (*type == bpf_htons(ETH_P_IP) && FITS(ip, frame) && ip->ihl == 5) {
-        packet->version = 4;
-        packet->protocol = ip->protocol;
-        packet->length = bpf_ntohs(ip->tot_len);
-        packet->source.low = MAPPED | bpf_ntohl(ip->saddr);
-        packet->destination.low = MAPPED | bpf_ntohl(ip->daddr);
-        packet->is_fragment = (ip->frag_off & bpf_htons(MORE_FRAGMENTS | FRAGMENT_OFFSET)) != 0;
-        if (ip->frag_off & bpf_htons(FRAGMENT_OFFSET))
-            return ip->protocol == TCP || ip->protocol == UDP;
-        return read_transport(frame, ip + 1, packet);
+    struct udphdr *udp = read_ip(frame, type + 1, packet);
+    struct tcphdr *tcp = (void *)udp;
+    if (udp && packet->is_later_fragment)
+        return has_ports(packet);
+    if (!udp || !FITS(udp, frame))
+        return false;
+    if (!has_ports(packet))
+        return read_icmp(*(__u8 *)udp, packet);
+    packet->source_port = bpf_ntohs(udp->source);
+    packet->port = bpf_ntohs(udp->dest);
+    if (packet->protocol == TCP && FITS(tcp, frame)) {
+        packet->sequence = bpf_ntohl(tcp->seq);
+        packet->flags = ((__u8 *)tcp)[13];
+        return true;
     }
-    struct ipv6hdr *ipv6 = (void *)(type + 1);
-    if (*type == bpf_htons(ETH_P_IPV6) && FITS(ipv6, frame)) {
-        packet->version = 6;
-        packet->protocol = ipv6->nexthdr;
-        packet->length = sizeof *ipv6 + bpf_ntohs(ipv6->payload_len);
-        packet->source = address_of(&ipv6->saddr);
-        packet->destination = address_of(&ipv6->daddr);
-        return read_transport(frame, ipv6 + 1, packet);
-    }
-    return false;
+    return packet->protocol == UDP;
+}
+
+/* Reads the ends of an answer to the packet that an ICMP error quotes. */
+static __always_inline bool read_quote(struct xdp_md *frame, const struct packet *error,
+                                       struct packet *answer)
+{
+    struct packet quoted = {.version = error->version};
+    void *outer = (void *)(long)frame->data + (error->ip_at & 0x1F);
+    outer += error->version == 4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr);
+    struct udphdr *ports = read_ip(frame, outer + ICMP_HEADER, &quoted);
+    if (!ports || !FITS(ports, frame) || !has_ports(&quoted) || quoted.is_later_fragment)
+        return false;
+    *answer = (struct packet){
+        .source = quoted.destination,
+        .destination = quoted.source,
+        .source_port = bpf_ntohs(ports->dest),
+        .port = bpf_ntohs(ports->source),
+        .version = quoted.version,
+        .protocol = quoted.protocol,
+    };
+    return true;
 }
 
 static __always_inline __u32 sum_of(void *bytes, __u32 size, __u32 sum)

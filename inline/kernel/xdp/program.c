@@ -126,7 +126,8 @@ static __always_inline void count(__u32 counter, const struct packet *packet)
 }
 
 /* A copy stands for all that this core has dropped since the last one. */
-static __always_inline void sample(struct xdp_md *frame, const struct packet *packet, __u32 counter, __u64 now)
+static __always_inline void sample(struct xdp_md *frame, const struct packet *packet, __u32 counter,
+                                   __u64 now)
 {
     __u32 *weight = bpf_map_lookup_elem(&unsampled, &ONLY);
     if (!weight)
@@ -145,7 +146,8 @@ static __always_inline void sample(struct xdp_md *frame, const struct packet *pa
 static __always_inline __u64 *listing(void *list, const struct packet *packet)
 {
     struct address source = packet->source;
-    struct prefix key = {32 + 128, packet->version, bpf_cpu_to_be64(source.high), bpf_cpu_to_be64(source.low)};
+    struct prefix key = {32 + 128, packet->version, bpf_cpu_to_be64(source.high),
+                         bpf_cpu_to_be64(source.low)};
     return bpf_map_lookup_elem(list, &key);
 }
 
@@ -159,7 +161,8 @@ static __always_inline bool is_blocked(const struct packet *packet)
     __u64 *until = listing(&blocked, packet);
     struct range dhcp = packet->version == 4 ? (struct range){67, 68} : (struct range){546, 547};
     bool is_dhcp = packet->protocol == UDP && holds(dhcp, packet->port) && holds(dhcp, packet->source_port);
-    return until && !is_dhcp && bpf_ktime_get_coarse_ns() < *until && !listing(&spared, packet);
+    return until && !is_dhcp && !packet->is_error && bpf_ktime_get_coarse_ns() < *until &&
+           !listing(&spared, packet);
 }
 
 #ifdef WITH_CONNTRACK
@@ -175,15 +178,14 @@ struct bpf_ct_opts {
     __u8 l4proto, dir, reserved[2];
 };
 
-struct nf_conn *bpf_xdp_ct_lookup(struct xdp_md *, struct bpf_sock_tuple *, __u32, struct bpf_ct_opts *, __u32) __ksym;
+struct nf_conn *bpf_xdp_ct_lookup(struct xdp_md *, struct bpf_sock_tuple *, __u32, struct bpf_ct_opts *,
+                                  __u32) __ksym;
 void bpf_ct_release(struct nf_conn *) __ksym;
 
-static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct packet *packet)
+enum flow { NO_FLOW, UNANSWERED, ANSWERED_FLOW };
+
+static __always_inline enum flow flow_of(struct xdp_md *frame, const struct packet *packet)
 {
-    /* Other TCP may belong to a connection that conntrack has lost, or answer a challenge. Clients of NTP,
-       IKE and SIP call from the server's own port, and behind DNAT that may be another server's. */
-    if (packet->protocol == TCP ? (packet->flags & (SYN | ACK | RST)) != (SYN | ACK) : packet->port == packet->source_port)
-        return false;
     struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = packet->protocol};
     struct bpf_sock_tuple ends = {};
     struct nf_conn *flow;
@@ -195,8 +197,10 @@ static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct pa
         flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv4, &options, sizeof options);
     } else {
         __be64 halves[] = {
-            bpf_cpu_to_be64(packet->source.high), bpf_cpu_to_be64(packet->source.low),
-            bpf_cpu_to_be64(packet->destination.high), bpf_cpu_to_be64(packet->destination.low),
+            bpf_cpu_to_be64(packet->source.high),
+            bpf_cpu_to_be64(packet->source.low),
+            bpf_cpu_to_be64(packet->destination.high),
+            bpf_cpu_to_be64(packet->destination.low),
         };
         __builtin_memcpy(&ends, halves, sizeof halves);
         ends.ipv6.sport = bpf_htons(packet->source_port);
@@ -204,10 +208,24 @@ static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct pa
         flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv6, &options, sizeof options);
     }
     if (!flow)
-        return options.error == -ENOENT;
+        return options.error == -ENOENT ? NO_FLOW : ANSWERED_FLOW;
     bool is_answered = options.dir == IP_CT_DIR_REPLY || flow->status & IPS_SEEN_REPLY;
     bpf_ct_release(flow);
-    return !is_answered;
+    return is_answered ? ANSWERED_FLOW : UNANSWERED;
+}
+
+static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct packet *packet)
+{
+    struct packet answer;
+    if (packet->is_error)
+        return read_quote(frame, packet, &answer) && flow_of(frame, &answer) == NO_FLOW;
+    /* Other TCP may belong to a connection that conntrack has lost, or answer a challenge. */
+    if (packet->protocol == TCP && (packet->flags & (SYN | ACK | RST)) != (SYN | ACK))
+        return false;
+    /* Clients of NTP, IKE and SIP call from the server's own port, and behind DNAT there may be several. */
+    if (packet->protocol == UDP && packet->port == packet->source_port)
+        return false;
+    return !has_ports(packet) || flow_of(frame, packet) != ANSWERED_FLOW;
 }
 #else
 #define is_unsolicited(frame, packet) false
@@ -221,11 +239,12 @@ static __always_inline bool is_within(struct address address, struct address net
 /* Not static, so that the verifier checks it once, and not once for each row. */
 __noinline int fits(const struct row *row, const struct packet *packet)
 {
-    return row && packet && row->version == packet->version && is_within(packet->destination, row->to, row->to_mask)
-        && (!row->protocol || row->protocol == packet->protocol)
-        && holds(row->source_ports, packet->source_port) && holds(row->ports, packet->port)
-        && is_within(packet->source, row->source, row->source_mask) && holds(row->length, packet->length)
-        && (packet->flags & (row->flags_set | row->flags_clear)) == row->flags_set;
+    return row && packet && row->version == packet->version &&
+           is_within(packet->destination, row->to, row->to_mask) &&
+           (!row->protocol || row->protocol == packet->protocol) &&
+           holds(row->source_ports, packet->source_port) && holds(row->ports, packet->port) &&
+           is_within(packet->source, row->source, row->source_mask) && holds(row->length, packet->length) &&
+           (packet->flags & (row->flags_set | row->flags_clear)) == row->flags_set;
 }
 
 /* The first row that fits decides. */
@@ -248,7 +267,8 @@ static __always_inline bool is_filtered(struct xdp_md *frame, const struct packe
 }
 
 /* The client repeats its SYN sooner than a worker could note its answer. */
-static __always_inline void note_answer(const struct settings *settings, __u64 source_key, const struct packet *reset, __u64 now)
+static __always_inline void note_answer(const struct settings *settings, __u64 source_key,
+                                        const struct packet *reset, __u64 now)
 {
     __u64 key = mix(source_key, reset->sequence);
     struct entry entry = look(settings, key, now);
@@ -258,7 +278,8 @@ static __always_inline void note_answer(const struct settings *settings, __u64 s
     }
 }
 
-static __always_inline bool is_known_good(const struct settings *settings, const struct packet *packet, __u64 now)
+static __always_inline bool is_known_good(const struct settings *settings, const struct packet *packet,
+                                          __u64 now)
 {
     __u64 key = mix(mix(settings->seed, packet->source.high), packet->version == 4 ? packet->source.low : 0);
     __u64 *until = bpf_map_lookup_elem(&known_good, &key);
@@ -287,7 +308,8 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     __u32 number = challenge_number(own, source_key, packet->sequence);
     __u64 key = mix(source_key, number);
     struct entry last = look(own, key, now);
-    if (last.notes & ANSWERED || (!last.notes && look(own, port_key(source_key, packet->source_port), now).notes))
+    if (last.notes & ANSWERED ||
+        (!last.notes && look(own, port_key(source_key, packet->source_port), now).notes))
         return XDP_PASS;
     bool is_early = last.notes && now - last.seen_at < SOONEST_REPEAT;
     __u64 tries = (last.notes & TRIES) + (!is_early && (last.notes & TRIES) != TRIES);
@@ -300,8 +322,10 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
         return XDP_PASS;
     }
 
-    bool challenges = service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
-    struct entry next = {(last.notes & ~TRIES) | tries | (challenges ? CHALLENGED : 0), is_early ? last.seen_at : now};
+    bool challenges =
+        service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
+    struct entry next = {(last.notes & ~TRIES) | tries | (challenges ? CHALLENGED : 0),
+                         is_early ? last.seen_at : now};
     if (is_early && (last.notes & EARLY) != EARLY)
         next.notes += ONE_EARLY;
     note(own, key, next, now);

@@ -38,7 +38,8 @@ static __always_inline __u64 port_key(__u64 source_key, __u16 port)
     return mix(source_key, port | 1ULL << 32);
 }
 
-static __always_inline __u32 challenge_number(const struct settings *settings, __u64 source_key, __u32 sequence)
+static __always_inline __u32 challenge_number(const struct settings *settings, __u64 source_key,
+                                              __u32 sequence)
 {
     __u64 hashed = mix(mix(source_key ^ settings->inner_secret, sequence), settings->outer_secret);
     return sequence - 1 - ((hashed >> 32) * MAX_AMOUNT >> 32);
