@@ -132,8 +132,11 @@ class Worker:
         limit = self._backlog.limit(self._queue_length(), now)
         if limit != self._strangers_limit:
             self._strangers_limit = limit
+            fail_open = self._rules.gateway.fail_open
+            # The answers to a flood that passes would fill the other queue.
+            queue.set_length(limit.length if fail_open and not limit.is_closed else self._queue_length())
             is_closed = limit.is_closed and drops_first_syns(self._rules)
-            queue.limit_strangers(limit.length, self._rules.gateway.fail_open and not is_closed)
+            queue.limit_strangers(limit.length, fail_open and not is_closed)
 
     def _queue_length(self) -> int:
         length = self._rules.gateway.queue_length
