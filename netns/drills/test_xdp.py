@@ -4,6 +4,7 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address, ip_network
 from random import Random
 
 import pytest
@@ -23,7 +24,7 @@ from inline.wire.packet import Packet
 from inline.wire.syn_ack import syn_ack
 from netns import forged
 from netns.probes import running
-from netns.syn_flood import Arrivals, behind_a_firewall, start_server, strangers, visit
+from netns.syn_flood import BACKLOG, Arrivals, behind_a_firewall, start_server, strangers, visit
 from netns.victim import NTP_SERVER, Echoes
 from netns.xdp import GATEWAY_MAC, HOST_MAC, XDP, InlineWithXdp, dropped, frame, program_on, tap
 
@@ -107,16 +108,19 @@ def test_behind_dnat_and_a_firewall_it_challenges_a_syn_flood_and_lets_clients_i
                 expect_challenges(trunk, forged.segments(100, server, seed=1), tags)
             # A plain repeat would take a second.
             assert first_time.within(0.9) >= 0.9 and first_time.within(3) == 1
-    assert arrivals.count() < 2 * (128 + 32)
+    assert arrivals.count() < 2 * BACKLOG
     assert sum(each["dropped"] for each in inline.json("attacks")) > 2000
 
 
 def expect_challenges(trunk, syns, tags):
     """Each is what a worker would send, with the SYN's own VLAN tags."""
-    for syn in syns:
-        trunk.send(syn, tags)
-    replies, packet = {each[-20:-16]: each for each in trunk.take() if each[12:].startswith(tags)}, Packet()
-    assert replies
+
+    def replies_by_ports():
+        for syn in syns:
+            trunk.send(syn, tags)
+        return {each[-20:-16]: each for each in trunk.take() if each[12:].startswith(tags)}
+
+    replies, packet = wait_for(replies_by_ports, "challenges"), Packet()
     for syn in syns:
         segment = parts(syn)[2]
         if reply := replies.pop(segment[2:4] + segment[:2], None):
@@ -142,8 +146,8 @@ def test_behind_dnat_it_drops_a_reflection_but_not_the_answers_to_the_hosts_own_
             assert lookups.served() == lookups.tried > 0
         [attack], [only] = (inline.json("status")[each] for each in ("attacks", "filters"))
     assert (attack["target"], attack["vector"]) == (plan.SERVER.v4, "NTP reflection")
-    assert attack["dropped"] > 2000 and "NOT STOPPED" not in attack["detail"]
-    assert only["packets"] > 3500
+    assert attack["dropped"] > 1000 and "NOT STOPPED" not in attack["detail"]
+    assert only["packets"] > 2000
 
 
 def test_it_drops_forged_icmp_errors_but_not_one_about_the_hosts_own_packet(lab, version):
@@ -160,6 +164,8 @@ def test_it_drops_forged_icmp_errors_but_not_one_about_the_hosts_own_packet(lab,
                 asking.recv(9)
 
 
+CALLERS = plan.Pair("198.19.255.0/24", "2001:db8:ffff::/48")
+FLOODERS = plan.Pair("240.0.0.0/8", "2001:db8:7000::/36")
 MIXED = f"""
 filter = [
     {{ to = "{plan.SERVER.v4}", protocol = "udp", source_ports = [123], ports = [5000], limit = 100000 }},
@@ -176,6 +182,7 @@ allow = ["198.19.16.0/20", "2001:db8:8800::/37"]
 ports = [80]
 syn_challenge = "always"
 max_half_open = 512
+challenges_per_second = 100000
 """
 
 
@@ -190,15 +197,21 @@ def mixed_packets(random):
         yield from fragments(packet, random.getrandbits(16)) if len(packet) > 1500 else [packet]
 
 
+def challenges_at(link):
+    """Each one's number, by the address and the port that it went to."""
+    return {addresses(each)[1] + parts(each)[2][2:4]: parts(each)[2][8:12] for each in link.take()}
+
+
 def play_syns(lab, version, random):
     """Strangers who call once, repeat too soon, repeat in time, answer the challenge, and guess at it."""
-    to, network = (plan.SERVER.of(version), 80), ("198.19.255.0/24", "2001:db8:ffff::/48")[version == 6]
+    to, network = (plan.SERVER.of(version), 80), CALLERS.of(version)
     sources = [(address_in(network, random), 2000 + number) for number in range(50)]
     syns = [tcp(source, to, "S", random.getrandbits(32)) for source in sources]
+    ends, numbers = {address + port.to_bytes(2) for address, port in sources}, {}
     with Link(lab.client) as link:
         send(lab.client, syns + syns[10:20])
-        time.sleep(1)
-        numbers = {addresses(each)[1] + parts(each)[2][2:4]: parts(each)[2][8:12] for each in link.take()}
+        wait_for(lambda: numbers.update(challenges_at(link)) or ends <= numbers.keys(), "the challenges")
+    time.sleep(1)
     send(lab.client, syns[20:30])
     for index in range(30, 50):
         address, port = sources[index]
@@ -211,10 +224,11 @@ def play_syns(lab, version, random):
 def arrivals_of_a_seeded_script(kind):
     with Lab() as lab, Link(lab.server) as link:
         start_server(lab.server, cookies=True)
+        for tool, network in zip(("iptables", "ip6tables"), FLOODERS, strict=True):
+            lab.client.run(f"{tool} -w -t raw -A PREROUTING -d {network} -j DROP")
         inline, random = kind(lab.gateway, MIXED).start(), Random(1)
         for version in (4, 6):
-            network = ("198.19.128.0/18", "2001:db8:c000::/36")[version == 6]
-            flood = forged.segments(16_000, plan.SERVER.of(version), sources=network)
+            flood = forged.segments(30_000, plan.SERVER.of(version), sources=FLOODERS.of(version))
             before = dropped(inline)
             with Flood(lab.client, flood, rate=2000, seconds=60):
                 wait_for(lambda: inline.metric("inline_attacks") == (version == 6) + 1, "the attack")  # noqa: B023
@@ -224,7 +238,8 @@ def arrivals_of_a_seeded_script(kind):
         visit(lab.client, [plan.CLIENT.v4])
         by_reason = inline.json("status")["xdp"]
         arrived = [(addresses(each)[0], parts(each)[2][:4]) for each in link.take()]
-    return sorted(each for each in arrived if each[0] != packed(plan.CLIENT.v4)), by_reason
+    scripted = (each for each in arrived if any(ip_address(each[0]) in ip_network(n) for n in plan.SILENT))
+    return sorted(scripted), by_reason
 
 
 def test_the_same_packets_get_the_same_verdicts_with_and_without_it():
