@@ -28,7 +28,7 @@ ROUNDS = 5
 WARM_UP_SECONDS, SECONDS, FULL_RATE_SECONDS = 0.25, 0.5, 0.25
 LIMITS = parse_rules(SHIPPED).dns
 LARGE = "large.example.test"
-# Each with a rate at which no defence fills the core.
+# Each with the rate at which its cost is measured. A defence that fills the core seems cheaper than it is.
 LOADS = {"one-name": (LARGE, 20_000), "random-names": ("????????.example.test", 10_000)}
 FORGED = "198.18.5.0/25"
 NEIGHBOURS = [f"198.18.5.{host}" for host in range(128, 168)]
