@@ -42,7 +42,7 @@ SET_CHECK_SECONDS = 3.5
 # IPVS tells nobody of a change, so its table is read every second, or less often if it is long.
 SERVICES_READ_PER_SECOND = 200
 
-XDP_SAMPLE_SECONDS = 0.1
+XDP_SAMPLE_SECONDS = 0.25
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")

@@ -132,6 +132,8 @@ class Detector:
                 target.end(NO_WAY, began)
         if defender is not None:
             defender.end(NO_WAY, began)
+            if defender.handover is not None:
+                defender.handover.count_repeat()
 
     def count_proxy_answer(self, service: Target, now: i64) -> None:
         service.unfinished.add(PROXY_SAMPLE)

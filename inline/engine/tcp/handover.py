@@ -8,6 +8,9 @@ which decides who gets in.
 | XDP        | an attack reaches `HEAVY`, or the worker is behind | drops or challenges, as a worker does |
 | the chains | it reaches `VERY_HEAVY`, or the worker is behind   | drop, so a stranger waits for 1 s     |
 
+The chains let every repeat through, so they are not asked about a flood that repeats itself: they would only
+cost a real client one more try. Unless it is urgent, the first repeats are waited for.
+
 A lease is renewed while the kernel drops many more SYNs than come through. Each real stranger adds one to
 both counts, so a crowd cannot keep a lease alive, and neither can a flood that the kernel does not thin.
 """
@@ -23,12 +26,13 @@ from inline.units import SECOND
 # In SYNs a second.
 LEAST: Final = 100
 HEAVY: Final = 1000
-VERY_HEAVY: Final = 50_000
+VERY_HEAVY: Final = 40_000
 
 LEASE_SECONDS: Final = 3
 SHORTEST_MEASURE: Final = SECOND // 20
 FIRST_COUNT: Final = 7 * SECOND // 10  # by then, XDP has counted drops if it is at work
 REVIEW: Final = 9 * SECOND // 10  # counts come twice a second
+FIRST_REPEATS: Final = 3 * SECOND // 2
 PAUSE: Final = 30 * SECOND  # after a lease that did not help
 
 
@@ -62,27 +66,33 @@ class Handover:
     def __init__(self, workers: i64, now: i64) -> None:
         self._workers = workers
         self._judged: i64 = 0
+        self._repeats: i64 = 0  # since the last measure
         self._measured: i64 = 0
-        self._measured_at = now
+        self._measured_at = self._began = now
         self._xdp = Lease()
         self._chains = Lease()
 
     def count_judged(self) -> None:
         self._judged += self._workers
 
+    def count_repeat(self) -> None:
+        self._repeats += self._workers
+
     def wanted(self, xdp: Action | None, is_attacked: bool, is_behind: bool, now: i64) -> Action | None:
         """What to ask for now, for LEASE_SECONDS. `xdp` is the action that XDP could take."""
         if now - self._measured_at < SHORTEST_MEASURE:
             return None
         rate = (self._judged - self._measured) * SECOND // (now - self._measured_at)
-        self._measured, self._measured_at = self._judged, now
+        repeats_itself = 10 * self._repeats > self._judged - self._measured
+        self._measured, self._measured_at, self._repeats = self._judged, now, 0
         is_urgent = is_behind and rate >= LEAST
         if xdp is not None and self._xdp.is_free(now) and (is_urgent or (is_attacked and rate >= HEAVY)):
             self._xdp.begin(self._judged, now)
             return xdp
         # Were both at work, a stranger would have to repeat its SYN for each.
         has_xdp = now - self._xdp.since < FIRST_COUNT or now - self._xdp.counted_at < SECOND
-        if not has_xdp and self._chains.is_free(now) and (is_urgent or (is_attacked and rate >= VERY_HEAVY)):
+        is_costly = is_attacked and rate >= VERY_HEAVY and now - self._began >= FIRST_REPEATS
+        if not has_xdp and not repeats_itself and self._chains.is_free(now) and (is_urgent or is_costly):
             self._chains.begin(self._judged, now)
             self._chains.worthwhile = max(min(rate, VERY_HEAVY), HEAVY) // 2
             return Action.RETRY_SYNS

@@ -22,7 +22,7 @@
 #define SECOND 1000000000ULL
 #define MAX_ROWS 64
 #define SAMPLED_BYTES 128
-#define SAMPLES_PER_SECOND 250
+#define SAMPLES_PER_SECOND 100
 /* SYNs that go on to the worker: first ones, of which it makes its probes, and each try of the repeats. */
 #define FIRST_SYNS_PER_SECOND 50
 #define REPEATS_PER_SECOND 250

@@ -91,3 +91,13 @@ def test_the_chains_are_asked_too_only_if_xdp_turns_out_to_drop_nothing(is_attac
         Action.XDP_RETRY,
         *[Action.RETRY_SYNS] * (not is_attached),
     }
+
+
+def test_the_chains_are_not_asked_about_a_flood_that_repeats_itself():
+    gateway = Gateway()
+    batches = [gateway.strangers(100) for _ in range(30)]
+    for tenth, calls in enumerate(batches):
+        gateway.engine.context.is_behind = tenth > 15
+        gateway.offer(calls + batches[tenth - 10] * (tenth >= 10))
+        gateway.wait(0.1)
+    assert asked(gateway) == []
