@@ -23,6 +23,7 @@ from netns import forged
 from netns.lookups import look_up
 from netns.servers import start_bind, start_dnsdist
 from netns.victim import SHIPPED
+from netns.xdp import XDP
 
 ROUNDS = 5
 WARM_UP_SECONDS, SECONDS, FULL_RATE_SECONDS = 0.25, 0.5, 0.25
@@ -74,13 +75,17 @@ def inline(lab, rules=SHIPPED):
     Inline(lab.gateway, rules).start()
 
 
+def xdp(lab):
+    inline(lab, SHIPPED + XDP)
+
+
 def no_offload(lab):
     inline(lab, SHIPPED.replace("\n[dns]\n", "\n[dns]\noffload = false\n"))
 
 
 DEFENCES = {
     each.__name__: each
-    for each in (raw_drop, bind_alone, bind_limiting, hashlimit, dnsdist, no_offload, inline)
+    for each in (raw_drop, bind_alone, bind_limiting, hashlimit, dnsdist, no_offload, inline, xdp)
 }
 
 

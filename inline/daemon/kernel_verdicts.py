@@ -29,6 +29,8 @@ VERDICTS: dict[tuple[str, ...], tuple[str, str]] = {
     ("inline_xdp_dropped_packets_total", "tcp_syn_challenge"): ("drop", "tcp_syn_challenge"),
     ("inline_tcp_kernel_drops_total", "syn_proxy"): ("drop", "tcp_syn_proxy"),
     ("inline_dns_offloaded_packets_total",): ("drop", "dns_offloaded"),
+    ("inline_xdp_dropped_packets_total", "dns_drop"): ("drop", "dns_offloaded"),
+    ("inline_xdp_dropped_packets_total", "dns_slip"): ("slip", "dns_offloaded"),
 }
 
 

@@ -14,6 +14,7 @@ from inline.daemon.xdp import XdpService
 from inline.engine.events import SYN_HANDOVERS, XDP_ACTIONS, Action, SetUpdate
 from inline.kernel.firewall.set_updates import COUNTING, OFFLOADS, SetWriter
 from inline.kernel.public_address import public_endpoints
+from inline.wire.packet import TCP, UDP
 
 MAX_UPDATES = 65536
 # An entry's last packets are counted a little after it has lapsed.
@@ -23,6 +24,7 @@ MAX_ENDPOINTS = 16  # of one service
 
 Key = tuple[Action, str, int]
 Endpoint = tuple[str, int]
+Service = tuple[str, int, int]  # an endpoint, and the protocol
 
 
 class Request(NamedTuple):
@@ -39,14 +41,14 @@ class SetUpdates:
         self._arrived = asyncio.Event()
         self._counted: dict[Key, Request] = {}  # by what the kernel holds, which may be a public address
         self._defences: dict[Key, Request] = {}
-        self._public: dict[Endpoint, tuple[list[Endpoint], float]] = {}  # and when they were looked up
+        self._public: dict[Service, tuple[list[Endpoint], float]] = {}  # and when they were looked up
 
     def receive(self, slot: WorkerSlot, updates: Iterable[SetUpdate]) -> None:
         for update in updates:
             request = Request(slot, update, time.monotonic() + update.seconds)
             if len(self._waiting) < MAX_UPDATES:
                 self._waiting[_key(update)] = request
-            if update.action not in OFFLOADS and len(self._defences) < MAX_UPDATES:
+            if update.action not in (*OFFLOADS, Action.XDP_QUESTION) and len(self._defences) < MAX_UPDATES:
                 self._defences[_key(update)] = request
             self._arrived.set()
 
@@ -94,18 +96,27 @@ class SetUpdates:
             await asyncio.to_thread(self._writer.apply, for_sets)
 
     async def _as_the_kernel_sees(self, update: SetUpdate) -> list[SetUpdate]:
-        """SYNs are dropped before DNAT, so at each address that leads to the service."""
-        if update.action not in SYN_HANDOVERS:
-            return [update]
-        service, now = (update.prefix, update.port), time.monotonic()
-        endpoints, looked_up = self._public.get(service, ([service], -LOOK_UP_SECONDS))
+        """XDP and the SYNs' chain come before DNAT, so they need each address that leads to the service."""
+        if what := update.interception:
+            endpoints = await self._endpoints_of((what.server, update.port, UDP))
+            return [
+                update._replace(port=port, interception=what._replace(server=at)) for at, port in endpoints
+            ]
+        if update.action in SYN_HANDOVERS:
+            endpoints = await self._endpoints_of((update.prefix, update.port, TCP))
+            return [update._replace(prefix=at, port=port) for at, port in endpoints]
+        return [update]
+
+    async def _endpoints_of(self, service: Service) -> list[Endpoint]:
+        server, now = ip_network(service[0]), time.monotonic()
+        endpoints, looked_up = self._public.get(service, ([(str(server), service[1])], -LOOK_UP_SECONDS))
         if now - looked_up >= LOOK_UP_SECONDS and len(self._public) < MAX_UPDATES:
             with suppress(OSError):
-                found = await asyncio.to_thread(public_endpoints, ip_network(update.prefix)[0], update.port)
+                found = await asyncio.to_thread(public_endpoints, server[0], *service[1:])
                 endpoints = endpoints + [(str(ip_network(address)), port) for address, port in found]
             endpoints = list(dict.fromkeys(endpoints))[:MAX_ENDPOINTS]
             self._public[service] = endpoints, now
-        return [update._replace(prefix=prefix, port=port) for prefix, port in endpoints]
+        return endpoints
 
 
 def _key(update: SetUpdate) -> Key:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
-from inline.engine.events import Action, DropCount, Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
+from inline.engine.events import (
+    Action,
+    DropCount,
+    Event,
+    FilterUpdate,
+    Interception,
+    PeerUpdate,
+    Saved,
+    SetUpdate,
+)
 from inline.engine.floods.filter import Filter, Match
 from inline.kernel.xdp.layout import Sample
 from inline.rules import Rules
@@ -103,7 +112,7 @@ class Beat(NamedTuple):
         return cls(
             received,
             [Event(*event) for event in events],
-            [SetUpdate(Action(action), *rest) for action, *rest in set_updates],
+            [_parse_set_update(*each) for each in set_updates],
             [
                 FilterUpdate(_parse_filter(*each), int(ttl), str(public))
                 for each, ttl, public in filter_updates
@@ -115,6 +124,10 @@ class Beat(NamedTuple):
             ],
             [AttackReport(*report) for report in attacks],
         )
+
+
+def _parse_set_update(action: str, prefix: str, seconds: int, port: int, what: list[Any] | None) -> SetUpdate:
+    return SetUpdate(Action(action), prefix, seconds, port, Interception(*what) if what else None)
 
 
 def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str, retry_limit: int) -> Filter:

@@ -17,7 +17,8 @@ from inline.daemon.saved_state import Entry, SavedState
 from inline.decisions.ipset_sync import Expiries
 from inline.decisions.model import DecisionType
 from inline.decisions.prefix import Prefix
-from inline.engine.events import DropCount, Saved, SetUpdate
+from inline.engine.dns.resolvers import PROVEN_TOPIC
+from inline.engine.events import Action, DropCount, Saved, SetUpdate
 from inline.engine.tcp.clients import KNOWN_GOOD_TOPIC
 from inline.errors import InlineError
 from inline.kernel.firewall import conntrack
@@ -37,7 +38,9 @@ from inline.wire.nat64 import LOCAL_USE
 WAITING = "the decisions are still being loaded"
 ATTACHED = gauge("inline_xdp_attached", "1 while the XDP program is on this interface.", "interface")
 DROPPED = counter(
-    "inline_xdp_dropped_packets_total", "Packets that the XDP program dropped, or challenged.", "reason"
+    "inline_xdp_dropped_packets_total",
+    "Packets that the XDP program dropped, or answered in place of a server.",
+    "reason",
 )
 
 log = logging.getLogger(__name__)
@@ -65,11 +68,11 @@ class XdpService:
                 self.maps = Maps(await asyncio.to_thread(loader.load, rules), self.dropped)
             except InlineError as error:
                 self._fail(str(error))
-            self.learn(saved.entries("tcp", time.monotonic()))
+            self.learn(each for kind in ("tcp", "dns") for each in saved.entries(kind, time.monotonic()))
         await self.review_host()
         self._change(lambda maps: maps.set_settings(saved.seed, tcp.challenges_per_second))
         if not drops_first_syns(rules):
-            self._change(Maps.clear_services)
+            self._change(Maps.clear_syn_services)
 
     async def review_host(self) -> bool:
         """Whether the host's own rules have changed which filters the program may take."""
@@ -116,8 +119,8 @@ class XdpService:
         self._change(lambda maps: maps.set_services(updates))
 
     def learn(self, saved: Iterable[Saved | Entry]) -> None:
-        """Take the known-good clients from what a TCP worker has saved."""
-        clients = ((each[1][0], each[2]) for each in saved if each[0] == KNOWN_GOOD_TOPIC)
+        """Take the clients that have proven their address from what a worker has saved."""
+        clients = ((each[1][0], each[2]) for each in saved if each[0] in (KNOWN_GOOD_TOPIC, PROVEN_TOPIC))
         self._change(lambda maps: maps.add_known_good(clients))
 
     def take_filter_counts(self) -> Counts:
@@ -129,7 +132,13 @@ class XdpService:
     def take_service_counts(self) -> list[DropCount]:
         self.set_services(())  # which takes out those that have lapsed
         taken = self.maps.counters.take(Service) if self.maps else {}
-        return [DropCount(name.action, name.prefix, *count, name.port) for name, count in taken.items()]
+        counts: dict[tuple[Action, str, int], DropCount] = {}
+        for name, (packets, size) in taken.items():
+            key = name.action, name.prefix, name.port
+            if before := counts.get(key):
+                packets, size = packets + before.packets, size + before.size
+            counts[key] = DropCount(name.action, name.prefix, packets, size, name.port)
+        return list(counts.values())
 
     def take_samples(self) -> list[Sample]:
         return self.maps.take_samples() if self.maps else []
@@ -175,7 +184,8 @@ class XdpService:
             for kind in (DecisionType.ALLOW, DecisionType.BLOCK)
         )
         # The chains treat the servers' own packets apart, and workers know NAT64's clients by IPv4.
-        for network in (*rules.gateway.servers, *rules.gateway.nat64().prefixes, LOCAL_USE):
+        exempt = rules.dns.exempt if rules.dns else ()
+        for network in (*rules.gateway.servers, *rules.gateway.nat64().prefixes, LOCAL_USE, *exempt):
             spared[layout.prefix(*Prefix.of(network))] = math.inf
         maps.set_lists(spared, {} if rules.only_reports(rules.decisions) else blocked, is_whole)
         self._has_lists = True

@@ -64,6 +64,17 @@ class Action(StrEnum):
     RETRY_SYNS = auto()  # drop a stranger's SYN to a TCP service, unless it is a repeat
     XDP_RETRY = auto()  # the same in the XDP program, which has a map in place of a set
     XDP_CHALLENGE = auto()  # that, and answer with a challenge
+    XDP_QUESTION = auto()  # drop or slip the copies of one DNS query from a prefix
+
+
+class Interception(NamedTuple):
+    """A query that the XDP program can answer for. Its id and its letters' case may vary."""
+
+    server: str
+    query: str  # the DNS message, in hexadecimal
+    slip: str  # the same, and as long
+    one_in: int  # of the queries, gets the slip; 0 is none
+    slips_by_client: bool
 
 
 class SetUpdate(NamedTuple):
@@ -72,7 +83,8 @@ class SetUpdate(NamedTuple):
     action: Action
     prefix: str  # the clients, or the server's address, as `ipaddress` writes a network
     seconds: int  # 0 ends it now
-    port: int = 0  # the server's, if the action is for a TCP service
+    port: int = 0  # the server's, if the action is for one service
+    interception: Interception | None = None
 
 
 class FilterUpdate(NamedTuple):
@@ -93,8 +105,8 @@ class DropCount(NamedTuple):
     port: int = 0
 
 
-XDP_ACTIONS = (Action.XDP_RETRY, Action.XDP_CHALLENGE)
-SYN_HANDOVERS = (Action.RETRY_SYNS, *XDP_ACTIONS)
+XDP_ACTIONS = (Action.XDP_RETRY, Action.XDP_CHALLENGE, Action.XDP_QUESTION)
+SYN_HANDOVERS = (Action.RETRY_SYNS, Action.XDP_RETRY, Action.XDP_CHALLENGE)
 
 # The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.
 PROVEN_CLIENT = "proven_client"

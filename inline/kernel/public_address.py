@@ -46,25 +46,25 @@ def public_address(server: IPAddress) -> IPAddress | None:
 
 def public_endpoint(server: IPAddress, port: int) -> tuple[IPAddress, int] | None:
     """The same for one TCP port. A flood may call another address than real clients do, so they go first."""
-    at_port = (flow for flow in _answered(server) if _tcp_port(flow[REPLY_TUPLE], SOURCE_PORT) == port)
-    flows = list(islice(at_port, ENOUGH_IN_A_FLOOD))
+    flows = _flows_at(server, port, socket.IPPROTO_TCP)
     real = [flow for flow in flows if int.from_bytes(flow[STATUS]) & ASSURED] or flows
-    ends = (flow[ORIGINAL_TUPLE] for flow in real)
-    called = Counter(
-        (_address(each, DESTINATION[server.version]), _tcp_port(each, DESTINATION_PORT)) for each in ends
-    )
+    called = Counter(_called(flow, server, socket.IPPROTO_TCP) for flow in real)
     return max(called, key=called.__getitem__, default=None)
 
 
-def public_endpoints(server: IPAddress, port: int) -> set[tuple[IPAddress, int]]:
-    """Every address and port that leads to this TCP port, as far as its present flows show."""
-    at_port = (flow for flow in _answered(server) if _tcp_port(flow[REPLY_TUPLE], SOURCE_PORT) == port)
-    return {_called(flow, server) for flow in islice(at_port, ENOUGH_IN_A_FLOOD)}
+def public_endpoints(server: IPAddress, port: int, protocol: int) -> set[tuple[IPAddress, int]]:
+    """Every address and port that leads to this one, as far as its present flows show."""
+    return {_called(flow, server, protocol) for flow in _flows_at(server, port, protocol)}
 
 
-def _called(flow: Attributes, server: IPAddress) -> tuple[IPAddress, int]:
+def _flows_at(server: IPAddress, port: int, protocol: int) -> list[Attributes]:
+    at_port = (flow for flow in _answered(server) if _port(flow[REPLY_TUPLE], SOURCE_PORT, protocol) == port)
+    return list(islice(at_port, ENOUGH_IN_A_FLOOD))
+
+
+def _called(flow: Attributes, server: IPAddress, protocol: int) -> tuple[IPAddress, int]:
     ends = flow[ORIGINAL_TUPLE]
-    return _address(ends, DESTINATION[server.version]), _tcp_port(ends, DESTINATION_PORT)
+    return _address(ends, DESTINATION[server.version]), _port(ends, DESTINATION_PORT, protocol)
 
 
 def _answered(server: IPAddress) -> Iterator[Attributes]:
@@ -87,7 +87,7 @@ def _address(ends: bytes, which: int) -> IPAddress:
     return ipaddress.ip_address(attributes_of(attributes_of(ends)[TUPLE_ADDRESSES])[which])
 
 
-def _tcp_port(ends: bytes, which: int) -> int:
+def _port(ends: bytes, which: int, protocol: int) -> int:
     """0 in a flow of another protocol."""
     fields = attributes_of(attributes_of(ends)[TUPLE_PROTOCOL])
-    return int.from_bytes(fields[which]) if fields[PROTOCOL_NUMBER][0] == socket.IPPROTO_TCP else 0
+    return int.from_bytes(fields[which]) if fields[PROTOCOL_NUMBER][0] == protocol else 0

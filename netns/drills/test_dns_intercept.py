@@ -6,11 +6,13 @@ import pytest
 
 from inline.lab import plan
 from inline.lab.host import wait_for
-from inline.lab.link import Flood, Link
+from inline.lab.link import Flood, Link, addresses, parts
+from inline.lab.stamp import udp
 from netns import forged
 from netns.lookups import FLOODED, NEIGHBOUR, ask
 from netns.servers import dig, start_bind
 from netns.victim import read_links
+from netns.xdp import InlineWithXdp, dropped
 
 INTERCEPTED = "inline_dns_intercepted_queries_total"
 # Slips alone would run up a debt of bytes, if they were charged for.
@@ -88,6 +90,21 @@ def test_the_server_is_spared_and_the_victim_gets_the_same_slips(lab, run_inline
     [episode] = [each for each in episodes if each["subject"] == "large.example.test"]
     assert episode["rule"] == "dns.responses_per_second"
     assert episode["packets"] > 0.4 * QUERIES
+
+
+def test_xdp_gives_the_slips_that_the_worker_does(lab):
+    start_bind(lab.server)
+    public, inline = behind_dnat_and_a_firewall(lab), InlineWithXdp(lab.gateway, RULES).start()
+    with Link(lab.client) as victim, flood_of(lab, public):
+        wait_for(lambda: dropped(inline, "dns_slip") > QUERIES, "XDP to take the flood")
+        wait_for(lambda: (seen := shares(lab))[0] < 0.1 and 0.4 < seen[1] < 0.6, "the server to be spared")
+        slips = list(filter(is_slip, victim.take()))
+        assert_neighbours_are_served(lab, public)
+    assert len({parts(each)[2][10:] for each in slips}) == 1
+    for slip in slips[-QUERIES:]:
+        (server, client), segment = addresses(slip), parts(slip)[2]
+        assert parts(udp((server, 53), (client, int.from_bytes(segment[2:4])), segment[8:]))[2] == segment
+    wait_for(lambda: inline.metric(INTERCEPTED) > dropped(inline) / 2, "the drops to be charged")
 
 
 def test_where_the_gateway_may_send_nothing_the_server_makes_the_slips(lab, run_inline):

@@ -6,6 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
+from inline.engine.dns.handover import Handover
 from inline.engine.dns.intercept import Interceptor, Question
 from inline.engine.dns.offload import Offload
 from inline.engine.dns.policy import Allowance, Policy, Settings
@@ -70,6 +71,7 @@ class DnsGuard(Guard):
         self._flood_detector = FloodDetector(context.journal)
         self._offload = Offload(context, self._limiter.accounts)
         self._interceptor = Interceptor(context)
+        self._handover = Handover(context)
         self._foreseen: Question | None = None  # the last query's, if it was intercepted
         self.intercepted: i64 = 0
         self._responses = column(len(CATEGORIES))
@@ -81,6 +83,7 @@ class DnsGuard(Guard):
     def apply(self, rules: Rules) -> None:
         self._settings = Settings(rules, self.context)
         self._offload.withdraw()
+        self._handover.withdraw()
         self._interceptor.forget_questions()
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
@@ -116,6 +119,7 @@ class DnsGuard(Guard):
         self._surge.tick(now)
         self._offload.tick(now)
         self._interceptor.tick(now)
+        self._handover.tick(now)
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == PROVEN_CLIENT:
@@ -131,6 +135,9 @@ class DnsGuard(Guard):
 
     def charge(self, dropped: DropCount, now: i64) -> None:
         """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
+        if dropped.action is Action.XDP_QUESTION:
+            self._charge_question(dropped, now)
+            return
         packets: i64 = dropped.packets
         entry = self._offload.entries.get((dropped.action, dropped.prefix))
         if entry is None or packets <= 0:
@@ -225,11 +232,38 @@ class DnsGuard(Guard):
             self._interceptor.owe_slip(query, client.now)
             return ACCEPTED
         self._foreseen = question
-        self.intercepted += 1
-        self._responses[question.category] += 1
-        self._responses_exceeded[question.category] += 1
+        self._count_intercepted(question, 1)
         self._flood_detector.count(query.destination, client, question.size, outcome)
+        is_due = self._settings.has_xdp and question.offered_in != question.second
+        if is_due and self._handover.is_worthwhile(client, question, question.repeats):
+            question.offered_in = question.second
+            self._handover.offer(query, client, question)
         return outcome
+
+    def _charge_question(self, dropped: DropCount, now: i64) -> None:
+        """Debit the queries that XDP dropped or slipped, and renew its lease if they are still a flood."""
+        lease = self._handover.leases.get(dropped.prefix)
+        if lease is None:
+            return
+        query = lease.query
+        client = self._client(query.source, self._settings.for_name(query.dns.name), now)
+        question = self._interceptor.find(query, client)
+        if question is None:
+            return
+        query.dns.owner = question.owner
+        charge_category(self._limiter, client, query, question.category, dropped.packets)
+        self._count_intercepted(question, dropped.packets)
+        spared = dropped._replace(size=dropped.packets * question.size)
+        reason = client.policy.by_category[question.category].reason
+        self._flood_detector.count_offloaded(query.destination, spared, reason.name, lease.asked, now)
+        is_still_limited = question.second >= now // SECOND - 1
+        if is_still_limited and self._handover.is_worthwhile(client, question, dropped.packets):
+            self._handover.lease(dropped.prefix, query, client, question)
+
+    def _count_intercepted(self, question: Question, queries: i64) -> None:
+        self.intercepted += queries
+        self._responses[question.category] += queries
+        self._responses_exceeded[question.category] += queries
 
     def _note_limited(self, client: Client, response: Packet, category: i64, outcome: Outcome) -> None:
         if not self._settings.intercepts or not _may_slip(response, category):

@@ -49,6 +49,7 @@ class Question:
         self.second: i64 = 0  # of that response
         self.repeats: i64 = 0  # limited in that second, as queries or as responses
         self.floods_until: i64 = 0  # a second
+        self.offered_in: i64 = 0  # the second in which XDP was last thought of
         self.category: i64 = 0
         self.owner = b""
         self.flags: i64 = 0
@@ -103,6 +104,10 @@ class Interceptor:
         self._count(question, client)
         return question
 
+    def find(self, query: Packet, client: Client) -> Question | None:
+        slot = self._table.find(_question_key(query, client, query.destination, query.destination_port))
+        return None if slot == ABSENT else self._questions[slot]
+
     def owe_slip(self, query: Packet, now: i64) -> None:
         """The query has been charged, and goes on only to have its slip made from the response."""
         self._owed_slips.add(self._exchange_key(query, query.source, query.source_port), now)
@@ -142,7 +147,7 @@ class Interceptor:
         if slot == len(self._questions):
             self._questions.append(Question())
         question = self._questions[slot]
-        question.second = question.floods_until = -1
+        question.second = question.floods_until = question.offered_in = -1
         return question
 
     def _count(self, question: Question, client: Client) -> None:

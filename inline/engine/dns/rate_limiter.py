@@ -12,7 +12,7 @@ from mypy_extensions import i32, i64, mypyc_attr, u64
 
 from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance, Policy
-from inline.engine.dns.reasons import ALL_RATE, REQUEST_RATE, WIDE_RATE
+from inline.engine.dns.reasons import BYTE_RATE, WIDE_RATE
 from inline.engine.dns.resolvers import Resolvers
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
@@ -88,8 +88,8 @@ class RateLimiter:
             outcome = reason.reported
         elif reason.slipped is not outcome and self._slips(client, packet, slot):
             outcome = reason.slipped
-        # A total is also charged with what the kernel dropped for it. Other costs are one packet, or bytes.
-        packets = cost if reason is REQUEST_RATE or reason is ALL_RATE else 1
+        # An account is also charged with what the kernel dropped for it.
+        packets = 1 if reason is BYTE_RATE or reason is WIDE_RATE else cost
         journal.history.note(
             key, client.address, client.prefix_length, outcome, subject, spent, allowance.rate, now, packets
         )

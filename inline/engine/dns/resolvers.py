@@ -1,6 +1,6 @@
 """What is known about the addresses that send queries."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64, u64
 
@@ -11,6 +11,8 @@ from inline.metrics import MetricSample
 from inline.wire.address import Address
 from inline.wire.hashing import mix_address
 
+PROVEN_TOPIC: Final = "dns_proven_clients"
+
 
 @final
 class Resolvers:
@@ -18,7 +20,7 @@ class Resolvers:
 
     def __init__(self, context: Context, capacity: i64) -> None:
         self._context = context
-        self._proven = SavedSet("dns_proven_clients", capacity, context.journal)
+        self._proven = SavedSet(PROVEN_TOPIC, capacity, context.journal)
         self._familiar = SavedSet("dns_familiar_clients", capacity, context.journal)
 
     def key_of(self, client: Address) -> u64:

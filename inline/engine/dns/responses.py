@@ -33,19 +33,21 @@ def account_category(message: Message) -> i64:
     return message.category
 
 
-def charge_category(limiter: RateLimiter, client: Client, packet: Packet, category: i64) -> Outcome:
+def charge_category(
+    limiter: RateLimiter, client: Client, packet: Packet, category: i64, responses: i64 = 1
+) -> Outcome:
     """BIND's keys. NXDOMAINs and referrals go by zone, or each random name would have its own account."""
     if category < 0:
         return ACCEPTED
     message, allowance = packet.dns, client.policy.by_category[category]
     if category == RESPONSE:
-        return limiter.charge(client, packet, allowance, message.name, _class_and_type(message))
+        return limiter.charge(client, packet, allowance, message.name, _class_and_type(message), responses)
     if category == NODATA:
-        return limiter.charge(client, packet, allowance, message.name, u64(message.qclass))
+        return limiter.charge(client, packet, allowance, message.name, u64(message.qclass), responses)
     if category == NXDOMAIN:
-        return limiter.charge(client, packet, allowance, message.owner)
+        return limiter.charge(client, packet, allowance, message.owner, 0, responses)
     if category == REFERRAL:
-        return limiter.charge(client, packet, allowance, message.owner, u64(message.qclass))
+        return limiter.charge(client, packet, allowance, message.owner, u64(message.qclass), responses)
     return limiter.charge(client, packet, allowance)
 
 

@@ -5,10 +5,13 @@ from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import NamedTuple
 
+from inline.engine.dns.handover import LONGEST_QUERY
+from inline.engine.events import Interception
 from inline.engine.floods.filter import Range
 from inline.engine.tcp.challenge import secrets_of
 from inline.rules.values import IPNetwork
 from inline.wire.address import ALL, MAPPED, address_of
+from inline.wire.dns import HEADER_SIZE
 from inline.wire.hashing import table_seed
 
 MAX_ROWS = 64
@@ -18,9 +21,10 @@ BLOCKED, FIRST_FREE_COUNTER = 0, 1
 INDEX = struct.Struct("=I")
 NUMBER = struct.Struct("=Q")
 COUNT = struct.Struct("=QQ")
-SERVICE = struct.Struct("=QII?7x")
+LEASE = struct.Struct("=QII")
 SAMPLE = struct.Struct("=QIII128s4x")
 ROW = struct.Struct("=9QI6H5B3x")
+QUESTION = struct.Struct("=QIH?x" + 3 * f"{LONGEST_QUERY}s")
 ONLY = INDEX.pack(0)
 
 
@@ -74,6 +78,21 @@ def prefix(version: int, first: int, length: int) -> bytes:
 
 def endpoint(address: IPv4Address | IPv6Address, port: int) -> bytes:
     return struct.pack("=QQII", *address_of(address), address.version, port)
+
+
+def question_key(server: bytes, clients: IPNetwork) -> bytes:
+    """`server` is an `endpoint`."""
+    length = 8 * len(server) + 128 - clients.max_prefixlen + clients.prefixlen
+    return struct.pack("=I4x", 32 + length) + server + struct.pack("!QQ", *address_of(clients[0]))
+
+
+def question(what: Interception) -> bytes:
+    """The id and the case of the name's letters are left out of the mask, so a slip keeps the query's own."""
+    query, slip = bytes.fromhex(what.query), bytes.fromhex(what.slip)
+    name = query[HEADER_SIZE:].partition(b"\0")[0]
+    letters = bytes(0xDF if bytes([each]).isalpha() else 0xFF for each in name)
+    mask = (b"\0\0".ljust(HEADER_SIZE, b"\xff") + letters).ljust(LONGEST_QUERY, b"\xff")
+    return QUESTION.pack(0, len(query), what.one_in, what.slips_by_client, mask, query, slip)
 
 
 def _masked(network: IPNetwork) -> tuple[int, ...]:

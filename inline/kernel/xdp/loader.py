@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from inline.engine.dns.rate_limiter import SLIP_COUNTERS
 from inline.engine.tcp.syn_cache import buckets_for
 from inline.errors import InlineError
 from inline.kernel.firewall.address_sets import MAX_ENTRIES
@@ -33,8 +34,9 @@ def load(rules: Rules) -> Loaded:
     sizes = {
         **dict.fromkeys(("settings", "filters", "unsampled"), 1),
         **dict.fromkeys(("blocked", "spared"), 4 * MAX_ENTRIES),
-        "known_good": tcp.known_good_size,
-        "services": MAX_SERVICES,
+        "known_good": 2 * tcp.known_good_size,  # and as many proven DNS clients
+        **dict.fromkeys(("services", "questions"), MAX_SERVICES),
+        "slip_counters": SLIP_COUNTERS,
         "counters": MAX_COUNTERS,
         "samples": MAX_SAMPLES,
         "syn_cache": buckets_for(tcp.syn_retry_table_size),
@@ -51,5 +53,5 @@ def load(rules: Rules) -> Loaded:
         if error.errno is None:
             raise InlineError(f"{LIBRARY} is not installed; it is in the package libbpf1") from None
         raise InlineError(
-            f"the kernel refused the program, which takes Linux 5.13: {error.strerror}"
+            f"the kernel refused the program, which takes Linux 5.18: {error.strerror}"
         ) from None

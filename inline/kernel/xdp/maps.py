@@ -9,19 +9,19 @@ from ipaddress import ip_network
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from inline.engine.events import Action, SetUpdate
+from inline.engine.events import SYN_HANDOVERS, Action, SetUpdate
 from inline.engine.tcp.syn_cache import WAYS
 from inline.kernel.firewall.filter_chains import KernelFilter
 from inline.kernel.xdp import layout
 from inline.kernel.xdp.layout import (
     COUNT,
     INDEX,
+    LEASE,
     MAX_ROWS,
     NUMBER,
     ONLY,
     ROW,
     SAMPLE,
-    SERVICE,
     Row,
     RowAction,
     Sample,
@@ -30,7 +30,7 @@ from inline.kernel.xdp.libbpf import Map, possible_cores
 from inline.kernel.xdp.loader import MAX_COUNTERS, MAX_SAMPLES, MAX_SERVICES, Loaded
 from inline.units import SECOND
 
-REASONS = ("blocked", "filter", "flood_filter", "tcp_syn_retry", "tcp_syn_challenge")
+REASONS = ("blocked", "filter", "flood_filter", "tcp_syn_retry", "tcp_syn_challenge", "dns_drop", "dns_slip")
 
 
 class Service(NamedTuple):
@@ -39,8 +39,9 @@ class Service(NamedTuple):
     action: Action
     prefix: str
     port: int
-    inner: str  # the server's address after DNAT
-    reason: str = "tcp_syn_retry"
+    inner: str  # the address after DNAT, for its samples
+    reason: str
+    key: bytes  # in its map
 
 
 class FilterName(NamedTuple):
@@ -175,19 +176,24 @@ class Maps:
     def set_services(self, updates: Iterable[tuple[SetUpdate, str]]) -> None:
         """Each has its server's inner address. Those for which there is no room are left to the workers."""
         for update, inner in updates:
-            key = layout.endpoint(ip_network(update.prefix).network_address, update.port)
-            name, until = Service(update.action, update.prefix, update.port, inner), deadline(update.seconds)
+            what, until = update.interception, deadline(update.seconds)
+            key = layout.endpoint(ip_network(what.server if what else update.prefix)[0], update.port)
+            key = layout.question_key(key, ip_network(update.prefix)) if what else key
+            reason = "dns_drop" if what else "tcp_syn_retry"
+            name = Service(update.action, update.prefix, update.port, inner, reason, key)
             if key in self._services and self._services[key][0] != name:
                 self._remove_services([key])
             if key in self._services or len(self._services) < MAX_SERVICES:
-                retries, challenges = map(self.counters.index_of, _counters_of(name))
-                may_challenge = update.action is Action.XDP_CHALLENGE
-                self._maps["services"].put(key, SERVICE.pack(until, retries, challenges, may_challenge))
+                lease = LEASE.pack(until, *map(self.counters.index_of, _counters_of(name)))
+                rest = layout.question(what) if what else NUMBER.pack(update.action is Action.XDP_CHALLENGE)
+                self._map_of(name).put(key, lease + rest)
                 self._services[key] = name, until
         self._remove_services([key for key, (_, until) in self._services.items() if until <= deadline(0)])
 
-    def clear_services(self) -> None:
-        self._remove_services(list(self._services))
+    def clear_syn_services(self) -> None:
+        self._remove_services(
+            [key for key, (name, _) in self._services.items() if name.action in SYN_HANDOVERS]
+        )
 
     def take_samples(self) -> list[Sample]:
         inner = {index: name.inner for name, index in self.counters.indexes.items() if name}
@@ -199,10 +205,18 @@ class Maps:
             samples.append(Sample(at, inner.get(counter, ""), weight, datagram[:size]))
         return samples
 
+    def _map_of(self, service: Service) -> Map:
+        return self._maps["services" if service.action in SYN_HANDOVERS else "questions"]
+
     def _remove_services(self, keys: list[bytes]) -> None:
-        self._maps["services"].delete_all(keys)
-        self.counters.release([name for key in keys for name in _counters_of(self._services.pop(key)[0])])
+        removed = [self._services.pop(key)[0] for key in keys]
+        for each in removed:
+            self._map_of(each).delete_all([each.key])
+        self.counters.release([name for each in removed for name in _counters_of(each)])
 
 
 def _counters_of(service: Service) -> tuple[Service, Service]:
-    return service, service._replace(reason="tcp_syn_challenge")
+    """For the packets that are dropped, and for those that are answered."""
+    return service, service._replace(
+        reason="tcp_syn_challenge" if service.action in SYN_HANDOVERS else "dns_slip"
+    )

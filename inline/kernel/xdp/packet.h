@@ -1,4 +1,4 @@
-/* Reads a frame's headers, and turns a SYN into its challenge. */
+/* Reads a frame's headers, and turns it into a reply. */
 
 #define VLAN_TAGS 2
 #define MORE_FRAGMENTS 0x2000
@@ -63,6 +63,11 @@ static __always_inline bool has_ports(const struct packet *packet)
     return packet->protocol == TCP || packet->protocol == UDP;
 }
 
+static __always_inline __u32 ip_size(const struct packet *packet)
+{
+    return packet->version == 4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr);
+}
+
 /* Only pings and errors, since the other types keep a link working. */
 static __always_inline bool read_icmp(__u8 type, struct packet *packet)
 {
@@ -116,8 +121,7 @@ static __always_inline bool read_quote(struct xdp_md *frame, const struct packet
                                        struct packet *answer)
 {
     struct packet quoted = {.version = error->version};
-    void *outer = (void *)(long)frame->data + (error->ip_at & 0x1F);
-    outer += error->version == 4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr);
+    void *outer = (void *)(long)frame->data + (error->ip_at & 0x1F) + ip_size(error);
     struct udphdr *ports = read_ip(frame, outer + ICMP_HEADER, &quoted);
     if (!ports || !FITS(ports, frame) || !has_ports(&quoted) || quoted.is_later_fragment)
         return false;
@@ -143,57 +147,51 @@ static __always_inline __sum16 checksum_of(__u32 sum)
     return ~(sum + (sum >> 16));
 }
 
-/* Makes the frame what `wire.syn_ack` builds, addressed back to its sender with the same VLAN tags. */
-static __always_inline bool make_syn_ack(struct xdp_md *frame, const struct packet *syn, __u32 number)
+/* Makes the frame a reply to its sender, with the same VLAN tags, and returns the verdict. The segment has
+   `size` bytes, and zeros after them up to `room`. */
+static __always_inline int send_back(struct xdp_md *frame, const struct packet *packet, void *segment,
+                                     __u32 size, __u32 room, __sum16 *checksum)
 {
-    struct tcphdr reply = {
-        .source = bpf_htons(syn->port),
-        .dest = bpf_htons(syn->source_port),
-        .seq = bpf_htonl(~number),
-        .ack_seq = bpf_htonl(number),
-        .doff = sizeof reply / 4,
-        .syn = 1,
-        .ack = 1,
-        .window = 0xFFFF,
-    };
-    __u32 sum = sum_of(&reply, sizeof reply, bpf_htons(TCP + sizeof reply));
-    struct ethhdr *ethernet = (void *)(long)frame->data;
-    void *network = (void *)ethernet + (syn->ip_at & 0x1F);
-    struct tcphdr *tcp = network + (syn->version == 4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr));
-    struct iphdr *ip = network;
-    struct ipv6hdr *ipv6 = network;
-    if (!FITS(ethernet, frame) || !FITS(tcp, frame))
-        return false;
-
-    if (syn->version == 4 && FITS(ip, frame)) {
-        *ip = (struct iphdr){
+    __u32 sum = sum_of(segment, room, bpf_htons(packet->protocol + size)), at = packet->ip_at;
+    if (packet->version == 4) {
+        struct iphdr ip = {
             .version = 4,
             .ihl = 5,
-            .tot_len = bpf_htons(sizeof *ip + sizeof reply),
+            .tot_len = bpf_htons(sizeof ip + size),
             .frag_off = bpf_htons(DONT_FRAGMENT),
             .ttl = HOP_LIMIT,
-            .protocol = TCP,
-            .saddr = bpf_htonl(syn->destination.low),
-            .daddr = bpf_htonl(syn->source.low),
+            .protocol = packet->protocol,
+            .saddr = bpf_htonl(packet->destination.low),
+            .daddr = bpf_htonl(packet->source.low),
         };
-        ip->check = checksum_of(sum_of(ip, sizeof *ip, 0));
-        sum = sum_of(&ip->saddr, 2 * sizeof ip->saddr, sum);
-    } else if (FITS(ipv6, frame)) {
-        *ipv6 = (struct ipv6hdr){
+        ip.check = checksum_of(sum_of(&ip, sizeof ip, 0));
+        sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, sum);
+        bpf_xdp_store_bytes(frame, at, &ip, sizeof ip);
+        at += sizeof ip;
+    } else {
+        struct ipv6hdr ip = {
             .version = 6,
-            .payload_len = bpf_htons(sizeof reply),
-            .nexthdr = TCP,
+            .payload_len = bpf_htons(size),
+            .nexthdr = packet->protocol,
             .hop_limit = HOP_LIMIT,
-            .saddr = ipv6->daddr,
-            .daddr = ipv6->saddr,
         };
-        sum = sum_of(&ipv6->saddr, 2 * sizeof ipv6->saddr, sum);
+        bpf_xdp_load_bytes(frame, at + offsetof(struct ipv6hdr, daddr), &ip.saddr, sizeof ip.saddr);
+        bpf_xdp_load_bytes(frame, at + offsetof(struct ipv6hdr, saddr), &ip.daddr, sizeof ip.daddr);
+        sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, sum);
+        bpf_xdp_store_bytes(frame, at, &ip, sizeof ip);
+        at += sizeof ip;
     }
-    reply.check = checksum_of(sum);
-    *tcp = reply;
+    *checksum = checksum_of(sum);
+    if (packet->protocol == UDP && !*checksum)
+        *checksum = 0xFFFF;
 
+    struct ethhdr *ethernet = (void *)(long)frame->data;
+    if (!FITS(ethernet, frame))
+        return XDP_DROP;
     struct ethhdr came = *ethernet;
     __builtin_memcpy(ethernet->h_dest, came.h_source, ETH_ALEN);
     __builtin_memcpy(ethernet->h_source, came.h_dest, ETH_ALEN);
-    return bpf_xdp_adjust_tail(frame, (long)(tcp + 1) - frame->data_end) == 0;
+    bool has_failed = bpf_xdp_store_bytes(frame, at, segment, size) ||
+                      bpf_xdp_adjust_tail(frame, at + size - bpf_xdp_get_buff_len(frame));
+    return has_failed ? XDP_DROP : XDP_TX;
 }

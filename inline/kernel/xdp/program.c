@@ -4,7 +4,8 @@
    packet passes. To pass a packet is always safe, because it then meets the chains, so whatever is in doubt
    passes. Each entry has a deadline, on the monotonic clock.
 
-   It is built twice. WITH_CONNTRACK can tell an unsolicited packet from an answer, but needs Linux 6.0. */
+   It is built twice. WITH_CONNTRACK can tell an unsolicited packet from an answer, but needs more of the
+   kernel. */
 
 #include <stdbool.h>
 #include <linux/bpf.h>
@@ -21,6 +22,9 @@
 
 #define SECOND 1000000000ULL
 #define MAX_ROWS 64
+#define QUERY_WORDS 16
+#define SLIP_COUNTERS 65536
+#define QUERIES_PER_SECOND 8 /* of each question go on, to show whether its response is still limited */
 #define SAMPLED_BYTES 128
 #define SAMPLES_PER_SECOND 100
 /* SYNs that go on to the worker: first ones, of which it makes its probes, and each try of the repeats. */
@@ -46,10 +50,29 @@ struct endpoint {
     __u32 version, port;
 };
 
-struct service {
+struct lease {
     __u64 until;
-    __u32 retries, challenges; /* its counters */
-    bool may_challenge;
+    __u32 dropped, answered; /* its counters */
+};
+
+struct service {
+    struct lease lease;
+    __u64 may_challenge;
+};
+
+struct question_key {
+    __u32 length, unused;
+    struct endpoint server;
+    __be64 high, low; /* the client's address */
+};
+
+struct question {
+    struct lease lease;
+    __u64 booked_until;
+    __u32 size;
+    __u16 slips_one_in;
+    bool slips_by_client;
+    __u64 mask[QUERY_WORDS], query[QUERY_WORDS], slip[QUERY_WORDS];
 };
 
 struct range {
@@ -92,6 +115,8 @@ MAP(blocked, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
 MAP(spared, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
 MAP(known_good, LRU_HASH, 0, __u64, __u64);
 MAP(services, HASH, BPF_F_NO_PREALLOC, struct endpoint, struct service);
+MAP(questions, LPM_TRIE, BPF_F_NO_PREALLOC, struct question_key, struct question);
+MAP(slip_counters, ARRAY, 0, __u32, __u32);
 /* All the rows are one value, so that they are replaced in one step. */
 MAP(filters, HASH, BPF_F_NO_PREALLOC, __u32, struct row[MAX_ROWS]);
 MAP(counters, PERCPU_ARRAY, 0, __u32, struct count);
@@ -278,12 +303,31 @@ static __always_inline void note_answer(const struct settings *settings, __u64 s
     }
 }
 
-static __always_inline bool is_known_good(const struct settings *settings, const struct packet *packet,
-                                          __u64 now)
+static __always_inline __u64 key_of(const struct settings *settings, struct address address)
 {
-    __u64 key = mix(mix(settings->seed, packet->source.high), packet->version == 4 ? packet->source.low : 0);
+    return mix(mix(settings->seed, address.high), address.low);
+}
+
+static __always_inline bool is_proven(__u64 key, __u64 now)
+{
     __u64 *until = bpf_map_lookup_elem(&known_good, &key);
     return until && now < *until;
+}
+
+/* What `wire.syn_ack` builds. */
+static __always_inline int send_challenge(struct xdp_md *frame, const struct packet *syn, __u32 number)
+{
+    struct tcphdr reply = {
+        .source = bpf_htons(syn->port),
+        .dest = bpf_htons(syn->source_port),
+        .seq = bpf_htonl(~number),
+        .ack_seq = bpf_htonl(number),
+        .doff = sizeof reply / 4,
+        .syn = 1,
+        .ack = 1,
+        .window = 0xFFFF,
+    };
+    return send_back(frame, syn, &reply, sizeof reply, sizeof reply, &reply.check);
 }
 
 /* The refusals of `admission`. A SYN with any claim to a way in goes on to the worker. */
@@ -295,14 +339,15 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
         return XDP_PASS;
     const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
     __u64 now = bpf_ktime_get_ns();
-    if (!own || now >= service->until)
+    if (!own || now >= service->lease.until)
         return XDP_PASS;
-    __u64 source_key = mix(mix(own->seed, packet->source.high), packet->source.low);
+    __u64 source_key = key_of(own, packet->source);
     if (packet->flags & RST) {
         note_answer(own, source_key, packet, now);
         return XDP_PASS;
     }
-    if (is_known_good(own, packet, now) || listing(&spared, packet))
+    struct address client = {packet->source.high, packet->version == 4 ? packet->source.low : 0};
+    if (is_proven(key_of(own, client), now) || listing(&spared, packet))
         return XDP_PASS;
 
     __u32 number = challenge_number(own, source_key, packet->sequence);
@@ -329,16 +374,57 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     if (is_early && (last.notes & EARLY) != EARLY)
         next.notes += ONE_EARLY;
     note(own, key, next, now);
-    count(challenges ? service->challenges : service->retries, packet);
-    sample(frame, packet, service->retries, now);
-    return challenges && make_syn_ack(frame, packet, number) ? XDP_TX : XDP_DROP;
+    count(challenges ? service->lease.answered : service->lease.dropped, packet);
+    sample(frame, packet, service->lease.dropped, now);
+    return challenges ? send_challenge(frame, packet, number) : XDP_DROP;
 }
 
-#ifdef WITH_CONNTRACK
+/* A copy of a query that a worker is intercepting. */
+static __always_inline int judge_udp(struct xdp_md *frame, const struct packet *packet,
+                                     struct question *question)
+{
+    struct {
+        struct udphdr header;
+        __u64 words[QUERY_WORDS];
+    } udp = {};
+    __u64 size = sizeof udp.header + question->size, differences = 0;
+    if (size > sizeof udp || packet->length != ip_size(packet) + size ||
+        bpf_xdp_load_bytes(frame, packet->ip_at + ip_size(packet), &udp, size))
+        return XDP_PASS;
+    for (int i = 0; i < QUERY_WORDS; i++) {
+        differences |= (udp.words[i] ^ question->query[i]) & question->mask[i];
+        udp.words[i] = (udp.words[i] & ~question->mask[i]) | (question->slip[i] & question->mask[i]);
+    }
+    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
+    __u64 now = bpf_ktime_get_coarse_ns();
+    if (differences || !own || now >= question->lease.until)
+        return XDP_PASS;
+    __u64 source_key = key_of(own, packet->source);
+    if (is_proven(source_key, now) || listing(&spared, packet) ||
+        allows(&question->booked_until, QUERIES_PER_SECOND, now))
+        return XDP_PASS;
+
+    __u32 index = question->slips_by_client ? (source_key + question->lease.dropped) % SLIP_COUNTERS
+                                            : question->lease.dropped;
+    __u32 *turn = bpf_map_lookup_elem(&slip_counters, &index);
+    bool slips = turn && question->slips_one_in && ((*turn)++ + index) % question->slips_one_in == 0;
+    count(slips ? question->lease.answered : question->lease.dropped, packet);
+    udp.header = (struct udphdr){bpf_htons(packet->port), bpf_htons(packet->source_port), bpf_htons(size)};
+    return slips ? send_back(frame, packet, &udp, size, sizeof udp, &udp.header.check) : XDP_DROP;
+}
+
+static __always_inline struct question *question_for(const struct packet *packet)
+{
+    struct question_key key = {
+        .length = 8 * (sizeof key - sizeof key.length),
+        .server = {packet->destination, packet->version, packet->port},
+        .high = bpf_cpu_to_be64(packet->source.high),
+        .low = bpf_cpu_to_be64(packet->source.low),
+    };
+    return bpf_map_lookup_elem(&questions, &key);
+}
+
 SEC("xdp.frags")
-#else
-SEC("xdp")
-#endif
 int inline_xdp(struct xdp_md *frame)
 {
     struct packet packet = {};
@@ -352,6 +438,10 @@ int inline_xdp(struct xdp_md *frame)
         return XDP_PASS;
     if (is_filtered(frame, &packet))
         return XDP_DROP;
+    if (packet.protocol == UDP) {
+        struct question *question = question_for(&packet);
+        return question ? judge_udp(frame, &packet, question) : XDP_PASS;
+    }
     bool is_syn = (packet.flags & (SYN | ACK)) == SYN;
     return is_syn || packet.flags & RST ? judge_tcp(frame, &packet) : XDP_PASS;
 }

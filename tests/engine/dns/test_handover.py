@@ -1,0 +1,72 @@
+"""When an intercepted question goes to the XDP program, and for how long."""
+
+import pytest
+
+from inline.engine.events import Action, DropCount
+from inline.wire.address import address_of
+from tests.packets import CLIENT, SERVER, nxdomain, query, response
+from tests.script import ACCEPT, Script, ms, rules_of, sec
+
+RULES = 'xdp.interfaces = ["wan"]\n[dns]\nresponses_per_second = 5\n'
+
+
+def flooded(toml=RULES, queries=200):
+    script = Script(toml, live=True)
+    for _ in range(queries):
+        if script.judge(0, query()) == ACCEPT:
+            script.judge(0, response())
+    return script
+
+
+def asked(script):
+    return [each for each in script.engine.journal.take_set_updates() if each.action is Action.XDP_QUESTION]
+
+
+def count(script, now, packets):
+    script.wait_until(now)
+    script.engine.charge(DropCount(Action.XDP_QUESTION, "192.0.2.0/24", packets, 60 * packets, 53), now)
+
+
+def test_it_gets_the_query_and_a_slip_of_the_same_size():
+    [update] = asked(flooded())
+    what = update.interception
+    assert (update.prefix, update.port, update.seconds) == ("192.0.2.0/24", 53, 2)
+    assert (what.server, what.one_in, bytes.fromhex(what.query)) == (SERVER, 2, query()[28:])
+    assert bytes.fromhex(what.slip)[2] & 0x82 == 0x82 and len(what.slip) == len(what.query)
+
+
+@pytest.mark.parametrize(
+    "more", ["window = 2", "all_per_second = 9999", "nxdomain_surge_per_second = 50", "offload = false"]
+)
+def test_the_worker_keeps_it_if_the_debt_may_end_or_another_limit_counts_it(more):
+    assert asked(flooded(RULES + more)) == []
+
+
+def test_the_worker_keeps_a_light_flood():
+    assert asked(flooded(queries=100)) == []
+
+
+def test_its_counts_keep_the_account_in_debt_and_renew_the_lease_while_responses_are_limited():
+    script = flooded()
+    for second in range(1, 40):
+        assert script.judge(sec(second), response()) != ACCEPT
+        count(script, sec(second) + ms(1), 1000)
+    assert len(asked(script)) == 40
+    assert script.metric("inline_dns_intercepted_queries_total") > 39_000
+    [episode] = script.engine.journal.history.about(address_of(CLIENT))
+    assert episode.packets > 39_000
+
+
+def test_the_lease_is_not_renewed_once_the_answer_has_changed():
+    script = flooded()
+    for second in (1, 2):
+        asked(script)
+        assert script.judge(sec(second), nxdomain("www.example.test")) == ACCEPT
+        count(script, sec(second) + ms(1), 1000)
+    assert asked(script) == []
+
+
+def test_a_reload_takes_it_back():
+    script = flooded()
+    script.engine.apply(rules_of(RULES))
+    assert [each.seconds for each in asked(script)] == [2, 0]
