@@ -30,4 +30,5 @@ def test_a_purge_leaves_nothing_even_after_a_crash():
     assert "inline" not in run("iptables-save; ip6tables-save; ipset list -name; nft list tables").lower()
     assert "inline" not in run("getent passwd; getent group")
     names = "-name inline -o -name 'inline.service*' -o -name 'inline-gateway*' -o -name 'inline.8*'"
-    assert run(f"find /etc /usr /var /run -xdev \\( {names} \\) -print") == ""
+    # That cache is man's own, from reading the page.
+    assert run(f"find /etc /usr /var /run -xdev -path /var/cache/man -prune -o \\( {names} \\) -print") == ""

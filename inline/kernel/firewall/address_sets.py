@@ -31,8 +31,7 @@ def name_of(set_id: SetId) -> str:
 
 def empty() -> set[SetId]:
     """The sets that hold nothing, or are gone."""
-    sizes = ipset.sizes()
-    return {(kind, each.version) for kind in KINDS for each in families() if not sizes.get(each.set(kind))}
+    return {(kind, each.version) for kind in KINDS for each in families() if ipset.is_empty(each.set(kind))}
 
 
 def holds_nothing(kind: Kind) -> bool:

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from inline.errors import InlineError
@@ -102,10 +103,10 @@ def read(names: Iterable[str]) -> list[Member]:
     return members
 
 
-def headers() -> dict[str, Header]:
+def headers(only: str = "") -> dict[str, Header]:
     """Of each of Inline's sets. The daemon checks its sets often, so this runs no program."""
-    found = {}
-    for answer in _list(attribute(FLAGS | BIG_ENDIAN, HEADERS_ONLY.to_bytes(4))):
+    found, which = {}, text_attribute(NAME, only) if only else b""
+    for answer in _list(which + attribute(FLAGS | BIG_ENDIAN, HEADERS_ONLY.to_bytes(4))):
         if (name := text_of(answer.get(NAME, b""))).startswith(SET_PREFIX) and HEADER in answer:
             header = attributes_of(answer[HEADER])
             found[name] = Header(*(int.from_bytes(header.get(each, b"")) for each in (MEMBERS, BUCKETS)))
@@ -115,6 +116,13 @@ def headers() -> dict[str, Header]:
 def sizes() -> dict[str, int]:
     """How many members each set has, without listing them."""
     return {name: header.members for name, header in headers().items()}
+
+
+def is_empty(name: str) -> bool:
+    """Or gone. Much cheaper than `sizes`, for which the kernel walks every bucket of every set."""
+    with suppress(InlineError):
+        return not headers(name)[name].members
+    return not sizes().get(name)
 
 
 def fingerprint(name: str) -> bytes:
