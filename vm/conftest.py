@@ -2,6 +2,8 @@ import pytest
 
 from vm.machine import Gateway, log
 
+pytest.register_assert_rewrite("vm.director")
+
 
 @pytest.fixture(scope="module")
 def gateway():

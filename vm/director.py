@@ -41,9 +41,9 @@ class Service(NamedTuple):
         prefix = 128 * self.is_direct + 8 * network + self.number
         return f"198.18.{prefix}.1" if self.version == 4 else f"2001:db8:{1 + self.is_direct}{prefix:03}::1"
 
-    def answered(self, lab, network, count=QUERIES):
+    def answered(self, lab, network, **options):
         listen = self.virtual if self.is_direct else self.real
-        return answered(lab, self.virtual, source=self.client(network), count=count, listen=listen)
+        return answered(lab, self.virtual, source=self.client(network), listen=listen, **options)
 
     def commands(self):
         """For `ipvsadm --restore`."""
@@ -89,9 +89,10 @@ def protect(tables):
 
 
 def assert_responses_are_limited(lab):
-    protect("[dns]\nresponses_per_second = 1\nslip = 0\n")
+    protect("[dns]\nresponses_per_second = 1\nslip = 2\n")
     for each in NAT:
         assert 1 <= each.answered(lab, 0) <= QUERIES // 6, each
+        assert QUERIES // 3 <= each.answered(lab, 13, truncated=True) <= QUERIES // 2, each
         assert each.answered(lab, 1, count=1) == 1, each
 
 
@@ -119,14 +120,15 @@ def visit(lab, listener, service, network):
 
 def assert_clients_are_no_attack(lab):
     protect(f"[tcp]\nmax_half_open = {MAX_HALF_OPEN}\nsymmetric = true\n[floods]\n")
-    before = ask("status")["reasons"], _unsolicited()
+    before = _unsolicited()
     with lab.server.listen("::", 80) as listener:
         for each in NAT + DIRECT:
             for _ in range(3 * MAX_HALF_OPEN):
                 visit(lab, listener, each, 4)
     status = ask("status")
-    assert (status["reasons"], status["attacks"], status["defences"]) == (before[0], [], [])
-    assert _unsolicited() - before[1] == 3 * MAX_HALF_OPEN * len(NAT + DIRECT)  # the SYNs alone
+    assert [reason for reason in status["reasons"] if reason.startswith("tcp")] == status["defences"] == []
+    assert {each["kind"] for each in status["attacks"]} <= {"dns_flood"}  # of the checks before this one
+    assert _unsolicited() - before == 3 * MAX_HALF_OPEN * len(NAT + DIRECT)  # the SYNs alone
     assert status["tables"]["tcp_known_good"]["entries"] >= len(NAT)
 
 

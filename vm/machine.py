@@ -82,7 +82,7 @@ class Gateway(Lab):
         )
 
 
-def answered(lab, to, *, source="", count=QUERIES, listen=None):
+def answered(lab, to, *, source="", count=QUERIES, listen=None, truncated=False):
     """How many of so many identical queries get their answer, from a server that answers each."""
     question = b"\x03www\x07example\x04test\0\0\1\0\1"
     record = b"\xc0\x0c\0\1\0\1\0\0\1\0\0\4\xc6\x33\x64\x50"
@@ -100,8 +100,8 @@ def answered(lab, to, *, source="", count=QUERIES, listen=None):
         except TimeoutError:
             pass
         try:
-            while answers < count and client.recv(512):
-                answers += 1
+            for _ in range(count):
+                answers += bool(client.recv(512)[2] & 2) == truncated
         except TimeoutError:
             pass
     return answers

@@ -1,7 +1,9 @@
-"""The last boot: the legacy back end, whose modules nothing has loaded yet, and then a purge."""
+"""The last boot: the legacy back end, whose modules the unit must load, and then a purge."""
 
+from inline.lab import plan
 from vm import director
-from vm.machine import assert_limited, run, wait_until_active
+from vm.machine import answered, assert_limited, run, wait_for, wait_until_active
+from vm.test_1_install import BLOCKED
 
 
 def test_with_the_legacy_back_end(gateway):
@@ -9,10 +11,12 @@ def test_with_the_legacy_back_end(gateway):
     run("systemctl stop inline")
     for tool in ("iptables", "ip6tables"):
         run(f"update-alternatives --set {tool} /usr/sbin/{tool}-legacy")
-    assert "ip6_tables" not in run("lsmod")
+    # As after a boot with this back end. The other has loaded the module, for its ICMP match.
+    wait_for(lambda: "ip6_tables" not in run("modprobe -r ip6_tables; lsmod"), "the module to go")
     run("systemctl start inline")
     assert "INLINE-DNS" in run("ip6tables-legacy-save")
     assert_limited(gateway, 10)
+    assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
 
 
 def test_as_a_director_with_the_legacy_back_end(gateway):

@@ -48,6 +48,7 @@ def forwarding(rules: Rules) -> Iterator[Finding]:
         return
     links = json.loads(run("ip", "-json", "-details", "address"))
     own = [ipaddress.ip_address(each["local"]) for link in links for each in link.get("addr_info", ())]
+    own += [end.address for service in ipvs.services() for end in service.direct]  # IPVS reaches these itself
     for version, name in FORWARDING.items():
         servers = [server for server in rules.gateway.servers if server.version == version]
         elsewhere = [server for server in servers if not any(address in server for address in own)]
