@@ -109,7 +109,8 @@ def sent_to_queue(inline):
 
 def queued_so_far(lab):
     """The kernel numbers the packets of a queue for as long as it stays bound."""
-    return int(lab.gateway.read("/proc/net/netfilter/nfnetlink_queue").split()[7])
+    queues = lab.gateway.read("/proc/net/netfilter/nfnetlink_queue").splitlines()
+    return sum(int(each.split()[7]) for each in queues)
 
 
 @pytest.mark.long
