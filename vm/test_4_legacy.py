@@ -1,4 +1,4 @@
-"""The last boot: the legacy back end, whose modules the unit must load, and then a purge."""
+"""The fourth boot: the legacy back end, whose modules the unit must load, and then a purge."""
 
 from inline.lab import plan
 from vm import director
