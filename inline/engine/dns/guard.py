@@ -183,6 +183,8 @@ class DnsGuard(Guard):
             outcome = policy.by_category[category].reason.slipped
         else:
             outcome = self._charge_response(client, packet, category)
+            if self._handover.leases and outcome.verdict == ACCEPT and not message.malformed:
+                self._handover.end(packet, client)
             if outcome.verdict != ACCEPT:
                 self._note_limited(client, packet, category, outcome)
             elif outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
@@ -247,7 +249,7 @@ class DnsGuard(Guard):
             return
         query = lease.query
         client = self._client(query.source, self._settings.for_name(query.dns.name), now)
-        question = self._interceptor.find(query, client)
+        question = self._interceptor.find(u64(lease.key))
         if question is None:
             return
         query.dns.owner = question.owner

@@ -1,15 +1,15 @@
 """Hands an intercepted question to the XDP program, for as long as its account is sure to stay in debt.
 
 The program then drops or slips each copy of that query from the prefix, as `intercept` would. It lets a few a
-second go on to the server, and the lease is renewed only while their responses are still limited. Its count
-is charged back to the account, which keeps the debt true.
+second go on to the server, and the lease ends with the first of their responses that is not limited. Its
+count is charged back to the account, which keeps the debt true.
 """
 
 from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64
 
-from inline.engine.dns.intercept import Question
+from inline.engine.dns.intercept import Question, question_key
 from inline.engine.dns.rate_limiter import Client
 from inline.engine.events import Action, Interception, SetUpdate
 from inline.engine.guard import Context
@@ -27,6 +27,7 @@ WORTH_IT: Final = 128  # queries since the last lease, or in this second
 
 class Lease(NamedTuple):
     query: Packet
+    key: int  # of the question
     update: SetUpdate
     asked: int
 
@@ -63,8 +64,14 @@ class Handover:
             server, policy = address_text(query.destination), client.policy
             what = Interception(server, message.hex(), slip.hex(), policy.slip, policy.slips_by_client)
             update = SetUpdate(Action.XDP_QUESTION, prefix, LEASE_SECONDS, query.destination_port, what)
-            self.leases[prefix] = Lease(query, update, client.now)
+            self.leases[prefix] = Lease(query, int(question_key(query, client)), update, client.now)
             self._context.journal.update_set(update)
+
+    def end(self, response: Packet, client: Client) -> None:
+        """Take in a response that has passed. If it is to a leased question, the answer has changed."""
+        key = int(question_key(response, client))
+        for prefix in [prefix for prefix, each in self.leases.items() if each.key == key]:
+            self._context.journal.update_set(self.leases.pop(prefix).update._replace(seconds=0))
 
     def tick(self, now: i64) -> None:
         if self.leases:

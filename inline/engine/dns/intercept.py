@@ -77,7 +77,7 @@ class Interceptor:
         message, second = response.dns, client.now // SECOND
         if not has_plain_edns(response):
             return False
-        question = self._open(_question_key(response, client, response.source, response.source_port))
+        question = self._open(question_key(response, client))
         if question is None:
             return False
         was_foreseen = question.is_intercepted(second)
@@ -92,7 +92,7 @@ class Interceptor:
         """The query's question, if its response is sure to be limited. It counts as a repeat."""
         if self._table.size == 0 or not _is_plain(query):
             return None
-        slot = self._table.find(_question_key(query, client, query.destination, query.destination_port))
+        slot = self._table.find(question_key(query, client))
         if slot == ABSENT:
             return None
         question = self._questions[slot]
@@ -104,8 +104,8 @@ class Interceptor:
         self._count(question, client)
         return question
 
-    def find(self, query: Packet, client: Client) -> Question | None:
-        slot = self._table.find(_question_key(query, client, query.destination, query.destination_port))
+    def find(self, key: u64) -> Question | None:
+        slot = self._table.find(key)
         return None if slot == ABSENT else self._questions[slot]
 
     def owe_slip(self, query: Packet, now: i64) -> None:
@@ -173,7 +173,10 @@ def _is_plain(query: Packet) -> bool:
     return message.records == (1 if message.opt_at else 0) and has_plain_edns(query)
 
 
-def _question_key(packet: Packet, client: Client, server: Address, port: i64) -> u64:
+def question_key(packet: Packet, client: Client) -> u64:
+    """The same for a query and its response."""
     message = packet.dns
+    server: Address = packet.source if message.is_response else packet.destination
+    port = packet.source_port if message.is_response else packet.destination_port
     asked = u64(port) << 48 | u64(form_of(packet) << 32 | message.qclass << 16 | message.qtype)
     return mix_bytes(mix(mix_address(client.prefix_key, server), asked), message.name)

@@ -57,12 +57,20 @@ def test_its_counts_keep_the_account_in_debt_and_renew_the_lease_while_responses
     assert episode.packets > 39_000
 
 
-def test_the_lease_is_not_renewed_once_the_answer_has_changed():
+def test_the_lease_ends_as_soon_as_the_answer_has_changed():
     script = flooded()
-    for second in (1, 2):
-        asked(script)
-        assert script.judge(sec(second), nxdomain("www.example.test")) == ACCEPT
-        count(script, sec(second) + ms(1), 1000)
+    assert script.judge(ms(1), response("other.example.test")) == ACCEPT
+    assert [each.seconds for each in asked(script)] == [2]
+    assert script.judge(ms(2), nxdomain("www.example.test")) == ACCEPT
+    count(script, ms(3), 1000)
+    assert [each.seconds for each in asked(script)] == [0]
+
+
+def test_the_lease_is_not_renewed_once_the_server_is_silent():
+    script = flooded()
+    count(script, sec(1), 1000)
+    asked(script)
+    count(script, sec(2), 1000)
     assert asked(script) == []
 
 
