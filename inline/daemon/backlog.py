@@ -31,6 +31,7 @@ class Backlog:
         self._caught_up = (0, 0)  # the same, when nothing was last waiting
         self._length = 0
         self._short_until = 0
+        self._has_waited = False  # since the last tick
         self._overflowed = 0
         self._overflowing_ns = 0  # it falls at half the pace at which it rises, so pulses add up
 
@@ -46,15 +47,16 @@ class Backlog:
         if now >= self._short_until:
             spent, judged = processor_time - self._caught_up[0], received - self._caught_up[1]
             self._length = max(judged * LONGEST_WAIT_NS // max(spent, 1), SHORTEST_QUEUE)
-        self._short_until = now + RELIEF_NS
+        self._short_until, self._has_waited = now + RELIEF_NS, True
 
     def tick(self, elapsed: int, overflowed: int) -> None:
         """`overflowed` is the kernel's count of drops, which stands still while the queue fails open."""
         is_heavy = (overflowed - self._overflowed) * SECOND >= HEAVY_OVERFLOW * elapsed
-        goes_on = is_heavy or (self.is_behind and self._overflowing_ns >= PATIENCE_NS)
-        self._overflowed = overflowed
-        change = elapsed if goes_on else -elapsed // 2
-        self._overflowing_ns = min(max(self._overflowing_ns + change, 0), 2 * PATIENCE_NS)
+        goes_on = is_heavy or (self._has_waited and self._overflowing_ns >= PATIENCE_NS)
+        self._overflowed, self._has_waited = overflowed, False
+        self._overflowing_ns = max(self._overflowing_ns + (elapsed if goes_on else -elapsed // 2), 0)
+        if goes_on and self._overflowing_ns >= PATIENCE_NS:
+            self._overflowing_ns = 2 * PATIENCE_NS  # so that a lull does not close it again
 
     def is_strained(self, now: int) -> bool:
         return now < self._short_until or self._overflowing_ns > 0

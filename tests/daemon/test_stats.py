@@ -102,7 +102,7 @@ def test_kernel_drops_are_verdicts_that_outlast_a_reload():
     kernel = KernelVerdicts()
     for counted in (40, 100, 7):
         samples = kernel.read([BLOCKED_PACKETS.sample(counted, "drop")])
-    assert totals(samples, "inline_kernel_verdicts_total", "verdict") == {"drop": 107, "accept": 0}
+    assert totals(samples, "inline_kernel_verdicts_total", "verdict") == {"drop": 107, "accept": 0, "slip": 0}
 
 
 def test_longest_turn_is_remembered_for_half_a_minute_at_least():
