@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import select
+import socket
 import threading
 import time
 from random import Random
@@ -10,6 +11,7 @@ from random import Random
 import dns.message
 
 from inline.lab import plan
+from inline.lab.link import SO_RCVBUFFORCE
 
 PERIOD = 0.005
 LONGEST_SECONDS = 300  # DNS has 65,536 message ids, and each is used once
@@ -20,6 +22,8 @@ class Lookups:
 
     def __init__(self, lab, source, names):
         self.socket = lab.client.connect(plan.SERVER.v4, 53, source=source, udp=True, timeout=0)
+        # The answers that a hung worker held come all at once, and the usual buffer holds only 256.
+        self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
         self.asked = []
         self.answered = {}
         self._queries = [dns.message.make_query(name, "A", flags=0).to_wire()[2:] for name in names]

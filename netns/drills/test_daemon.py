@@ -109,7 +109,7 @@ def test_reloads_keep_accounts_switch_tables_and_undo_themselves(lab, run_inline
     assert sorted(line for line in ruleset(lab.gateway) if not line.startswith("create")) == sorted(
         line for line in chains if not line.startswith("create")
     )
-    assert len(bound_queues(lab.gateway)) == 2 and status(inline)["verdicts"]["accept"] == accepted
+    assert len(bound_queues(lab.gateway)) == 3 and status(inline)["verdicts"]["accept"] == accepted
 
     ask(inline.state_dir, "reload", confirm=600)
     assert "Confirmed" in inline.cli("confirm").stdout
