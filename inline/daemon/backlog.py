@@ -16,7 +16,7 @@ BEHIND_NS = SECOND // 20
 LONGEST_WAIT_NS = SECOND // 10
 SHORTEST_QUEUE = 128
 RELIEF_NS = SECOND
-PATIENCE_NS = 2 * SECOND
+PATIENCE_NS = 3 * SECOND // 2
 HEAVY_OVERFLOW = 1500  # packets a second, which is more than the kernel sends on once it has the flood
 
 

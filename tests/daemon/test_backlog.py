@@ -35,9 +35,9 @@ def test_a_busy_hosts_pauses_do_not_put_it_behind():
     assert worker.backlog.is_behind
 
 
-def test_a_heavy_overflow_is_dropped_for_two_seconds_and_then_passes_for_as_long_as_it_lasts():
+def test_a_heavy_overflow_is_dropped_at_first_and_then_passes_for_as_long_as_it_lasts():
     worker = SlowWorker()
-    assert worker.run(1900, overflow_per_second=30_000).is_closed
+    assert worker.run(1400, overflow_per_second=30_000).is_closed
     assert not any(worker.run(100, overflow_per_second=30_000).is_closed for _ in range(300))
     assert worker.run(4100, has_more=False).is_closed
 
@@ -49,6 +49,6 @@ def test_what_the_kernel_sends_on_never_opens_it():
 def test_pulses_cannot_keep_it_closed():
     worker, closed = SlowWorker(), []
     for _ in range(3):
-        closed.append(worker.run(1500, overflow_per_second=30_000).is_closed)
+        closed.append(worker.run(1000, overflow_per_second=30_000).is_closed)
         worker.run(1000, has_more=False)
     assert closed == [True, False, False]
