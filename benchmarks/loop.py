@@ -18,6 +18,7 @@ from inline.engine.engine import Engine
 from inline.engine.outcome import DROP
 from inline.kernel.firewall import address_sets
 from inline.kernel.firewall.install import Firewall, queue_numbers
+from inline.kernel.firewall.steering import STRANGERS_OFFSET
 from inline.lab import plan
 from inline.lab.link import Link, addresses
 from inline.lab.network import Lab
@@ -60,7 +61,7 @@ def drain_rate(lab, rules, listener, argument, packets):
         listeners = [
             stack.enter_context(closing(listener(number, kind == "dns", argument)))
             for kind, numbers in queue_numbers(rules).items()
-            for number in numbers
+            for number in (*numbers, *(first + STRANGERS_OFFSET for first in numbers if kind == "tcp"))
         ]
         fill(lab, packets)
         before = time.thread_time()
