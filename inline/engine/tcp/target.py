@@ -246,8 +246,11 @@ class Target:
         return 4 * (self.unfinished.total - self._uncounted) >= self.limit
 
     def is_over_limit(self, policy: Policy) -> bool:
+        return self._room(policy) <= 0
+
+    def _room(self, policy: Policy) -> i64:
         counter = self.unfinished if policy.always_defends else self.half_open
-        return counter.total - self._uncounted >= self.limit
+        return self.limit - counter.total + self._uncounted
 
     def shows_load(self, policy: Policy, now: i64) -> bool:
         """The first-hand evidence for BUSY."""
@@ -284,8 +287,9 @@ class Target:
         before, self.phase = self.phase, TABLE[self.phase * FINDINGS + finding]
         if before == CALM and self.phase == ALERT:
             self._alerted_at = now
-            if self.is_over_limit(policy):
-                self._probes.booked_until = now + policy.probe_burst * policy.probe_gap  # none are saved up
+            # The first probes only fill what is left of the limit, which is some if another worker alerted.
+            spent = policy.probe_burst - max(self._room(policy), 0)
+            self._probes.booked_until = max(self._probes.booked_until, now + spent * policy.probe_gap)
 
     def sample(self, server: Address, port: i64, client: Address, random: u64) -> None:
         """Keep a fair sample of the SYNs since the rise began, to name the attack by."""

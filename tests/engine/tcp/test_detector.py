@@ -257,6 +257,14 @@ class TestWorkers:
                 assert other.mode("syn_retry") == 2
         assert flooded.log() == other.log() == ATTACK + CALM
 
+    @pytest.mark.parametrize("let_in", [0, 100, 120, 127])
+    def test_one_that_is_alerted_by_another_stays_within_its_own_part(self, let_in):
+        flooded, other = (Gateway(max_half_open=256, workers=2) for _ in range(2))
+        assert other.offer(other.strangers(let_in))[ACCEPT] == let_in
+        flooded.offer(flooded.strangers(200))
+        self.pass_updates(flooded, other)
+        assert other.offer(other.strangers(100))[ACCEPT] == min(16, 128 - let_in)
+
     def test_none_drops_strays_when_one_knows_that_replies_go_around(self):
         informed, other = Gateway(workers=2), Gateway(workers=2)
         TestRepliesAroundTheGateway.connect_unseen(informed, 5)
