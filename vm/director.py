@@ -150,11 +150,16 @@ def assert_a_syn_flood_is_stopped(lab, service, network):
         visit(lab, listener, service, network)
         flood(range(100))
         assert ask("status")["defences"]
-        before, answered_before = entries(), answers()
-        flood(range(100, 600))  # which also uses up the probes
+        before = entries()
+        flood(range(100, 600))
         visit(lab, listener, service, network + 1)
-    assert MAX_HALF_OPEN <= before <= entries() < before + 10
-    assert answers() > answered_before
+        assert MAX_HALF_OPEN <= before <= entries() < before + 10
+
+        # That stranger may have been let in as a probe, of which mode 3 has none.
+        protect("[tcp]\nsyn_retry = 0\nsyn_challenge = 3\n")
+        before = answers()
+        visit(lab, listener, service, network + 2)
+        assert answers() > before
 
 
 def assert_filters_charge_once_and_other_ports_are_watched(lab):

@@ -71,10 +71,7 @@ def test_real_clients_are_no_attack(lab, conntrack):
     assert any("no handshake is proven" in gap for gap in ask("status")["firewall"]["gaps"])
 
 
-BY_MARK = pytest.param(NAT[3], marks=pytest.mark.xfail(reason="docs/deploy.md lists it as known not to work"))
-
-
-@pytest.mark.parametrize("service", [NAT[0], BY_MARK, DIRECT[0]], ids=["nat", "mark", "direct"])
+@pytest.mark.parametrize("service", [NAT[0], NAT[3], DIRECT[0]], ids=["nat", "mark", "direct"])
 def test_a_syn_flood_is_stopped_before_ipvs(lab, service):
     director.assert_a_syn_flood_is_stopped(lab, service, 8 + service.number)
 
