@@ -5,8 +5,8 @@ holds a `Parent`, and a socket pair carries frames between them. Commands go dow
 are typed values that carry whole `Rules`. Everything that comes up is JSON of a bounded size: a child
 reads hostile bytes with few privileges, and must not be able to make the supervisor run code.
 
-A child sends a beat at least once a second, with whatever it has to tell. One that falls silent is killed,
-which frees its queue or its ports, and `keep_running` starts another.
+A child sends a beat every second or two, or more often, with whatever it has to tell. One that falls silent
+is killed, which frees its queue or its ports, and `keep_running` starts another.
 """
 
 import asyncio
@@ -28,7 +28,6 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from inline.errors import InlineError
-from inline.tasks import until_next
 from inline.text import printable
 
 HEADER = struct.Struct("!BQI")  # kind, ticket, size of the body
@@ -36,7 +35,7 @@ NO_TICKET = 0  # of a command that wants no answer, and of a beat
 READ_BYTES = 1 << 16
 MAX_OFFERED_COMMANDS = 256
 MAX_UNSENT_COMMANDS = 50_000
-CHECK_SECONDS = 0.5
+LAST_CHANCE_SECONDS = 0.25  # so that a pause of the supervisor is not blamed on the child
 PARTING_SECONDS = 2
 START_SECONDS = 60  # for the first command, while the child does its imports and is not yet watched
 # A child that keeps failing is restarted ever more slowly, until one has lasted this long.
@@ -122,8 +121,9 @@ class Child(Generic[BeatT]):
         self._questions: dict[int, _Question] = {}
         self._fault = ""
         self._is_bequeathed = False
-        self._silent_checks = 0
+        self._is_watched = False
         self._is_handling_beat = False
+        self._silence: asyncio.TimerHandle | None = None
         self._receiving = asyncio.create_task(self._receive(reader))
         self._receiving.add_done_callback(self._fail_questions)
         self._sending = asyncio.create_task(self._send_unsent())
@@ -157,8 +157,7 @@ class Child(Generic[BeatT]):
         if self._unsent.qsize() < MAX_UNSENT_COMMANDS:
             self._unsent.put_nowait((ticket, command))
         else:
-            self._fault = "stopped taking commands"
-            self._receiving.cancel()
+            self._give_up("stopped taking commands")
 
     def offer(self, command: object) -> None:
         """Send a command that can be spared: it is left out if the child is behind."""
@@ -194,14 +193,13 @@ class Child(Generic[BeatT]):
 
     async def watch(self) -> None:
         """Return when the child has gone, has broken the protocol, or has been silent for too long."""
-        # Counted in checks, not by the clock, so that a pause of the supervisor is not blamed on the child.
-        self._silent_checks = 0
-        while not self.is_gone:
-            if self._silent_checks * CHECK_SECONDS > self._role.hung_seconds:
-                self._fault = f"hung: it was silent for {self._role.hung_seconds:g} s, and has been killed"
-                return
-            await asyncio.wait([self._receiving], timeout=until_next(CHECK_SECONDS))
-            self._silent_checks += not self._is_handling_beat
+        self._is_watched = True
+        self._time_silence()
+        try:
+            await asyncio.wait([self._receiving])
+        finally:
+            self._is_watched = False
+            self._time_silence()
 
     def bequeath(self) -> Predecessor:
         """Leave it at work for the next program. Keep this object, or asyncio will kill the child."""
@@ -240,6 +238,23 @@ class Child(Generic[BeatT]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
+    def _time_silence(self) -> None:
+        """Start afresh. The timer of a healthy child never fires, so watching wakes nobody."""
+        if self._silence:
+            self._silence.cancel()
+        if self._is_watched and not self._is_handling_beat:
+            self._silence = asyncio.get_running_loop().call_later(
+                self._role.hung_seconds, self._give_last_chance
+            )
+
+    def _give_last_chance(self) -> None:
+        fault = f"hung: it was silent for {self._role.hung_seconds:g} s, and has been killed"
+        self._silence = asyncio.get_running_loop().call_later(LAST_CHANCE_SECONDS, self._give_up, fault)
+
+    def _give_up(self, fault: str) -> None:
+        self._fault = fault
+        self._receiving.cancel()
+
     async def _send_unsent(self) -> None:
         """One at a time, so that pickling a long list of decisions never pauses the supervisor."""
         with contextlib.suppress(ConnectionError):
@@ -256,11 +271,11 @@ class Child(Generic[BeatT]):
                 if size > self._role.max_bytes:
                     raise ValueError
                 body = await reader.readexactly(size)
-                self._silent_checks = 0
                 if kind == Frame.BEAT:
                     await self._handle_beat(self._role.parse_beat(body))
                 else:
                     self._settle(Frame(kind), ticket, body)
+                self._time_silence()
                 await asyncio.sleep(self._role.rest_seconds)
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
@@ -269,6 +284,7 @@ class Child(Generic[BeatT]):
 
     async def _handle_beat(self, beat: BeatT) -> None:
         self._is_handling_beat = True  # a slow disk here is not the child's silence
+        self._time_silence()
         try:
             if self.on_beat:
                 await self.on_beat(beat)

@@ -32,6 +32,7 @@ from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
+from inline.tasks import until_next
 
 # However many ask for figures, the chains' counters are read no more often than this.
 FRESH_SECONDS = 0.2
@@ -196,12 +197,13 @@ class Dataplane:
             await self.apply(self._rules)
 
     async def relay_xdp_samples(self) -> None:
-        """Quickly for as long as there are any, since the flood guard is waiting for them."""
-        while samples := self.xdp.take_samples():
-            for slot in self.pool.slots:
+        """While the program is loaded. Quickly while there are any, since the flood guard waits for them."""
+        while self.xdp.maps:
+            samples = self.xdp.maps.take_samples()
+            for slot in self.pool.slots if samples else ():
                 if slot.kind == SAMPLING_GUARD and slot.process:
                     slot.process.offer(ReceiveSamples(samples))
-            await asyncio.sleep(XDP_SAMPLE_SECONDS)
+            await asyncio.sleep(XDP_SAMPLE_SECONDS if samples else until_next(2 * XDP_SAMPLE_SECONDS))
 
     async def check_kernel_tables(self) -> None:
         if self._firewall:

@@ -39,6 +39,7 @@ class SetUpdates:
         self._xdp = xdp
         self._waiting: dict[Key, Request] = {}
         self._arrived = asyncio.Event()
+        self._carried_out = asyncio.Event()
         self._counted: dict[Key, Request] = {}  # by what the kernel holds, which may be a public address
         self._defences: dict[Key, Request] = {}
         self._public: dict[Service, tuple[list[Endpoint], float]] = {}  # and when they were looked up
@@ -65,11 +66,15 @@ class SetUpdates:
         await self._carry_out(requests)
 
     async def charge_offloads(self) -> None:
+        """While the kernel holds nothing that a worker asked for, this waits."""
         now = time.monotonic()
         self._defences = {key: each for key, each in self._defences.items() if each.until > now}
         self._counted = {key: each for key, each in self._counted.items() if each.until + GRACE_SECONDS > now}
         if not self._counted:
             self._public.clear()
+            if not self._defences:
+                self._carried_out.clear()
+                await self._carried_out.wait()
             return
         charges = defaultdict(list)
         for dropped in (*await asyncio.to_thread(self._writer.take_counts), *self._xdp.take_service_counts()):
@@ -91,6 +96,7 @@ class SetUpdates:
                     for_xdp.append((update, request.update.prefix))
                 else:
                     for_sets.append(update)
+        self._carried_out.set()
         self._xdp.set_services(for_xdp)
         if for_sets:
             await asyncio.to_thread(self._writer.apply, for_sets)

@@ -247,7 +247,7 @@ class Supervisor:
             repeat(self._dataplane.set_updates.apply, 0),
             repeat(self._dataplane.keep_filters_up, 1, self._dataplane.filters.changed),
             repeat(self._dataplane.xdp.keep_attached, 1),
-            repeat(self._dataplane.relay_xdp_samples, 0.5),
+            repeat(self._dataplane.relay_xdp_samples, 1),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._dataplane.set_updates.charge_offloads, 0.5),

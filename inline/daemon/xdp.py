@@ -27,7 +27,6 @@ from inline.kernel.firewall.filter_writer import Counts
 from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.xdp import layout, loader
 from inline.kernel.xdp.filter_rows import Host, rows_for
-from inline.kernel.xdp.layout import Sample
 from inline.kernel.xdp.links import Links
 from inline.kernel.xdp.maps import REASONS, FilterName, Maps, Service
 from inline.metrics import MetricSample, counter, gauge
@@ -139,9 +138,6 @@ class XdpService:
                 packets, size = packets + before.packets, size + before.size
             counts[key] = DropCount(name.action, name.prefix, packets, size, name.port)
         return list(counts.values())
-
-    def take_samples(self) -> list[Sample]:
-        return self.maps.take_samples() if self.maps else []
 
     def metrics(self) -> list[MetricSample]:
         if self.maps:

@@ -22,7 +22,7 @@ from inline.web.windows import Windows
 MESSAGE_SECONDS = 0.025  # the least time between two messages
 BEAT_SECONDS = 0.25  # and the most, unless the process is idle
 IDLE_AFTER_SECONDS = 2  # with no request and no line of the log
-IDLE_BEAT_SECONDS = 1
+IDLE_BEAT_SECONDS = 3
 MAX_WAITING_BANS = 20_000
 MAX_ITEMS = 250  # of each kind in one message
 MAX_TEXT = 255
