@@ -69,10 +69,7 @@ def test_a_published_shape_is_named_and_stopped(tmp_path, kind, seed):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("seed", "version"), [(0, 4), (1, 6), (2, 4)])
 @pytest.mark.parametrize("kind", [kind for kind in FLOOD_KINDS if kind is not Kind.CHANGING])
-def test_each_shape_at_full_size(tmp_path, request, kind, seed, version):
-    if (kind, seed) == (Kind.UDP_CARPET, 1):
-        reason = "a carpet of small packets at 1.5 times the network's threshold is filtered after 1.6 s"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_each_shape_at_full_size(tmp_path, kind, seed, version):
     run = Scored(tmp_path, kind, shipped_rules(), seed=seed, version=version, rate=30_000, seconds=10)
     check(run, kind, version)
 

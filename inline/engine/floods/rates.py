@@ -15,51 +15,87 @@ CAPACITY: Final = 32_768
 
 
 @final
-class Rate:
-    """Sums that fade over `memory`. Over a second, three times some rate passes that rate in 0.4 s."""
+class _Sum:
+    """What has come in this period of the clock, and what came in the one before."""
 
-    def __init__(self, memory: i64 = SECOND) -> None:
-        self._memory = float(memory)
+    def __init__(self) -> None:
+        self.current = 0.0
+        self.previous = 0.0
+
+    def shift(self, periods: i64) -> None:
+        self.previous, self.current = self.current if periods == 1 else 0.0, 0.0
+
+    def include(self, other: "_Sum") -> None:
+        self.current += other.current
+        self.previous += other.previous
+
+
+@final
+class Rate:
+    """Sums over a sliding window, which counts the previous period for as much as it still overlaps it.
+
+    So a steady flood shows its whole rate within two windows, however little it is over a threshold.
+    """
+
+    def __init__(self, window: i64 = SECOND) -> None:
         self.packets = 0.0
         self.megabits = 0.0
-        self._variance = 0.0
+        self._window = window
+        self._packets, self._megabits, self._variance = _Sum(), _Sum(), _Sum()
         self._at: i64 = 0
 
     def clear(self) -> None:
-        self.packets = self.megabits = self._variance = 0.0
+        self._shift(2)
+        self._total()
 
     def advance(self, now: i64) -> None:
         if now > self._at:
-            kept = math.exp(float(self._at - now) / self._memory)
-            self.packets *= kept
-            self.megabits *= kept
-            self._variance *= kept * kept
+            if periods := now // self._window - self._at // self._window:
+                self._shift(periods)
             self._at = now
+            self._total()
 
     def add(self, sample: Sample) -> None:
         self.advance(sample.at)
-        scale = SECOND / self._memory
+        scale = SECOND / float(self._window)
         packets = float(sample.packets) * scale
-        self.packets += packets
-        self.megabits += float(sample.size) * 8e-6 * scale
-        self._variance += packets * (packets - scale)
+        self._packets.current += packets
+        self._megabits.current += float(sample.size) * 8e-6 * scale
+        self._variance.current += packets * (packets - scale)
+        self._total()
 
     def include(self, other: "Rate", now: i64) -> None:
         self.advance(now)
         other.advance(now)
-        self.packets += other.packets
-        self.megabits += other.megabits
-        self._variance += other._variance
+        self._packets.include(other._packets)
+        self._megabits.include(other._megabits)
+        self._variance.include(other._variance)
+        self._total()
 
     def certainty(self) -> float:
         """The share of the estimate that chance does not explain; low if a few heavy samples made it."""
-        return max(0.0, 1 - 2 * math.sqrt(self._variance) / self.packets) if self.packets > 0 else 0.0
+        overlap = self._overlap()
+        variance = self._variance.current + self._variance.previous * overlap * overlap
+        return max(0.0, 1 - 2 * math.sqrt(variance) / self.packets) if self.packets > 0 else 0.0
+
+    def _shift(self, periods: i64) -> None:
+        self._packets.shift(periods)
+        self._megabits.shift(periods)
+        self._variance.shift(periods)
+
+    def _overlap(self) -> float:
+        return 1 - float(self._at % self._window) / float(self._window)
+
+    def _total(self) -> None:
+        overlap = self._overlap()
+        self.packets = self._packets.current + self._packets.previous * overlap
+        self.megabits = self._megabits.current + self._megabits.previous * overlap
 
 
 @final
 class Rates:
-    def __init__(self, memory: i64) -> None:
-        self._memory = memory
+    def __init__(self, window: i64) -> None:
+        self._window = window
         self._table = Table(CAPACITY)
         self._rates: list[Rate] = []
 
@@ -70,7 +106,7 @@ class Rates:
             return self._rates[slot]
         slot = self._table.insert(key)
         if slot == len(self._rates):
-            self._rates.append(Rate(self._memory))
+            self._rates.append(Rate(self._window))
         self._rates[slot].clear()
         return self._rates[slot]
 
