@@ -1,5 +1,6 @@
 """The `inline` command. Each module here is one command: a `command` function, or a Typer `app`."""
 
+import gc
 import importlib
 import io
 import os
@@ -48,7 +49,12 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot show some reason or name
     try:
-        build_app(sys.argv[1:])(prog_name="inline")
+        # Imports make little garbage, and looking for it, also at exit, takes a seventh of a command's time.
+        gc.disable()
+        app = build_app(sys.argv[1:])
+        gc.freeze()
+        gc.enable()
+        app(prog_name="inline")
     except InlineError as error:
         for line in str(error).split("\n"):
             print(f"error: {printable(line, len(line))}", file=sys.stderr)
