@@ -113,6 +113,7 @@ class Child(Generic[BeatT]):
     ) -> None:
         self.pid = process.pid
         self.on_beat: Callable[[BeatT], Awaitable[None]] | None = None
+        self.has_hung = False  # and was given up for that, as against ending by itself
         self._role = role
         self._process = process
         self._writer = writer
@@ -252,6 +253,7 @@ class Child(Generic[BeatT]):
         self._silence = asyncio.get_running_loop().call_later(LAST_CHANCE_SECONDS, self._give_up, fault)
 
     def _give_up(self, fault: str) -> None:
+        self.has_hung = True
         self._fault = fault
         self._receiving.cancel()
 

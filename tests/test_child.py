@@ -61,6 +61,7 @@ def test_a_stopped_child_counts_as_hung_and_is_killed():
     async def scene(child):
         child.signal(signal.SIGSTOP)
         await child.watch()
+        assert child.has_hung
         return child.pid
 
     pid, ending = run(scene, hung_seconds=0.3)

@@ -262,7 +262,7 @@ class WorkerPool:
         return process
 
     async def _reap(self, slot: WorkerSlot, process: WorkerProcess) -> None:
-        slot.restarts["crashed" if process.is_gone else "hung"] += 1
+        slot.restarts["hung" if process.has_hung else "crashed"] += 1
         self._handovers[slot] = asyncio.get_running_loop().call_later(HANDOVER_SECONDS, self._give_up, slot)
         process.on_beat = None
         self._vacate(slot)
