@@ -1,6 +1,7 @@
 """Addresses and networks as three integers: small, and quick to read by the hundred thousand."""
 
 import ipaddress
+import re
 import socket
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -10,6 +11,11 @@ from inline.text import printable
 
 BITS = {4: 32, 6: 128}
 MAPPED_LENGTH = 96  # of ::ffff:0:0/96, under which IPv6 sockets show IPv4 clients
+NEAR_MISSES = {
+    "; leave out the port, as a decision covers all": re.compile(r"([\d.]{7,15}|\[.{2,45}\]):\d{1,5}$"),
+    "; a leading zero may mean octal, so leave it out": re.compile(r"(?=(\d{1,3}\.){3}\d)(\d+\.){0,3}0\d"),
+    "; write a network as 192.0.2.0/24": re.compile(r"(\d{1,3}\.){1,3}\*"),
+}
 
 
 class Prefix(NamedTuple):
@@ -28,7 +34,7 @@ class Prefix(NamedTuple):
             number = int.from_bytes(socket.inet_pton(family, address))
             length = _length(written, version) if slash else BITS[version]
         except (OSError, ValueError):
-            raise ValueError(f'"{printable(text, 60)}" is not an address or a network') from None
+            raise no_address(text) from None
         if version == 6 and length >= MAPPED_LENGTH and number >> 32 == 0xFFFF:
             version, number, length = 4, number & 0xFFFF_FFFF, length - MAPPED_LENGTH
         spare = BITS[version] - length
@@ -70,6 +76,11 @@ class Prefix(NamedTuple):
         family = socket.AF_INET if self.version == 4 else socket.AF_INET6
         address = socket.inet_ntop(family, self.first.to_bytes(BITS[self.version] // 8))
         return address if self.is_single else f"{address}/{self.length}"
+
+
+def no_address(text: str) -> ValueError:
+    advice = next((advice for advice, pattern in NEAR_MISSES.items() if pattern.match(text)), "")
+    return ValueError(f'"{printable(text, 60)}" is not an address or a network{advice}')
 
 
 def _length(written: str, version: int) -> int:

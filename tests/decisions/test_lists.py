@@ -38,6 +38,9 @@ STYLES = {
     "a loose length": "203.0.113.7 / 32\n198.18.0.0 /24\n",
     "a dash before a remark": "203.0.113.7 - scanner\n198.18.0.0/24 - spam\n",
     "nginx on one line": "deny 203.0.113.7; deny 198.18.0.0/24;",
+    "yaml": "bad:\n  - 203.0.113.7\n  - 198.18.0.0/24\n",
+    "an acl of BIND's": 'acl "bad" {\n  203.0.113.7;\n  198.18.0.0/24;\n};\n',
+    "a set of nftables": "define bad = {\n  203.0.113.7,\n  198.18.0.0/24\n}\n",
     "ipset": "create bad hash:net\nadd bad 203.0.113.7 timeout 60\nadd bad 198.18.0.0/24\n",
     "iptables": "-A INPUT -s 203.0.113.7/32 -j DROP\n-A INPUT -s 198.18.0.0/24 -j DROP\n",
     "a router's": "add address=203.0.113.7 list=bad\ndeny ip 198.18.0.0 0.0.0.255 any\n",
@@ -121,6 +124,24 @@ def test_an_export_comes_back_whole():
 def test_a_bad_line_is_named(line):
     (fault,) = read_list(f"# list\n203.0.113.7\n{line}\n", "list", TEMPLATE).faults
     assert fault.startswith("list: line 3: ")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("203.0.113.7:8080", "leave out the port"),
+        ("# proxies\n[2001:db8::1]:80", "leave out the port"),
+        ("203.000.113.007", "may mean octal"),
+        ("203.0.113.007 12", "may mean octal"),
+        ("203.0.113.*", "write a network as"),
+        ("0.0.0.0 ads.example.org", "as a hosts file does"),
+        ("<!DOCTYPE html><body>Too many requests from 203.0.113.7 today</body>", "part of a web page"),
+        ("<p>Your address, 203.0.113.7, is banned.</p>", "part of a web page"),
+    ],
+)
+def test_a_near_miss_is_refused_with_its_cause(text, cause):
+    found = read_list(text, "list", TEMPLATE)
+    assert found.decisions == [] and cause in found.faults[0]
 
 
 @pytest.mark.parametrize("text", ['["203.0.113.7",', "[" * 100_000], ids=["cut short", "deep"])

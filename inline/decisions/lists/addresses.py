@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from inline.decisions.prefix import BITS, Prefix
+from inline.decisions.prefix import BITS, Prefix, no_address
 from inline.decisions.table import MAX_BY_OPERATORS
 from inline.text import printable
 
@@ -18,8 +18,11 @@ LABELLED_ADDRESS = re.compile(rf"(?:[^\W\d][\w-]{{0,80}}[:=])?(?=[\w:]{{0,4}}[.:
 NOT_IN_AN_ADDRESS = re.compile(r"[^0-9a-fA-F.:/]|//")
 COMMENT = re.compile(r"#|;|//")
 SEPARATORS = re.compile(r"""[ ,|"']+""")
-DASH = re.compile(r" ?[-\u2013] ?(?=\d|[0-9a-fA-F]{0,4}:)")
+DASH = re.compile(r"(?<=[0-9a-fA-F:]) ?[-\u2013] ?(?=\d|[0-9a-fA-F]{0,4}:)")
 LOOSE_SLASH = re.compile(r" / ?(?=\d)|/ (?=\d)")
+NOWHERE = ("0.0.0.0", "127.0.0.1", "::", "::1")
+HOST_NAME = re.compile(r"[\w.-]{1,250}\.[a-zA-Z]{2,63}")
+TAG = re.compile(r"</[a-zA-Z]\w{0,20}>|<(?i:!doctype|html|body)")
 MAX_WORDS = 3 * MAX_BY_OPERATORS
 
 ADDRESS_COLUMNS = ("address", "ip", "ip_address", "cidr", "network", "range", "value", "dst_ip")
@@ -38,7 +41,7 @@ class Line(NamedTuple):
 def in_line(line: str) -> list[Line]:
     """What a line says, as one statement or, like `deny A; deny B;`, as several."""
     if not HINT_OF_ADDRESS.search(line):
-        raise _no_address(line)
+        raise no_address(line)
     written, *rest = COMMENT.split(line, maxsplit=1)
     comment = rest[0] if rest else ""
     if line[len(written) :].startswith(";"):
@@ -67,12 +70,16 @@ def in_words(written: str) -> Line:
         if label := STARTS_LIKE_ADDRESS.match(word) or LABELLED_ADDRESS.match(word):
             cut = label.end() if label.re is LABELLED_ADDRESS else 0
             return _after_words([*words[:at], *filter(None, [word[:cut]])], word[cut:], words[at + 1 :])
-    raise _no_address(written)
+    raise no_address(written.strip())
 
 
 def _after_words(before: list[str], first: str, rest: list[str]) -> Line:
     second = rest[0] if rest else ""
     others = [word for word in rest if STARTS_LIKE_ADDRESS.match(word)]
+    if any(map(TAG.search, before + rest)):  # an error page may name an address: that of whoever asked
+        raise ValueError("is part of a web page, and not of a list")
+    if first in NOWHERE and HOST_NAME.fullmatch(second):
+        raise ValueError("lists a host by its name, as a hosts file does, and only addresses can be listed")
     if second[:1] == "/" and second[1:2].isdecimal():
         return Line([_with_length(first, second[1:])], before, rest[1:])
     if others == [second] and second.startswith(("255.", "0.0.", "0.255.")) and second != "0.0.0.0":
@@ -101,7 +108,7 @@ def in_fields(fields: Mapping[str, Any]) -> list[Prefix]:
     found = {name: value for name, value in found.items() if not _length_in(name, value)}
     if not found or not set(known) <= set(VAGUE_COLUMNS):
         value = next((fields[name] for name in known if isinstance(fields[name], str)), "")
-        raise _no_address(value) if value else ValueError("has no address")
+        raise no_address(value.strip()) if value else ValueError("has no address")
     firsts, lasts = (
         [found[name] for name in found if end.search(name)] for end in (FIRST_COLUMN, LAST_COLUMN)
     )
@@ -192,7 +199,3 @@ def _range(word: str) -> Iterator[Prefix]:
         start += step
         if end - start > step:  # the networks grow up to the largest that fits, and then shrink
             step = start & -start
-
-
-def _no_address(text: str) -> ValueError:
-    return ValueError(f'"{printable(text.strip(), 60)}" is not an address or a network')

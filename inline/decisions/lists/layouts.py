@@ -47,7 +47,7 @@ def entries_of(text: str) -> Iterator[Entry]:
     return _text_entries(
         (f"line {number}", line)
         for number, line in enumerate(lines, 1)
-        if (stripped := line.strip()).strip(",\t|") and not COMMENT.match(stripped)
+        if (stripped := line.strip()).strip(",\t|});") and not COMMENT.match(stripped)
     )
 
 
