@@ -29,6 +29,8 @@ HAPROXY = re.compile(r'(\S{2,45}):\d{1,5}+ \[([^\]]{20,40}+)\] \S++ \S++ [-+\d/]
 SYSLOG_HEADER = re.compile(
     rb"(?:<\d{1,3}>)?+(?:[A-Z][a-z]{2} [ \d]\d [\d:]{8}|\d{4}-[-+\d:.TZ]{14,32}+) (?:\S{1,255}+ )??\S{1,64}: "
 )
+# As containerd and CRI-O write it, or as `docker compose logs` prints it.
+CONTAINER_HEADER = re.compile(rb"\d{4}-[-+\d:.TZ]{14,32}+ stdout F |[\w.-]{1,128}+ {1,128}+\| ")
 WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([\d.]+):\d+")
 METHOD_LETTERS = string.ascii_uppercase + "_-"  # all that nginx allows
 UNIX_TIME = re.compile(r"\d{1,11}(?:\.\d*)?")
@@ -84,7 +86,7 @@ class LogLine(NamedTuple):
 def read_line(raw: bytes, usual_host: str = NO_HOST) -> LogLine | None:
     """None for junk."""
     raw = raw.removeprefix(codecs.BOM_UTF8).strip()
-    if header := SYSLOG_HEADER.match(raw):
+    if header := SYSLOG_HEADER.match(raw) or CONTAINER_HEADER.match(raw):
         raw = raw[header.end() :]
     try:
         if raw.startswith(b"{"):
@@ -139,6 +141,8 @@ def _combined(line: str, usual_host: str) -> LogLine | None:
 def _json(raw: bytes, usual_host: str) -> LogLine | None:
     # nginx's escape=json leaves bytes that are not UTF-8 as they came.
     record = json.loads(raw.decode(errors="surrogateescape"), strict=False)
+    if record.get("stream") == "stdout" and isinstance(record.get("log"), str):  # Docker's own file
+        return read_line(_field(record, ("log",)).encode("latin-1"), usual_host)
     if isinstance(inner := record.get("request"), dict):
         headers = inner.get("headers")
         record |= {**(headers if isinstance(headers, dict) else {}), **inner, "request": None}
