@@ -10,7 +10,7 @@ from inline.errors import BadInputError
 from inline.rules import load_rules
 from inline.rules.schema import json_schema
 
-OPTIONAL_TABLES = (*GUARDS, "http", "kafka", "metrics")
+OPTIONAL_TABLES = (*GUARDS, "filter", "xdp", "http", "kafka", "metrics", "notify")
 
 
 def command(

@@ -15,6 +15,11 @@ def test_a_good_file_is_valid_and_its_warnings_go_to_standard_error(tmp_path):
     assert "[dns] sets no limit" in result.stderr
 
 
+def test_a_file_of_filters_alone_is_not_said_to_hold_only_decisions(tmp_path):
+    result = check(tmp_path, '[[filter]]\nto = "198.51.100.53"\nprotocol = "icmp"')
+    assert result.stdout.endswith("On: filter.\n"), result.stderr
+
+
 def test_every_fault_gets_one_line_and_the_exit_code_is_2(tmp_path):
     result = check(tmp_path, "[dns]\nwindw = 1\nslip = 11", "--json")
     assert result.returncode == 2
