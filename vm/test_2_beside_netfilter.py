@@ -4,20 +4,25 @@ from inline.lab import plan
 from inline.lab.link import Flood
 from inline.lab.stamp import udp
 from netns.syn_flood import behind_a_firewall
-from vm.machine import log, run, wait_for, write_rules
+from vm.machine import ask, log, run, wait_for, write_rules
 
 
 def test_a_first_time_client_answers_the_challenge_behind_dnat_and_a_firewall(gateway):
     """Here the kernel tells the worker what each packet was addressed to before DNAT."""
     write_rules("[tcp]\nsyn_challenge = 3\nsyn_retry = 0\n")
     run("systemctl reload-or-restart inline")
+
+    def answers():
+        # Not the chains' own counters, which start afresh when Inline adapts to the new firewall.
+        return ask("status")["reasons"].get("tcp_challenge_answer", 0)
+
     try:
         with gateway.server.listen("::", 80) as listener:
             for public, stranger in zip(behind_a_firewall(gateway), plan.CLIENT, strict=True):
+                before = answers()
                 with gateway.client.connect(public, 80, timeout=20), listener.accept()[0] as accepted:
                     assert accepted.getpeername()[0].endswith(stranger)
-        answers = run("iptables-save -c; ip6tables-save -c").splitlines()
-        assert len([line for line in answers if "-j INLINE-TCP-ANSWERS" in line and line[:3] != "[0:"]) >= 2
+                wait_for(lambda before=before: answers() > before, "the answer to be counted")
     finally:
         for chain in ("INPUT", "FORWARD", "OUTPUT"):
             gateway.gateway.iptables(f"-P {chain} ACCEPT")
