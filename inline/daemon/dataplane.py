@@ -26,7 +26,7 @@ from inline.kernel import ipvs
 from inline.kernel.firewall import director, iptables
 from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.fragment_chains import drops_unfinished
-from inline.kernel.firewall.install import Firewall, remove_firewall
+from inline.kernel.firewall.install import Condition, Firewall, remove_firewall
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.tools import LeftoverError
@@ -158,24 +158,32 @@ class Dataplane:
                 log.info("IPVS's services have changed, and the chains with them")
 
     async def repair(self) -> bool:
-        """Put the chains back if another tool has changed them, and say whether that was needed."""
+        """Put the chains back, or fit them to the host's own new rules. Says whether either was needed."""
         fingerprint, now = iptables.fingerprint(*self._families), time.monotonic()
         if self.is_intact and fingerprint == self._fingerprint and now < self._sets_due:
             return False
         if fingerprint != self._fingerprint and await self.xdp.review_host():
             await self.filters.sync()
         self._fingerprint, self._sets_due = fingerprint, now + SET_CHECK_SECONDS
-        if self._firewall is None or await asyncio.to_thread(self._firewall.intact):
+        found = await asyncio.to_thread(self._firewall.check) if self._firewall else Condition.INTACT
+        if found == Condition.INTACT:
             self.is_intact = True
             return False
-        self.is_intact = False
+        if found == Condition.DAMAGED:
+            self.is_intact = False
         try:
             await self.apply(self._rules)
         except InlineError as error:
-            raise InlineError(f"the chains were changed, and cannot be put back: {error}") from None
+            self.is_intact = False
+            raise InlineError(
+                f"the firewall was changed, and the chains cannot be put back: {error}"
+            ) from None
         self.is_intact = True
-        self.repairs += 1
-        log.warning("another program changed the firewall, so Inline's chains have been put back")
+        if found == Condition.DAMAGED:
+            self.repairs += 1
+            log.warning("another program changed the firewall, so Inline's chains have been put back")
+        else:
+            log.info("this host's own rules have changed, and Inline's chains with them")
         return True
 
     async def keep_filters_up(self) -> None:

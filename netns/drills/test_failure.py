@@ -5,6 +5,8 @@ import math
 import pytest
 
 from inline.daemon.control_client import ask
+from inline.lab.gateway import Inline
+from inline.lab.host import wait_for
 from netns import faults
 from netns.faults import BLOCKED, Scene, status
 
@@ -78,6 +80,15 @@ def test_flushed_chains_are_back_within_five_seconds(lab):
     honest, _ = survive(scene, faults.flush_ruleset, within=5)
     assert honest.count(False) <= 10  # the kernel empties every queue when a hook goes
     assert scene.inline.metric("inline_firewall_repairs_total") == 1
+
+
+def test_the_operators_own_new_rule_is_followed_and_is_no_fault(lab):
+    inline = Inline(lab.gateway, faults.rules()).start()
+    lab.gateway.run("iptables -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT")
+    wait_for(lambda: "own rules have changed" in inline.process.log, "the chains to follow")
+    assert "iptables: DNS stays in conntrack" in inline.process.log
+    assert inline.metric("inline_firewall_repairs_total") == 0
+    assert status(inline)["faults"] == []
 
 
 @pytest.mark.parametrize("times", [10, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(600)])])

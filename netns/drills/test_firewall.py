@@ -9,7 +9,7 @@ from ipaddress import ip_address
 import pytest
 
 from inline.errors import InlineError
-from inline.kernel.firewall.install import remove_firewall
+from inline.kernel.firewall.install import Condition, remove_firewall
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
@@ -42,9 +42,9 @@ def remove(lab):
         return remove_firewall()
 
 
-def intact(lab, firewall):
+def check(lab, firewall):
     with lab.gateway.entered():
-        return firewall.intact()
+        return firewall.check()
 
 
 def queued(lab, firewall):
@@ -69,7 +69,7 @@ def test_installing_twice_is_installing_once_and_removal_leaves_the_ruleset_as_f
     once = ruleset(lab.gateway)
     firewall = install(lab, BOTH)
     assert ruleset(lab.gateway) == once != found
-    assert intact(lab, firewall)
+    assert check(lab, firewall) == Condition.INTACT
     with Reader(lab.gateway) as reader:
         assert answered(lab.client, lab.server, plan.SERVER.v6)
     assert len(reader.packets) == queued(lab, firewall) == 2
@@ -107,7 +107,7 @@ def test_the_operators_drops_hold(lab, state):
         input="table inet own { chain late { type filter hook forward priority 500; udp dport 56 drop; }; }",
     )
     lab.gateway.iptables("-t security -A FORWARD -p udp --dport 57 -j DROP")
-    assert not intact(lab, firewall)
+    assert check(lab, firewall) == Condition.DAMAGED
     with lab.gateway.entered(), ExitStack() as stack:
         firewall.install()
         if state == "running":
@@ -135,13 +135,13 @@ def test_an_accept_in_the_operators_tables_does_not_hide_traffic_from_inline(lab
 def test_a_drop_policy_in_the_judging_table_is_never_overruled(lab):
     firewall = install(lab, BOTH)
     lab.gateway.run("iptables -t security -P FORWARD DROP")
-    assert not intact(lab, firewall)
+    assert check(lab, firewall) == Condition.DAMAGED
     firewall = install(lab, BOTH)
     assert lost(lab.client, lab.server, plan.SERVER.v4)
     assert "nothing is judged in security FORWARD" in firewall.notes[0]
-    assert intact(lab, firewall)
+    assert check(lab, firewall) == Condition.INTACT
     lab.gateway.run("iptables -t security -P FORWARD ACCEPT")
-    assert not intact(lab, firewall)
+    assert check(lab, firewall) == Condition.DAMAGED
 
 
 def test_with_nobody_reading_traffic_follows_fail_open(lab, version):
@@ -246,14 +246,14 @@ def test_every_kind_of_tampering_is_noticed_and_mended(lab, back_end):
         "nft flush chain inet inline fragment6",
         *(["nft flush ruleset"] if back_end == "nft" else []),
     ]:
-        assert intact(lab, firewall)
+        assert check(lab, firewall) == Condition.INTACT
         lab.gateway.run(tampering)
-        assert not intact(lab, firewall), tampering
+        assert check(lab, firewall) == Condition.DAMAGED, tampering
         with lab.gateway.entered():
             firewall.install()
         assert ruleset(lab.gateway) == installed
     lab.gateway.iptables("-A INPUT -p udp --dport 9 -j DROP")
-    assert intact(lab, firewall)
+    assert check(lab, firewall) == Condition.INTACT
 
 
 def test_a_reload_keeps_the_count_of_queued_packets(lab, back_end):
@@ -274,7 +274,7 @@ def test_an_install_that_fails_half_way_changes_nothing(lab, tmp_path, monkeypat
     ):
         install(lab)
     assert ruleset(lab.gateway) == before
-    assert not running or intact(lab, old)
+    assert not running or check(lab, old) == Condition.INTACT
 
 
 NATIVE_RULES = """
@@ -290,15 +290,15 @@ def test_native_rules_in_iptables_own_tables_stop_no_start_rollback_or_removal(l
     firewall = install(lab, BOTH)
     installed = lab.gateway.run("nft --stateless list ruleset").stdout
     assert answered(lab.client, lab.server, plan.SERVER.v4)
-    assert (queued(lab, firewall), intact(lab, firewall)) == (2, True)
+    assert (queued(lab, firewall), check(lab, firewall)) == (2, Condition.INTACT)
 
     with monkeypatch.context() as patch:
         take_away_string_match(tmp_path, patch)
         with pytest.raises(InlineError, match="no `absent` extension"):
             install(lab)
-    assert intact(lab, firewall)
+    assert check(lab, firewall) == Condition.INTACT
     lab.gateway.run("iptables -t security -F INLINE-DNS")
-    assert not intact(lab, firewall)
+    assert check(lab, firewall) == Condition.DAMAGED
     install(lab, BOTH)
     assert sorted(lab.gateway.run("nft --stateless list ruleset").stdout.split()) == sorted(installed.split())
 

@@ -11,6 +11,7 @@ from inline.daemon.kernel_tables import KernelTables
 from inline.engine.engine import Engine
 from inline.errors import InlineError
 from inline.kernel import conntrack_table
+from inline.kernel.firewall.install import Condition
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
@@ -77,7 +78,7 @@ def test_nat_that_arrives_later_ends_the_untracking_and_its_leaving_brings_it_ba
     assert is_untracking(lab)
     public = lab.dnat(53).of(version)
     with lab.gateway.entered():
-        assert not firewall.intact()
+        assert firewall.check() == Condition.OUTDATED
         firewall.install()
     assert not is_untracking(lab)
     with (
@@ -88,7 +89,7 @@ def test_nat_that_arrives_later_ends_the_untracking_and_its_leaving_brings_it_ba
 
     lab.gateway.iptables("-t nat -F")
     with lab.gateway.entered():
-        assert not firewall.intact()
+        assert firewall.check() == Condition.OUTDATED
         firewall.install()
     assert is_untracking(lab)
 
@@ -98,9 +99,9 @@ def test_nat_that_arrives_later_switches_the_syn_proxy_off_and_refuses_a_new_sta
     assert "-j SYNPROXY" in "".join(ruleset(lab.gateway))
     lab.dnat(80)
     with lab.gateway.entered():
-        assert not firewall.intact()
+        assert firewall.check() == Condition.OUTDATED
         firewall.install()
-        assert firewall.intact()
+        assert firewall.check() == Condition.INTACT
     assert "-j SYNPROXY" not in "".join(ruleset(lab.gateway))
     assert "syn_proxy is off for now" in firewall.notes[0]
     with pytest.raises(InlineError, match="syn_proxy cannot work here"):

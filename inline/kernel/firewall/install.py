@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum, auto
 
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables
@@ -30,13 +31,19 @@ from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.rules.tcp import Mode
 
-__all__ = ["Firewall", "plan_for_host", "queue_numbers", "remove_firewall"]
+__all__ = ["Condition", "Firewall", "plan_for_host", "queue_numbers", "remove_firewall"]
 
 BLOCKED_PACKETS = counter(
     "inline_blocked_packets_total",
     "Packets from blocked addresses that the kernel dropped, or only counted under report-only.",
     "action",
 )
+
+
+class Condition(Enum):
+    INTACT = auto()  # the kernel holds what `install` would put there now
+    OUTDATED = auto()  # it holds what was put there, but the operator's own rules now call for other chains
+    DAMAGED = auto()
 
 
 class Firewall:
@@ -85,14 +92,11 @@ class Firewall:
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
         self._install_fragment_table()
 
-    def intact(self) -> bool:
-        """Whether the kernel holds what `install` would put there now."""
-        if not self._plans:
-            return False
-        try:
-            return self._chains_are_intact() and self._read_listed() == self._listed
-        except InlineError:
-            return False
+    def check(self) -> Condition:
+        with suppress(InlineError):
+            if self._plans and self._read_listed() == self._listed:
+                return self._check_chains()
+        return Condition.DAMAGED
 
     def queued(self) -> dict[int, int]:
         """Packets that the rules sent to each queue, judged or not. A flush restarts the count."""
@@ -153,22 +157,22 @@ class Firewall:
     def _read_listed(self) -> list[bytes]:
         return [ipset.fingerprint(each.name) for plan in self._plans for each in plan.listed]
 
-    def _chains_are_intact(self) -> bool:
+    def _check_chains(self) -> Condition:
         # Reading the ruleset takes programs, and a large one takes long.
         fingerprint = [iptables.fingerprint(plan.family) for plan in self._plans]
         if fingerprint == self._checked:
-            return True
+            return Condition.INTACT
         for plan in self._plans:
             found, installed = iptables.read(plan.family), self._installed[plan.family]
             if _ours_but_filters(found) != installed or not jumps_are_right(found, planned(plan)):
-                return False
-            if plan_for_host(self.rules, plan.family, self.balanced) != plan:
-                return False
-        fitting = fragments_for_host(self.rules, self._plans)
-        if (fitting, fragments.shape()) != (self._fragment_table, self._fragment_shape):
-            return False
+                return Condition.DAMAGED
+        if fragments.shape() != self._fragment_shape:
+            return Condition.DAMAGED
+        fitting = [plan_for_host(self.rules, plan.family, self.balanced) for plan in self._plans]
+        if fitting != self._plans or fragments_for_host(self.rules, fitting) != self._fragment_table:
+            return Condition.OUTDATED
         self._checked = fingerprint
-        return True
+        return Condition.INTACT
 
 
 def plan_for_host(rules: Rules, family: Family, balanced: Services = frozenset()) -> Plan:
