@@ -2,9 +2,10 @@
 
 The engine then takes whoever is on a listed port for a server. In a capture taken at the victim of a
 reflection, those are the reflectors. So each batch of frames is looked over before it is judged, for a
-network at which traffic converges: many strangers write to it, or one opens many flows. Only the inside of a
-gateway looks like that. Once there is such a place, the servers are its hosts, and whoever else serves
-somebody other than them. Nothing is read twice, so this works on a pipe.
+network at which traffic converges: many strangers write to it, one opens many flows, or name servers all over
+the Internet answer it. Only the inside of a gateway looks like that. Once there is such a place, the servers
+are its hosts, and whoever else serves somebody other than them. Nothing is read twice, so this works on a
+pipe.
 """
 
 import ipaddress
@@ -26,6 +27,7 @@ from inline.wire.packet import ACK, SYN, TCP, UDP, Packet, Reader
 # In one batch, of some thousands of frames.
 MANY_STRANGERS: Final = 16
 MANY_OPENINGS: Final = 100
+MANY_AUTHORITIES: Final = 64  # networks, which is more than any gateway has name servers in
 CARPET: Final = 16  # addresses; with more, the whole network is taken
 MAX_SERVERS: Final = 1024
 
@@ -67,7 +69,8 @@ class ServerFinder:
         """Whether the frames change `servers`."""
         before = len(self.targets), len(self._serving)
         pairs = self._pairs_in(frames)
-        if found := _targets_among(pairs)[: MAX_SERVERS - len(self.targets)]:
+        places = list(dict.fromkeys(_targets_among(pairs) + _resolvers_among(pairs)))
+        if found := places[: MAX_SERVERS - len(self.targets)]:
             self.targets += found
             self._inside = AddressSet(self.targets)
         for pair in pairs if self.targets else []:
@@ -153,6 +156,16 @@ def _targets_among(pairs: list[Pair]) -> list[IPNetwork]:
         else:
             targets += map(_network, busy)
     return [each for each in targets if not each.is_multicast and str(each) != "255.255.255.255/32"]
+
+
+def _resolvers_among(pairs: list[Pair]) -> list[IPNetwork]:
+    asked = {
+        (pair.source, prefix_of(pair.destination, _length(pair.destination)))
+        for pair in pairs
+        if pair.asks and pair.is_answered and not pair.syns
+    }
+    networks = Counter([source for source, _ in asked])
+    return [_network(source) for source in networks if networks[source] >= MANY_AUTHORITIES]
 
 
 def _length(address: Address) -> int:

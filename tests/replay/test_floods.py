@@ -87,6 +87,7 @@ def test_a_flood_that_changes_its_vector_is_followed(tmp_path, seed):
     ("kind", "rate", "seconds", "floods"),
     [
         *((kind, 1500, 2, SCALED) for kind in ("download", "game", "upstream")),
+        ("upstream", 30_000, 0.3, {}),
         pytest.param("download", 100_000, 5, {}, marks=pytest.mark.long),
         pytest.param("game", 100_000, 10, {}, marks=pytest.mark.long),
         pytest.param("upstream", 30_000, 10, {}, marks=pytest.mark.long),
