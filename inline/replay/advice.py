@@ -89,14 +89,10 @@ def _passing_in(frames: list[Frame], rules: Rules) -> Passing | None:
     [(host, to_host)] = hosts.most_common(1)
     hit = [host] if to_host >= MOST * len(samples) else list(hosts)
     inbound = Counter(each.destination for each in _samples_of([each for each in frames if each.is_judged()]))
-    vector, share = vectors.vectors_in(samples)[0]
+    vector, own = vectors.vectors_in(samples)[0]
     span = int(samples[-1].at - samples[0].at)
     target = covering([target_of(each, full_length(each)).network for each in hit])
-    if (
-        not target
-        or not span
-        or share * len(samples) < max(FEWEST_PACKETS, MOST * sum(map(inbound.__getitem__, hit)))
-    ):
+    if not target or not span or len(own) < max(FEWEST_PACKETS, MOST * sum(map(inbound.__getitem__, hit))):
         return None
     return Passing(target, vector, round(sum(int(each.packets) for each in samples) * SECOND / span), samples)
 

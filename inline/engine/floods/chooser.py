@@ -22,7 +22,7 @@ from inline.engine.floods import vectors
 from inline.engine.floods.filter import Filter, Match, Ranges
 from inline.engine.floods.matcher import Matcher
 from inline.engine.floods.ranges import MAX_RANGES, ranges_of, without
-from inline.engine.floods.sampling import ABSENT, Sample
+from inline.engine.floods.sampling import ABSENT, Sample, packets_in
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
 from inline.wire.address import Address, ip_of
@@ -140,7 +140,7 @@ def _filters_for(flood: list[Sample], match: Match, vector: str, evidence: Evide
     if not _may_catch_newcomers(match, vector, flood):
         return [Filter(match, 0, "automatic", vector)] if rate > smallest_limit else []
     usual = _fitting(evidence.usual, match)
-    usual_rate = sum([int(each.packets) for each in usual]) / evidence.usual_seconds
+    usual_rate = packets_in(usual) / evidence.usual_seconds
     # A flood that creeps up becomes the usual, so the operator's threshold has the last word.
     limit = min(max(smallest_limit, round(2 * usual_rate)), evidence.threshold)
     if rate <= max(1.5 * limit, SMALLEST_DOUBTFUL_RATE * evidence.threshold):

@@ -18,7 +18,7 @@ from inline.engine.floods.kernel_model import INSTALLING, Filters
 from inline.engine.floods.matcher import Matcher, Prefix
 from inline.engine.floods.policy import FLOOD_FILTER, Policy
 from inline.engine.floods.rates import Rate
-from inline.engine.floods.sampling import Sample
+from inline.engine.floods.sampling import Sample, packets_in
 from inline.engine.floods.targets import target_of
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
@@ -127,22 +127,31 @@ class Flood:
     def _name_vectors(self, policy: Policy, now: i64) -> None:
         dropped = [each for each in self._uncounted if each.is_dropped]
         samples = dropped if dropped and not self._counters else self._window or self._uncounted
-        rate = len(samples) * self._rate_of_a_sample(self._window, now) if samples is self._window else 0.0
-        # As a flood ends, the honest traffic that is left makes up most of the samples.
-        least = MAJOR_VECTOR * min(self.rate.packets, policy.harmless_rate(self.is_network))
-        if now - self._dropped_at < WINDOW:
-            least = MAJOR_VECTOR * self.rate.packets
-        for vector, share in vectors.vectors_in(samples):
-            is_major = share >= MAJOR_VECTOR and share * rate >= least and self.busy_until >= now
+        for vector, own in vectors.vectors_in(samples):
             is_new = vector not in self._counters and len(self._counters) < MAX_VECTORS
+            is_due = vector == vectors.SYN_FLOOD and now - self._announced_at >= SECOND
+            is_major = (
+                (is_new or is_due) and samples is self._window and self._is_major(vector, own, policy, now)
+            )
             if not self._counters or (is_major and is_new):
-                self._start_counting(vector, samples, policy, now)
-            if vector == vectors.SYN_FLOOD and is_major and now - self._announced_at >= SECOND:
+                self._start_counting(vector, own[0].protocol, policy, now)
+            if is_major and is_due:
                 self._announced_at = now
                 self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, self._key()))
 
-    def _start_counting(self, vector: str, samples: list[Sample], policy: Policy, now: i64) -> None:
-        protocol = next(each.protocol for each in samples if vectors.vector_of(each) == vector)
+    def _is_major(self, vector: str, own: list[Sample], policy: Policy, now: i64) -> bool:
+        """A share is not enough: at a busy host, or as a flood ends, honest traffic has a large one."""
+        if len(own) < MAJOR_VECTOR * len(self._window) or self.busy_until < now:
+            return False
+        threshold, rate = policy.harmless_rate(self.is_network), Rate()
+        for sample in sorted(own, key=lambda each: each.at):
+            rate.add(sample)
+        whole = self.rate.packets if now - self._dropped_at < WINDOW else min(self.rate.packets, threshold)
+        usual = packets_in([each for each in self.usual if vectors.vector_of(each) == vector])
+        least = max(MAJOR_VECTOR * whole, min(2 * usual / self.usual_seconds, threshold))
+        return rate.packets * rate.certainty() >= least
+
+    def _start_counting(self, vector: str, protocol: int, policy: Policy, now: i64) -> None:
         name = network_text(self.target.network)
         counter = AttackCounter(vectors.kind_of(vector), name, vectors.protocol_word(protocol), sees_all=True)
         counter.vector = vector
@@ -269,4 +278,4 @@ class Flood:
 
 
 def _mean_weight(samples: list[Sample]) -> float:
-    return sum([float(each.packets) for each in samples]) / len(samples)
+    return packets_in(samples) / len(samples)

@@ -185,11 +185,13 @@ class FloodGuard(Guard):
             key, is_network = self._targets.key(address, length), length < full_length(address)
             rate = self._rates.of(key)
             rate.add(sample)
-            if self._policy.is_over(rate, is_network, rate.certainty()) or self._is_burst(
-                sample, key, length
-            ):
+            is_over = self._policy.is_over(rate, is_network, rate.certainty())
+            if is_over or self._is_burst(sample, key, length):
                 by_size = self._policy.is_too_heavy_only(rate, is_network)
-                self._start(self._narrowed(target_of(address, length), by_size, sample.at), rate, sample.at)
+                found = self._narrowed(target_of(address, length), by_size, sample.at)
+                # At a burst, the last second's rate is still the usual one.
+                pace = rate.packets if is_over else float(self._policy.harmless_rate(is_network))
+                self._start(found, rate, pace, sample.at)
                 return
 
     def _is_burst(self, sample: Sample, key: u64, length: i64) -> bool:
@@ -233,7 +235,8 @@ class FloodGuard(Guard):
                 return network
         return target
 
-    def _start(self, found: Prefix, rate: Rate, now: i64) -> None:
+    def _start(self, found: Prefix, rate: Rate, pace: float, now: i64) -> None:
+        """`pace` is a rate in packets that the flood is known to have reached."""
         target = self._widened(found)
         parts = [each for each in self._floods if target.contains(each.target)]
         if len(self._floods) - len(parts) >= MAX_FLOODS:
@@ -244,7 +247,7 @@ class FloodGuard(Guard):
                 self.context.journal.record(Event(now, "fault", "too_many_floods", name, detail))
             return
         flood = self._open(target, now)
-        self._hand_over_samples(flood, rate, now)
+        self._hand_over_samples(flood, pace, now)
         flood.rate.clear()
         flood.rate.include(rate, now)
         for part in parts:
@@ -262,10 +265,10 @@ class FloodGuard(Guard):
         self._floods.append(flood)
         return flood
 
-    def _hand_over_samples(self, flood: Flood, rate: Rate, now: i64) -> None:
+    def _hand_over_samples(self, flood: Flood, pace: float, now: i64) -> None:
         """The target's samples since the flood began are the flood's. Older ones are the usual."""
         own = [each for each in self._recent if flood.target.holds(each.destination)]
-        level = max(rate.packets / 2, self._policy.harmless_rate(flood.is_network) / 10)
+        level = max(pace / 2, self._policy.harmless_rate(flood.is_network) / 10)
         began = _onset(own, level, now)
         flood.usual = [each for each in own if each.at < began]
         flood.usual_seconds = max(SHORTEST_USUAL_SECONDS, (began - self._recent[0].at) / SECOND)

@@ -71,3 +71,8 @@ def icmp_type_of(packet: Packet) -> i64:
     if not is_icmp or packet.header_at == 0 or packet.header_at + 2 > packet.end:
         return ABSENT
     return i64(read_u16_be(packet.data, packet.header_at)) >> 8
+
+
+def packets_in(samples: list[Sample]) -> int:
+    """How many packets the samples stand for."""
+    return sum([int(each.packets) for each in samples])

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Final
 
-from inline.engine.floods.sampling import ABSENT, Sample
+from inline.engine.floods.sampling import ABSENT, Sample, packets_in
 from inline.rules.filters import PROTOCOLS
 from inline.wire.packet import ACK, ICMP, ICMPV6, RST, SYN, TCP, UDP
 
@@ -99,15 +99,17 @@ def vector_of(sample: Sample) -> str:
     return f"{name} flood" if name else f"IP protocol {sample.protocol} flood"
 
 
-def vectors_in(samples: list[Sample]) -> list[tuple[str, float]]:
-    """Each vector with its share of the samples, the largest first."""
-    counts = Counter([vector_of(sample) for sample in samples])
+def vectors_in(samples: list[Sample]) -> list[tuple[str, list[Sample]]]:
+    """Each vector with its samples, the one with the most packets first."""
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(vector_of(sample), []).append(sample)
     # Only a datagram's first fragment has ports, so the later ones are named after the first ones.
     heads = Counter([vector_of(each) for each in samples if each.is_fragment and each.port != ABSENT])
     for vector, count in heads.most_common(1):
-        if vector != FRAGMENT_FLOOD and 50 * count >= counts[FRAGMENT_FLOOD]:
-            counts[vector] += counts.pop(FRAGMENT_FLOOD, 0)
-    return [(vector, count / len(samples)) for vector, count in counts.most_common()]
+        if vector != FRAGMENT_FLOOD and 50 * count >= len(groups.get(FRAGMENT_FLOOD, [])):
+            groups[vector] += groups.pop(FRAGMENT_FLOOD, [])
+    return sorted(groups.items(), key=lambda each: packets_in(each[1]), reverse=True)
 
 
 def protocol_word(protocol: int) -> str:

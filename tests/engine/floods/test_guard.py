@@ -165,12 +165,28 @@ def test_a_feed_that_is_never_answered_goes_on_through_a_flood_that_imitates_it(
     assert victim.passed("junk", since=3) < 0.05
 
 
-def test_the_honest_traffic_after_a_flood_is_no_vector_of_it():
-    def syn(random):
-        return stamp.tcp(forged(random), (SERVER, 80), "S", 1)
+def web_syn(random):
+    return stamp.tcp(forged(random), (SERVER, 80), "S", 1)
 
-    victim = Victim().send(stream("ntp", reflected(), 4000, 0, 1.5), stream("web", syn, 15, 0, 5))
+
+@pytest.mark.parametrize("honest", [web_syn, junk(30, 90)], ids=["web", "game"])
+@pytest.mark.parametrize(("flood_rate", "honest_rate"), [(4000, 15), (8000, 50), (8000, 150), (1500, 400)])
+def test_the_honest_traffic_in_and_after_a_flood_is_no_vector_of_it(honest, flood_rate, honest_rate):
+    victim = Victim().send(
+        stream("ntp", reflected(), flood_rate, 8, 10), stream("honest", honest, honest_rate, 0, 12)
+    )
     assert victim.attacks() == [(SERVER, "NTP reflection")]
+    assert victim.engine.take_peer_updates() == []
+    assert victim.passed("honest") == 1
+
+
+def test_syns_that_join_a_flood_at_a_busy_host_are_a_vector_of_it():
+    victim = Victim().send(
+        stream("ntp", reflected(), 3000, 8, 11),
+        stream("honest", web_syn, 400, 0, 11),
+        stream("forged", web_syn, 1500, 9, 11),
+    )
+    assert victim.attacks() == [(SERVER, "NTP reflection"), (SERVER, "SYN flood")]
 
 
 def test_a_flood_from_one_source_is_filtered_by_that_source():
