@@ -2,13 +2,14 @@
 
 from inline.lab import plan
 from vm import director
-from vm.machine import answered, assert_limited, run, wait_for, wait_until_active
+from vm.machine import answered, assert_limited, run, wait_for, wait_until_active, write_rules
 from vm.test_1_install import BLOCKED
 
 
 def test_with_the_legacy_back_end(gateway):
     wait_until_active()
     run("systemctl stop inline")
+    write_rules()
     for tool in ("iptables", "ip6tables"):
         run(f"update-alternatives --set {tool} /usr/sbin/{tool}-legacy")
     # As after a boot with this back end. The other has loaded the module, for its ICMP match.

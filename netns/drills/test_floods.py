@@ -30,7 +30,7 @@ VECTORS = {
     "ntp-reflection": "NTP reflection",
     "udp": "UDP flood",
     "udp-random-ports": "UDP flood",
-    "udp-carpet": "flood",
+    "udp-carpet": "reflection",
     "syn-random-ports": "SYN flood",
     "ack": "ACK flood",
     "rst": "RST flood",
