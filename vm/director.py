@@ -38,6 +38,7 @@ class Service(NamedTuple):
         return self._address(200)
 
     def client(self, network):
+        assert network < 16, "beyond these, the address would be one of DIRECT_CLIENTS"
         prefix = 128 * self.is_direct + 8 * network + self.number
         return f"198.18.{prefix}.1" if self.version == 4 else f"2001:db8:{1 + self.is_direct}{prefix:03}::1"
 
@@ -133,7 +134,7 @@ def assert_clients_are_no_attack(lab):
 
 
 def assert_a_syn_flood_is_stopped(lab, service, network):
-    """Forged SYNs cost IPVS no entry, and a stranger gets in by the challenge, since repeats are refused."""
+    """Forged SYNs cost IPVS no entry, and a stranger gets in by the challenge."""
     protect(f"[tcp]\nmax_half_open = {MAX_HALF_OPEN}\nsyn_retry = 0\nsyn_challenge = 1\n")
 
     def flood(numbers):

@@ -25,7 +25,8 @@ def test_as_a_director_with_the_legacy_back_end(gateway):
     director.assert_responses_are_limited(gateway)
     director.assert_queries_are_limited(gateway)
     director.assert_clients_are_no_attack(gateway)
-    director.assert_a_syn_flood_is_stopped(gateway, director.NAT[0], 8)
+    # The clients of the last boot are still known-good, and would not be challenged.
+    director.assert_a_syn_flood_is_stopped(gateway, director.NAT[0], 11)
     director.assert_filters_charge_once_and_other_ports_are_watched(gateway)
 
 
