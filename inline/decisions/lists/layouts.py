@@ -16,6 +16,7 @@ MAX_LINES = 4 * MAX_BY_OPERATORS
 MAX_JSON_VALUES = 12 * MAX_BY_OPERATORS  # an export has ten for each decision
 MAX_JSON_CONTAINERS = 3 * MAX_BY_OPERATORS
 MOST_TITLES = 10
+MOST_LINES_IN_ROW = 100
 LONGEST_HEADER = 10_000
 DELIMITERS = ",;\t|"
 TYPE_COLUMNS = ("type", "action")
@@ -44,30 +45,50 @@ def entries_of(text: str) -> Iterator[Entry]:
     lines = text.split("\n")
     if len(lines) > MAX_BY_OPERATORS and len(set(filter(BARE_ADDRESS.fullmatch, lines))) > MAX_BY_OPERATORS:
         raise too_long()
-    return _text_entries(
-        (f"line {number}", line)
-        for number, line in enumerate(lines, 1)
-        if (stripped := line.strip()).strip(",\t|});") and not COMMENT.match(stripped)
-    )
+    return _text_entries(lines)
 
 
 def too_long() -> ValueError:
     return ValueError(f"holds over {MAX_BY_OPERATORS:,} addresses and networks")
 
 
-def _text_entries(lines: Iterator[tuple[str, str]]) -> Iterator[Entry]:
-    top = list(islice(lines, MOST_TITLES + 2))
+def _text_entries(lines: list[str]) -> Iterator[Entry]:
+    filled = (
+        (number, line)
+        for number, line in enumerate(lines, 1)
+        if (stripped := line.strip()).strip(",\t|});") and not COMMENT.match(stripped)
+    )
+    top = list(islice(filled, MOST_TITLES + 2))
     above, delimiter, names = _header([line.strip() for _, line in top])
     if names and delimiter == "\t":  # only here can a line begin with an empty cell that looks like space
         names = _names(top[above][1], delimiter)
-    yield from (Entry(where, line.strip(), is_title=True) for where, line in top[:above])
-    for where, line in chain(top[above + bool(names) :], lines):
+    yield from (Entry(f"line {number}", line.strip(), is_title=True) for number, line in top[:above])
+    row_end = 0
+    for number, line in chain(top[above + bool(names) :], filled):
+        if number <= row_end:
+            continue
+        where = f"line {number}"
         if names:
-            yield Entry(where, dict(zip(names, _cells(line, delimiter, len(names)), strict=False)))
+            row_end = number - 1 + _lines_in_row(lines, number - 1, delimiter)
+            row = " ".join(part.rstrip("\r") for part in lines[number - 1 : row_end])
+            yield Entry(where, dict(zip(names, _cells(row, delimiter, len(names)), strict=False)))
         elif line.lstrip().startswith("{"):
             yield from _json_line(where, line)
         else:
             yield Entry(where, line.strip())
+
+
+def _lines_in_row(lines: list[str], start: int, delimiter: str) -> int:
+    """A cell in quotes may hold line breaks. A quote that is never properly closed ends with its line."""
+    if delimiter == " " or lines[start].count('"') % 2 == 0:
+        return 1
+    following = lines[start : start + MOST_LINES_IN_ROW]
+    rows = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        next(rows)
+    except csv.Error:
+        return 1
+    return rows.line_num
 
 
 def _header(top: list[str]) -> tuple[int, str, list[str]]:
