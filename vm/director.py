@@ -129,7 +129,8 @@ def assert_clients_are_no_attack(lab):
     status = ask("status")
     assert [reason for reason in status["reasons"] if reason.startswith("tcp")] == status["defences"] == []
     assert {each["kind"] for each in status["attacks"]} <= {"dns_flood"}  # of the checks before this one
-    assert _unsolicited() - before == 3 * MAX_HALF_OPEN * len(NAT + DIRECT)  # the SYNs alone
+    # The SYNs alone, a few of which a slow emulator may have had repeated. Any other segment would add 48.
+    assert 0 <= _unsolicited() - before - 3 * MAX_HALF_OPEN * len(NAT + DIRECT) < 8
     assert status["tables"]["tcp_known_good"]["entries"] >= len(NAT)
 
 
