@@ -1,11 +1,14 @@
 """A long mixed flood, to show that memory stays flat: `python -m netns.soak [MINUTES]`, as root."""
 
+import asyncio
 import contextlib
 import sys
 import time
 from pathlib import Path
 
 from inline.daemon.control_client import ask
+from inline.daemon.saved_state import MAX_ENTRIES, SavedState
+from inline.engine.events import Saved
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.link import Flood
@@ -45,6 +48,15 @@ def attacks(seed):
         ]
     mixed = [(index / len(kind), packet) for kind in kinds for index, packet in enumerate(kind)]
     return [packet for _, packet in sorted(mixed)]
+
+
+def fill_saved_state(state_dir):
+    """What the workers save has a fixed cap, which these floods would take hours to reach."""
+    state_dir.mkdir(exist_ok=True)
+    state = SavedState(state_dir)
+    for topic in ("dns_names", "dns_familiar_clients"):
+        state.save("dns", (Saved(topic, (key,), 86_400) for key in range(MAX_ENTRIES)), time.monotonic())
+    asyncio.run(state.write())
 
 
 def is_served(lab):
@@ -90,7 +102,9 @@ def main(minutes="10"):
     with Lab() as lab:
         start_bind(lab.server)
         start_nginx(lab.server)
-        inline = Inline(lab.gateway, RULES).start()
+        inline = Inline(lab.gateway, RULES)
+        fill_saved_state(inline.state_dir)
+        inline.start()
         for number in range(rounds):
             served += one_round(lab, inline, number)
             footprints.append(footprint(inline))

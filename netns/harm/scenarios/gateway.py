@@ -89,9 +89,12 @@ def conntrack_full_of_answered_flows(lab, protect):
         send(lab.server, replies)
         time.sleep(2)  # after which another packet makes a flow assured
         send(lab.client, requests, rate=60_000)
-    assert not inline or (tracked(lab.gateway) > 50_000 and inline.metric("inline_conntrack_evictions_total"))
+    assert not inline or tracked(lab.gateway) > 50_000
     ends = (lab.client, lab.server, plan.SERVER.v4)
-    return sum(answered(*ends, source=source, port=7001, patience=0.3) for source in strangers(40, 4)), 40
+    served = sum(answered(*ends, source=source, port=7001, patience=0.3) for source in strangers(40, 4))
+    if inline:  # only now, since real clients do not wait for the first eviction to end
+        wait_for(lambda: inline.metric("inline_conntrack_evictions_total"), "an eviction")
+    return served, 40
 
 
 @scenario(Kind.OVERLOAD, quick=True)
