@@ -68,23 +68,32 @@ def assured_share() -> float:
 def evict(wanted: int, versions: Collection[int]) -> int:
     """Delete up to so many assured flows, TCP's only if the others are too few. Returns how many.
 
-    A flow that is still in use is picked up again by its next packet.
+    A flow that is still in use is picked up again by its next packet. Listing a full table takes seconds,
+    during which new connections would be dropped, so flows are deleted as they are found.
     """
-    others: list[Flow] = []
+    deleted = 0
+    with (
+        closing(_evictable(versions)) as flows,
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netfilter,
+    ):
+        while batch := list(islice(flows, min(DELETIONS_IN_A_SEND, wanted - deleted))):
+            # The only answers are about flows that have ended meanwhile, and they may overflow unread.
+            with suppress(OSError):
+                netfilter.send(b"".join(map(_deletion, batch)))
+            deleted += len(batch)
+    return deleted
+
+
+def _evictable(versions: Collection[int]) -> Generator[Flow, None, None]:
     tcp: list[Flow] = []
     with closing(_flows()) as flows:
         for flow in flows:
             if flow.status & (ASSURED | REWRITTEN) == ASSURED and VERSIONS.get(flow.family) in versions:
-                (tcp if flow.is_tcp else others).append(flow)
-                if len(others) >= wanted:
-                    break
-    chosen = (others + tcp)[:wanted]
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netfilter:
-        for at in range(0, len(chosen), DELETIONS_IN_A_SEND):
-            # The only answers are about flows that have ended meanwhile, and they may overflow unread.
-            with suppress(OSError):
-                netfilter.send(b"".join(map(_deletion, chosen[at : at + DELETIONS_IN_A_SEND])))
-    return len(chosen)
+                if flow.is_tcp:
+                    tcp.append(flow)
+                else:
+                    yield flow
+    yield from tcp
 
 
 def _flows() -> Generator[Flow, None, None]:
