@@ -64,7 +64,7 @@ class KernelTables:
     async def make_room(self, flows: Usage, own_tracking: Collection[int]) -> None:
         if not own_tracking:
             return
-        assured = flows.used * await asyncio.to_thread(conntrack_table.assured_share)
+        assured = await asyncio.to_thread(conntrack_table.count_assured, flows.capacity)
         if assured > MOST_ASSURED * flows.capacity:
             surplus = int(assured - ASSURED_AFTER_EVICTION * flows.capacity)
             self._evictions += await asyncio.to_thread(conntrack_table.evict, surplus, own_tracking)

@@ -30,7 +30,7 @@ ASSURED = 0x4
 # NAT, or SYNPROXY's change to the sequence numbers. Such a flow cannot be picked up again by its next packet.
 REWRITTEN = 0x70
 VERSIONS = {socket.AF_INET.value: 4, socket.AF_INET6.value: 6}
-SAMPLE_SIZE = 200
+SAMPLE_SIZE = 1000
 DELETIONS_IN_A_SEND = 500
 
 
@@ -58,11 +58,13 @@ def usage() -> Usage:
         return Usage(0, 0)
 
 
-def assured_share() -> float:
-    """The kernel lists flows in the order of a keyed hash, so the first few are a fair sample."""
-    with closing(_flows()) as flows:
-        sample = [bool(flow.status & ASSURED) for flow in islice(flows, SAMPLE_SIZE)]
-    return sum(sample) / max(len(sample), 1)
+def count_assured(capacity: int) -> int:
+    """To within a thousandth of the capacity, since parsing every flow takes seconds.
+
+    The first flows listed are no fair sample: evictions start there, the kernel's as well as ours.
+    """
+    step = max(capacity // SAMPLE_SIZE, 1)
+    return step * sum(1 for _ in _assured_flows(step))
 
 
 def evict(wanted: int, versions: Collection[int]) -> int:
@@ -86,9 +88,9 @@ def evict(wanted: int, versions: Collection[int]) -> int:
 
 def _evictable(versions: Collection[int]) -> Generator[Flow, None, None]:
     tcp: list[Flow] = []
-    with closing(_flows()) as flows:
+    with closing(_assured_flows()) as flows:
         for flow in flows:
-            if flow.status & (ASSURED | REWRITTEN) == ASSURED and VERSIONS.get(flow.family) in versions:
+            if not flow.status & REWRITTEN and VERSIONS.get(flow.family) in versions:
                 if flow.is_tcp:
                     tcp.append(flow)
                 else:
@@ -96,9 +98,11 @@ def _evictable(versions: Collection[int]) -> Generator[Flow, None, None]:
     yield from tcp
 
 
-def _flows() -> Generator[Flow, None, None]:
-    for family, flow in ask_netfilter(netfilter_message(GET, DUMP, socket.AF_UNSPEC)):
-        yield Flow(family, int.from_bytes(flow[STATUS]), flow[ORIGINAL_TUPLE])
+def _assured_flows(step: int = 1) -> Generator[Flow, None, None]:
+    request = netfilter_message(GET, DUMP, socket.AF_UNSPEC, attribute(STATUS, ASSURED.to_bytes(4)))
+    for family, flow in ask_netfilter(request, step):
+        if (status := int.from_bytes(flow[STATUS])) & ASSURED:  # an old kernel lists the others too
+            yield Flow(family, status, flow[ORIGINAL_TUPLE])
 
 
 def _deletion(flow: Flow) -> bytes:

@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
+from itertools import islice
 
 MESSAGE = struct.Struct("=IHHII")
 ATTRIBUTE = struct.Struct("=HH")
@@ -44,8 +45,13 @@ def netfilter_message(
     return message(kind, REQUEST | flags, struct.pack("!BBH", family, 0, resource) + attributes)
 
 
-def ask_netfilter(request: bytes) -> Iterator[tuple[int, Attributes]]:
-    """The family and the attributes of each answer, up to the first acknowledgement. Raises OSError."""
+def ask_netfilter(request: bytes, step: int = 1) -> Iterator[tuple[int, Attributes]]:
+    """The family and the attributes of one answer in `step`, up to an acknowledgement. Raises OSError."""
+    for body in islice(_answers(request), 0, None, step):
+        yield body[0], attributes_of(body[4:])
+
+
+def _answers(request: bytes) -> Iterator[bytes]:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netfilter:
         netfilter.settimeout(TIMEOUT_SECONDS)
         netfilter.send(request)
@@ -55,7 +61,7 @@ def ask_netfilter(request: bytes) -> Iterator[tuple[int, Attributes]]:
                     if code := -struct.unpack_from("=i", body)[0]:
                         raise OSError(code, os.strerror(code))
                     return
-                yield body[0], attributes_of(body[4:])
+                yield body
 
 
 def parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:

@@ -1,6 +1,7 @@
 """Inline's TCP rules switch conntrack on. DNS is kept out of it wherever that breaks nothing."""
 
 import asyncio
+import re
 from contextlib import closing
 
 import dns.message
@@ -154,3 +155,20 @@ def test_a_table_crowded_with_answered_flows_gets_room_or_an_alarm(lab, monkeypa
     left = lab.gateway.run("conntrack -L").stdout
     assert (left.count("udp "), left.count("tcp ")) == (25 if is_ours else 90, 10)
     assert [alarm.kind for alarm in alarms] == ([] if is_ours else ["conntrack_full"])
+
+
+@pytest.mark.parametrize(("unanswered", "left"), [(300, 350), (600, 400)])
+def test_answered_flows_count_wherever_the_kernel_lists_them(lab, monkeypatch, unanswered, left):
+    """Evictions start at the front of the list, so a flood's newest flows gather there."""
+    firewall = install(lab, "[tcp]")
+    flow = "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --sport {} --dport 7 -t 120 -u {}\n".format
+    lab.gateway.run("conntrack --load-file -", input="".join(flow(n, "SEEN_REPLY") for n in range(1, 1001)))
+    listed = re.findall(r"sport=(\d+) dport=7 src", lab.gateway.run("conntrack -L").stdout)
+    lab.gateway.run("conntrack -F")
+    again = [flow(port, "SEEN_REPLY" + ",ASSURED" * (at >= unanswered)) for at, port in enumerate(listed)]
+    lab.gateway.run("conntrack --load-file -", input="".join(again))
+    monkeypatch.setattr(conntrack_table, "usage", lambda: conntrack_table.Usage(1000, 1000))
+    with lab.gateway.entered():
+        asyncio.run(KernelTables(Faults(print)).check(firewall.own_tracking, drops_unfinished=False))
+    flows = lab.gateway.run("conntrack -L").stdout
+    assert (flows.count("ASSURED"), flows.count("udp ")) == (left, left + unanswered)
