@@ -15,6 +15,7 @@ from collections import Counter
 from inline.decisions.model import MANUAL
 from inline.decisions.prefix import Prefix
 from inline.engine import gcra
+from inline.engine.alarm import Alarm
 from inline.engine.attack_counter import AttackCounter, AttackReport
 from inline.units import SECOND
 from inline.web.windows import Windows
@@ -33,7 +34,7 @@ class _Rate:
     def __init__(self) -> None:
         self.since = 0  # when there was last no excess
         self.requests = 0  # since then
-        self.exceeded_at = 0
+        self.alarm = Alarm()
         self._booked_until = 0
 
     def count(self, threshold: int, now: int) -> bool:
@@ -46,7 +47,7 @@ class _Rate:
         self._booked_until = min(booked_until, now + BURST_SECONDS * SECOND)
         if self.requests <= BURST_SECONDS * threshold:
             return False
-        self.exceeded_at = now
+        self.alarm.busy_at = now
         return True
 
 
@@ -59,20 +60,19 @@ class SiteLoad:
         self._threshold = 1
         self._hold = self._counted_at = 0
         self._all, self._spared = _Rate(), _Rate()
-        self._counter: AttackCounter | None = None
         self._lately: Counter[str] = Counter()
 
     def count(self, threshold: int, hold: int, now: float) -> None:
         self._threshold, self._hold = threshold, hold * SECOND
         self._counted_at = at = int(now * SECOND)
         is_exceeded = self._all.count(threshold, at)
-        if self._counter:
-            self._counter.add(1, 0, at, at)
+        if counter := self._all.alarm.counter:
+            counter.add(1, 0, at, at)
             self._lately["requests"] += 1
         elif is_exceeded:
             self._flooded_since = self._all.since / SECOND
-            self._counter = AttackCounter(KIND, self._name, PROTOCOL, floor=threshold)
-            self._counter.add(self._all.requests, 0, self._all.since, at)
+            counter = self._all.alarm.counter = AttackCounter(KIND, self._name, PROTOCOL, floor=threshold)
+            counter.add(self._all.requests, 0, self._all.since, at)
 
     def challenged_since(self, asked_at: int, now: float) -> float:
         """0 while the challenge is off. `asked_at` is the second in which an operator turned it on, or 0."""
@@ -84,8 +84,8 @@ class SiteLoad:
 
     def count_challenged(self, enforced: bool) -> None:
         """The request that was last counted did not reach the origin, or under report-only would not have."""
-        if self._counter:
-            self._counter.add_drops(1, REASON, enforced, self._counted_at, self._counted_at)
+        if counter := self._all.alarm.counter:
+            counter.add_drops(1, REASON, enforced, self._counted_at, self._counted_at)
             self._lately["challenged"] += 1
 
     def spares(self, client: str, requests: Windows, now: float) -> bool:
@@ -94,27 +94,23 @@ class SiteLoad:
             return False
         if requests.hit((client, self._name, "second"), now, 1) <= max(1, self._threshold // 4):
             self._spared.count(self._threshold, self._counted_at)
-        return not self._is_held(self._spared, self._counted_at)
+        return not self._spared.alarm.is_held(self._hold, self._counted_at)
 
     def report(self, now: int) -> AttackReport | None:
-        if not (counter := self._counter):
+        alarm = self._all.alarm
+        if not (counter := alarm.counter):
             return None
-        is_over = not self._is_held(self._all, now)
-        if (
-            self._lately["requests"] >= BURST_SECONDS * self._threshold
-            and now - self._all.exceeded_at < SECOND
-        ):
+        is_over = not alarm.is_held(self._hold, now)
+        if self._lately["requests"] >= BURST_SECONDS * self._threshold and alarm.is_held(SECOND, now):
             is_stopped = 2 * self._lately["challenged"] >= self._lately["requests"]
             counter.detail, self._lately = STOPPED if is_stopped else NOT_STOPPED, Counter()
         if is_over:
-            self._counter, self._flooded_since = None, 0.0
+            alarm.counter, self._flooded_since = None, 0.0
         return counter.report(now, is_over)
 
     def is_idle(self, now: int) -> bool:
-        return not self._counter and abs(now - self._counted_at) > self._hold + BURST_SECONDS * SECOND
-
-    def _is_held(self, rate: _Rate, now: int) -> bool:
-        return abs(now - rate.exceeded_at) < self._hold
+        is_unused = abs(now - self._counted_at) > self._hold + BURST_SECONDS * SECOND
+        return is_unused and not self._all.alarm.counter
 
 
 class Floods:

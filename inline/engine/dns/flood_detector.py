@@ -10,6 +10,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from inline.engine.alarm import Alarm, SlidingCounter
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.rate_limiter import Client
 from inline.engine.dns.reasons import REQUEST_RATE, UNSOLICITED
@@ -21,7 +22,7 @@ from inline.wire.address import Address, address_text, prefix_of, prefix_text, s
 
 ATTACK: Final = "dns_flood"
 LEVEL: Final = 50  # limited packets in a second; fewer is a noisy client
-HOLD_SECONDS: Final = 10
+HOLD: Final = 10 * SECOND
 MAX_SERVERS: Final = 64
 MAX_PREFIXES: Final = 32
 NAMED_PREFIXES: Final = 3
@@ -42,10 +43,10 @@ class Flood:
     def __init__(self, server: Address) -> None:
         self.server = server
         self.counter = AttackCounter(ATTACK, address_text(server), "udp")
-        self.level: i64 = 0  # the rate that made it an attack; 0 until then
+        self.alarm = Alarm()
+        self.level: i64 = 1  # the rate that made it an attack; until then, any packet keeps it a suspect
         self.in_second: i64 = 0
         self.in_all: i64 = 0
-        self.holds_until: i64 = 0
         self.prefixes: Counter[tuple[str, Address, int]] = Counter()  # sampled packets, by reason and prefix
 
     def sample(self, client: Client, outcome: Outcome) -> None:
@@ -70,21 +71,20 @@ class FloodDetector:
         self._journal = journal
         self._floods: list[Flood] = []
         self._second: i64 = 0
-        self._unclaimed: i64 = 0  # limited in this second, and part of no attack
+        self._unclaimed = SlidingCounter(SECOND, 1)  # limited in this second, and part of no attack
 
     def count(self, server: Address, client: Client, size: i64, outcome: Outcome) -> None:
         now = client.now
         self.tick(now)  # the second may have turned since the last one
         flood = self._flood_of(server)
         flood.counter.count(size, outcome, now)
-        if flood.level == 0 or (flood.in_all % SAMPLE == 0 and flood.in_second < SAMPLED_PER_SECOND):
+        is_suspect = flood.alarm.counter is None
+        if is_suspect or (flood.in_all % SAMPLE == 0 and flood.in_second < SAMPLED_PER_SECOND):
             flood.sample(client, outcome)
         flood.in_second += 1
         flood.in_all += 1
-        if flood.level == 0:
-            self._unclaimed += 1
-            if self._unclaimed >= LEVEL:
-                self._start(now)
+        if is_suspect and self._unclaimed.count(1, now) >= LEVEL:
+            self._start(now)
 
     def count_offloaded(self, server: Address, dropped: DropCount, reason: str, since: i64, now: i64) -> None:
         self.tick(now)
@@ -98,16 +98,14 @@ class FloodDetector:
     def tick(self, now: i64) -> None:
         if now // SECOND == self._second:
             return
-        last_second, self._second, self._unclaimed = self._second, now // SECOND, 0
-        for flood in self._floods:
-            # An attack ends at half the level at which it starts, so that it does not flap.
-            if flood.in_second > 0 and 2 * flood.in_second >= flood.level:
-                flood.holds_until = last_second + (HOLD_SECONDS if flood.level else 1)
+        second_ended, self._second = (self._second + 1) * SECOND, now // SECOND
+        for flood in self._floods[:]:
+            if flood.alarm.measure(flood.in_second, flood.level, second_ended):
                 flood.describe()
             flood.in_second = 0
-            if self._second > flood.holds_until:
-                self._journal.end_attack(flood.counter, f"{flood.in_all} packets limited", now)
-        self._floods = [flood for flood in self._floods if self._second <= flood.holds_until]
+            if not flood.alarm.is_held(SECOND if flood.alarm.counter is None else HOLD, now):
+                flood.alarm.end(f"{flood.in_all} packets limited", self._journal, now)
+                self._floods.remove(flood)
 
     def _flood_of(self, server: Address) -> Flood:
         for flood in self._floods:
@@ -118,12 +116,12 @@ class FloodDetector:
         return self._floods[-1]
 
     def _start(self, now: i64) -> None:
-        suspects = [flood for flood in self._floods if flood.level == 0 and flood.in_second > 0]
-        share = self._unclaimed // len(suspects)
-        self._unclaimed = 0
+        suspects = [flood for flood in self._floods if flood.alarm.counter is None and flood.in_second > 0]
+        share = self._unclaimed.total // len(suspects)
+        self._unclaimed.clear()
         for flood in suspects:
             if 2 * flood.in_second >= share:
                 flood.level = flood.in_second
                 flood.counter.floor = (flood.level + 1) // 2
                 flood.describe()
-                self._journal.start_attack(flood.counter, flood.counter.detail, now)
+                flood.alarm.start(flood.counter, flood.counter.detail, self._journal, now)

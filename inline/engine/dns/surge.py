@@ -13,6 +13,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.alarm import Alarm
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.policy import Policy, Settings
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
@@ -34,6 +35,7 @@ ATTACK: Final = "nxdomain_surge"
 MAX_ZONES: Final = 1024  # counted in any one second
 MAX_SURGES: Final = 64
 HOLD_SECONDS: Final = 10
+HOLD: Final = (HOLD_SECONDS + 1) * SECOND  # from the start of the second in which a surge was last found
 KNOWN_NAME: Final = "dns_name"
 NXDOMAIN_COUNT: Final = "dns_nxdomains"
 SURGE: Final = "dns_surge"
@@ -54,7 +56,7 @@ class ZoneCount:
         self.peers: i64 = 0  # the same, from the other workers' last second
         self.size: i64 = 0  # the bytes of this worker's NXDOMAINs
         self.familiar: i64 = 0  # queries let through on a sender's past alone
-        self.holds_until: i64 = 0
+        self.alarm = Alarm()
 
 
 @final
@@ -67,7 +69,6 @@ class Surge:
         self._budgets: dict[int, int] = {}
         self._counts: dict[bytes, ZoneCount] = {}
         self._surges: dict[bytes, ZoneCount] = {}
-        self._counters: dict[bytes, AttackCounter] = {}  # for each surge
         self._zones = Suffixes([])
         self._peer_counts: dict[int, int] = {}
         self._second: i64 = 0
@@ -102,7 +103,8 @@ class Surge:
             outcome = NXDOMAIN_SURGE.reported
         elif policy.surge_slips and can_slip(query):
             outcome = NXDOMAIN_SURGE.slipped
-        self._counters[zone].count(query.size, outcome, now)
+        if count.alarm.counter is not None:
+            count.alarm.counter.count(query.size, outcome, now)
         client = self._context.nat64.client(query.source)
         key = mix_address(count.key, client)
         self._journal.history.note(
@@ -131,16 +133,13 @@ class Surge:
             if self._context.workers > 1 and count.own * self._context.workers * 4 >= count.level:
                 self._journal.announce(PeerUpdate(NXDOMAIN_COUNT, (count.key, count.own)))
             total = count.own + self._peer_counts.get(count.key, 0)
-            if total >= count.level:
+            if count.alarm.measure(total, count.level, self._second * SECOND):
                 self._start(zone, count, now)
-            # It ends at half the level at which it starts, so that it does not flap.
-            if 2 * total >= count.level:
-                count.holds_until = self._second + HOLD_SECONDS
                 if zone in self._surges:
                     self._save(zone, count)
             count.peers = total - count.own
             count.own = count.size = count.familiar = 0
-        self._end([zone for zone, count in self._surges.items() if self._second > count.holds_until], now)
+        self._end([zone for zone, count in self._surges.items() if not count.alarm.is_held(HOLD, now)], now)
         self._counts, self._peer_counts, self._budgets = {}, {}, {}
 
     def restore(self, saved: Saved, now: i64) -> None:
@@ -168,13 +167,13 @@ class Surge:
 
     def _start(self, zone: bytes, count: ZoneCount, now: i64) -> None:
         if zone not in self._surges and len(self._surges) < MAX_SURGES:
-            count.holds_until = now // SECOND + HOLD_SECONDS
+            count.alarm.busy_at = now // SECOND * SECOND
             self._surges[zone] = count
             self._zones = Suffixes(self._surges)
-            counter = self._counters[zone] = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
+            counter = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
             counter.vector = "DNS queries for random names"
             counter.add(count.own, count.size, count.first, now)
-            self._journal.start_attack(counter, f"{count.level} NXDOMAINs in a second", now)
+            count.alarm.start(counter, f"{count.level} NXDOMAINs in a second", self._journal, now)
             self._save(zone, count)
             self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
 
@@ -183,9 +182,8 @@ class Surge:
 
     def _end(self, zones: list[bytes], now: i64) -> None:
         for zone in zones:
-            del self._surges[zone]
             self._journal.record(Event(now, "defence_off", ATTACK, name_text(zone), ""))
-            self._journal.end_attack(self._counters.pop(zone), "", now)
+            self._surges.pop(zone).alarm.end("", self._journal, now)
         if zones:
             self._zones = Suffixes(self._surges)
 

@@ -9,6 +9,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate, Saved
 from inline.engine.floods import vectors
@@ -22,7 +23,6 @@ from inline.engine.floods.sampling import Sample, packets_in
 from inline.engine.floods.targets import target_of
 from inline.engine.journal import Journal
 from inline.engine.outcome import Outcome
-from inline.engine.tcp.sliding_counter import LONG_AGO
 from inline.rules.values import network_text
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import full_length, same

@@ -4,7 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.tcp.sliding_counter import LATE, LONG_AGO, LOST, SlidingCounter
+from inline.engine.alarm import LONG_AGO, SlidingCounter
+from inline.engine.tcp.policy import LATE, LOST
 from inline.units import SECOND
 
 ONE_WAY_HANDSHAKES: Final = 3

@@ -14,12 +14,12 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine import gcra
+from inline.engine.alarm import LONG_AGO
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate, Saved
 from inline.engine.journal import Journal
 from inline.engine.table import ABSENT, Table, column, wide_column
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.sliding_counter import LONG_AGO
 from inline.units import SECOND
 
 GAP: Final = 2 * SECOND  # an unfinished handshake is forgiven in this long

@@ -8,6 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import (
     ONE_WAY_TOPIC,
@@ -23,7 +24,6 @@ from inline.engine.tcp.handshake import NO_WAY
 from inline.engine.tcp.kernel_defences import KernelDefences
 from inline.engine.tcp.policy import TRIGGERED, Policy
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.sliding_counter import LONG_AGO
 from inline.engine.tcp.target import (
     ALERT,
     ATTACKED,

@@ -19,8 +19,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from inline.engine.alarm import LONG_AGO
 from inline.engine.events import Action
-from inline.engine.tcp.sliding_counter import LONG_AGO
 from inline.units import SECOND
 
 # In SYNs a second.

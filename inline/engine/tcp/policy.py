@@ -28,6 +28,12 @@ def adoptions_per_second(tcp: TcpRules) -> int:
     return min(tcp.strays_per_second or TcpRules().strays_per_second, MOST_ADOPTIONS)
 
 
+# How long a handshake has been unfinished.
+LATE: Final = 6 * SECOND // 10  # longer than nearly every round trip
+OVERDUE: Final = 2 * SECOND  # time enough to repeat a SYN and finish
+LOST: Final = 4 * SECOND  # the same, for stacks that wait three seconds
+
+
 @final
 class Policy:
     def __init__(self, rules: Rules, workers: int) -> None:

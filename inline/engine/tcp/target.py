@@ -25,21 +25,13 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64, u64
 
 from inline.engine import gcra
+from inline.engine.alarm import BUCKET_BITS, BUCKETS, LONG_AGO, SlidingCounter
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import Event
 from inline.engine.tcp.asymmetric_route import Route
 from inline.engine.tcp.handover import Handover
 from inline.engine.tcp.handshake import LATER_TRY, NO_WAY, PROBE, SECOND_TRY, parse_table
-from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.sliding_counter import (
-    BUCKET_BITS,
-    BUCKETS,
-    LATE,
-    LONG_AGO,
-    LOST,
-    OVERDUE,
-    SlidingCounter,
-)
+from inline.engine.tcp.policy import LATE, LOST, OVERDUE, Policy
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, is_ipv4, prefix_of, prefix_text, same
 
