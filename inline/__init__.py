@@ -4,5 +4,5 @@ The interface is the `inline` command, its rule keys, JSON and metrics. The only
 `__version__` and those of `inline.lab` that docs/lab.md offers; everything else is private.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["__version__"]

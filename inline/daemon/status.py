@@ -117,7 +117,7 @@ class Status:
             "dropped_by_kernel": self._kernel_verdicts.dropped(),
             "intercepted": int(sum(each.value for each in samples if each.metric == INTERCEPTED.name)),
             "faults": dataplane.faults.status(),
-            "attacks": [each.to_json() | {"since": each.started} for each in dataplane.attacks.under_way()],
+            "attacks": [each.to_json() for each in dataplane.attacks.under_way()],
             "defences": [_event_json(event) for event in dataplane.events.defences.on()],
             "filters": dataplane.filters.to_json(),
             "notify": [each.status() for each in dataplane.attacks.receivers.all],

@@ -41,6 +41,8 @@ class Kind:
 def _as_written(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
+    if type(value) is tuple:
+        return list(map(_as_written, value))
     return value if isinstance(value, int | float | str) else str(value)
 
 

@@ -1,7 +1,8 @@
 """Lists what programs can use of Inline, one name to a line.
 
-A snapshot is this list as a release gave it. To make one, run this file as root with that release's Python,
-from outside any checkout: `python survey.py > VERSION.txt`. So it imports nothing from the tests.
+A snapshot is what a release added to this list, as far as its `--help` and its docs show it. To make one, run
+this file as root with that release's Python, from outside any checkout: `python survey.py ITS_DOCS_FOLDER`.
+So it imports nothing from the tests.
 """
 
 import http.client
@@ -9,6 +10,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,16 +45,24 @@ LIVE_RULES = f"""
     listen = "127.0.0.1:{GATE_PORT}"
     admin_listen = "127.0.0.1:{ADMIN_PORT}"
 """
+KEYED_BY_DATA = ("sets", "stopped_by", "names")
+LISTINGS = (
+    *("top", "attacks", "doctor", "firewall show", "filters list"),
+    *("decisions list", "decisions export", "decisions log"),
+)
 LOG_RULES = '[[http.rule]]\nregex = "GET"\nhits_per_interval = 0\ninterval = 60\ndecision = "block"\n'
 LOG_LINE = '198.18.0.7 - - [01/Jan/2026:00:00:00 +0000] "GET / HTTP/1.1" 200 5 "-" "curl"\n'
 
 
+def released(part):
+    lines = [line for path in HERE.glob("*.txt") for line in path.read_text().splitlines()]
+    return {name for each, name in (line.split(": ", 1) for line in lines) if each == part.__name__}
+
+
 def missing(part, found):
     """The names in this part of any snapshot that are not among those found."""
-    lines = [line for path in HERE.glob("*.txt") for line in path.read_text().splitlines()]
-    released = {name for each, name in (line.split(": ", 1) for line in lines) if each == part.__name__}
-    assert released
-    return sorted(released - set(found))
+    assert released(part)
+    return sorted(released(part) - set(found))
 
 
 def commands(command=None, path="inline"):
@@ -118,7 +128,7 @@ def keys_of(value, path):
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield f"{path}.{key}"
-            if key != "sets":  # whose keys are whichever ipsets the chains use
+            if key not in KEYED_BY_DATA:
                 yield from keys_of(inner, f"{path}.{key}")
 
 
@@ -145,6 +155,15 @@ def offline_json():
         yield from keys_printed("tune", "tune", flood, "--attack", capture)
 
 
+def notifications():
+    with tempfile.TemporaryDirectory() as name:
+        rules, sent = Path(name, "rules.toml"), Path(name, "event")
+        rules.write_text(f'[[notify]]\ncommand = ["tee", "{sent}"]\n')
+        for event in ("attack_ended", "fault"):
+            yield from keys_printed("notify test", "notify", "test", "--event", event, "--rules", rules)
+            yield from keys_of(json.loads(sent.read_text()), event)
+
+
 def live():
     """What needs a running daemon: the JSON of its commands, and its HTTP routes."""
     with Lab() as lab:
@@ -167,8 +186,11 @@ def live():
         yield from keys("decisions import", listed)
         yield from keys_of(wait_for(status_in_a_flood, "the flood to be seen"), "status")
         yield from keys("why", VICTIM)
-        for name in ("top", "decisions list", "decisions export", "firewall show", "doctor"):
+        yield from keys("filters add", "--protocol", "udp", "--source-port", "1900", "--limit", "5")
+        yield from keys("attacks show", daemon.json("attacks")[0]["id"])
+        for name in LISTINGS:
             yield from keys(name)
+        yield from keys("filters delete", "--all")
         yield from routes(lab.gateway)
         yield from keys("decisions delete", "--all")
         yield from keys("reload", "--confirm", "5m")
@@ -205,8 +227,20 @@ def lab_json():
     yield from keys_printed("lab demo", "lab", "demo", "reflection", "--seconds", "1", *rules)
 
 
-OFFLINE = (commands, rule_keys, metrics, python_names, offline_json)
+OFFLINE = (commands, rule_keys, metrics, python_names, offline_json, notifications)
+
+
+def snapshot(docs):
+    shown = set(words_of(" ".join(page.read_text() for page in docs.glob("*.md"))))
+    for part in (*OFFLINE, live, lab_json):
+        for name in sorted(set(part()) - released(part)):
+            if part is commands or shown.issuperset(words_of(name)):
+                yield f"{part.__name__}: {name}\n"
+
+
+def words_of(text):
+    return re.findall(r"\w+", text.lower())
+
 
 if __name__ == "__main__":
-    for part in (*OFFLINE, live, lab_json):
-        sys.stdout.writelines(f"{part.__name__}: {name}\n" for name in sorted(set(part())))
+    (HERE / f"{inline.__version__}.txt").write_text("".join(snapshot(Path(sys.argv[1]))))
