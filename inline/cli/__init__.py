@@ -1,18 +1,29 @@
-"""The `inline` command. Each module here is one command: a `command` function, or a Typer `app`."""
+"""The `inline` command. Each name in `HEADINGS` is a module with a `command` function or a Typer `app`."""
 
 import gc
 import importlib
 import io
+import keyword
 import os
-import pkgutil
 import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from inline import __version__
-from inline.errors import InlineError
+from inline.errors import BadInputError, InlineError
 from inline.text import printable
+
+HEADINGS = {
+    "Set up": ("check", "doctor", "import", "tune", "password", "notify"),
+    "Protect": ("run", "reload", "confirm", "restart"),
+    "See what happens": ("status", "top", "attacks", "why", "firewall"),
+    "Step in": ("decisions", "filters", "challenge"),
+    "Try it without a gateway": ("replay", "explain", "lab"),
+}
+HEADING_OF = {name: heading for heading, names in HEADINGS.items() for name in names}
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,19 +40,45 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Shield the DNS and TCP servers behind a Linux gateway from floods."""
+    """Shield the servers behind a Linux gateway from floods of packets, DNS queries and web requests.
+
+    To begin, list your servers in rules.toml, and then run `doctor` and `run --report-only`.
+    """
+
+
+class _EachOptionOnce:
+    """Left to itself, the parser takes the last of `--from A --from B` and says nothing of the first."""
+
+    def parse_args(self: Any, context: Any, arguments: list[str]) -> Any:
+        _, _, given = self.make_parser(context).parse_args(list(arguments))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or option.is_flag or context.resilient_parsing):
+                raise BadInputError(f"{option.opts[0]} is given {count} times, and takes one value")
+        return super().parse_args(context, arguments)  # type: ignore[misc]
+
+
+class _Command(_EachOptionOnce, TyperCommand):
+    pass
+
+
+class _Group(_EachOptionOnce, TyperGroup):
+    def list_commands(self, context: Any) -> list[str]:
+        """In the order of `HEADINGS`, where Typer would put every group after every plain command."""
+        names = super().list_commands(context)
+        return names if context.parent else [name for name in HEADING_OF if name in names]
 
 
 def build_app(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
-    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    app = typer.Typer(cls=_Group, callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
     # Importing every command would make `inline status` wait for Scapy.
-    for name in [name for name in names if [name.rstrip("_")] == arguments[:1]] or names:
-        module = importlib.import_module(f"{__name__}.{name}")
+    for name in [name for name in HEADING_OF if [name] == arguments[:1]] or HEADING_OF:
+        module = importlib.import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
         if hasattr(module, "app"):
-            app.add_typer(module.app, name=name.rstrip("_"))
+            for command in module.app.registered_commands:
+                command.cls = _Command
+            app.add_typer(module.app, name=name, cls=_Group, rich_help_panel=HEADING_OF[name])
         else:
-            app.command(name.rstrip("_"))(module.command)
+            app.command(name, cls=_Command, rich_help_panel=HEADING_OF[name])(module.command)
     return app
 
 

@@ -2,17 +2,23 @@
 
 import json
 import sys
+import time
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 
 from inline.errors import BadInputError
 from inline.rules import Rules, find_rules, load_rules
-from inline.rules.values import IPNetwork, parse_network
+from inline.rules.values import NETWORK, IPNetwork
 from inline.text import printable
+from inline.times import parse_time
+
+T = TypeVar("T")
 
 
 class Parser(StrEnum):
@@ -25,6 +31,9 @@ RulesOption = Annotated[
     typer.Option("--rules", metavar="FILE", help="Default: ./rules.toml, then /etc/inline/rules.toml."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+SinceOption = Annotated[
+    str | None, typer.Option(metavar="WHEN", help="Such as 12h, yesterday, 22:00 or 2026-01-31T22:00Z.")
+]
 ParserOption = Annotated[Parser, typer.Option(help="Scapy gives the same verdicts, far more slowly.")]
 
 # No markup, so that text from packets, logs and files stays text.
@@ -54,13 +63,22 @@ def optional_rules(given: Path | None) -> Rules:
     return load_rules(path) if path else Rules()
 
 
-def server_network(text: str) -> IPNetwork:
+def option_value(option: str, text: str, read: Callable[[str], T]) -> T:
+    """`read` raises ValueError, and its message becomes the error."""
     try:
-        return parse_network(text)
-    except ValueError:
-        raise BadInputError(
-            f"--server {printable(text)}: must be an address or a network, such as 192.0.2.0/24"
-        ) from None
+        return read(text)
+    except ValueError as error:
+        raise BadInputError(f"{option} {printable(text, 60)}: {error}") from None
+
+
+def server_network(text: str) -> IPNetwork:
+    network: IPNetwork = option_value("--server", text, NETWORK.check)
+    return network
+
+
+def since_time(text: str | None) -> float:
+    """In seconds since 1970."""
+    return 0 if text is None else max(0, option_value("--since", text, partial(parse_time, now=time.time())))
 
 
 def warn(message: str) -> None:

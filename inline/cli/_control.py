@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+from inline.cli._common import option_value
 from inline.daemon.control_client import ask
 from inline.daemon.find_daemon import find_state_dir
-from inline.errors import BadInputError
 from inline.rules.values import seconds
-from inline.text import printable
+from inline.times import DAY
 
 ConfirmOption = Annotated[
     str | None,
@@ -22,7 +22,4 @@ def ask_daemon(rules: Path | None, command: str, **arguments: Any) -> dict[str, 
 
 
 def trial_seconds(confirm: str | None) -> int | None:
-    try:
-        return None if confirm is None else int(seconds(1, 86400).check(confirm))
-    except ValueError as error:
-        raise BadInputError(f"--confirm {printable(confirm or '')}: {error}") from None
+    return None if confirm is None else int(option_value("--confirm", confirm, seconds(1, DAY).check))

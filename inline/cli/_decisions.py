@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from inline.cli._common import warn
+from inline.cli._common import option_value, warn
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.daemon.find_daemon import find_state_dir
 from inline.decisions import ipset_sync
@@ -23,8 +23,9 @@ from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
 from inline.rules import Rules, find_rules, parse_rules
 from inline.rules.load import MAX_MIB
-from inline.rules.values import parse_duration, parse_network
+from inline.rules.values import parse_network
 from inline.text import decode, printable, read_bytes, read_text
+from inline.times import parse_duration
 
 MAX_LIST_MIB = 256
 MOST_WARNINGS = 10
@@ -43,11 +44,11 @@ OnlySession = Annotated[str, typer.Option(metavar="ID", help="Only this web sess
 
 
 @contextmanager
-def _as_bad_input(prefix: str = "") -> Iterator[None]:
+def _as_bad_input() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise BadInputError(f"{prefix}{error}") from None
+        raise BadInputError(str(error)) from None
 
 
 def selection_of(
@@ -62,16 +63,11 @@ def selection_of(
         return Selection(prefixes, session_id(session), kind, origin, site_name(site))
 
 
-def seconds_in(option: str, text: str) -> float:
-    with _as_bad_input(f"{option} {printable(text, 40)}: "):
-        return parse_duration(text)
-
-
 def template_of(
     kind: DecisionType, duration: str, origin: str, reason: str, site: str, session: str = ""
 ) -> Decision:
     """A decision whose address, unless it is about a session, is still to be replaced."""
-    seconds = seconds_in("--duration", duration)
+    seconds = option_value("--duration", duration, parse_duration)
     with _as_bad_input():
         return Decision.make(
             None if session else "::",

@@ -1,10 +1,8 @@
 """`inline attacks`."""
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +11,13 @@ import typer
 from inline.attacks import words
 from inline.attacks.record import Attack, Json
 from inline.attacks.store import AttackStore, from_stored_form
-from inline.cli._common import JsonOption, RulesOption, print_json, warn
+from inline.cli._common import JsonOption, RulesOption, SinceOption, print_json, since_time, warn
 from inline.cli._render import headed
 from inline.columns import columns
 from inline.daemon.control_client import NotRunningError, ask
 from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError, InlineError
 from inline.html.figures import compact, percent, size
-from inline.rules.values import parse_duration
 from inline.text import counted, printable
 from inline.units import time_text
 
@@ -30,9 +27,7 @@ app = typer.Typer()
 @app.callback(invoke_without_command=True)
 def list_(
     context: typer.Context,
-    since: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Only those seen since: 12h, or 2026-01-31T22:00Z.")
-    ] = None,
+    since: SinceOption = None,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,7 +35,7 @@ def list_(
     if context.invoked_subcommand:
         context.obj = rules, as_json
         return
-    earliest = _moment(since) if since is not None else float("-inf")
+    earliest = since_time(since)
     attacks = [each.to_json() for each in _attacks(rules) if each.ended is None or each.ended >= earliest]
     if as_json:
         print_json(attacks)
@@ -48,7 +43,7 @@ def list_(
         headings = ("Id", "Started", "Lasted", "Target", "Vector", "Peak/s", "Bits/s", "Stopped")
         print(*columns(headings, [_row(each) for each in attacks]), sep="\n")
     else:
-        print("No attack is on record" + (f" since {time_text(max(earliest, 0))}." if since else "."))
+        print("No attack is on record" + (f" since {time_text(earliest)}." if since else "."))
 
 
 @app.command()
@@ -88,16 +83,6 @@ def _attacks(rules: Path | None, prefix: str = "") -> list[Attack]:
             each.end(cut_short=True)
     attacks |= {each.id: each for each in map(from_stored_form, unsaved or ()) if each.id.startswith(prefix)}
     return sorted((each for each in attacks.values() if not each.merged_into), key=lambda each: each.started)
-
-
-def _moment(text: str) -> float:
-    with suppress(ValueError, OverflowError):
-        return time.time() - parse_duration(text)
-    with suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text.strip()).timestamp()
-    raise BadInputError(
-        f"--since {printable(text)}: must be a duration such as 12h, or a time such as 2026-01-31T22:00Z"
-    )
 
 
 def _row(attack: Json) -> tuple[str, ...]:

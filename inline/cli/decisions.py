@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from inline.cli._common import JsonOption, RulesOption, print_json, warn
+from inline.cli._common import JsonOption, RulesOption, SinceOption, print_json, since_time, warn
 from inline.cli._decision_lines import described, is_overruled, log_table, table
 from inline.cli._decisions import (
     DurationOption,
@@ -26,7 +26,6 @@ from inline.cli._decisions import (
     list_text,
     open_editor,
     safeguards_of,
-    seconds_in,
     selection_of,
     template_of,
     warn_of_some,
@@ -230,14 +229,14 @@ def log(
     origin: OnlyOrigin = "",
     site: OnlySite = "",
     session: OnlySession = "",
-    since: Annotated[str, typer.Option(metavar="TIME", help="Only this far back, such as 12h.")] = "",
+    since: SinceOption = None,
     last: Annotated[int | None, typer.Option(min=1, metavar="COUNT", help="Only the latest so many.")] = None,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show who added, imported or deleted which decision or filter, and when."""
     selection, now = selection_of(addresses, session, kind, origin, site), time.time()
-    entries = open_editor(rules).read_log(selection, now - seconds_in("--since", since) if since else 0, last)
+    entries = open_editor(rules).read_log(selection, since_time(since), last)
     if as_json:
         _print_objects(entries)
     else:

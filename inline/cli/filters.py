@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from inline.cli._common import JsonOption, RulesOption, print_json, warn
+from inline.cli._common import JsonOption, RulesOption, option_value, print_json, warn
 from inline.cli._decisions import DurationOption, ReasonOption, daemon_rules
 from inline.daemon.control_client import NotRunningError, ask, find_beacon
 from inline.decisions.host import ssh_connection
@@ -68,10 +68,7 @@ def add(
     as_json: JsonOption = False,
 ) -> None:
     """Add a manual filter, or give one with the same match a new limit and duration."""
-    try:
-        expires = math.ceil(time.time()) + seconds(1, LONGEST_SECONDS).check(duration)
-    except ValueError as error:
-        raise BadInputError(f"--duration {printable(duration, 40)}: {error}") from None
+    expires = math.ceil(time.time()) + option_value("--duration", duration, seconds(1, LONGEST_SECONDS).check)
     keys = _keys(to, source, protocol, ports, source_ports, length, tcp_flags, icmp_types, fragments)
     manual = ManualFilter(
         _checked(keys | {"limit": limit, "reason": printable(reason, len(reason))}), expires

@@ -34,10 +34,9 @@ def command(
         )
     try:
         network = parse_network(address)
-    except ValueError:
-        raise BadInputError(
-            f"{printable(address)} is not an IPv4 or IPv6 address, nor a denied visitor's reference"
-        ) from None
+    except ValueError as error:
+        cause = str(error) or "is not an IPv4 or IPv6 address, nor a denied visitor's reference"
+        raise BadInputError(f"{printable(address)}: {cause}") from None
     plain = network.network_address if network.num_addresses == 1 else network
     why = ask_daemon(rules, "why", address=str(plain))
     if as_json:

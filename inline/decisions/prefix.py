@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from inline.rules.values import check_subnet
 from inline.text import printable
 
 BITS = {4: 32, 6: 128}
@@ -27,7 +28,7 @@ class Prefix(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Prefix":
-        """Host bits are dropped, and `::ffff:a.b.c.d` means the IPv4 address. Raises ValueError."""
+        """A subnet may have host bits, and `::ffff:a.b.c.d` means the IPv4 address. Raises ValueError."""
         address, slash, written = text.partition("/")
         version, family = (6, socket.AF_INET6) if ":" in address else (4, socket.AF_INET)
         try:
@@ -38,7 +39,10 @@ class Prefix(NamedTuple):
         if version == 6 and length >= MAPPED_LENGTH and number >> 32 == 0xFFFF:
             version, number, length = 4, number & 0xFFFF_FFFF, length - MAPPED_LENGTH
         spare = BITS[version] - length
-        return cls(version, number >> spare << spare, length)
+        prefix = cls(version, number >> spare << spare, length)
+        if prefix.first != number:
+            check_subnet(address, prefix.network)
+        return prefix
 
     @classmethod
     def of(cls, network: ipaddress.IPv4Network | ipaddress.IPv6Network) -> "Prefix":

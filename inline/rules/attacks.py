@@ -1,5 +1,6 @@
 """The `[attacks]` and `[[notify]]` tables."""
 
+import re
 from enum import Enum
 from importlib.util import find_spec
 from typing import Annotated, Any, Self
@@ -9,13 +10,26 @@ from pydantic import model_validator
 
 from inline.rules.section import Section, key
 from inline.rules.values import STRING, Kind, one_of, seconds, whole
+from inline.times import DAY
 
 MAX_RECEIVERS = 16
+MOST_DAYS = 3650
+ANY_AGE = seconds(60, MOST_DAYS * DAY)
+
+
+def _age(value: Any) -> int:
+    """Whoever writes 90 or "6m" here may mean days or months, and the shorter reading erases the history."""
+    found = re.fullmatch(r"(\d{1,4})\s*(m?)", str(value).strip())
+    if found and found[2]:
+        raise ValueError("m could be minutes or months; write min or mo")
+    if found and int(found[1]) <= MOST_DAYS:
+        raise ValueError(f'that could be seconds or days; write "{found[1]}s" or "{found[1]}d"')
+    return int(ANY_AGE.read(value))
 
 
 class AttackRules(Section):
-    keep: Annotated[int, seconds(60, 3650 * 86400)] = key(
-        365 * 86400, "How long an attack's record is kept in `state_dir`/attacks after its last change."
+    keep: Annotated[int, Kind('a duration from "1min" to "10y", such as "90d"', _age, ANY_AGE.schema)] = key(
+        365 * DAY, "How long an attack's record is kept in `state_dir`/attacks after its last change."
     )
     quota_mib: Annotated[int, whole(1, 1000)] = key(
         20, "MiB that the records may fill; the oldest make room."

@@ -10,11 +10,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from inline.rules.section import Section
+from inline.rules.values import GroupedNumber
 from inline.text import printable
 
 MAX_FAULTS = 20
-# The keys whose values an error never shows.
-SECRET = re.compile(r"secret|password|^(notify|decisions\.feed)(\[\d+])?($|\.(command|webhook|url))")
+SHOWN_MEMBERS = 40  # more than fit in a line
+# An error shows no value of these keys, and no text that could be a URL, a login or a syslog tag.
+SECRET_KEY = re.compile(
+    r"secret|password|access_log|^(notify|decisions\.feed)(\[\d+])?($|\.(command|webhook|url))"
+)
+SECRET_TEXT = re.compile(r"://|@|tag=")
 SHAPES = {
     "tuple_type": "must be a list in square brackets",
     "model_type": "must be a table",
@@ -39,11 +44,19 @@ def _line(fault: ErrorDetails, root: type[Section]) -> str:
     problem = SHAPES.get(fault["type"]) or printable(fault["msg"].removeprefix("Value error, "), 400)
     if fault["type"] == "tuple_type" and isinstance(value, dict):
         problem = f"must be a list; for a list of tables, write [[{where}]]"
-    if isinstance(value, dict | Section):
+    if not _may_be_shown(where, value):
         return f"{where or 'the top level'}: {problem}"
-    if SECRET.search(where):
-        return f"{where}: {problem}"
-    return f"{where} = {printable(json.dumps(value, default=str, ensure_ascii=False), 80)}: {problem}"
+    is_grouped = isinstance(value, GroupedNumber)
+    written = repr(value) if is_grouped else json.dumps(value, default=str, ensure_ascii=False)
+    return f"{where} = {printable(written, 80)}: {problem}"
+
+
+def _may_be_shown(where: str, value: Any) -> bool:
+    if isinstance(value, list):
+        return all(_may_be_shown(where, each) for each in value[:SHOWN_MEMBERS])
+    return not (
+        isinstance(value, dict | Section) or SECRET_KEY.search(where) or SECRET_TEXT.search(str(value))
+    )
 
 
 def _dotted(location: Location) -> str:

@@ -9,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 
 import re2
 
-from inline.rules.values import STRING, Endpoint, Kind, parse_duration, parse_endpoint, parse_path
+from inline.rules.values import STRING, Endpoint, Kind, parse_endpoint, parse_path
+from inline.times import parse_duration
 
 HOST = re.compile(r"\*|(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\]")
 SCRYPT = re.compile(r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)\$([A-Za-z0-9+/]{11,86})\$([A-Za-z0-9+/]{43})")

@@ -1,6 +1,5 @@
 """From a file to `Rules`."""
 
-import re
 from pathlib import Path
 
 import tomli
@@ -9,11 +8,11 @@ from pydantic import ValidationError
 from inline.errors import BadInputError
 from inline.rules.faults import describe
 from inline.rules.root import Rules
+from inline.rules.values import parse_float
 from inline.text import printable, read_text
 
 USUAL_PLACES = (Path("rules.toml"), Path("/etc/inline/rules.toml"))
 MAX_MIB = 16
-MAY_HOLD_A_SECRET = re.compile("secret|password|://")
 
 
 def find_rules(given: Path | None) -> Path | None:
@@ -26,14 +25,11 @@ def load_rules(path: Path) -> Rules:
 
 def parse_rules(text: str, source: str = "rules") -> Rules:
     try:
-        return Rules.model_validate(tomli.loads(text))
+        return Rules.model_validate(tomli.loads(text, parse_float=parse_float))
     except tomli.TOMLDecodeError as error:
-        line = printable(text.split("\n", error.lineno)[error.lineno - 1].strip(), 80)
-        shown = f": {line}" if line and not MAY_HOLD_A_SECRET.search(line) else ""
-        raise BadInputError(
-            f"{source}: line {error.lineno}, column {error.colno}: not valid TOML"
-            f" ({printable(error.msg)}){shown}"
-        ) from None
+        # The line is not quoted, since nothing tells whether it is a part of a secret.
+        where = f"line {error.lineno}, column {error.colno}"
+        raise BadInputError(f"{source}: {where}: not valid TOML ({printable(error.msg)})") from None
     except ValidationError as error:
         raise BadInputError(describe(error, Rules, source)) from None
     except RecursionError:

@@ -10,9 +10,27 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic_core import CoreSchema, core_schema
 
+from inline.times import parse_duration
+
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([smhdw])\s*", re.ASCII)
+# Where a host's address stands for its network, as `ip address` shows it, the network is no wider than this.
+SHORTEST_SUBNET = {4: 16, 6: 48}
+PRIVATE_AND_WIDER = tuple(
+    map(ipaddress.ip_network, ("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"))
+)
+
+
+class GroupedNumber(float):
+    """A number such as 10.000, which is ten in some countries and ten thousand in others."""
+
+    PATTERN = re.compile(r"\+?[1-9]\d{0,2}\.\d{3}")
+
+    def __repr__(self) -> str:
+        return f"{self:.3f}"
+
+
+def parse_float(written: str) -> float:
+    return (GroupedNumber if GroupedNumber.PATTERN.fullmatch(written) else float)(written)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +42,10 @@ class Kind:
     schema: Mapping[str, Any]
 
     def check(self, value: Any) -> Any:
+        if isinstance(value, GroupedNumber):
+            raise ValueError(f"could be {value:g} or {value * 1000:.0f}; write one of those")
+        if isinstance(value, str) and "\b" in value:
+            raise ValueError("has \\b, which in double quotes is a backspace; use single quotes")
         try:
             return self.read(value)
         except ValueError as error:
@@ -64,16 +86,6 @@ def whole(low: int, high: int) -> Kind:
     )
 
 
-def parse_duration(text: str) -> float:
-    """Seconds in "90", "15s" or "1h30m". Raises ValueError."""
-    text = text.strip().lower()
-    if text.isascii() and text.isdecimal():
-        return int(text)
-    if not text or DURATION_PART.sub("", text):
-        raise ValueError("the units are s, m, h, d and w")
-    return sum(float(number) * UNIT_SECONDS[unit] for number, unit in DURATION_PART.findall(text))
-
-
 def seconds(low: int, high: int) -> Kind:
     return Kind(
         f'{low} to {high} whole seconds, as a number or a duration such as "15s"',
@@ -110,18 +122,26 @@ def matching(allowed: str, pattern: str) -> Kind:
 
 
 def parse_network(value: Any) -> IPNetwork:
-    """An address or a network. Host bits are dropped, and `::ffff:a.b.c.d` means the IPv4 address."""
+    """An address or a network. `::ffff:a.b.c.d` means the IPv4 address, and IPv6 may be in brackets."""
     if isinstance(value, IPNetwork):
         return value
     if not isinstance(value, str) or "%" in value:
         raise ValueError
     try:
-        network = ipaddress.ip_network(value.strip(), strict=False)
+        written = ipaddress.ip_interface(re.sub(r"^\[(.*:.*)](?=/|$)", r"\1", value.strip()))
     except ValueError:
         raise ValueError from None
-    if network.version == 6 and network.prefixlen >= 96 and (mapped := network.network_address.ipv4_mapped):
-        return ipaddress.IPv4Network((mapped, network.prefixlen - 96))
-    return network
+    if written.version == 6 and written.network.prefixlen >= 96 and (mapped := written.ipv4_mapped):
+        written = ipaddress.IPv4Interface((mapped, written.network.prefixlen - 96))
+    if written.ip != written.network.network_address:
+        check_subnet(str(written.ip), written.network)
+    return written.network
+
+
+def check_subnet(address: str, network: IPNetwork) -> None:
+    """For a network that was written with host bits: 192.0.2.10/24 is a host's subnet, but /2 is a slip."""
+    if network.prefixlen < SHORTEST_SUBNET[network.version] and network not in PRIVATE_AND_WIDER:
+        raise ValueError(f"{address} with that length is all of {network}; write that, or the address alone")
 
 
 def first_inside(networks: Iterable[IPNetwork], wider: Iterable[IPNetwork]) -> IPNetwork | None:
@@ -156,7 +176,10 @@ def parse_endpoint(value: Any) -> Endpoint:
     if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError
     host = {"": "0.0.0.0", "localhost": "127.0.0.1"}.get(host, host.removeprefix("[").removesuffix("]"))
-    return Endpoint(str(ipaddress.ip_address(host)), int(port))
+    try:
+        return Endpoint(str(ipaddress.ip_address(host)), int(port))
+    except ValueError:  # its message quotes the text, which may have a secret beside the address
+        raise ValueError from None
 
 
 def _flag(value: Any) -> bool:
@@ -182,5 +205,6 @@ Flag = Annotated[bool, Kind("true or false", _flag, {"type": "boolean"})]
 Text = Annotated[str, Kind("text in quotes", _text, STRING)]
 FilePath = Annotated[Path, Kind("a path in quotes", parse_path, STRING)]
 Port = Annotated[int, whole(1, 65535)]
-Network = Annotated[IPNetwork, Kind('an address or a network, such as "192.0.2.0/24"', parse_network, STRING)]
+NETWORK = Kind('an address or a network, such as "192.0.2.0/24"', parse_network, STRING)
+Network = Annotated[IPNetwork, NETWORK]
 Listen = Annotated[Endpoint, Kind('an address and a port, such as "127.0.0.1:9153"', parse_endpoint, STRING)]

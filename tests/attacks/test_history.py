@@ -65,8 +65,9 @@ def test_since_takes_a_duration_or_a_time(store):
     assert len(json.loads(run(store, "--json", "--since", "1h").stdout)) == 1
     assert len(run(store, "--since", "2001-01-01T00:00Z").stdout.splitlines()) == 3
     assert "No attack is on record since" in run(store, "--since", "5s").stdout
-    with pytest.raises(BadInputError, match="--since yesterday: must be a duration"):
-        run(store, "--since", "yesterday")
+    assert len(json.loads(run(store, "--json", "--since", "yesterday").stdout)) == 2
+    with pytest.raises(BadInputError, match="--since lately: must be a duration"):
+        run(store, "--since", "lately")
 
 
 def test_story_is_found_by_the_start_of_its_id_and_keeps_text_inert(store):

@@ -20,7 +20,7 @@ small_networks = st.builds(
         ("203.0.113.7/255.255.255.0", "203.0.113.0/24"),
         ("::ffff:203.0.113.7", "203.0.113.7"),
         ("2001:DB8:0:0::0001", "2001:db8::1"),
-        ("2001:db8::1/0", "::/0"),
+        ("2001:db8::1/64", "2001:db8::/64"),
     ],
 )
 def test_an_address_has_one_spelling(written, spelt):
@@ -51,8 +51,14 @@ def test_junk_is_refused(junk):
 @given(st.ip_addresses(), st.integers(0, 128))
 def test_it_reads_what_the_rules_file_reads(address, length):
     text = f"{address}/{min(length, address.max_prefixlen)}"
-    assert Prefix.parse(text).network == parse_network(text)
-    assert Prefix.parse(str(Prefix.parse(text))) == Prefix.parse(text)
+    try:
+        network = parse_network(text)
+    except ValueError:
+        with pytest.raises(ValueError, match="with that length is all of"):
+            Prefix.parse(text)
+    else:
+        assert Prefix.parse(text).network == network
+        assert Prefix.parse(str(Prefix.parse(text))) == Prefix.parse(text)
 
 
 @given(st.lists(small_networks, max_size=6), small_networks)

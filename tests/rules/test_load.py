@@ -14,7 +14,17 @@ SHIPPED = Path(__file__).parents[2] / "rules.toml"
     ("toml", "message"),
     [
         ("[dns]\nwindow = 0", "dns.window = 0: must be 1 to 3600 whole seconds"),
-        ("[dns]\nwindow = '3 years'", "the units are s, m, h, d and w"),
+        ("[dns]\nwindow = '3 moons'", "the units are s, m, h, d, w, mo and y"),
+        ("[attacks]\nkeep = '6M'", "M could be minutes or months; write min or mo"),
+        ("[attacks]\nkeep = '18m'", "m could be minutes or months; write min or mo"),
+        ("[attacks]\nkeep = 365", 'could be seconds or days; write "365s" or "365d"'),
+        ("[floods]\npackets_per_second = 10.000", "= 10.000: could be 10 or 10000; write one of those"),
+        ("[[http.rule]]\nregex = 'a'\ndecision = 'deny'\ninterval = 3.600", "could be 3.6 or 3600"),
+        ('[[http.rule]]\nregex = "\\bwp\\b"\ndecision = "block"', "is a backspace; use single quotes"),
+        ('[http.user_agents]\ndeny = ["\\bcurl"]', "is a backspace; use single quotes"),
+        ("[decisions]\nallow = ['192.0.2.10/2']", "all of 192.0.0.0/2; write that, or the address alone"),
+        ("[dns]\nexempt = ['2001:db8::1/32']", "all of 2001:db8::/32"),
+        ("[[filter]]\nfrom = '::ffff:192.0.2.10/99'", "all of 192.0.0.0/3"),
         ("[dns]\nslip = '2'", 'dns.slip = "2": must be a whole number from 0 to 10 (remove the quotes)'),
         ("[dns]\nslip = true", "dns.slip = true: must be a whole number"),
         ("[dns]\nslip = nan", "dns.slip = NaN: must be a whole number"),
@@ -47,10 +57,48 @@ def test_a_wrong_file_names_the_cause(toml, message):
     assert message in str(raised.value)
 
 
-def test_a_wrong_secret_is_not_echoed():
-    with pytest.raises(BadInputError, match="32 hexadecimal digits") as raised:
-        parse_rules("[dns]\ncookie_secrets = ['c0ffee']")
+@pytest.mark.parametrize(
+    "toml",
+    [
+        "[dns]\ncookie_secrets = ['c0ffee']",
+        "[dns]\ncookie_secrets = [\n'00c0ffee'\n'11c0ffee'\n]",
+        "[[notify]]\ncommand = ['page' '--token', 'c0ffee']",
+        "[[notify]]\ncommand = 'page --token c0ffee'",
+        "[[notify]]\nevents = 'https://example.org/c0ffee'",
+        "[http]\naccess_log = 'syslog:server=10.0.0.1:5140,tag=c0ffee",
+        "[http]\naccess_log = 'syslog:server=logs.example.org,tag=c0ffee'",
+        "[http]\naccess_log = 'syslog:server=10.0.0.1;tag=c0ffee:514'",
+        "[http]\nlisten = 'syslog:server=10.0.0.1:5140,tag=c0ffee'",
+        "[[http]]\nsecret = 'c0ffee'",
+        "[[kafka]]\nsasl_password = 'c0ffee'",
+        "[kafka]\nbrokers = ['edge:c0ffee@kafka.example.org:x']",
+        "[[decisions.feed]]\nname = 'a'\nurl = 'htp:/example.org/?key=c0ffee'",
+        "[[decisions]]\nfeed = [{url = 'c0ffee'}]",
+    ],
+)
+def test_no_error_shows_a_secret(toml):
+    with pytest.raises(BadInputError) as raised:
+        parse_rules(toml)
     assert "c0ffee" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "network"),
+    [
+        ("[2001:db8::1]", "2001:db8::1/128"),
+        ("[2001:db8::]/32", "2001:db8::/32"),
+        ("2001:db8:1::7/64", "2001:db8:1::/64"),
+        ("127.0.0.1/8", "127.0.0.0/8"),
+        ("192.0.2.10/255.255.255.0", "192.0.2.0/24"),
+    ],
+)
+def test_a_network_is_read_as_other_programs_show_it(written, network):
+    assert parse_rules(f"decisions.allow = ['{written}']").decisions.allow == (ip_network(network),)
+
+
+@pytest.mark.parametrize(("written", "days"), [("'6mo'", 180), ("'1 year'", 365), ("7776000", 90)])
+def test_how_long_history_is_kept(written, days):
+    assert parse_rules(f"attacks.keep = {written}").attacks.keep == days * 86400
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -18,8 +18,8 @@ from inline.decisions.model import Decision, DecisionType
 from inline.decisions.prefix import Prefix
 from inline.decisions.table import MAX_BY_OPERATORS
 from inline.errors import BadInputError
-from inline.rules.values import parse_duration
 from inline.text import counted, printable
+from inline.times import parse_duration
 
 MAX_FAULTS = 20_000  # more than there are good entries
 TYPES = {kind.value: kind for kind in DecisionType} | {
