@@ -1,11 +1,8 @@
 """Rows as aligned lines of text."""
 
-import sys
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from inline.text import printable
 
@@ -19,19 +16,17 @@ def columns(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[s
     """
     if not rows:
         return []
-    table = Table(
-        *(
-            Column(Text(heading), justify="left" if isinstance(first, str) else "right")
-            for heading, first in zip(headings, rows[0], strict=True)
-        ),
-        box=None,
-        pad_edge=False,
-        show_header=any(headings),
-    )
-    for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
-    lines = Console(width=sys.maxsize).render_lines(table, pad=False)
-    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+    # Rich's own tables take a millisecond for each row.
+    lines = [headings] * any(headings) + [list(map(_cell, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.ljust if isinstance(first, str) else str.rjust for first in rows[0]]
+    return [
+        "  ".join(
+            pad(cell, width + len(cell) - cell_len(cell))
+            for cell, width, pad in zip(line, widths, pads, strict=True)
+        ).rstrip()
+        for line in lines
+    ]
 
 
 def _cell(value: object) -> str:

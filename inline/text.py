@@ -45,5 +45,7 @@ def counted(count: int, noun: str) -> str:
 
 def printable(text: str, limit: int = 200) -> str:
     """Escape control characters and cut to length, so that outside text cannot drive a terminal."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    shown = text[:limit]
+    if not shown.isprintable():
+        shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
     return shown if len(text) <= limit else f"{shown}..."

@@ -37,6 +37,7 @@ class Receiver:
     def __init__(self, rules: NotifyRules, number: int) -> None:
         self.rules = rules
         self.number = number
+        self.report_only = False  # a script must then do no more to the traffic than Inline does
         self.results = Counter(dict.fromkeys(RESULTS, 0))
         self._last_error: str | None = None
         self._told: dict[str, object] = {}  # for each attack that it knows of, what it knows
@@ -53,7 +54,7 @@ class Receiver:
         """Call as often as the attack may have changed."""
         attack_id = attack["id"]
         if attack_id in self._told:
-            if self._told[attack_id] != _essentials(attack) and self._changes.allows(attack_id):
+            if self._told[attack_id] != self._essentials(attack) and self._changes.allows(attack_id):
                 self._tell(NotifyEvent.ATTACK_CHANGED, attack)
         elif self._is_large_enough(attack):
             if not self.rules.max_per_hour or self._starts.allows():
@@ -72,7 +73,7 @@ class Receiver:
     def assume_told(self, attack: Json) -> None:
         """For an attack that an earlier daemon announced."""
         if self._is_large_enough(attack):
-            self._told[attack["id"]] = _essentials(attack)
+            self._told[attack["id"]] = self._essentials(attack)
 
     def inherit(self, earlier: "Receiver") -> None:
         """Take over from the same destination with other keys, so that no end is lost."""
@@ -107,10 +108,16 @@ class Receiver:
         return any(reached) or not reached
 
     def _tell(self, event: NotifyEvent, attack: Json) -> None:
-        self._told[attack["id"]] = _essentials(attack)
-        self._queue(event, attack=attack)
+        self._told[attack["id"]] = self._essentials(attack)
+        self._queue(event, attack=attack, report_only=self.report_only)
 
-    def _queue(self, event: NotifyEvent, **subject: Json) -> None:
+    def _essentials(self, attack: Json) -> object:
+        """What a script acts on."""
+        in_force = [each for each in attack["filters"] if each["in_force"]]
+        kinds = {each["kind"] for each in attack["vectors"]}
+        return attack["target"], attack["public_address"], kinds, in_force, self.report_only
+
+    def _queue(self, event: NotifyEvent, **subject: object) -> None:
         if event not in self.rules.events:
             return
         if len(self._waiting) >= MAX_WAITING:
@@ -150,7 +157,7 @@ class Receivers:
     def __init__(self) -> None:
         self.all: list[Receiver] = []
 
-    async def apply(self, tables: tuple[NotifyRules, ...]) -> None:
+    async def apply(self, tables: tuple[NotifyRules, ...], *, report_only: bool = False) -> None:
         """A receiver whose table is unchanged keeps its queue and its counts, wherever it now stands."""
         old, self.all = self.all, []
         for number, table in enumerate(tables, start=1):
@@ -158,6 +165,7 @@ class Receivers:
                 old.remove(same)
                 same.number = number
             self.all.append(same or Receiver(table, number))
+            self.all[-1].report_only = report_only
             if not same and (earlier := next((each for each in old if _same_place(each.rules, table)), None)):
                 self.all[-1].inherit(earlier)
         await asyncio.gather(*(each.close(0) for each in old))
@@ -175,9 +183,3 @@ class Receivers:
 
 def _same_place(one: NotifyRules, other: NotifyRules) -> bool:
     return (one.command, one.webhook, one.url) == (other.command, other.webhook, other.url)
-
-
-def _essentials(attack: Json) -> object:
-    """What a script acts on."""
-    in_force = [each for each in attack["filters"] if each["in_force"]]
-    return attack["target"], attack["public_address"], {each["kind"] for each in attack["vectors"]}, in_force

@@ -2,12 +2,16 @@
 
 Format 1 is `{"version": 1, "attack": {...}}`, with the fields of `record.Attack`. A new field needs only a
 default. Any other change needs a new version, and a reader for the old one. Every method blocks on the disk.
+
+A file's time says when its attack last changed, so that a look at the last hour opens few of them. Records
+age by the store's own clock. It follows the wall clock, but runs at twice the true speed at most.
 """
 
 import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +25,8 @@ VERSION = 1
 # An operator keeps a record by renaming it: no other name is read, counted or deleted.
 OUR_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}\.json", re.ASCII)
 BLOCK_BYTES = 4096  # the least that a file takes on most disks
+ENDED = re.compile(rb'"ended": (\d+)')
+HEAD_BYTES = 512  # `ended` is among the first fields
 
 _ATTACK = TypeAdapter(Attack)
 
@@ -43,15 +49,18 @@ def from_stored_form(stored: Json) -> Attack:
 class AttackStore:
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "attacks"
+        self._clock = self.folder / ".clock"  # an empty file, whose time is the store's
+        self._clock_set_at = time.monotonic()
 
     def read(
-        self, warn: Callable[[str], None], *, prefix: str = "", newest: int | None = None
+        self, warn: Callable[[str], None], *, prefix: str = "", since: float = 0, newest: int | None = None
     ) -> list[Attack]:
-        """The attacks whose ids have this prefix, in the order in which they last changed."""
+        """In the order in which they last changed, without those that were over before `since`."""
         attacks = []
-        for path, _ in reversed([each for each in self._files() if each[0].name.startswith(prefix)][:newest]):
+        for _, path, _ in reversed(self._files(prefix, since)[:newest]):
             try:
-                attacks.append(from_stored_form(json.loads(path.read_bytes())))
+                if not (since and _was_over(path, since)):
+                    attacks.append(from_stored_form(json.loads(Path(path).read_bytes())))
             except FileNotFoundError:
                 pass  # the daemon has just pruned it
             except OSError as error:
@@ -72,29 +81,63 @@ class AttackStore:
                     path.unlink(missing_ok=True)
                 else:
                     write_atomically(path, json.dumps(record).encode(), draft_name=".unfinished")
+                    # Or it would seem ancient once a clock that has fallen back is set right.
+                    os.utime(path, (max(time.time(), self._own_time()),) * 2)
         except OSError as error:
             raise InlineError(f"{self.folder}: attacks are not being saved: {error.strerror}") from None
 
-    def prune(self, changed_before: float, quota_bytes: int) -> None:
-        used = 0
-        for path, stat in self._files():
-            used += -(-stat.st_size // BLOCK_BYTES) * BLOCK_BYTES
-            if used > quota_bytes or stat.st_mtime < changed_before:
+    def prune(self, keep_seconds: float, quota_bytes: int) -> None:
+        files, used = self._files(), 0
+        changed_before = self._advance_clock() - keep_seconds
+        for changed, path, size in files:
+            used += -(-size // BLOCK_BYTES) * BLOCK_BYTES
+            if used > quota_bytes or changed < changed_before:
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    Path(path).unlink()
 
-    def _files(self) -> list[tuple[Path, os.stat_result]]:
-        """The one that changed last comes first."""
+    def _own_time(self) -> float:
+        """Until the store has a clock, the folder's last change stands in for it."""
+        return (self._clock if self._clock.exists() else self.folder).stat().st_mtime
+
+    def _advance_clock(self) -> float:
+        """Returns the earlier of the store's time and the wall's, or 0 if the disk fails."""
+        elapsed = time.monotonic() - self._clock_set_at
+        self._clock_set_at += elapsed
+        with contextlib.suppress(OSError):
+            before = self._own_time()
+            now = min(time.time(), before + 2 * elapsed)
+            self._clock.touch(0o600)
+            os.utime(self._clock, (max(before, now),) * 2)
+            return now
+        return 0
+
+    def _files(self, prefix: str = "", since: float = 0) -> list[tuple[float, str, int]]:
+        """The time, path and size of each. The one that changed last comes first."""
+        files = []
         try:
-            paths = [path for path in self.folder.iterdir() if OUR_NAME.fullmatch(path.name)]
+            with os.scandir(self.folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith(prefix) and OUR_NAME.fullmatch(entry.name):
+                        try:
+                            status = entry.stat()
+                        except FileNotFoundError:
+                            continue
+                        if status.st_mtime >= since:
+                            files.append((status.st_mtime, entry.path, status.st_size))
         except FileNotFoundError:
             return []
         except PermissionError:
             raise InlineError(f"only root may read {self.folder}; try sudo") from None
         except OSError as error:
             raise InlineError(f"{self.folder}: cannot be read: {error.strerror}") from None
-        files = []
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError):
-                files.append((path, path.stat()))
-        return sorted(files, key=lambda each: (each[1].st_mtime, each[0].name), reverse=True)
+        return sorted(files, reverse=True)
+
+
+def _was_over(path: str, moment: float) -> bool:
+    """A history that was copied has lost its files' times. This look costs a tenth of reading a record."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        ended = ENDED.search(os.read(descriptor, HEAD_BYTES))
+    finally:
+        os.close(descriptor)
+    return ended is not None and int(ended[1]) + 1 <= moment

@@ -12,11 +12,12 @@ from inline.attacks import words
 from inline.attacks.record import Attack, Json
 from inline.attacks.store import AttackStore, from_stored_form
 from inline.cli._common import JsonOption, RulesOption, SinceOption, print_json, since_time, warn
+from inline.cli._outputs import write_output
 from inline.cli._render import headed
 from inline.columns import columns
 from inline.daemon.control_client import NotRunningError, ask
 from inline.daemon.find_daemon import find_state_dir
-from inline.errors import BadInputError, InlineError
+from inline.errors import BadInputError
 from inline.html.figures import compact, percent, size
 from inline.text import counted, printable
 from inline.units import time_text
@@ -36,7 +37,7 @@ def list_(
         context.obj = rules, as_json
         return
     earliest = since_time(since)
-    attacks = [each.to_json() for each in _attacks(rules) if each.ended is None or each.ended >= earliest]
+    attacks = [each.to_json() for each in _attacks(rules, since=earliest)]
     if as_json:
         print_json(attacks)
     elif attacks:
@@ -73,16 +74,17 @@ def show(
         print(*_story(attack), sep="\n")
 
 
-def _attacks(rules: Path | None, prefix: str = "") -> list[Attack]:
+def _attacks(rules: Path | None, prefix: str = "", since: float = 0) -> list[Attack]:
     state_dir, unsaved = find_state_dir(rules), None
     with suppress(NotRunningError):
         unsaved = ask(state_dir, "attacks")["attacks"]
-    attacks = {each.id: each for each in AttackStore(state_dir).read(warn, prefix=prefix)}
+    attacks = {each.id: each for each in AttackStore(state_dir).read(warn, prefix=prefix, since=since)}
     for each in attacks.values():
         if each.ended is None and unsaved is None:  # the daemon died under it
             each.end(cut_short=True)
     attacks |= {each.id: each for each in map(from_stored_form, unsaved or ()) if each.id.startswith(prefix)}
-    return sorted((each for each in attacks.values() if not each.merged_into), key=lambda each: each.started)
+    wanted = (each for each in attacks.values() if each.ended is None or each.ended >= since)
+    return sorted((each for each in wanted if not each.merged_into), key=lambda each: each.started)
 
 
 def _row(attack: Json) -> tuple[str, ...]:
@@ -129,8 +131,5 @@ def _write_page(attack: Json, path: Path | None) -> None:
         typer.echo(page.encode())
         return
     path = path or Path(f"{attack['id']}.html")
-    try:
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise InlineError(f"{path}: cannot be written: {error.strerror}") from None
+    write_output(path, page)
     print(f"Wrote {path}.")

@@ -32,6 +32,8 @@ def command(
         raise
     on = [name for name in OPTIONAL_TABLES if getattr(loaded, name)]
     warnings = loaded.all_warnings()
+    if not loaded.gateway.servers:
+        warnings.append("gateway.servers is empty, so `inline run` will not start without --server")
     if as_json:
         print_json({"file": str(path), "valid": True, "on": on, "errors": [], "warnings": warnings})
         return

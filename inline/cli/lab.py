@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from inline.cli._common import JsonOption, RulesOption, err, out, print_json, rules_path, warn
+from inline.cli._outputs import keep_copy
 from inline.errors import BadInputError
 from inline.lab.traffic.kinds import ATTACK_KINDS, Kind
 from inline.rules.load import MAX_MIB, parse_rules
@@ -69,6 +70,7 @@ def generate(
         calm=calm,
         beside=beside or (),
     )
+    keep_copy(output)
     with err.status(f"Writing {output}"):
         frames = write_capture(output, packets)
     if as_json:
@@ -100,6 +102,8 @@ def replay(
     for warning in script.warnings:
         warn(warning)
     script.require_packets()
+    if verdicts:
+        keep_copy(verdicts)
     with ExitStack() as stack:
         lab, inline = stack.enter_context(silent_lab(script, protected=not off))
         lines = stack.enter_context(OutputFile(verdicts)) if verdicts else None

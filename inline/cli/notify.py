@@ -68,4 +68,4 @@ def _sample(event: NotifyEvent) -> Json:
     ]
     if event is NotifyEvent.ATTACK_ENDED:
         attack.end()
-    return new_event(event.value, test=True, attack=attack.to_json())
+    return new_event(event.value, test=True, attack=attack.to_json(), report_only=False)

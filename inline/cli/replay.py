@@ -10,7 +10,7 @@ import typer
 
 from inline.capture.merge import Captures, expand
 from inline.capture.source import Source
-from inline.capture.writer import STANDARD_OUTPUT, OutputFile, check_outputs
+from inline.capture.writer import STANDARD_OUTPUT, check_outputs
 from inline.cli._common import (
     JsonOption,
     Parser,
@@ -20,6 +20,7 @@ from inline.cli._common import (
     required_rules,
     warn,
 )
+from inline.cli._outputs import keep_copy, write_output
 from inline.cli._progress import Progress, stopping_on_interrupt
 from inline.errors import BadInputError
 from inline.replay.compare import Comparison
@@ -95,13 +96,14 @@ def command(
         stopping_on_interrupt(opened),
         Progress() as progress,
     ):
+        for path in filter(None, (verdicts, accepted, dropped)):
+            keep_copy(path)
         outputs = Outputs(verdicts, accepted, dropped)
         summary = replay(
             opened, loaded, parser=parser.value, observers=observers, outputs=outputs, progress=progress
         )
     if html:
-        with OutputFile(html) as page:
-            page.append(report.page(summary, [str(path) for path in captures]).encode(errors="replace"))
+        write_output(html, report.page(summary, [str(path) for path in captures]))
 
     if as_json:
         print_json(summary.to_json() | ({"against": comparison.to_json()} if comparison else {}))

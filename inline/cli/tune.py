@@ -9,9 +9,9 @@ import typer
 
 from inline.capture.writer import STANDARD_OUTPUT, check_outputs
 from inline.cli._common import JsonOption, print_json, server_network, warn
+from inline.cli._outputs import has_content, hide_like, write_rules_file
 from inline.cli._progress import Progress
 from inline.errors import BadInputError
-from inline.files import write_atomically
 from inline.rules import parse_rules
 from inline.rules.load import MAX_MIB
 from inline.text import read_text
@@ -29,9 +29,7 @@ def command(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Write the rules here; it may be the --rules file."
-        ),
+        typer.Option("--output", "-o", metavar="FILE", help="Write the rules here, or tune those that are."),
     ] = None,
     attack: Annotated[
         list[Path] | None, typer.Option(metavar="CAPTURE", help="Report how much of this would be stopped.")
@@ -53,6 +51,8 @@ def command(
         raise BadInputError(f"--headroom must be from 1 to 1000, not {headroom:g}")
     output = None if output == STANDARD_OUTPUT else output
     check_outputs([output] if output else [], [*captures, *(attack or ())])
+    if output and not rules and has_content(output):
+        rules = output
     original = _read_rules(rules) if rules else ""
     base = parse_rules(original, str(rules))
     options = Options(headroom, strict, fit_all, tuple(map(server_network, server or ())), attack or ())
@@ -61,16 +61,14 @@ def command(
 
     text = write_rules(tuning, original)
     if as_json:
+        hide_like(rules)
         print_json(to_json(tuning, text))
-    elif not output:
-        sys.stdout.buffer.write(text.encode())  # TOML is UTF-8, whatever the locale
-        sys.stdout.flush()
+    if output or not as_json:
+        write_rules_file(output, text, rules)
     for line in findings(tuning):
         print(line, file=sys.stderr)
     for line in (*tuning.capture.warnings, *warnings(tuning)):
         warn(line)
-    if output:
-        _replace(output, text)
     if tuning.lost:
         raise typer.Exit(1)
 
@@ -83,14 +81,3 @@ def _read_rules(path: Path) -> str:
             " use --output to rewrite a file in place"
         )
     return text
-
-
-def _replace(path: Path, text: str) -> None:
-    """An existing file keeps its owner and mode, since rules can hold secrets."""
-    try:
-        if path.is_file():
-            write_atomically(path.resolve(), text.encode())
-        else:
-            path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise BadInputError(f"{path}: cannot be written: {error.strerror}") from None

@@ -62,7 +62,7 @@ class AttackService:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        await self.receivers.apply(self._rules.notify)
+        await self.apply(self._rules)
         try:
             recent = await asyncio.to_thread(self._store.read, log.warning, newest=MAX_RESUMABLE)
         except InlineError as error:
@@ -81,7 +81,7 @@ class AttackService:
     async def apply(self, rules: Rules) -> None:
         self._rules = rules
         self._to_prune.set()
-        await self.receivers.apply(rules.notify)
+        await self.receivers.apply(rules.notify, report_only=rules.only_reports(rules.floods))
 
     async def stop(self, *, for_good: bool = True) -> None:
         """Otherwise the attacks stay open in the store, for the next daemon to carry on."""
@@ -233,7 +233,7 @@ class AttackService:
 
     async def _prune(self) -> None:
         limits = self._rules.attacks
-        await asyncio.to_thread(self._store.prune, time.time() - limits.keep, limits.quota_mib * MEBIBYTE)
+        await asyncio.to_thread(self._store.prune, limits.keep, limits.quota_mib * MEBIBYTE)
 
 
 def _log(level: int, what: str, attack: Json, detail: str) -> None:

@@ -17,7 +17,8 @@ from inline.tune.tuner import Fit, Tuning
 
 MARK = "#|"  # our own comments, which the next tuning replaces
 WIDTH = 106
-TABLES = ("gateway", "dns", "tcp", "floods")
+GUARDS = ("dns", "tcp", "floods")
+TABLES = ("gateway", *GUARDS)
 OPENING = f"Fitted by `inline tune`, which rewrites the lines that start with {MARK} and keeps all others."
 NEW_FILE = (
     "# Count, and let everything pass. `inline run --report-only` does the same.\nreport_only = false\n"
@@ -40,7 +41,8 @@ def write_rules(tuning: Tuning, original: str) -> str:
     if doubts := list(warnings(tuning)):
         header += ["", *doubts]
     try:
-        document = tomlkit.parse(_with_tables(f"{text}\n" if text else NEW_FILE, tuning.rules))
+        body, rules = _with_tables(f"{text}\n" if text else NEW_FILE, tuning.rules)
+        document = tomlkit.parse(body)
         homeless = [line for entry in _entries(tuning) for line in _place(document, entry, tuning.rules)]
         body = tomlkit.dumps(document) + ("" if text else METRICS)
     except TOMLKitError as error:
@@ -48,15 +50,23 @@ def write_rules(tuning: Tuning, original: str) -> str:
     # Editors look for a schema's name on the first line.
     first, body = body.split("\n", 1) if body.startswith("#:schema") else ("", body)
     result = (first and f"{first}\n") + _comment(header) + _comment(homeless) + "\n" + body.lstrip("\n")
-    if parse_rules(result, "the tuned rules").model_dump() != tuning.rules.model_dump():
+    if parse_rules(result, "the tuned rules").model_dump() != rules.model_dump():
         raise InlineError("the rules file cannot be rewritten in its present layout; use [table] headers")
     return result
 
 
-def _with_tables(text: str, rules: Rules) -> str:
-    """Adds a header for each table that is needed and has none."""
-    present = tomlkit.parse(text)
-    return text + "".join(f"\n[{name}]\n" for name in TABLES if getattr(rules, name) and name not in present)
+def _with_tables(text: str, rules: Rules) -> tuple[str, Rules]:
+    """Adds a header for each table that is needed and has none. Where nothing dropped, nothing will."""
+    present, before = tomlkit.parse(text), parse_rules(text)
+    guards = [table for name in GUARDS if (table := getattr(before, name))]
+    must_report = guards and all(map(before.only_reports, guards)) and not before.report_only
+    for name in TABLES:
+        if (table := getattr(rules, name)) and name not in present:
+            text += f"\n[{name}]\n"
+            if must_report and name in GUARDS:
+                text += "report_only = true\n"
+                rules = rules.but(**{name: table.but(report_only=True)})
+    return text, rules
 
 
 def _entries(tuning: Tuning) -> list[Entry]:

@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from inline.attacks import store as attack_store
 from inline.attacks.store import AttackStore, stored_form
 from inline.cli import build_app
 from inline.errors import BadInputError
 from tests.attacks.samples import NOON, attack
 
+DAY, PLENTY = 86400, 10**6
 VERSION_1 = Path(__file__).parent / "stores/version-1"
 
 
@@ -110,13 +112,68 @@ def test_bad_record_is_named_and_costs_no_other(store, content, problem):
     assert len(warnings) == 1 and "abcdef.json" in warnings[0] and problem in warnings[0]
 
 
-def test_oldest_make_room_and_a_renamed_record_is_kept(store):
+class Clocks:
+    """The wall clock, which can be stepped, and the monotonic one, which cannot."""
+
+    def __init__(self):
+        self.elapsed, self.error = 0, 0
+
+    def time(self):
+        return NOON + self.elapsed + self.error
+
+    def monotonic(self):
+        return self.elapsed
+
+
+@pytest.fixture
+def clocks(monkeypatch, tmp_path):
+    monkeypatch.setattr(attack_store, "time", clocks := Clocks())
+    (tmp_path / "attacks").mkdir()
+    os.utime(tmp_path / "attacks", (NOON, NOON))
+    AttackStore(tmp_path).prune(DAY, PLENTY)
+    return clocks
+
+
+def test_oldest_make_room_and_a_renamed_record_is_kept(clocks, store):
     attacks = [attack(at=NOON + minute * 60, seconds=2) for minute in range(6)]
-    save(store, *attacks)
     for each in attacks:
-        os.utime(store.folder / f"{each.id}.json", (each.ended, each.ended))
+        clocks.elapsed = each.ended - NOON
+        save(store, each)
     kept = (store.folder / f"{attacks[0].id}.json").rename(store.folder / "for-the-police.json")
-    store.prune(changed_before=NOON + 90, quota_bytes=10**6)
+    store.prune(keep_seconds=200, quota_bytes=PLENTY)
     assert store.read(pytest.fail) == attacks[2:]
-    store.prune(changed_before=0, quota_bytes=2 * 4096)
+    store.prune(keep_seconds=DAY, quota_bytes=2 * 4096)
     assert store.read(pytest.fail) == attacks[4:] and kept.exists()
+
+
+@pytest.mark.parametrize("error", [100 * DAY, -NOON], ids=["ahead", "in 1970"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_wrong_clock_erases_nothing_and_delays_nothing(clocks, store, error, restarts):
+    def an_hour_passes():
+        pruner = AttackStore(store.folder.parent) if restarts else store
+        clocks.elapsed += 3600
+        pruner.prune(90 * DAY, PLENTY)
+        return {each.id for each in store.read(pytest.fail)}
+
+    before, during = attack(seconds=2), attack(at=NOON + 60, seconds=2)
+    save(store, before)
+    clocks.error = error
+    save(store, during)
+    assert an_hour_passes() == {before.id, during.id}
+    clocks.error = 0
+    assert an_hour_passes() == {before.id, during.id}
+    for _ in range(90 * 24):
+        left = an_hour_passes()
+    assert before.id not in left
+
+
+@pytest.mark.parametrize("was_copied", [False, True])
+def test_since_reads_only_what_it_lists_and_misses_no_long_attack(store, monkeypatch, was_copied):
+    old, long = attack(seconds=2), attack("10.0.0.51", at=NOON - 60, seconds=200)
+    save(store, old, long)
+    for each in () if was_copied else (old, long):
+        os.utime(store.folder / f"{each.id}.json", (each.ended, each.ended))
+    opened = []
+    monkeypatch.setattr(attack_store, "from_stored_form", opened.append)
+    store.read(pytest.fail, since=NOON + 100)
+    assert opened == [stored_form(long)]

@@ -60,6 +60,15 @@ def told(tmp_path, keys, script):
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
+def test_a_script_hears_whether_inline_only_reports_and_when_that_ends(tmp_path):
+    def script(receiver):
+        for receiver.report_only in (True, True, False):
+            receiver.attack_goes_on(attack(seconds=2, ended=False).to_json())
+
+    events = told(tmp_path, 'events = ["attack_started", "attack_changed"]', script)
+    assert [each["report_only"] for each in events] == [True, False]
+
+
 def test_attack_is_told_once_it_is_large_enough_and_only_then_its_end(tmp_path):
     def script(receiver):
         for target, rates in (("10.0.0.1", (300,)), ("10.0.0.2", (300, 3000, 6000))):

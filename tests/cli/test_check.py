@@ -15,6 +15,11 @@ def test_a_good_file_is_valid_and_its_warnings_go_to_standard_error(tmp_path):
     assert "[dns] sets no limit" in result.stderr
 
 
+def test_rules_that_protect_nothing_are_not_passed_in_silence(tmp_path):
+    assert "gateway.servers is empty" in check(tmp_path, "gateway.servers = []").stderr
+    assert check(tmp_path, "gateway.servers = ['198.51.100.53']").stderr == ""
+
+
 def test_a_file_of_filters_alone_is_not_said_to_hold_only_decisions(tmp_path):
     result = check(tmp_path, '[[filter]]\nto = "198.51.100.53"\nprotocol = "icmp"')
     assert result.stdout.endswith("On: filter.\n"), result.stderr

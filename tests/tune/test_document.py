@@ -105,6 +105,23 @@ def test_a_windows_file_is_rewritten_in_place_with_its_mode(path):
     assert "# ask the NOC first" in rules.read_text() and rules.stat().st_mode & 0o777 == 0o640
 
 
+def test_rules_that_are_already_at_the_output_are_tuned_and_not_wiped(path):
+    rules = save(path.parent, MINE, "r.toml")
+    before = load_rules(rules)
+    assert inline("tune", path, "--output", rules).returncode == 0
+    after = load_rules(rules)
+    assert after.report_only and after.decisions == before.decisions
+    assert after.dns.responses_per_second == 30
+    assert load_rules(rules.with_name("r.toml.~1~")) == before
+
+
+def test_tables_that_tuning_adds_only_report_if_all_the_others_do(path):
+    rules = save(path.parent, "[dns]\nreport_only = true", "r.toml")
+    assert inline("tune", path, "--output", rules).returncode == 0
+    after = load_rules(rules)
+    assert after.floods.report_only and after.dns.report_only
+
+
 def test_a_redirection_onto_the_rules_is_explained(path):
     rules = save(path.parent, MINE, "r.toml")
     with rules.open("a") as stream:
