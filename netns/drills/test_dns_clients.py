@@ -133,8 +133,7 @@ def test_a_response_signed_with_tsig_is_never_rewritten(lab, run_inline):
         )  # Checks the signature.
 
     assert poll(BYSTANDER.v4, 5).had_tsig
-    limited = poll(NEIGHBOUR.v4, 0.5)
-    assert limited is None or (limited.had_tsig and limited.answer)
+    assert poll(NEIGHBOUR.v4, 0.5) is None  # dropped, although every other response would slip
 
 
 def test_a_reply_that_the_server_truncated_passes_as_it_is_only_if_it_is_empty(lab, run_inline):

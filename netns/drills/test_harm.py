@@ -3,7 +3,7 @@
 import pytest
 
 from inline.lab.gateway import Inline
-from netns.harm.scenario import TOLERANCE, Kind, all_scenarios, is_harmed
+from netns.harm.scenario import TOLERANCE, Kind, all_scenarios
 
 QUICK = [each for each in all_scenarios() if each.is_quick]
 
@@ -13,7 +13,9 @@ def test_honest_clients_are_no_worse_off(scenario):
     with_inline = scenario.run(Inline)
     if with_inline.percent < 100 - TOLERANCE:  # or else no bare gateway can do enough better
         without = scenario.run()
-        assert not is_harmed(without, with_inline), f"served {without} without Inline, {with_inline} with"
+        assert not scenario.is_failed(without, with_inline), (
+            f"served {without} without Inline, {with_inline} with"
+        )
 
 
 def test_every_kind_has_a_quick_scenario():

@@ -24,7 +24,7 @@ from inline.wire.packet import Packet
 from inline.wire.syn_ack import syn_ack
 from netns import forged
 from netns.probes import running
-from netns.syn_flood import BACKLOG, Arrivals, behind_a_firewall, start_server, strangers, visit
+from netns.syn_flood import Arrivals, behind_a_firewall, start_server, strangers, visit
 from netns.victim import NTP_SERVER, Echoes
 from netns.xdp import GATEWAY_MAC, HOST_MAC, XDP, InlineWithXdp, dropped, frame, program_on, tap
 
@@ -108,7 +108,7 @@ def test_behind_dnat_and_a_firewall_it_challenges_a_syn_flood_and_lets_clients_i
                 expect_challenges(trunk, forged.segments(100, server, seed=1), tags)
             # A plain repeat would take a second.
             assert first_time.within(0.9) >= 0.9 and first_time.within(3) == 1
-    assert arrivals.count() < 2 * BACKLOG
+    assert arrivals.count() < 2 * (128 + 32)
     assert sum(each["dropped"] for each in inline.json("attacks")) > 2000
 
 
@@ -144,10 +144,15 @@ def test_behind_dnat_it_drops_a_reflection_but_not_the_answers_to_the_hosts_own_
                 before = dropped(inline)
                 wait_for(lambda: dropped(inline) > before + 3000, "more of it")
             assert lookups.served() == lookups.tried > 0
+        counted = dropped(inline, "flood_filter")
+        # The record and the filter's count are each a reading behind the program's own.
+        wait_for(
+            lambda: inline.json("status")["attacks"][0]["dropped"] >= counted, "the record to catch up", 5
+        )
         [attack], [only] = (inline.json("status")[each] for each in ("attacks", "filters"))
     assert (attack["target"], attack["vector"]) == (plan.SERVER.v4, "NTP reflection")
-    assert attack["dropped"] > 1000 and "NOT STOPPED" not in attack["detail"]
-    assert only["packets"] > 2000
+    assert attack["dropped"] > 2000 and "NOT STOPPED" not in attack["detail"]
+    assert only["packets"] > 3500
 
 
 def test_it_drops_forged_icmp_errors_but_not_one_about_the_hosts_own_packet(lab, version):

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from inline.lab.gateway import Inline
-from netns.harm.scenario import TOLERANCE, all_scenarios, is_harmed
+from netns.harm.scenario import TOLERANCE, all_scenarios
 from netns.xdp import InlineWithXdp
 
 
@@ -34,8 +34,8 @@ def main():
             traceback.print_exc()
             failures.append(f"{each.name} could not be run")
             continue
-        if any(is_harmed(without, served) for served in protected):
-            failures.append(f"{each.name} is more than {TOLERANCE} points worse with Inline")
+        if any(each.is_failed(without, served) for served in protected):
+            failures.append(f"{each.name} falls more than {TOLERANCE} points short with Inline")
         heading, kind = "" if each.kind is kind else each.kind.value, each.kind
         cells = " | ".join(map(str, (without, *protected)))
         print(f"| {heading} | `{each.name}`: {each.summary} | {cells} |", flush=True)

@@ -41,6 +41,7 @@ class Scenario(NamedTuple):
     function: Callable
     kind: Kind
     is_quick: bool
+    rescues: bool
 
     @property
     def name(self):
@@ -49,6 +50,9 @@ class Scenario(NamedTuple):
     @property
     def summary(self):
         return self.function.__doc__.splitlines()[0]
+
+    def is_failed(self, without, with_inline):
+        return with_inline.percent < (100 if self.rescues else without.percent) - TOLERANCE
 
     def run(self, kind=None):
         """`kind` is `Inline` or a subclass, or None for a bare gateway."""
@@ -67,16 +71,17 @@ class Scenario(NamedTuple):
 _declared: dict[str, Scenario] = {}
 
 
-def scenario(kind, *, quick=False):
+def scenario(kind, *, quick=False, rescues=False):
     """Declares `function(lab, protect) -> (served, tried)`, whose docstring's first line goes in the table.
 
     `protect(rules, *options)` starts Inline and returns it. On the bare gateway it returns None.
     One scenario of each kind is `quick`, and runs in `make test` too.
+    Where a bare gateway serves next to nobody, Inline could not do worse, so it `rescues`: it must serve all.
     """
 
     def declare(function):
         assert function.__name__ not in _declared, f"two scenarios are named {function.__name__}"
-        _declared[function.__name__] = Scenario(function, kind, quick)
+        _declared[function.__name__] = Scenario(function, kind, quick, rescues)
         return function
 
     return declare
@@ -91,7 +96,3 @@ def all_scenarios():
 def logs_of(lab):
     processes = (process for host in lab.hosts for process in host.processes)
     return "\n".join(f"--- {process.log_path.name}\n{process.log[-4000:]}" for process in processes)
-
-
-def is_harmed(without, with_inline):
-    return with_inline.percent < without.percent - TOLERANCE

@@ -48,7 +48,7 @@ def unfinished_fragments_at_the_gateway(lab, protect):
     return answers_in_both_families(lab)
 
 
-@scenario(Kind.KERNEL_TABLE)
+@scenario(Kind.KERNEL_TABLE, rescues=True)
 def unfinished_fragments_behind_nat(lab, protect):
     """The same behind DNAT and a stateful firewall, which need reassembly themselves, and enforcing"""
     public = behind_nat(lab, 53)
@@ -119,13 +119,12 @@ def returning_clients_through(lab, protect, mishap):
     with syn_flood(lab, 4, rate=2000):
         if inline:
             wait_for(lambda: "attack started" in inline.process.log, "the attack")
-            wait_for(lambda: visit(lab.client, clients[:1], patience=0.5).served, "the backlog to clear", 90)
             mishap(inline)
         visits = visit(lab.client, clients, over=1, patience=1)
     return round(visits.within(0.5) * visits.tried), visits.tried
 
 
-@scenario(Kind.STATE_LOST)
+@scenario(Kind.STATE_LOST, rescues=True)
 def tcp_worker_killed_in_a_flood(lab, protect):
     """Returning clients, as the TCP worker is killed in a SYN flood; no cookies"""
 
@@ -136,7 +135,7 @@ def tcp_worker_killed_in_a_flood(lab, protect):
     return returning_clients_through(lab, protect, kill_worker)
 
 
-@scenario(Kind.STATE_LOST)
+@scenario(Kind.STATE_LOST, rescues=True)
 def restart_in_a_flood(lab, protect):
     """Returning clients, after `inline restart` in a SYN flood; no cookies"""
     return returning_clients_through(lab, protect, lambda inline: inline.cli("restart"))

@@ -95,14 +95,12 @@ def one_pulse(lab, protect):
     start_server(lab.server, cookies=True)
     inline = protect(RULES)
     send(lab.client, forged.segments(300))
+    visits = visit(lab.client, strangers(50, 4), over=0.5)
     bites(inline)
-    wait_for(
-        lambda: not inline or visit(lab.client, strangers(1, 4), patience=0.5).served, "the pulse to pass", 5
-    )
-    return counted(visit(lab.client, strangers(50, 4), over=0.5), 0.9)
+    return counted(visits, 0.9)
 
 
-@scenario(Kind.TURNED)
+@scenario(Kind.TURNED, rescues=True)
 def one_64_that_earns_trust(lab, protect):
     """200 addresses of one /64 each finish a handshake and then flood; no cookies"""
     start_server(lab.server)
@@ -183,10 +181,10 @@ def abandoned_syns(lab, protect):
     start_server(lab.server, cookies=True)
     inline = protect(RULES + "syn_challenge = 0")
     send(lab.client, forged.segments(300, plan.SERVER.v6), rate=750)
-    bites(inline)
     served = [len(visit(lab.client, strangers(1, 6), patience=0.2).served) for _ in range(160)]
+    bites(inline)
     assert not inline or "attack started" not in inline.process.log
-    return sum(served[60:]), 100
+    return sum(served), len(served)
 
 
 @scenario(Kind.MISTAKEN, quick=True)
