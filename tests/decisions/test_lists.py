@@ -15,54 +15,125 @@ BOTH = ["203.0.113.7", "198.18.0.0/24"]
 
 STYLES = {
     "plain": "203.0.113.7\n198.18.0.0/24",
-    "comments": "#\n# a list\n\n  203.0.113.7 # why\n// more\n; and more\n198.18.0.0/24;SBL1\n",
+    "comments": "#\n# a list\n\n  203.0.113.7 # why\n// more\n; and more\n198.18.0.0/24 ; SBL1\n",
     "scores": "203.0.113.7\t11\n198.18.0.0/24\t3\n",
-    "remarks": "203.0.113.7,seen by,192.0.2.9\n198.18.0.0/24 bad network\n",
     "one line": "203.0.113.7, 198.18.0.0/24",
     "one line, semicolons": "203.0.113.7;198.18.0.0/24",
+    "one line, spaced semicolons": "203.0.113.7 ; 198.18.0.0/24",
     "ranges": "203.0.113.7-203.0.113.7\n198.18.0.0 - 198.18.0.255\n",
     "netmasks": "203.0.113.7/255.255.255.255\n198.18.0.0 255.255.255.0\n",
-    "first, last and length": "203.0.113.7\t203.0.113.7\t32\t9\n198.18.0.0\t198.18.0.255\t24\t7\tAS1\n",
+    "first, last and length": "203.0.113.7\t203.0.113.7\t32\n198.18.0.0\t198.18.0.255\t24\n",
     "csv": '"first_seen","dst_ip"\n"2030-01-01","203.0.113.7"\n"2030-01-02","198.18.0.0/24"\n',
     "csv, semicolons": "IP Address;Country\n203.0.113.7;XX\n;\n198.18.0.0/24;YY\n",
+    "a column that agrees": "ip,decision\n203.0.113.7,block\n198.18.0.0/24,Denied\n",
     "json": json.dumps(BOTH),
     "json lines": '{"cidr": "203.0.113.7/32"}\n{"cidr": "198.18.0.0/24"}\n{"type": "metadata", "records": 2}',
     "a title": "Bad hosts, March\n\n203.0.113.7\n198.18.0.0/24\n",
     "titles and a header": "Seen at 192.0.2.9,,\n,,\nid,ip,note\n1,203.0.113.7,x\n2,198.18.0.0/24,y\n",
     "breaks in a cell": 'ip,note\r\n203.0.113.7,"with\r\n192.0.2.9\r\n\r\n# ""x"""\r\n198.18.0.0/24,y\r\n',
     "a line break before the address": 'note;ip\n"one\ntwo";203.0.113.7\nthree;198.18.0.0/24\n',
-    "quotes left open": 'ip,note\n203.0.113.7,"cut sho\n198.18.0.0/24,"and agai\n',
     "inches": 'ip,note\n203.0.113.7,19" rack\n198.18.0.0/24,also 19"\n',
     "an unknown header": "seen,offender\nmonday,203.0.113.7\ntuesday,198.18.0.0/24\n",
     "an index column": "\tip\n0\t203.0.113.7\n1\t198.18.0.0/24\n",
     "a length column": "ip;Prefix Length\n203.0.113.7;32\n198.18.0.0;24\n",
     "a spreadsheet's lengths": "ip,prefix\n203.0.113.7,\n198.18.0.0,24.0\n",
     "a mask column": "host,netmask\n203.0.113.7,255.255.255.255\n198.18.0.0,255.255.255.0\n",
-    "first and last": "Start End\n203.0.113.7 203.0.113.7\n198.18.0.0 198.18.0.255\n",
+    "first and last": "Start,End\n203.0.113.7,203.0.113.7\n198.18.0.0,198.18.0.255\n",
     "a loose length": "203.0.113.7 / 32\n198.18.0.0 /24\n",
-    "a dash before a remark": "203.0.113.7 - scanner\n198.18.0.0/24 - spam\n",
     "nginx on one line": "deny 203.0.113.7; deny 198.18.0.0/24;",
     "yaml": "bad:\n  - 203.0.113.7\n  - 198.18.0.0/24\n",
     "an acl of BIND's": 'acl "bad" {\n  203.0.113.7;\n  198.18.0.0/24;\n};\n',
     "a set of nftables": "define bad = {\n  203.0.113.7,\n  198.18.0.0/24\n}\n",
-    "ipset": "create bad hash:net\nadd bad 203.0.113.7 timeout 60\nadd bad 198.18.0.0/24\n",
-    "iptables": "-A INPUT -s 203.0.113.7/32 -j DROP\n-A INPUT -s 198.18.0.0/24 -j DROP\n",
-    "a router's": "add address=203.0.113.7 list=bad\ndeny ip 198.18.0.0 0.0.0.255 any\n",
-    "labelled ranges": "Bad Corp:203.0.113.7-203.0.113.7\nOther:198.18.0.0-198.18.0.255\n",
-    "columns first": "2030-01-01 12:00:00;203.0.113.7\n2030-01-02 12:00:00;198.18.0.0/24\n",
+    "ipset": "create bad hash:net\nadd bad 203.0.113.7\nadd bad 198.18.0.0/24\n",
+    "dates first": "2030-01-01 12:00:00;203.0.113.7\n2030-01-02 12:00:00;198.18.0.0/24\n",
     "json, wrapped": json.dumps({"meta": {"by": "192.0.2.9"}, "version": "1.0.0.1", "a": {"b": BOTH}}),
     "json, deep": json.dumps({"v": [{"tags": ["x"], "p": {"nets": [each]}} for each in BOTH]}, indent=1),
-    "json, by address": json.dumps({each: {"by": "192.0.2.9"} for each in BOTH}),
     "json rows": json.dumps([[each, 3] for each in BOTH]),
     "json ranges": json.dumps([{"ipAddress": BOTH[0]}, {"startIp": "198.18.0.0", "endIp": "198.18.0.255"}]),
     "json lengths": json.dumps({"data": [{"ip": BOTH[0]}, {"network": "198.18.0.0", "cidr": 24}]}),
 }
+# Any of these words could mean that its address is to be spared.
+NOT_UNDERSTOOD = {
+    "remarks": "203.0.113.7,good\n198.18.0.0/24 - bad network\n",
+    "semicolons": "203.0.113.7;challenge;30d\n198.18.0.0/24;SBL1\n",
+    "a column": "ip,status\n203.0.113.7,ok\n198.18.0.0/24,online\n",
+    "a cell past the header": "ip\n203.0.113.7,ok\n198.18.0.0/24,ok\n",
+    "a column named twice": "ip,note,note\n203.0.113.7,,ok\n198.18.0.0/24,,ok\n",
+    "an action": "ip,action\n203.0.113.7,ignore\n198.18.0.0/24,monitor\n",
+    "a date to end at": "ip,expiration\n203.0.113.7,2030-01-01\n198.18.0.0/24,1893456000\n",
+    "json, by address": json.dumps({BOTH[0]: {"by": "192.0.2.9"}, BOTH[1]: "good"}),
+    "json, two lists": json.dumps({"bad": BOTH[:1], "good": BOTH[1:]}),
+}
+
+
+def subjects(text, given=Given.NOTHING):
+    found = read_list(text, "list", TEMPLATE, given)
+    return [each.subject for each in found.decisions], found.faults
 
 
 @pytest.mark.parametrize("text", STYLES.values(), ids=STYLES)
 def test_each_style_gives_the_same_addresses(text):
-    found = read_list(text, "list", TEMPLATE)
-    assert ([each.subject for each in found.decisions], found.faults) == (BOTH, [])
+    assert subjects(text) == subjects(text, Given.TYPE) == (BOTH, [])
+
+
+@pytest.mark.parametrize("text", NOT_UNDERSTOOD.values(), ids=NOT_UNDERSTOOD)
+def test_what_is_not_understood_is_refused_unless_the_type_is_given(text):
+    taken, faults = subjects(text)
+    assert BOTH[1] not in taken and len(taken + faults) == 2
+    assert all("does not understand" in each for each in faults)
+    assert subjects(text, Given.TYPE) == (BOTH, [])
+
+
+@pytest.mark.parametrize("given", [Given.NOTHING, Given.ALL])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"ip,{name}\n192.0.2.9,allow" for name in ("decision", "status", "policy", "note", "")),
+        "ip,policy\n192.0.2.9,always allow",
+        "ip,Whitelisted\n192.0.2.9,yes",
+        "ip,blocked\n192.0.2.9,FALSE",
+        "ip,type,action\n192.0.2.9,block,allow",
+        "allowed_ip,note\n192.0.2.9,office",
+        "192.0.2.9,allow,30d,office",
+        "192.0.2.9;allow;30d",
+        "192.0.2.9 ; allow",
+        "add bad 192.0.2.9 nomatch",
+        '{"192.0.2.9": "allow"}',
+        '{"policy": "allow", "addresses": ["192.0.2.9"]}',
+        '[{"ip": "192.0.2.9", "rule": {"verdict": "accept"}}]',
+        "203.0.113.64 netmask 255.255.255.192",
+        "203.0.113.64,26",
+        "203.0.113.65,26",
+        "203.0.113.64 x /26",
+        "203.0.113.65 255.255.255.192",
+        "203.0.113.10,203.0.113.20",
+        "203.0.113.10 203.0.113.20 7",
+        "ip,prefix\n198.18.0.0,",
+        "ip,size\n203.0.113.64,26",
+        "ip\n203.0.113.64 netmask 255.255.255.192",
+    ],
+)
+def test_an_exception_or_a_network_is_never_taken_for_one_blocked_address(text, given):
+    taken, faults = subjects(text, given)
+    assert (taken, len(faults)) == ([], 1)
+
+
+def test_a_title_that_says_the_opposite_is_a_bad_line():
+    assert subjects("whitelist:\n  - 192.0.2.9")[1][0].startswith('list: line 1: says "whitelist:"')
+
+
+def test_the_table_that_list_prints_is_not_read_as_a_list():
+    assert subjects("ADDRESS  TYPE  SITE  LEFT  ORIGIN\n203.0.113.7  block  all  1h55m  import")[0] == []
+    assert "leave it empty for all" in subjects("ip,site\n203.0.113.7,all")[1][0]
+
+
+def test_semicolons_part_addresses():
+    three = ["203.0.113.7", "203.0.113.8", "203.0.113.9"]
+    assert subjects("; ".join(three)) == subjects(" ; ".join(three)) == (three, [])
+
+
+def test_an_ipv6_address_may_stand_in_brackets():
+    assert subjects("[2001:db8::1]\n[2001:db8:1::]/48") == (["2001:db8::1", "2001:db8:1::/48"], [])
 
 
 def test_an_uneven_range_becomes_several_networks():
@@ -114,6 +185,7 @@ def test_an_export_comes_back_whole():
         "-A INPUT ! -s 192.0.2.9 -j DROP",
         "from 203.0.113.7 to 198.51.100.1",
         "Made by 192.0.2.9",
+        "-A INPUT -s 192.0.2.9 -p tcp --dport 22 -j DROP",
         "<td>203.0.113.7</td>",
         '{"ip": "203.0.113.7", "prefix": 24}',
         '{"source": "203.0.113.7", "target": "198.51.100.1"}',
@@ -139,8 +211,8 @@ def test_a_bad_line_is_named(line):
         ("203.0.113.007 12", "may mean octal"),
         ("203.0.113.*", "write a network as"),
         ("0.0.0.0 ads.example.org", "as a hosts file does"),
-        ("<!DOCTYPE html><body>Too many requests from 203.0.113.7 today</body>", "part of a web page"),
-        ("<p>Your address, 203.0.113.7, is banned.</p>", "part of a web page"),
+        ("<!DOCTYPE html><body>Too many requests from 203.0.113.7 today</body>", "before its address"),
+        ("<p>Your address, 203.0.113.7, is banned.</p>", "before its address"),
     ],
 )
 def test_a_near_miss_is_refused_with_its_cause(text, cause):
@@ -202,10 +274,6 @@ def test_a_list_of_allows_takes_nothing_that_is_listed_for_refusal():
     assert found.faults == ['list: blocked[0]: says "blocked", but this list was asked to allow']
 
 
-def test_a_number_that_could_be_a_length_is_a_score_among_other_scores():
-    assert meaning(read_list("198.18.0.0 24\n203.0.113.7 9", "list", TEMPLATE))[1] == "block 198.18.0.0 100"
-
-
 @pytest.mark.parametrize("first", ["example.org", "203.0.113", "203.0.113.x # typo", "<html>", "2001:db8"])
 def test_a_bad_first_entry_is_not_taken_for_a_title(first):
     assert len(read_list(f"{first}\n203.0.113.7\n", "list", TEMPLATE).faults) == 1
@@ -220,6 +288,7 @@ def test_ranges_are_cut_as_the_standard_library_cuts_them():
 
 
 REFUSED = {
+    "line 2: has a quote that does not end": lambda: 'ip,note\n203.0.113.7,"cut sho\n198.18.0.0/24,y\n',
     "mixes exported decisions": lambda: sample("feed-that-allows.json"),
     "address of its own and also a list": lambda: json.dumps({"ip": "192.0.2.9", "nets": BOTH}),
     "over 500,000 addresses": lambda: "1::1-ffff::fffe\n" * 9000,

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,154 +9,123 @@ from inline.decisions.prefix import BITS, Prefix, no_address
 from inline.decisions.table import MAX_BY_OPERATORS
 from inline.text import printable
 
-ADDRESS = r"\d{1,9}(?:\.\d{1,9}){3}|[0-9a-fA-F:]{0,40}::|(?:[0-9a-fA-F]{1,9}:){7}"
-STARTS_LIKE_ADDRESS = re.compile(ADDRESS)
+ADDRESS = re.compile(r"\d{1,9}(?:\.\d{1,9}){3}|\[?(?:[0-9a-fA-F:]{0,40}::|(?:[0-9a-fA-F]{1,9}:){7})")
 # Enough of one to be worth a closer look, which most junk is not.
 HINT_OF_ADDRESS = re.compile(r"\.\d{1,9}\.\d|::|:(?:[0-9a-fA-F]{1,9}:){6}")
-LABELLED_ADDRESS = re.compile(rf"(?:[^\W\d][\w-]{{0,80}}[:=])?(?=[\w:]{{0,4}}[.:])(?={ADDRESS})")
-NOT_IN_AN_ADDRESS = re.compile(r"[^0-9a-fA-F.:/]|//")
-COMMENT = re.compile(r"#|;|//")
-SEPARATORS = re.compile(r"""[ ,|"']+""")
+CROWDSEC_SCOPE = re.compile(r"\s*(?:Ip:|Range:)?")
+# Any other semicolon parts two columns, or ends a statement.
+COMMENT = re.compile(rf"#|//|\s;(?![^#;]*+;| *+(?:{ADDRESS.pattern}))")
+SEPARATORS = re.compile(r"""[ ,;|="']+""")
 DASH = re.compile(r"(?<=[0-9a-fA-F:]) ?[-\u2013] ?(?=\d|[0-9a-fA-F]{0,4}:)")
 LOOSE_SLASH = re.compile(r" / ?(?=\d)|/ (?=\d)")
-NOWHERE = ("0.0.0.0", "127.0.0.1", "::", "::1")
-HOST_NAME = re.compile(r"[\w.-]{1,250}\.[a-zA-Z]{2,63}")
-TAG = re.compile(r"</[a-zA-Z]\w{0,20}>|<(?i:!doctype|html|body)")
 MAX_WORDS = 3 * MAX_BY_OPERATORS
 
 ADDRESS_COLUMNS = ("address", "ip", "ip_address", "cidr", "network", "range", "value", "dst_ip")
 VAGUE_COLUMNS = ("network", "range", "value")  # which publishers use for other things too
-LENGTH_COLUMN = re.compile(r"(prefix|cidr|subnet|(sub)?(net)?_?mask)?(_?(len|length|bits)|(?<=x)_?size)?")
+LENGTH_COLUMN = re.compile(
+    r"(?=.)(prefix|cidr|subnet|netblock|(sub)?(net)?_?mask)?(_?(len|length|bits)|(?<=x)_?size)?"
+)
 FIRST_COLUMN, LAST_COLUMN = re.compile("start|first|begin"), re.compile("end|last")
 
 
 class Line(NamedTuple):
     addresses: list[Prefix]
-    before: list[str]  # the words around them
+    before: list[str]  # the other words, which the caller must understand
     after: list[str]
-    comment: str = ""
+    named: int = 1  # how many addresses, networks or ranges were written
 
 
-def in_line(line: str) -> list[Line]:
-    """What a line says, as one statement or, like `deny A; deny B;`, as several."""
-    if not HINT_OF_ADDRESS.search(line):
-        raise no_address(line)
-    written, *rest = COMMENT.split(line, maxsplit=1)
-    comment = rest[0] if rest else ""
-    if line[len(written) :].startswith(";"):
-        uncommented = line.partition("#")[0]
-        if STARTS_LIKE_ADDRESS.match(comment) or not HINT_OF_ADDRESS.search(written):
-            return [in_words(uncommented.replace(";", ","))]
-        if (
-            not STARTS_LIKE_ADDRESS.match(written)
-            and comment.split(None, 1)[:1] == written.split(None, 1)[:1]
-        ):
-            return [in_words(each) for each in uncommented.split(";", MAX_WORDS) if each.strip()]
-    return [in_words(written)._replace(comment=comment.lstrip("# \t").rstrip())]
-
-
-def in_words(written: str) -> Line:
+def in_line(written: str) -> Line:
     """One or more addresses, networks or ranges, perhaps among other words."""
-    with suppress(ValueError):
-        return Line([Prefix.parse(written.strip())], [], [])
-    spaced = " ".join(written.split(None, MAX_WORDS))
-    if spaced.count(" ") + spaced.count(",") >= MAX_WORDS:
+    if not HINT_OF_ADDRESS.search(written):
+        raise no_address(written.strip())
+    spaced = LOOSE_SLASH.sub(" /", DASH.sub("-", " ".join(written.split(None, MAX_WORDS))))
+    words = [word for word in SEPARATORS.split(spaced, MAX_WORDS) if word]
+    if len(words) >= MAX_WORDS:
         raise ValueError(f"has over {MAX_WORDS:,} words")
-    words = [
-        word for word in SEPARATORS.split(LOOSE_SLASH.sub(" /", DASH.sub("-", spaced)), MAX_WORDS) if word
-    ]
-    for at, word in enumerate(words):
-        if label := STARTS_LIKE_ADDRESS.match(word) or LABELLED_ADDRESS.match(word):
-            cut = label.end() if label.re is LABELLED_ADDRESS else 0
-            return _after_words([*words[:at], *filter(None, [word[:cut]])], word[cut:], words[at + 1 :])
-    raise no_address(written.strip())
+    found = list(filter(ADDRESS.match, words))
+    if not found:
+        raise no_address(written.strip())
+    at = words.index(found[0])
+    before, (first, *after) = words[:at], words[at:]
+    second, third = [*after, "", ""][:2]
+    if second.startswith(("/", "255.")) and len(found) == 1 + (second in found):
+        return Line([_with_length(first, second.removeprefix("/"))], before, after[1:])
+    addresses = _networks(found)
+    if found == [first, second] and _may_be_ends(*addresses):
+        spanned = _networks([f"{first}-{second}"])
+        if [str(each.length) for each in spanned] != [third]:
+            raise ValueError("may be two addresses or a range; give each a line, or join a range with a dash")
+        return Line(spanned, before, after[2:])
+    return Line(addresses, before, [word for word in after if not ADDRESS.match(word)], len(found))
 
 
-def _after_words(before: list[str], first: str, rest: list[str]) -> Line:
-    second = rest[0] if rest else ""
-    others = [word for word in rest if STARTS_LIKE_ADDRESS.match(word)]
-    if any(map(TAG.search, before + rest)):  # an error page may name an address: that of whoever asked
-        raise ValueError("is part of a web page, and not of a list")
-    if first in NOWHERE and HOST_NAME.fullmatch(second):
-        raise ValueError("lists a host by its name, as a hosts file does, and only addresses can be listed")
-    if second[:1] == "/" and second[1:2].isdecimal():
-        return Line([_with_length(first, second[1:])], before, rest[1:])
-    if others == [second] and second.startswith(("255.", "0.0.", "0.255.")) and second != "0.0.0.0":
-        return Line([Prefix.parse(f"{first}/{second}")], before, rest[1:])
-    if others == [second] and len(rest) > 1 and rest[1].isdecimal():
-        return Line(_networks([f"{first}-{second}"]), before, rest[2:])  # first, last and prefix length
-    if len(others) == len(rest) and not (before and others):
-        addresses = _networks([first, *others])
-        if len(others) == 1 and _are_ends_of_a_network(addresses):
-            raise ValueError("may be two addresses or a range; join a range with a dash, or add a header")
-        return Line(addresses, before, [])
-    if others and (before or second in others or second.lower() == "to"):
-        raise ValueError("has two addresses among other columns; add a header that names one `ip`")
-    # Any other address is a remark, such as who reported the first.
-    return Line(_networks([first]), before, rest)
-
-
-def in_fields(fields: Mapping[str, Any]) -> list[Prefix]:
-    """The column with a known name, or a first and a last address, or else the only address there is."""
-    known = [name for name in ADDRESS_COLUMNS if name in fields]
-    for name in known:
-        value = fields[name]
-        if is_address(value) or (value and name not in VAGUE_COLUMNS and not _length_in(name, value)):
-            return _in_cell(value, fields)
-    found = {name: value for name, value in fields.items() if is_address(value)}
-    found = {name: value for name, value in found.items() if not _length_in(name, value)}
-    if not found or not set(known) <= set(VAGUE_COLUMNS):
-        value = next((fields[name] for name in known if isinstance(fields[name], str)), "")
-        raise no_address(value.strip()) if value else ValueError("has no address")
-    firsts, lasts = (
-        [found[name] for name in found if end.search(name)] for end in (FIRST_COLUMN, LAST_COLUMN)
-    )
-    if len(firsts) == len(lasts) == 1 and firsts != lasts:
-        return _networks([f"{firsts[0].strip()}-{lasts[0].strip()}"])
-    values = list(dict.fromkeys(found.values()))
+def in_fields(fields: Mapping[str, Any]) -> tuple[list[Prefix], list[str]]:
+    """The addresses, and the names of the fields that they were read from."""
+    lengths = {name: length for name, value in fields.items() if (length := _length_in(name, value))}
+    found = [name for name, value in fields.items() if is_address(value) and name not in lengths]
+    known = [name for name in ADDRESS_COLUMNS if name in fields and name not in lengths]
+    # An empty `ip` is a bad row, and no reason to take some other address.
+    named = [name for name in known if name in found or name not in VAGUE_COLUMNS]
+    firsts, lasts = (list(filter(end.search, found)) for end in (FIRST_COLUMN, LAST_COLUMN))
+    if not named and len(firsts) == len(lasts) == 1 and firsts != lasts:
+        return _networks([f"{fields[firsts[0]].strip()}-{fields[lasts[0]].strip()}"]), [
+            *firsts,
+            *lasts,
+            *lengths,
+        ]
+    names = [name for name in named if fields[name]][:1] or named[:1] or found
+    if not names or not all(fields[name] and isinstance(fields[name], str) for name in names):
+        raise ValueError("has no address")
+    values = {fields[name] for name in names}
     if len({":" in value for value in values}) < len(values):  # one of each family is clear enough
-        names = printable(" and ".join(islice(found, 2)), 80)
-        raise ValueError(f"has addresses under both {names}; rename the one that you mean to `ip`")
-    return [address for value in values for address in _in_cell(value, fields)]
+        both = printable(" and ".join(names[:2]), 80)
+        raise ValueError(f"has addresses under both {both}; rename the one that you mean to `ip`")
+    addresses = [address for value in sorted(values) for address in _in_cell(value)]
+    empty = any(LENGTH_COLUMN.fullmatch(name) and value in ("", None) for name, value in fields.items())
+    if empty and not lengths and addresses[0].is_single and addresses[0].first % 256 == 0:
+        raise ValueError("has no prefix length, so may be one address or a network")
+    if lengths and len(addresses) == 1:
+        name, length = lengths.popitem()
+        if addresses[0].is_single or str(addresses[0].length) == length:
+            return [_with_length(str(addresses[0]).partition("/")[0], length)], [*names, name]
+    return addresses, names
 
 
 def is_address(value: object) -> bool:
     """Whether it is meant to be one, even if it is not a valid one."""
-    return isinstance(value, str) and bool(STARTS_LIKE_ADDRESS.match(value.strip()))
+    return isinstance(value, str) and bool(ADDRESS.match(_unscoped(value)))
 
 
 def could_be_size(address: Prefix, word: str) -> bool:
-    """Whether a number after an address could be its network's prefix length, or its count of addresses."""
+    """Whether a word beside one address could make a network of it: as a mask, a length or a count."""
+    if not (word.isdecimal() and address.is_single):
+        return word.startswith(("255.", "/")) and word[1:2].isdecimal()
     number = int(word[:12])
     if number >= 256:
         return number % 256 == address.first % 256 == 0
-    return 8 <= number <= address.length and address.widened(number).first == address.first
+    return 8 <= number < address.length and address.widened(number).first == address.first
 
 
-def _in_cell(value: object, fields: Mapping[str, Any]) -> list[Prefix]:
-    if not isinstance(value, str):
-        raise ValueError("has no address")
-    addresses = in_words(value).addresses
-    if len(fields) > 1 and len(addresses) == 1 and addresses[0].is_single and "/" not in value:
-        for name, other in fields.items():
-            if other is not value and (length := _length_in(name, other)):
-                return [_with_length(str(addresses[0]), length)]
-            if other and is_length_column(name) and not is_address(other) and addresses[0].first % 256 == 0:
-                raise ValueError(f'its {name}, "{printable(str(other), 40)}", is not a prefix length')
-    return addresses
+def _unscoped(cell: str) -> str:
+    return CROWDSEC_SCOPE.sub("", cell, 1)
 
 
-def is_length_column(name: str) -> bool:
-    return bool(name and LENGTH_COLUMN.fullmatch(name))
+def _in_cell(cell: str) -> list[Prefix]:
+    line = in_line(_unscoped(cell))
+    if line.before or line.after:
+        raise no_address(cell.strip())
+    return line.addresses
 
 
 def _length_in(name: str, value: object) -> str:
     """The prefix length or the netmask that a field holds, if it is that kind of field."""
-    if not is_length_column(name) or not isinstance(value, str | int | float):
+    if not LENGTH_COLUMN.fullmatch(name) or not isinstance(value, str | int | float):
         return ""
     length = str(value).strip().removeprefix("/")
-    whole = length.removesuffix(".0")  # as a spreadsheet may write it
-    return length if length.startswith("255.") else whole if whole.isdecimal() and len(whole) <= 3 else ""
+    if length.startswith("255."):
+        return length
+    return "" if is_address(length) else length.removesuffix(".0")  # as a spreadsheet may write it
 
 
 def _with_length(address: str, length: str) -> Prefix:
@@ -170,10 +138,9 @@ def _with_length(address: str, length: str) -> Prefix:
     return network
 
 
-def _are_ends_of_a_network(addresses: list[Prefix]) -> bool:
-    low, high = addresses[0], addresses[-1]
-    are_singles = len(addresses) == 2 and low.is_single and high.is_single and low.version == high.version
-    return are_singles and low.first < high.first and (low.first % 256, high.first % 256) == (0, 255)
+def _may_be_ends(low: Prefix, high: Prefix, *more: Prefix) -> bool:
+    are_singles = low.is_single and high.is_single and low.version == high.version
+    return are_singles and not more and low.first + 1 != high.first >= low.first
 
 
 def _networks(words: list[str]) -> list[Prefix]:

@@ -3,12 +3,11 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
-from inline.decisions.lists import addresses
-from inline.decisions.lists.addresses import ADDRESS_COLUMNS, COMMENT, HINT_OF_ADDRESS, is_address
+from inline.decisions.lists.addresses import ADDRESS, ADDRESS_COLUMNS, HINT_OF_ADDRESS, is_address
 from inline.decisions.table import MAX_BY_OPERATORS
 from inline.text import printable
 
@@ -16,15 +15,16 @@ MAX_LINES = 4 * MAX_BY_OPERATORS
 MAX_JSON_VALUES = 12 * MAX_BY_OPERATORS  # an export has ten for each decision
 MAX_JSON_CONTAINERS = 3 * MAX_BY_OPERATORS
 MOST_TITLES = 10
-MOST_LINES_IN_ROW = 100
 LONGEST_HEADER = 10_000
 DELIMITERS = ",;\t|"
-TYPE_COLUMNS = ("type", "action")
-DURATION_COLUMNS = ("duration", "expiration")
 BARE_ADDRESS = re.compile(r"[0-9a-f.:/]{2,43}")
-JSON_DOCUMENT = re.compile(r"\s*[\[{]")
+JSON_DOCUMENT = re.compile(r"\s*(\{|\[(?![0-9a-fA-F]{0,4}:))")
 # A host name or a mistyped address is a bad entry, even at the top.
 NOT_A_TITLE = re.compile(r"[<{]|\W*$|[\w-]*[.:]\w\S*$|\d+\.\d+\.|[0-9a-fA-F]{1,4}:[0-9a-fA-F]")
+SAYS_ALLOW = re.compile(
+    r"(?i:allow|accept|permit|pass|white_?list|trust|except|exclude|exempt|nomatch)(?i:e?d|list|s)?(?![a-z])"
+)
+SAYS_REFUSE = re.compile(r"(?i:deny|denied|block|black_?list|ban|drop|reject)(?i:n?ed|list)?(?![a-z])")
 
 Fields = dict[str, Any]
 
@@ -32,7 +32,7 @@ Fields = dict[str, Any]
 class Entry(NamedTuple):
     where: str
     content: str | Fields  # a line, or named fields
-    labels: tuple[str, ...] = ()  # the keys that lead to it in JSON, and the types named on the way
+    keys: tuple[str, ...] = ()  # in JSON, those that lead to it, and the verdicts named on the way
     is_title: bool = False
 
 
@@ -53,91 +53,76 @@ def too_long() -> ValueError:
 
 
 def _text_entries(lines: list[str]) -> Iterator[Entry]:
-    filled = (
-        (number, line)
-        for number, line in enumerate(lines, 1)
-        if (stripped := line.strip()).strip(",\t|});") and not COMMENT.match(stripped)
-    )
+    filled = ((number, line) for number, line in enumerate(lines, 1) if _is_filled(line))
     top = list(islice(filled, MOST_TITLES + 2))
-    above, delimiter, names = _header([line.strip() for _, line in top])
-    if names and delimiter == "\t":  # only here can a line begin with an empty cell that looks like space
-        names = _names(top[above][1], delimiter)
+    above, delimiter, names = _header([line for _, line in top])
     yield from (Entry(f"line {number}", line.strip(), is_title=True) for number, line in top[:above])
-    row_end = 0
-    for number, line in chain(top[above + bool(names) :], filled):
-        if number <= row_end:
-            continue
+    if names:
+        yield from _rows(lines, top[above][0], delimiter, names)
+        return
+    for number, line in chain(top[above:], filled):
         where = f"line {number}"
-        if names:
-            row_end = number - 1 + _lines_in_row(lines, number - 1, delimiter)
-            row = " ".join(part.rstrip("\r") for part in lines[number - 1 : row_end])
-            yield Entry(where, dict(zip(names, _cells(row, delimiter, len(names)), strict=False)))
-        elif line.lstrip().startswith("{"):
-            yield from _json_line(where, line)
-        else:
-            yield Entry(where, line.strip())
+        yield from _json_line(where, line) if line.lstrip().startswith("{") else [Entry(where, line.strip())]
 
 
-def _lines_in_row(lines: list[str], start: int, delimiter: str) -> int:
-    """A cell in quotes may hold line breaks. A quote that is never properly closed ends with its line."""
-    if delimiter == " " or lines[start].count('"') % 2 == 0:
-        return 1
-    following = lines[start : start + MOST_LINES_IN_ROW]
-    rows = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _is_filled(line: str) -> bool:
+    return bool(line.strip().strip(",\t|});")) and not line.lstrip().startswith(("#", ";", "//"))
+
+
+def _rows(lines: list[str], header: int, delimiter: str, names: list[str]) -> Iterator[Entry]:
+    """Strictly, or a quote that is left open would swallow the rows after it."""
+    spaced = (line.rstrip() + "\n" for line in lines[header:])
+    rows, where = csv.reader(spaced, delimiter=delimiter, skipinitialspace=True, strict=True), header + 1
     try:
-        next(rows)
-    except csv.Error:
-        return 1
-    return rows.line_num
+        for cells in rows:
+            if _is_filled("\t".join(cells)):
+                yield Entry(f"line {where}", _fields(names, (" ".join(cell.split()) for cell in cells)))
+            where = header + rows.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {where}: has a quote that does not end with its cell: {error}") from None
 
 
 def _header(top: list[str]) -> tuple[int, str, list[str]]:
-    """How many titles there are, and the delimiter and the names of the header under them, if any."""
-    titles = next((at for at, line in enumerate(top) if _has_address(line) or NOT_A_TITLE.match(line)), 0)
-    best: tuple[int, str, list[str]] = (titles, "", [])
-    most = 0
+    """How many titles there are, and the delimiter and the names of the header under them, if any.
+
+    A header names the addresses' column, or else stands right above the first row and has as many cells.
+    """
+    rows = (at for at, line in enumerate(top) if _has_address(line) or NOT_A_TITLE.match(line.strip()))
+    titles = next(rows, 0)
     for at, line in enumerate(top[: MOST_TITLES + 1]):
         if is_address(line.strip("\"'")) or line.startswith("{") or len(line) > LONGEST_HEADER:
             break
-        if _has_address(line):
-            continue
         delimiter = max(DELIMITERS, key=line.count)
-        names = _names(line, delimiter)
-        if len(names) == 1 and _known(words := _names(line, " ")) > 1 and names[0] not in ADDRESS_COLUMNS:
-            delimiter, names = " ", words
-        if len(names) == 1 and names[0] not in ADDRESS_COLUMNS:
-            continue
-        fits_rows = at + 1 == titles and len(names) == len(_cells(top[titles], delimiter)) and all(names)
-        if (known := _known(names) + fits_rows) >= max(most, 1) and (at < titles or _known(names)):
-            best, most = (at, delimiter, names), known
-    return best
+        names = list(map(_name, _cells(line, delimiter)))
+        fits_rows = (
+            at + 1 == titles and 1 < len(names) == len(_cells(top[titles], delimiter)) and any(names[1:])
+        )
+        if fits_rows or not (set(names).isdisjoint(ADDRESS_COLUMNS) or _has_address(line)):
+            return at, delimiter, names
+    return titles, "", []
 
 
 def _has_address(line: str) -> bool:
-    return bool(HINT_OF_ADDRESS.search(line)) and bool(addresses.STARTS_LIKE_ADDRESS.search(line[:1000]))
-
-
-def _known(names: list[str]) -> int:
-    ends = all(any(map(end.match, names)) for end in (addresses.FIRST_COLUMN, addresses.LAST_COLUMN))
-    lengths = any(map(addresses.is_length_column, names))
-    return len({*ADDRESS_COLUMNS, *TYPE_COLUMNS, *DURATION_COLUMNS} & set(names)) + 2 * ends + lengths
-
-
-def _names(line: str, delimiter: str) -> list[str]:
-    return [_name(cell) for cell in _cells(line, delimiter)]
+    return bool(ADDRESS.search(line[:1000]))
 
 
 def _name(written: str) -> str:
     return written.lower().replace(" ", "_").replace("-", "_")
 
 
-def _cells(line: str, delimiter: str, most: int = 0) -> list[str]:
-    if delimiter == " ":
-        return line.strip().split(None, most - 1)
+def _cells(line: str, delimiter: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
         return [line]
+
+
+def _fields(names: Iterable[str], values: Iterable[Any]) -> Fields:
+    """No value is lost: one whose name is missing or taken goes by its number."""
+    fields: Fields = {}
+    for number, (name, value) in enumerate(zip(chain(names, repeat("")), values, strict=False), 1):
+        fields[name if name and name not in fields else f"column {number}"] = value
+    return fields
 
 
 def _is_json_lines(text: str) -> bool:
@@ -185,24 +170,25 @@ def _parse(text: str) -> Any:
     return json.loads(text)
 
 
-def _search(value: Any, where: str, labels: tuple[str, ...], *, is_member: bool) -> tuple[list[Entry], bool]:
+def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -> tuple[list[Entry], bool]:
     """The entries at any depth of a value, and whether they stand in a list.
 
     Where some do, the rest are taken for remarks about that list, such as the address of who asked for it.
     """
     if isinstance(value, list):
-        return _search_list(value, where, labels, is_member), True
+        return _search_list(value, where, keys, is_member), True
     if not isinstance(value, dict):
-        return [Entry(where, {"address": value}, labels)] if is_address(value) else [], False
+        return [Entry(where, {"address": value}, keys)] if is_address(value) else [], False
     if any(map(is_address, islice(value, 3))):
-        return [Entry(f"{where}.{printable(key, 60)}", {"address": key}, labels) for key in value], True
-    fields = {_name(key): each for key, each in value.items()}
+        return [_keyed(key, each, where, keys) for key, each in value.items()], True
+    fields = _fields(map(_name, value), value.values())
     is_named = any(is_address(fields.get(name)) for name in ADDRESS_COLUMNS)
     if is_named and is_member:
-        return [Entry(where, fields, labels)], False
-    types = tuple(each for name in TYPE_COLUMNS if isinstance(each := fields.get(name), str))
+        return [Entry(where, fields, keys)], False
+    words = {each.lower() for each in value.values() if isinstance(each, str)}
+    verdicts = sorted(each for each in words if SAYS_ALLOW.fullmatch(each) or SAYS_REFUSE.fullmatch(each))
     inner = [
-        _search(each, f"{where}.{printable(key, 60)}", (*labels, *types, key), is_member=False)
+        _search(each, f"{where}.{printable(key, 60)}", (*keys, *verdicts, key), is_member=False)
         for key, each in value.items()
         if isinstance(each, dict | list)
     ]
@@ -213,23 +199,29 @@ def _search(value: Any, where: str, labels: tuple[str, ...], *, is_member: bool)
             )
         return listed, True
     if any(map(is_address, fields.values())) or isinstance(fields.get("ip") or fields.get("cidr"), str):
-        return [Entry(where or "line 1", fields, labels)], False
+        return [Entry(where or "line 1", fields, keys)], False
     return [entry for entries, _ in inner for entry in entries], False
 
 
-def _search_list(members: list[Any], where: str, labels: tuple[str, ...], is_member: bool) -> list[Entry]:
+def _keyed(address: str, about: Any, where: str, keys: tuple[str, ...]) -> Entry:
+    fields = about if isinstance(about, dict) else {"": about}
+    content = _fields(["address", *map(_name, fields)], [address, *fields.values()])
+    return Entry(f"{where}.{printable(address, 60)}", content, keys)
+
+
+def _search_list(members: list[Any], where: str, keys: tuple[str, ...], is_member: bool) -> list[Entry]:
     if not any(isinstance(each, dict | list) for each in members):
         if not HINT_OF_ADDRESS.search(" ".join(each for each in members if isinstance(each, str))):
             return []
         if is_member:  # a row of a table
-            return [Entry(where, " ".join(map(str, members)), labels)]
+            return [Entry(where, " ".join(map(str, members)), keys)]
     if len(members) > MAX_BY_OPERATORS:
         raise too_long()
     found: list[Entry] = []
     junk: list[Entry] = []
     for at, member in enumerate(members):
-        entries = _search(member, f"{where}[{at}]", labels, is_member=True)[0]
+        entries = _search(member, f"{where}[{at}]", keys, is_member=True)[0]
         found += entries
         if isinstance(member, str) and not entries:
-            junk.append(Entry(f"{where}[{at}]", {"address": member}, labels))
+            junk.append(Entry(f"{where}[{at}]", {"address": member}, keys))
     return found and found + junk

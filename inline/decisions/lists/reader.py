@@ -3,19 +3,22 @@
 A list may say more than addresses: a type, a lifetime, a site, an origin. That counts only where the
 operator has not spoken, so that someone else's list can never loosen, outlast or disown what was asked for.
 With no term given at all, the list is the operator's own, and an export is restored as it was.
+
+A word or a column that is not understood may say that its address is to be spared. So it makes a bad entry,
+unless the operator has given the type of them all. Even then it may not say the opposite, or be a size.
 """
 
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any
+from itertools import filterfalse
+from typing import Any, NoReturn
 
-from inline.decisions.lists.addresses import NOT_IN_AN_ADDRESS, Line, could_be_size, in_fields, in_line
-from inline.decisions.lists.layouts import Entry, entries_of, too_long
-from inline.decisions.model import Decision, DecisionType
-from inline.decisions.prefix import Prefix
+from inline.decisions.lists.addresses import COMMENT, SEPARATORS, Line, could_be_size, in_fields, in_line
+from inline.decisions.lists.layouts import SAYS_ALLOW, SAYS_REFUSE, Entry, entries_of, too_long
+from inline.decisions.model import GATE_ONLY, Decision, DecisionType
+from inline.decisions.prefix import BITS, Prefix
 from inline.decisions.table import MAX_BY_OPERATORS
 from inline.errors import BadInputError
 from inline.text import counted, printable
@@ -26,11 +29,21 @@ TYPES = {kind.value: kind for kind in DecisionType} | {
     "ban": DecisionType.BLOCK,
     "captcha": DecisionType.CHALLENGE,
 }
-SAYS_ALLOW = re.compile(
-    r"(?i:allow|accept|permit|pass|white_?list|trust|except|exclude)(e?d|list|s)?(?![a-z])"
-)
-SAYS_REFUSE = re.compile(r"(?i:deny|denied|block|black_?list|ban|drop|reject)(n?ed|list)?(?![a-z])")
 KIND_OF_ADDRESS = re.compile(r"(ip(v[46])?|cidr|range|network|host)?")
+NOT_IN_AN_ADDRESS = re.compile(r"[^0-9a-fA-F.:/]|//")
+NOWHERE = set(map(Prefix.parse, ("0.0.0.0", "127.0.0.1", "::", "::1")))
+OPENING = re.compile(r"[-\d:./TZ ]*|add \S+")  # YAML's dash, a row's number or its date, or ipset's command
+HIGHEST_SCORE = 15  # a higher number may well be a prefix length, a port or a duration
+TERMS = {"type", "action", "duration", "expiration", "site", "simulated"}
+# Columns that only tell where an entry came from.
+REMARK = re.compile(
+    r"(.*_)?(reason|comment|notes?|remarks?|description|name|source|scenario|scope|(sbl)?id|rir"
+    r"|country|city|region|service|asn?|isp|org|date|time|seen|created|port|score|count|attacks)"
+)
+TIME_LEFT = re.compile(r"-?([\d.]+[a-z]+)+")  # as CrowdSec writes an expiration
+NO = ("no", "false", "0")
+MAY_BE_NETWORK = "may be one address or a network; write a network as 192.0.2.0/24, or add a header"
+ADVICE = "add a header such as `ip,type,duration,reason`, or give --type to treat every entry alike"
 
 
 class Given(Flag):
@@ -75,12 +88,8 @@ def read_list(
         raise BadInputError(f"{source}: {error}") from None
     except RecursionError:
         raise BadInputError(f"{source}: is nested too deeply") from None
-    first = reader.found.faults[:3]
-    raise BadInputError(
-        "\n".join(
-            [*first, f"{source}: has over {most_faults:,} bad entries more than good ones; nothing was taken"]
-        )
-    )
+    summary = f"{source}: has over {most_faults:,} bad entries more than good ones; nothing was taken"
+    raise BadInputError("\n".join([*reader.found.faults[:3], summary]))
 
 
 class _Reader:
@@ -89,46 +98,33 @@ class _Reader:
         self._source = source
         self._template = template
         self._given = given
+        is_allow = template.type is DecisionType.ALLOW
+        self._agrees, self._opposes = (SAYS_ALLOW, SAYS_REFUSE) if is_allow else (SAYS_REFUSE, SAYS_ALLOW)
         self.total = self._restored = self._shortened = self._retyped = 0
-        # A number after each address is a score, unless every one of them could be the size of a network.
-        self._perhaps_networks: list[tuple[Entry, Line]] = []
-        self._has_scores = False
-        # Words before the address are a format where most lines have them, and otherwise prose.
-        self._worded: list[tuple[Entry, Line]] = []
-        self._plain_lines = 0
+        self._first_key = ""
 
     def take(self, entry: Entry) -> None:
         try:
-            if entry.labels:
-                self._check_words(entry.labels)
+            if entry.keys:
+                self._check_keys(entry.keys)
             if isinstance(entry.content, dict):
                 self._take_fields(entry.content)
-            elif not NOT_IN_AN_ADDRESS.search(entry.content) and not entry.is_title:  # most lines, quickly
+            elif entry.is_title:
+                self._check_words(SEPARATORS.split(entry.content))
+                if not entry.content.lower().startswith("sep="):  # how a spreadsheet names its delimiter
+                    self.found.notes.append(
+                        self._at(entry, f'took "{printable(entry.content, 60)}" for a title')
+                    )
+            elif NOT_IN_AN_ADDRESS.search(entry.content):
+                self._take_line(*COMMENT.split(entry.content, maxsplit=1))
+            else:  # most lines, quickly
                 self._add(self._template, [Prefix.parse(entry.content)])
-                self._plain_lines += 1
-            elif not entry.is_title:
-                for line in in_line(entry.content):
-                    self._take_line(entry, line)
-            elif not entry.content.lower().startswith("sep="):  # how a spreadsheet names its delimiter
-                self.found.notes.append(self._at(entry, f'took "{printable(entry.content, 60)}" for a title'))
         except ValueError as error:
             self.found.faults.append(self._at(entry, error))
         if self.total > MAX_BY_OPERATORS:
             raise too_long()
 
     def finish(self) -> AddressList:
-        for entry, line in self._perhaps_networks:
-            if self._has_scores and not line.before:
-                self._add_line(line)
-            else:
-                advice = "may be one address or a network; write a network as 192.0.2.0/24, or add a header"
-                self.found.faults.append(self._at(entry, advice))
-        for entry, line in self._worded:
-            if len(self._worded) > self._plain_lines:
-                self.total -= len(line.addresses)
-                self._add_line(line)
-            else:
-                self.found.faults.append(self._at(entry, "has words before its address, unlike the others"))
         if 0 < self._restored < self.total:
             raise ValueError("mixes exported decisions with plain entries; give --name or --type for a list")
         for count, what in ((self._shortened, "a longer life"), (self._retyped, "another type")):
@@ -137,31 +133,35 @@ class _Reader:
                 self.found.notes.append(f"{self._source}: {asking} asked for {what}; yours applies")
         return self.found
 
-    def _take_line(self, entry: Entry, line: Line) -> None:
-        if line.before or line.after or line.comment:
-            # After a leading address, more than a word or two is a remark.
-            self._check_words(line.before + line.after if line.before or len(line.after) <= 2 else ())
-            if "!" in line.before:
-                raise ValueError('has a "!", so may mean every address but this one')
-            address, number = line.addresses[0], (line.after or [line.comment])[0]
-            if len(line.addresses) == 1 and address.is_single and number.isdecimal():
-                if not could_be_size(address, number):
-                    self._has_scores = True
-                elif address.first % 256 == 0 and int(number[:12]) != address.length:
-                    self._perhaps_networks.append((entry, line))
-                    return
-        if line.before:
-            self._worded.append((entry, line))
-            self.total += len(line.addresses)
-        else:
-            self._plain_lines += 1
-            self._add_line(line)
-
-    def _add_line(self, line: Line) -> None:
-        like = self._template
-        if line.comment and not like.reason:
-            like = like._replace(reason=line.comment).checked()
+    def _take_line(self, written: str, comment: str = "") -> None:
+        line, comment, like = in_line(written), comment.strip("# \t"), self._template
+        self._check_words(comment.split(None, 1)[:1])
+        self._check_line(line._replace(after=[*line.after, comment]) if comment.isdecimal() else line)
+        if comment and not like.reason:
+            like = like._replace(reason=comment).checked()
         self._add(like, line.addresses)
+
+    def _check_line(self, line: Line) -> None:
+        address = line.addresses[0]
+        self._check_words(line.before + line.after)
+        if address in NOWHERE and any("." in word for word in line.after):
+            raise ValueError(
+                "lists a host by its name, as a hosts file does, and only addresses can be listed"
+            )
+        if not OPENING.fullmatch(opening := " ".join(filterfalse(self._agrees.fullmatch, line.before))):
+            raise ValueError(f'has "{printable(opening, 40)}" before its address; put the address first')
+        unknown = list(filterfalse(self._agrees.fullmatch, line.after))
+        if unknown and line.named > 1:
+            raise ValueError("has two addresses among other words; add a header that names one `ip`")
+        for word in unknown:
+            number = int(word[:12]) if word.isdecimal() else -1
+            if (
+                could_be_size(address, word)
+                or HIGHEST_SCORE < number < address.length == BITS[address.version]
+            ):
+                raise ValueError(MAY_BE_NETWORK)
+            if not 0 <= number <= HIGHEST_SCORE:
+                self._not_understood(f'"{printable(word, 40)}"')
 
     def _take_fields(self, fields: Mapping[str, Any]) -> None:
         exported = Decision.from_json(fields) if fields.get("expires") and fields.get("origin") else None
@@ -169,14 +169,17 @@ class _Reader:
             self._add(exported, [])
             self._restored += 1
             return
-        addresses, template = in_fields(fields), self._template
-        if len(fields) == 1:
+        (addresses, read), template = in_fields(fields), self._template
+        self._check_words(read)
+        if len(fields) == len(read):
             self._add(template, addresses)
             return
+        for name, value in fields.items():
+            if name not in TERMS and name not in read and not (exported and name in Decision._fields):
+                self._check_field(name, "" if value is None else str(value), addresses[0])
         kind, seconds = self._type(fields), self._seconds(fields, exported)
         if seconds <= 0 or str(fields.get("simulated")).lower() == "true":
             return
-        has_own_site = fields.get("site") and not self._given & (Given.SITE | Given.TYPE)
         like = Decision.make(
             addresses[0],
             kind,
@@ -184,25 +187,46 @@ class _Reader:
             seconds=seconds,
             origin=template.origin,
             reason=template.reason or str(fields.get("reason") or fields.get("sblid") or ""),
-            site=str(fields["site"]) if has_own_site else template.site,
+            site=self._site(str(fields.get("site") or "")),
         )
         self._add(like, addresses)
 
-    def _type(self, fields: Mapping[str, Any]) -> DecisionType | str:
+    def _check_field(self, name: str, text: str, address: Prefix) -> None:
+        is_no = text.lower() in NO
+        if text and (self._agrees if is_no else self._opposes).search(name):
+            self._refuse(f"{name}: {text}")
+        if REMARK.fullmatch(name) or (name == "column 1" and text.isdecimal()):  # or the row's number
+            self._check_words([text] if self._opposes.fullmatch(text) else [])
+        elif text and not self._agrees.fullmatch(text):
+            self._check_words(re.findall(r"\w+", text))
+            if could_be_size(address, text):
+                raise ValueError(MAY_BE_NETWORK)
+            self._not_understood(f'"{printable(text, 40)}" under "{printable(name, 40)}"')
+
+    def _check_keys(self, keys: tuple[str, ...]) -> None:
+        """Lists under different keys of one document may be of the good and of the bad."""
+        self._check_words(keys)
+        last = keys[-1].replace("6", "4")
+        self._first_key = self._first_key or last
+        if last != self._first_key and not self._agrees.match(last):
+            self._not_understood(f'a second list, "{printable(keys[-1], 40)}"')
+
+    def _type(self, fields: Mapping[str, Any]) -> DecisionType:
         asked = self._template.type
-        written, action = (str(fields.get(name) or "").strip().lower() for name in ("type", "action"))
-        if action not in TYPES:
-            self._check_words([action])
-        own = TYPES.get(written) or TYPES.get(action)
-        if own is None:
-            # Publishers have types of their own, such as "scanner", which matter only if ours was not given.
-            self._check_words([written])
-            is_ignored = Given.TYPE in self._given or KIND_OF_ADDRESS.fullmatch(written)
-            return asked if is_ignored else written
-        if self._given & (Given.NAME | Given.TYPE):
-            self._check_words(["deny" if own is DecisionType.CHALLENGE else own.value])
-        self._retyped += Given.TYPE in self._given and own is not asked
-        return asked if Given.TYPE in self._given else own
+        written = [str(fields.get(name) or "").strip().lower() for name in ("type", "action")]
+        own = {TYPES[word] for word in written if word in TYPES}
+        for word in written:
+            # Publishers have types of their own, such as "scanner".
+            if word not in TYPES and not (KIND_OF_ADDRESS.fullmatch(word) or self._agrees.fullmatch(word)):
+                self._check_words([word])
+                self._not_understood(f'the type "{printable(word, 40)}"')
+        if len(own) > 1:
+            raise ValueError("has a type and an action that differ")
+        kind = own.pop() if own else asked
+        if self._given & (Given.NAME | Given.TYPE) and DecisionType.ALLOW in {kind} ^ {asked}:
+            self._refuse(kind)
+        self._retyped += Given.TYPE in self._given and kind is not asked
+        return asked if Given.TYPE in self._given else kind
 
     def _seconds(self, fields: Mapping[str, Any], exported: Decision | None) -> float:
         asked = self._template.expires - self._template.created
@@ -211,20 +235,34 @@ class _Reader:
             own = exported.expires - self._template.created
         elif fields.get("duration"):
             own = parse_duration(str(fields["duration"]))
-        elif not (left := str(fields.get("expiration") or "0")).isdecimal():
-            with suppress(ValueError):  # it may be a date
+        elif left := str(fields.get("expiration") or ""):
+            if TIME_LEFT.fullmatch(left):
                 own = 0 if left.startswith("-") else parse_duration(left)
+            else:
+                self._not_understood(f'the expiration "{printable(left, 40)}"')
         if own > asked and (exported or self._given & (Given.DURATION | Given.TYPE)):
             self._shortened += 1
             return asked
         return own
 
+    def _site(self, own: str) -> str:
+        if not own or self._given & (Given.SITE | Given.TYPE):
+            return self._template.site
+        if "." not in own and own != GATE_ONLY:
+            raise ValueError(f'has the site "{printable(own, 40)}"; name a host, or leave it empty for all')
+        return own
+
     def _check_words(self, words: Iterable[str]) -> None:
         """An address that its list allows is never refused for being there, nor the other way round."""
-        asked = self._template.type
-        for word in words:
-            if (SAYS_REFUSE if asked is DecisionType.ALLOW else SAYS_ALLOW).match(word):
-                raise ValueError(f'says "{printable(word, 40)}", but this list was asked to {asked}')
+        for word in filter(self._opposes.match, words):
+            self._refuse(word)
+
+    def _refuse(self, said: str) -> NoReturn:
+        raise ValueError(f'says "{printable(said, 40)}", but this list was asked to {self._template.type}')
+
+    def _not_understood(self, what: str) -> None:
+        if Given.TYPE not in self._given:
+            raise ValueError(f"has {what}, which Inline does not understand; {ADVICE}")
 
     def _add(self, like: Decision, addresses: list[Prefix]) -> None:
         groups = self.found.groups
