@@ -5,21 +5,21 @@ import base64
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
 
-from inline.attacks.record import Attack, network_of
+from inline.attacks.record import Attack
 from inline.child import ChildGoneError
-from inline.daemon.evidence import Evidence, Sample
+from inline.daemon.evidence import Copies, Evidence, Sample, part_of
 from inline.daemon.worker_messages import GetPackets
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.kernel.drop_log import DropLog
+from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.public_address import public_address
 from inline.rules import Rules
 from inline.units import SECOND
-from inline.wire.address import ip_of
-from inline.wire.fast import FastReader
-from inline.wire.packet import Packet
 
 SAMPLE_SECONDS = 5
 SHORTEST_SECONDS = 1.5  # time for the kernel to begin its own dropping
@@ -27,6 +27,7 @@ DELIVERY_SECONDS = 30
 MAX_CAPTURES_AT_ONCE = 4
 MAX_CAPTURES_OF_ONE_ATTACK = 3
 MAX_DROPS = 20_000
+NEVER_LIMITED = ("allowed_syn_flood",)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 class Investigator:
     def __init__(self) -> None:
         self._drop_log: DropLog | None = None
-        self._drops: dict[object, list[tuple[int, bytes]]] = {}  # for each capture under way
+        self._drops: dict[object, Copies] = {}  # for each capture under way
 
     async def investigate(self, attack: Attack, slot: WorkerSlot, rules: Rules) -> None:
         await asyncio.gather(_find_public_address(attack), self._capture(attack, slot, rules))
@@ -46,14 +47,21 @@ class Investigator:
         )
         if not (wanted and has_room):
             return
+        is_flood = slot.kind == SAMPLING_GUARD
+        # A queue also carries the server's honest traffic. The attack is the part that Inline limits.
+        only_limited = not is_flood and attack.kind not in NEVER_LIMITED
         with self._kernel_drops() as drops:
-            queued, _ = await asyncio.gather(_queued(slot, wanted), asyncio.sleep(SHORTEST_SECONDS))
-        if path := await asyncio.to_thread(_save, attack, queued, drops, rules):
+            copies = _queued(slot, wanted, only_limited)
+            queued, _ = await asyncio.gather(copies, asyncio.sleep(SHORTEST_SECONDS))
+        # The thread must not read an attack that the event loop goes on changing.
+        select = partial(part_of, deepcopy(attack), is_unsolicited=is_flood)
+        subject = f"{attack.kind}-{attack.target}"
+        if path := await asyncio.to_thread(_save, subject, select, queued, drops, rules):
             attack.evidence.append(path)
             log.info("saved a sample of the %s on %s in %s", attack.kind, attack.target, path)
 
     @contextlib.contextmanager
-    def _kernel_drops(self) -> Iterator[list[tuple[int, bytes]]]:
+    def _kernel_drops(self) -> Iterator[Copies]:
         loop, capture = asyncio.get_running_loop(), object()
         if not self._drops:
             try:
@@ -86,35 +94,24 @@ async def _find_public_address(attack: Attack) -> None:
                 vector.public_address = vector.public_address or str(found)
 
 
-async def _queued(slot: WorkerSlot, wanted: int) -> list[tuple[int, str, int]]:
+async def _queued(slot: WorkerSlot, wanted: int, only_limited: bool) -> list[tuple[int, str, int]]:
     with contextlib.suppress(ChildGoneError):
         if slot.process:
             deadline = time.monotonic_ns() + SAMPLE_SECONDS * SECOND
-            return list(await slot.process.ask(GetPackets(wanted, deadline), DELIVERY_SECONDS))
+            return list(await slot.process.ask(GetPackets(wanted, deadline, only_limited), DELIVERY_SECONDS))
     return []
 
 
 def _save(
-    attack: Attack, queued: list[tuple[int, str, int]], drops: list[tuple[int, bytes]], rules: Rules
+    subject: str,
+    select: Callable[[Copies], Sample],
+    queued: list[tuple[int, str, int]],
+    drops: Copies,
+    rules: Rules,
 ) -> str | None:
     """Where both have enough, the worker's packets and the kernel's drops get half of the room each."""
-    judged = _about(attack, [(at, base64.b64decode(datagram)) for at, datagram, _ in queued])
-    dropped, wanted = _about(attack, drops), rules.evidence.packets
+    judged = select([(at, base64.b64decode(datagram)) for at, datagram, _ in queued])
+    dropped, wanted = select(drops), rules.evidence.packets
     dropped = dropped[: max(wanted // 2, wanted - len(judged))]
-    path = Evidence(rules).save(
-        f"{attack.kind}-{attack.target}", sorted([*judged[: wanted - len(dropped)], *dropped])
-    )
+    path = Evidence(rules).save(subject, sorted([*judged[: wanted - len(dropped)], *dropped]))
     return str(path.absolute()) if path else None
-
-
-def _about(attack: Attack, packets: list[tuple[int, bytes]]) -> Sample:
-    """A capture may be sent to the victim, so it holds no other server's traffic."""
-    targets = (attack.target, *(each.public_address or "" for each in attack.vectors))
-    networks = set(filter(None, map(network_of, targets)))
-    reader, packet, sample = FastReader(), Packet(), []
-    for at, datagram in packets:
-        reader.read(packet, datagram, 0, len(datagram))
-        ends = ip_of(packet.source), ip_of(packet.destination)
-        if not networks or any(end in network for end in ends for network in networks):
-            sample.append((at, datagram, packet.size))
-    return sample

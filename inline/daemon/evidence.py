@@ -1,4 +1,4 @@
-"""Sample captures of attacks, kept within a disk quota."""
+"""Sample captures of attacks: which packets belong in one, and the folder that keeps them within a quota."""
 
 import contextlib
 import re
@@ -8,15 +8,25 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from inline.attacks.record import Attack, Vector, network_of, split_target
 from inline.capture.decap import RAW
 from inline.capture.writer import pcap_header, pcap_record
+from inline.engine.floods import sampling, vectors
+from inline.engine.floods.filter import filter_of
+from inline.engine.floods.matcher import Matcher
 from inline.errors import InlineError
 from inline.files import write_atomically
 from inline.rules import Rules
+from inline.rules.filters import FilterRules
 from inline.units import MEBIBYTE
+from inline.wire.address import ip_of
+from inline.wire.fast import FastReader
+from inline.wire.names import FOLD, label_count, last_labels, name_from_text
+from inline.wire.packet import UDP, Packet
 
 # For each packet: the wall time in nanoseconds, the IP datagram as far as it was copied, and its size.
 Sample = Sequence[tuple[int, bytes, int]]
+Copies = list[tuple[int, bytes]]
 
 MAX_FILES = 1000
 # The decisions' database is on the same disk, and matters more.
@@ -26,6 +36,51 @@ OUR_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[\w.-]+\.pcap", re.ASCII)
 UNFINISHED = ".unfinished"
 
 _one_writer = threading.Lock()
+
+
+def part_of(attack: Attack, copies: Copies, *, is_unsolicited: bool) -> Sample:
+    """The copies that are of the attack. A capture is meant to be sent on, so it must hold nobody else's."""
+    reader, packet, sample = FastReader(), Packet(), []
+    tables = (FilterRules.model_validate(_match_of(each)) for each in attack.filters)
+    matchers = [Matcher(filter_of(table, "automatic").match) for table in tables]
+    for at, datagram in copies:
+        reader.read(packet, datagram, 0, len(datagram))
+        if packet.protocol == UDP:
+            reader.read_dns(packet)
+        aimed = [each for each in attack.vectors if _is_aimed_as(each, packet)]
+        if aimed and (
+            _is_of_flood(packet, aimed, matchers) if is_unsolicited else _is_limited_as(packet, aimed)
+        ):
+            sample.append((at, datagram, packet.size))
+    return sample
+
+
+def _match_of(record: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in record.items() if key not in ("limit", "origin", "reason", "in_force")}
+
+
+def _is_aimed_as(vector: Vector, packet: Packet) -> bool:
+    network, port = split_target(vector.target)
+    if network is None:
+        zone = name_from_text(vector.target)
+        name = packet.dns.name.translate(FOLD) if packet.dns_is_read else b""
+        return last_labels(name, label_count(zone)) == zone
+    networks = [network, *filter(None, [network_of(vector.public_address or "")])]
+    ends = (packet.source, packet.source_port), (packet.destination, packet.destination_port)
+    return any(ip_of(end) in each and port in (None, number) for end, number in ends for each in networks)
+
+
+def _is_limited_as(packet: Packet, aimed: list[Vector]) -> bool:
+    return any(each.protocol == vectors.protocol_word(packet.ip_protocol) for each in aimed)
+
+
+def _is_of_flood(packet: Packet, aimed: list[Vector], matchers: list[Matcher]) -> bool:
+    """Honest first packets are unsolicited too. Filters tell them apart best, and else the vector's name."""
+    sample = sampling.Sample(packet, 1, 0)
+    if matchers:
+        return any(each.fits(sample) for each in matchers)
+    is_lookup = packet.dns_is_read and packet.dns.name and not packet.dns.is_response
+    return vectors.vector_of(sample) in (each.name for each in aimed) and not is_lookup
 
 
 class Evidence:

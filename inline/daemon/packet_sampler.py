@@ -10,7 +10,9 @@ PIECE_PACKETS = 200
 PIECE_BYTES = 1 << 17
 MAX_SAMPLE_BYTES = 16 << 20
 
-Sampled = tuple[int, bytes, int]  # wall time in ns, the IP datagram, its size on the wire
+Sampled = tuple[
+    int, bytes, int, bool
+]  # wall time in ns, the IP datagram, its size on the wire, if it was limited
 
 
 class Source(Protocol):
@@ -20,15 +22,16 @@ class Source(Protocol):
 
 class Piece(NamedTuple):
     ticket: int
-    packets: list[tuple[int, str, int]]  # as sampled, with the datagram in base64
+    packets: list[tuple[int, str, int]]  # the time, the datagram in base64, and its size
     more: bool
 
 
 @dataclass
 class _Request:
     ticket: int
-    missing: int
+    count: int
     deadline: int
+    only_limited: bool
     size: int = 0
     packets: deque[Sampled] = field(default_factory=deque)
 
@@ -39,9 +42,11 @@ class Sampler:
         self._open: list[_Request] = []
         self.finished: deque[_Request] = deque()
 
-    def request(self, ticket: int, count: int, deadline: int, now: int) -> None:
+    def request(
+        self, ticket: int, count: int, deadline: int, now: int, *, only_limited: bool = False
+    ) -> None:
         self.collect(now)
-        self._open.append(_Request(ticket, count, deadline))
+        self._open.append(_Request(ticket, count, deadline, only_limited))
         self.collect(now)
 
     def collect(self, now: int) -> None:
@@ -49,14 +54,19 @@ class Sampler:
             return
         packets = self._source.take_sample()
         for request in list(self._open):
-            taken = packets[: request.missing]
+            taken = [each for each in packets if each[3] or not request.only_limited]
+            taken = taken[: request.count - len(request.packets)]
             request.packets += taken
-            request.missing -= len(taken)
             request.size += sum(len(packet[1]) for packet in taken)
-            if request.missing == 0 or request.size >= MAX_SAMPLE_BYTES or now >= request.deadline:
+            if (
+                len(request.packets) == request.count
+                or request.size >= MAX_SAMPLE_BYTES
+                or now >= request.deadline
+            ):
                 self._open.remove(request)
                 self.finished.append(request)
-        self._source.start_sample(max((request.missing for request in self._open), default=0))
+        # Few of the next packets may be limited, so the copies do not dwindle with what is missing.
+        self._source.start_sample(max((request.count for request in self._open), default=0))
 
     def next_piece(self) -> Piece:
         """Part of the answer to the oldest finished request."""
@@ -64,7 +74,7 @@ class Sampler:
         piece: list[tuple[int, str, int]] = []
         size = 0
         while request.packets and len(piece) < PIECE_PACKETS and size < PIECE_BYTES:
-            at, datagram, wire_size = request.packets.popleft()
+            at, datagram, wire_size, _ = request.packets.popleft()
             piece.append((at, base64.b64encode(datagram).decode(), wire_size))
             size += len(datagram)
         if not request.packets:

@@ -211,9 +211,9 @@ class Worker:
                 history = engine.journal.history
                 episodes = history.about(engine.context.nat64.client(address_of(address)))
                 answer = episodes, self._started_at, history.evicted_until
-            case GetPackets(wanted, deadline):
+            case GetPackets(wanted, deadline, only_limited):
                 self._active_at = now
-                self._sampler.request(ticket, wanted, deadline, now)
+                self._sampler.request(ticket, wanted, deadline, now, only_limited=only_limited)
                 return  # answered once the packets have come
         self._parent.answer(ticket, answer)
 

@@ -82,6 +82,7 @@ class GetPackets(NamedTuple):
 
     wanted: int
     deadline: int
+    only_limited: bool = False
 
 
 Command = (

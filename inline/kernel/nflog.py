@@ -57,7 +57,7 @@ class PacketLog:
         self._packet = Packet()
         self._untranslated: dict[tuple[Address, int], Address] = {}  # by the source and its port
         self._public: dict[Address, Address] = {}  # by the inner address
-        self._copies: list[tuple[int, bytes, int]] = []
+        self._copies: list[tuple[int, bytes, int, bool]] = []
         self._copies_wanted = 0
 
     def fileno(self) -> int:
@@ -87,8 +87,8 @@ class PacketLog:
         """Keep a copy of the next packets."""
         self._copies, self._copies_wanted = [], count
 
-    def take_sample(self) -> list[tuple[int, bytes, int]]:
-        """Each packet's Unix time in nanoseconds, its first bytes, and its size on the wire."""
+    def take_sample(self) -> list[tuple[int, bytes, int, bool]]:
+        """Each packet's Unix time in nanoseconds, its first bytes, its size, and if it was dropped."""
         copies, self._copies, self._copies_wanted = self._copies, [], 0
         return copies
 
@@ -132,7 +132,8 @@ class PacketLog:
         engine.context.is_dropped = is_dropped
         engine.sample(datagram, 0, len(datagram), weight, public, at)
         if len(self._copies) < self._copies_wanted:
-            self._copies.append((at + time.time_ns() - time.monotonic_ns(), datagram, self._packet.size))
+            wall = at + time.time_ns() - time.monotonic_ns()
+            self._copies.append((wall, datagram, self._packet.size, is_dropped))
 
 
 def bind(group: int, copied_bytes: int) -> socket.socket:

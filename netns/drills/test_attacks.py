@@ -12,7 +12,9 @@ from inline.lab.link import Flood, send
 from inline.lab.traffic.generate import flood_packets
 from netns import forged
 from netns.faults import paused, status, worker_pids
+from netns.lookups import look_up
 from netns.receiver import Receiver
+from netns.servers import start_bind
 from tests.replay.files import read_frames
 
 FLOODS = "evidence.packets = 100\n[floods]\npackets_per_second = 300\n"
@@ -129,6 +131,19 @@ def test_what_the_kernel_drops_is_counted_and_is_in_the_evidence(lab, run_inline
     )
     queued = inline.metric("inline_queue_received_packets_total")
     assert len(list(read_frames([inline.state_dir / attack["evidence"][0]]))) > queued
+
+
+def test_evidence_of_a_reflection_holds_no_bystanders_lookup(lab, run_inline):
+    start_bind(lab.server)
+    inline = run_inline("evidence.packets = 200\ndns.responses_per_second = 20")
+    flood = forged.queries(100, "large.example.test", "TXT", sources="198.19.5.0/24")
+    with Flood(lab.client, flood, rate=500, seconds=60):
+        wait_for(lambda: "attack started" in inline.process.log, "the attack")
+        bystanders = [f"198.18.{network}.7" for network in range(60)]
+        assert look_up(lab.client, bystanders, "www.example.test", "A", rate=200) == 60
+        wait_for(lambda: "saved a sample" in inline.process.log, "evidence")
+    [capture] = (inline.state_dir / "evidence").iterdir()
+    assert capture.read_bytes().count(b"\x05large") >= 20 and b"\x03www" not in capture.read_bytes()
 
 
 @pytest.mark.long

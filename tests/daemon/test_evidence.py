@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from inline.daemon.evidence import Evidence
+from inline.attacks.record import Attack, Vector
+from inline.daemon.evidence import Evidence, part_of
 from inline.errors import InlineError
 from inline.rules import parse_rules
 from inline.units import MEBIBYTE
-from tests.packets import response, segment
+from tests.packets import CLIENT, SERVER, datagram, query, response, segment
 from tests.replay.files import read_frames
 from tests.script import sec
 
@@ -68,3 +69,31 @@ def test_a_folder_that_cannot_be_made_is_one_clear_line(tmp_path):
     (tmp_path / "evidence").touch()
     with pytest.raises(InlineError, match="evidence not saved: File exists"):
         evidence(tmp_path).save(ATTACK, large_sample(0))
+
+
+NTP, SYSLOG = (datagram(CLIENT, SERVER, b"x" * 40, *ports) for ports in ((123, 4000), (4000, 514)))
+GAME = datagram(CLIENT, SERVER, b"x" * 40, 4000, 27015)
+IN_ZONE, OTHER_ZONE = query("X.Example.test"), query("www.anexample.test")
+SYN, OTHER_PORT = segment("S", dport=80), segment("S", dport=22)
+OTHER_SERVER = datagram(CLIENT, "198.51.100.99", b"x" * 40, 123, 4000)
+COPIES = [NTP, SYSLOG, GAME, IN_ZONE, OTHER_ZONE, SYN, OTHER_PORT, OTHER_SERVER]
+GAME_FILTER = {"to": SERVER, "protocol": "udp", "ports": [27015], "limit": 100, "origin": "automatic"}
+
+
+@pytest.mark.parametrize(
+    ("target", "protocol", "name", "filters", "is_unsolicited", "kept"),
+    [
+        ("example.test", "udp", "NXDOMAIN surge", [], False, [IN_ZONE]),
+        (f"{SERVER}:80", "tcp", "SYN flood", [], False, [SYN]),
+        (SERVER, "tcp", "SYN flood", [], False, [SYN, OTHER_PORT]),
+        (SERVER, "udp", "NTP reflection", [], True, [NTP]),
+        (SERVER, "udp", "UDP flood", [], True, [SYSLOG, GAME]),
+        (SERVER, "udp", "UDP flood", [GAME_FILTER | {"reason": "", "in_force": True}], True, [GAME]),
+    ],
+)
+def test_evidence_is_of_the_attack_alone(target, protocol, name, filters, is_unsolicited, kept):
+    attack = Attack(
+        "id", target, 0, 0, 0, vectors=[Vector("kind", target, protocol, name, 0, 0)], filters=filters
+    )
+    sample = part_of(attack, [(0, each) for each in COPIES], is_unsolicited=is_unsolicited)
+    assert [each for _, each, _ in sample] == kept

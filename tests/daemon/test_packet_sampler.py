@@ -18,8 +18,8 @@ class Tap:
         taken, self.wanted, self.taken = self.taken, 0, []
         return taken
 
-    def carry(self, times, size=1):
-        self.taken += [(at, bytes(size), size) for at in times][: self.wanted - len(self.taken)]
+    def carry(self, times, size=1, limited=False):
+        self.taken += [(at, bytes(size), size, limited) for at in times][: self.wanted - len(self.taken)]
 
 
 def pieces(sampler):
@@ -39,6 +39,17 @@ def test_a_glance_from_top_takes_nothing_from_the_evidence():
     times = {piece.ticket: [row[0] for row in piece.packets] for piece in pieces(sampler)}
     assert times == {1: [1, 2, 11, 12, 21, 22], 2: [11, 12]}
     assert tap.wanted == 0
+
+
+def test_evidence_waits_for_limited_packets_and_takes_no_others():
+    tap = Tap()
+    sampler = Sampler(tap)
+    sampler.request(ticket=1, count=3, deadline=100, now=0, only_limited=True)
+    for now in (10, 20, 30):
+        tap.carry([now - 2], limited=True)
+        tap.carry([now - 1])
+        sampler.collect(now)
+    assert [row[0] for piece in pieces(sampler) for row in piece.packets] == [8, 18, 28]
 
 
 def test_large_sample_goes_up_whole_in_small_pieces():

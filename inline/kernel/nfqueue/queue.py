@@ -61,7 +61,7 @@ class Queue:
         # With GSO, several UDP datagrams can arrive as one.
         self._flags = 0 if whole_datagrams else messages.GSO
         self.dns_is_tracked = True  # by conntrack, whose NAT and rules our own replies must then satisfy
-        self._sample: list[tuple[int, bytes, int]] = []
+        self._sample: list[tuple[int, bytes, int, bool]] = []
         self._sample_packets: i64 = 0  # still wanted
         self._sample_bytes: i64 = 0
         self._full_batches: i64 = 0
@@ -116,8 +116,8 @@ class Queue:
         """Keep a copy of the next packets."""
         self._sample, self._sample_packets, self._sample_bytes = [], count, MAX_SAMPLE_BYTES
 
-    def take_sample(self) -> list[tuple[int, bytes, int]]:
-        """Each packet's Unix time in nanoseconds, its bytes, and its size on the wire."""
+    def take_sample(self) -> list[tuple[int, bytes, int, bool]]:
+        """Each packet's Unix time in nanoseconds, its bytes, its size on the wire, and if it was limited."""
         sample, self._sample, self._sample_packets = self._sample, [], 0
         return sample
 
@@ -173,7 +173,8 @@ class Queue:
         if self._sample_packets > 0 and self._sample_bytes > 0:
             self._sample_packets -= 1
             self._sample_bytes -= end - start
-            self._sample.append((now + engine.context.epoch, data[start:end], engine.packet.size))
+            wall = now + engine.context.epoch
+            self._sample.append((wall, data[start:end], engine.packet.size, outcome.index != 0))
         if outcome is CHALLENGED and self._can_reply():
             self._challenge(engine, data, at, payload)
         return outcome.verdict
