@@ -56,7 +56,8 @@ def part_of(attack: Attack, copies: Copies, *, is_unsolicited: bool) -> Sample:
 
 
 def _match_of(record: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in record.items() if key not in ("limit", "origin", "reason", "in_force")}
+    others = ("limit", "origin", "reason", "in_force")
+    return {key: value for key, value in record.items() if key not in others}
 
 
 def _is_aimed_as(vector: Vector, packet: Packet) -> bool:

@@ -30,6 +30,8 @@ class Prefix(NamedTuple):
     def parse(cls, text: str) -> "Prefix":
         """A subnet may have host bits, and `::ffff:a.b.c.d` means the IPv4 address. Raises ValueError."""
         address, slash, written = text.partition("/")
+        if address[:1] == "[" and address[-1] == "]" and ":" in address:
+            address = address[1:-1]
         version, family = (6, socket.AF_INET6) if ":" in address else (4, socket.AF_INET)
         try:
             number = int.from_bytes(socket.inet_pton(family, address))
