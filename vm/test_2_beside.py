@@ -15,6 +15,12 @@ def test_after_a_reboot_it_protects_and_still_blocks(gateway):
     assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
 
 
+def test_a_ruleset_that_is_saved_for_boot_loses_inlines_chains():
+    run("iptables-save > /etc/iptables.rules")
+    wait_for(lambda: "INLINE" not in run("cat /etc/iptables.rules"), "the file to be stripped")
+    run("iptables-restore --test /etc/iptables.rules && rm /etc/iptables.rules")
+
+
 def test_beside_ufw(gateway):
     run("ufw --force enable")
     assert answered(gateway, plan.SERVER.v4, count=1) == 0  # its policy still decides

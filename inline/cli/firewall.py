@@ -1,10 +1,14 @@
 """`inline firewall`."""
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from inline.cli._common import JsonOption, RulesOption, print_json, required_rules, warn
+from inline.errors import InlineError
+from inline.kernel.firewall import saved_rulesets
 from inline.kernel.firewall.steering import is_inline_queue
 from inline.kernel.nfqueue.counters import queue_counters
 
@@ -42,3 +46,24 @@ def remove(rules: RulesOption = None) -> None:
     print("Removed Inline's chains and sets." if remove_firewall() else "Inline has nothing in the firewall.")
     if any(map(is_inline_queue, queue_counters())):
         warn("Inline is running and will put its chains back within seconds; stop it to keep them out")
+
+
+@app.command()
+def strip(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Default: the usual files in /etc. - is a pipe."),
+    ] = None,
+) -> None:
+    """Take Inline's part out of a saved ruleset, which would otherwise not load at boot."""
+    faults = []
+    for path in files or filter(Path.exists, saved_rulesets.SAVED_RULESETS):
+        try:
+            if path == Path("-"):
+                sys.stdout.buffer.write(saved_rulesets.stripped(sys.stdin.buffer.read()))
+            elif saved_rulesets.strip(path):
+                print(f"Took Inline's part out of {path}.")
+        except OSError as error:
+            faults.append(f"{path}: {error.strerror}")
+    if faults:
+        raise InlineError("\n".join(faults))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from inline.kernel.firewall.saved_rulesets import SAVED_RULESETS
 from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from netns.chains import ruleset
@@ -45,6 +46,15 @@ def test_systemd_accepts_the_unit_and_rates_it_as_confined(tmp_path):
     # It only warns of a key that it does not know.
     assert "inline.service" not in passes("systemd-analyze", "verify", unit)
     passes("systemd-analyze", "security", "--offline=true", "--threshold=35", unit)
+
+
+def test_the_saved_firewall_is_stripped_as_it_is_written_and_before_it_is_loaded(tmp_path):
+    texts = {path.name: path.read_text() for path in DEPLOY.glob("inline-strip.*")}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text.replace("=inline f", f"={' '.join(INLINE)} f"))
+    assert "inline-strip" not in passes("systemd-analyze", "verify", *(tmp_path / name for name in texts))
+    assert re.findall("PathChanged=(.*)", texts["inline-strip.path"]) == list(map(str, SAVED_RULESETS))
+    assert "Wants=inline-strip.path inline-strip.service" in UNIT
 
 
 def test_every_alert_fires_for_its_fault_and_not_before():

@@ -6,8 +6,10 @@ from contextlib import closing
 
 import pytest
 
+from inline.cli import firewall
 from inline.kernel import tools
 from inline.kernel.doctor import examine, network
+from inline.kernel.firewall import saved_rulesets
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab.gateway import INLINE, Inline
 from netns.chains import DNS_QUEUE, install, rules_of, ruleset, take_away_string_match
@@ -124,12 +126,21 @@ def test_other_firewalls_are_listed(lab):
         assert "found nftables inet firewalld, ufw;" in examine(rules_of(RULES))[-1][1].detail
 
 
-def test_a_ruleset_saved_while_inline_ran_loads_again_after_the_fix(lab, monkeypatch):
-    saved = lab.folder / "rules.v4"
+@pytest.mark.parametrize(
+    ("save", "load"), [("iptables-save --counters", "iptables-restore"), ("nft list ruleset", "nft -f")]
+)
+def test_a_ruleset_saved_while_inline_ran_loads_whole_once_it_is_stripped(lab, monkeypatch, save, load):
+    saved = lab.folder / "saved"
     monkeypatch.setattr(network, "SAVED_RULESETS", (saved,))
-    install(lab, RULES)
-    saved.write_text(lab.gateway.run("iptables-save").stdout)
+    monkeypatch.setattr(saved_rulesets, "SETTLING_SECONDS", 0)
+    for table in ("filter", "raw"):
+        lab.gateway.iptables(f"-t {table} -A OUTPUT -p tcp --dport 23 -j DROP")
+    install(lab, "[dns]\n[tcp]\n[floods]")
+    saved.write_text(lab.gateway.run(save).stdout)
     # The server stands for the same host after a reboot.
-    assert lab.server.run("iptables-restore", saved, check=False).returncode
-    lab.gateway.run(faults(lab)["other_firewalls"].fix)
-    lab.server.run("iptables-restore", saved)
+    assert lab.server.run(*load.split(), saved, check=False).returncode
+    assert faults(lab)["other_firewalls"].fix == f"inline firewall strip {saved}"
+    firewall.strip([saved])
+    lab.server.run(*load.split(), saved)
+    loaded = lab.server.run(save).stdout
+    assert "inline" not in loaded.lower() and loaded.count("dport 23") >= 2

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ from typing import Any
 from inline.kernel import bypass, ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
 from inline.kernel.firewall import director, iptables, nftables
-from inline.kernel.firewall.chains import ARRIVED, CHAIN_PREFIX, JUDGING, Family
+from inline.kernel.firewall.chains import ARRIVED, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import Ruleset, Table, closed_hooks, queue_of
+from inline.kernel.firewall.saved_rulesets import SAVED_RULESETS, holds_ours
 from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import is_inline_queue
 from inline.kernel.firewall.synproxy import proxy_obstacle
@@ -34,10 +36,6 @@ UNTRACKS = re.compile(r"-j (?:CT --notrack|NOTRACK)")
 PORTS = re.compile(r"(?<!! )--d?ports? ([\d,:]+)")
 
 MANAGERS = {"ufw": "ufw", "DOCKER": "Docker", "KUBE-": "Kubernetes", "cali-": "Calico", "f2b-": "fail2ban"}
-SAVED_RULESETS = tuple(
-    Path("/etc", name)
-    for name in ("iptables/rules.v4", "iptables/rules.v6", "sysconfig/iptables", "sysconfig/ip6tables")
-)
 
 
 def forwarding(rules: Rules) -> Iterator[Finding]:
@@ -181,10 +179,10 @@ def other_firewalls(rules: Rules) -> Iterator[Finding]:
             "leave the protected servers out of its `flow add` rule",
         )
     for path in SAVED_RULESETS:
-        if path.is_file() and CHAIN_PREFIX in path.read_text(errors="replace"):
+        if os.access(path, os.R_OK) and holds_ours(path):
             yield fail(
                 f"{path} was saved while Inline ran; it will not load at boot, when Inline's sets are absent",
-                f"sed -i /{CHAIN_PREFIX}/d {path}",
+                f"inline firewall strip {path}",
             )
     chains = {chain for ruleset in rulesets.values() for table in ruleset.values() for chain in table.chains}
     others = {name for start, name in MANAGERS.items() if any(chain.startswith(start) for chain in chains)}
