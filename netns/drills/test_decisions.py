@@ -1,6 +1,9 @@
 """Decisions in the kernel of a gateway, made as an operator makes them."""
 
+import itertools
+import select
 import time
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from inline.lab import plan
 from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from netns.blocks import gets_through, timeouts, write_list
+from netns.xdp import InlineWithXdp
 
 OFFENDER = plan.Pair("203.0.113.7", "2001:db8:7::7")
 NETWORK = plan.Pair("203.0.113.0/24", "2001:db8:7::/48")
@@ -44,6 +48,29 @@ def test_a_block_covers_forwarded_and_local_traffic_and_an_allow_lifts_it(lab, r
     assert timeouts(lab, "block") == {}
     assert timeouts(lab, "allow") == {OFFENDER.v4: 0}
     assert inline.metric("inline_decision_set_repairs_total") == 0
+
+
+@pytest.mark.parametrize("kind", [Inline, InlineWithXdp])
+def test_a_block_spares_an_open_ssh_session_with_the_gateway_and_nothing_else(lab, kind):
+    inline = kind(lab.gateway, "").start()
+    ends = [
+        (lab.gateway, plan.GATEWAY_WAN, 22),
+        (lab.gateway, plan.GATEWAY_WAN, 80),
+        (lab.server, plan.SERVER, 22),
+    ]
+    with ExitStack() as stack:
+        sessions = []
+        for version, (host, address, port) in itertools.product((4, 6), ends):
+            listener = stack.enter_context(host.listen(address.of(version), port))
+            client = lab.client.connect(address.of(version), port, source=OFFENDER.of(version))
+            sessions.append((stack.enter_context(client), stack.enter_context(listener.accept()[0])))
+        inline.cli("decisions", "add", *OFFENDER)
+        for client, _ in sessions:
+            client.send(b"ls")
+        with pytest.raises(TimeoutError):
+            lab.client.connect(plan.GATEWAY_WAN.v4, 22, source=OFFENDER.v4, timeout=0.3)
+        heard = select.select([server for _, server in sessions], [], [], 0)[0]
+        assert [server in heard for _, server in sessions] == [True, False, False] * 2
 
 
 def test_a_member_lasts_as_long_as_its_longest_decision(lab, run_inline):

@@ -204,7 +204,10 @@ def test_manual_and_static_filters_outlive_a_reload_a_flush_and_a_crash(lab, run
     assert ruleset(lab.gateway) == before
 
 
-def test_the_kernel_ends_a_manual_filter_by_itself(gateway):
-    packet = udp((STRANGER.v4, 1), (plan.SERVER.v4, 7000), b"")
-    gateway.enforce({"ports": 7000}, seconds=-2)
-    assert gateway.passing([packet]) == [packet]
+def test_the_kernel_ends_each_manual_filter_by_itself_at_its_own_time(lab, gateway):
+    brief, lasting = (udp((STRANGER.v4, 1), (plan.SERVER.v4, port), b"") for port in (7000, 7001))
+    gateway.writer.sync([gateway.enforce({"ports": 7001}), gateway.enforce({"ports": 7000}, seconds=2)])
+    assert gateway.passing([brief, lasting]) == []
+    assert wait_for(lambda: gateway.passing([brief, lasting]), "one to lapse") == [brief]
+    gateway.writer.sync([])
+    assert "until" not in lab.gateway.run("ipset list -name").stdout

@@ -6,7 +6,6 @@ import pytest
 
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets, ipset
-from inline.kernel.firewall.chains import IpSet
 from inline.kernel.firewall.install import remove_firewall
 from inline.lab import plan
 from inline.lab.host import wait_for
@@ -80,10 +79,13 @@ def test_blocking_everything_spares_what_replay_spares(lab):
         assert firewall.metrics()[0].value - before == (name in BLOCKED), name
 
 
-def test_a_set_that_an_older_version_left_too_small_is_replaced(lab):
-    lab.gateway.run("ipset create inline-test hash:ip hashsize 1024")
-    ipset.create([IpSet("inline-test", "hash:ip hashsize 65536")])
-    assert "hashsize 65536" in lab.gateway.run("ipset list -terse").stdout
+def test_a_start_keeps_the_members_of_the_sets_that_it_uses_and_removes_the_others(lab):
+    install(lab, "[tcp]")
+    lab.gateway.run("ipset create inline-older4 hash:ip")
+    assert address_sets.add("block", entry(STRANGER.v4))
+    install(lab, "")
+    assert ipset.existing() == {f"inline-{stem}{n}" for stem in ("allow", "block", "servers") for n in (4, 6)}
+    assert timeouts(lab, "block") == {STRANGER.v4: 0}
 
 
 def test_under_report_only_a_block_is_counted_and_not_enforced(lab):

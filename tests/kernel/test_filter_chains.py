@@ -29,7 +29,7 @@ def test_a_filter_is_one_jump_and_a_chain_that_ends_in_its_drop():
     chains = chains_for(ntp)
     assert chains[OPERATORS][1:] == [
         "-d 198.51.100.50/32 -p udp -m multiport --sports 123:1900 -m multiport ! --sports 124:1899"
-        f" -m time --datestop 1970-01-02T00:00:00 -g {ntp.chain}"
+        f" -m set --match-set inline-until-{ntp.id}-4 dst -g {ntp.chain}"
     ]
     assert chains[ntp.chain] == ["-j DROP"]
     assert ntp.chain not in chains_for(ntp, family=IPV6)

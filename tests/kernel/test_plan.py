@@ -1,16 +1,18 @@
 """The chains that a rules file calls for, read as data."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from inline.kernel.firewall.chains import CHAIN_PREFIX, FAMILIES, HOOKS, IPV4, IPV6, JUDGING
-from inline.kernel.firewall.conntrack import starts_tracking
+from inline.kernel.firewall.conntrack import extensions, starts_tracking
 from inline.kernel.firewall.install import sets_of
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import planned
 from tests.script import rules_of
 
+RELEASED_SETS = Path(__file__).with_name("released-sets.txt")
 EVERYTHING = "dns = { requests_per_second = 5, drop_unsolicited = true }\nfloods = {}\ntcp.syn_proxy = 1"
 VARIANTS = ["", "[dns]", "[tcp]", "tcp.syn_proxy = 3", EVERYTHING, f"report_only = true\n{EVERYTHING}"]
 
@@ -123,3 +125,18 @@ class TestTcp:
     def test_an_automatic_proxy_takes_only_the_services_in_its_set(self):
         [untrack] = [spec for spec in specs(plan_of(EVERYTHING), "INLINE-PREROUTING", "raw") if "CT" in spec]
         assert IPV4.member("synproxy", "dst,dst") in untrack
+
+
+def test_no_rule_needs_a_match_that_rhels_kernel_lacks():
+    plans = [plan_of(toml, family, may_untrack=True) for toml in VARIANTS for family in FAMILIES]
+    assert not {"time", "u32"} & {
+        name for plan in plans for rule in plan.rules for name in extensions(rule.spec)
+    }
+
+
+def test_a_released_sets_name_keeps_its_shape():
+    """An upgrade takes over the sets that it finds, so a set of another shape needs another name."""
+    released = dict(line.split(" ", 1) for line in RELEASED_SETS.read_text().splitlines())
+    sets = [each for toml in VARIANTS for family in FAMILIES for each in sets_of(plan_of(toml, family))]
+    assert [each for each in sets if released.get(each.name, each.options) != each.options] == []
+    assert released.keys() & {each.name for each in sets}

@@ -80,10 +80,10 @@ def _members(entries: Iterable[Entry]) -> dict[int, list[str]]:
             if left > known.get(member, 0):
                 known[member] = left
     return {
-        version: [f"{member} timeout {_timeout(left)}" for member, left in known.items()]
+        version: [f"{member} timeout {timeout_of(left)}" for member, left in known.items()]
         for version, known in longest.items()
     }
 
 
-def _timeout(seconds: float) -> int:
+def timeout_of(seconds: float) -> int:
     return 0 if seconds == FOR_EVER else min(math.ceil(seconds), MAX_TIMEOUT)

@@ -1,9 +1,9 @@
 """The rules that drop blocked sources."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from inline.engine.control_traffic import CONTROL_TRAFFIC, ON_LINK_HOP_LIMIT, Control
-from inline.kernel.firewall.chains import Family, Plan
+from inline.kernel.firewall.chains import Family, Plan, port_matches
 from inline.rules import Rules
 
 BLOCK = "INLINE-BLOCK"
@@ -15,7 +15,7 @@ TOO_BIG = {4: "3/4", 6: "2"}
 MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
 
 
-def plan_blocks(plan: Plan, rules: Rules) -> None:
+def plan_blocks(plan: Plan, rules: Rules, ssh_ports: Iterable[int]) -> None:
     """Blocks come before conntrack and routing, so they cost little and cover local traffic too."""
     family = plan.family
     control = [match for each in CONTROL_TRAFFIC[family.version] for match in _matches(each, family)]
@@ -23,7 +23,13 @@ def plan_blocks(plan: Plan, rules: Rules) -> None:
     _plan_block(plan, rules, "raw", "")
     # Most of a flood is settled by the first few of these.
     plan.add("raw", BLOCK, *(f"{match} -j RETURN" for match in udp))
-    plan.add("raw", BLOCK, f"-p udp -g {BLOCKED}", f"-p tcp -g {BLOCKED}")
+    plan.add("raw", BLOCK, f"-p udp -g {BLOCKED}")
+    # An operator's open session goes on. With its SYN dropped, a blocked source can begin no other.
+    for ports in port_matches("dports", ssh_ports):
+        plan.add(
+            "raw", BLOCK, f"-p tcp --tcp-flags SYN,ACK ACK {ports} -m addrtype --dst-type LOCAL -j RETURN"
+        )
+    plan.add("raw", BLOCK, f"-p tcp -g {BLOCKED}")
     plan.add("raw", BLOCK, *(f"{match} -j RETURN" for match in control if match not in udp), f"-j {BLOCKED}")
 
 

@@ -9,12 +9,12 @@ that spans them all, less each gap between them.
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from inline.engine.floods.filter import Filter, Match, Ranges, filter_of
+from inline.kernel.firewall import timers
 from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
 from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
@@ -37,7 +37,6 @@ UNNAMED_FLAGS = TCP_FLAGS["ece"] | TCP_FLAGS["cwr"]  # iptables' `tcp` match doe
 LOAD_FLAGS = {4: ("177 0 0 0", "80 0 0 13"), 6: ("48 0 0 53",)}
 LOAD_PROTOCOL = {4: ("48 0 0 9",), 6: ("48 0 0 6",)}
 RANGES_PER_MATCH = PORTS_PER_MATCH // 2
-LAST_DATESTOP = 2**31 - 1
 
 
 class KernelFilter(NamedTuple):
@@ -91,7 +90,7 @@ def filter_chains(
             translated = f"-m conntrack --ctstate DNAT --ctdir ORIGINAL --ctorigdst {match.to}"
             places.append(f"{_option('-s', match.source)} {translated}")
         leading = (f"{place} {header}" for place in places for header in _headers(match, family))
-        jumps = [" ".join(f"{rule} {_deadline(each)} -g {each.chain}".split()) for rule in leading]
+        jumps = [" ".join(f"{rule} {_timer(each, family)} -g {each.chain}".split()) for rule in leading]
         chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
         chains[each.chain] = list(_limit(each, family))
     if chains[OPERATORS]:
@@ -181,11 +180,9 @@ def _between(ranges: Ranges) -> list[str]:
     return [_range(below + 1, above - 1) for (_, below), (above, _) in pairwise(ranges) if above - below > 1]
 
 
-def _deadline(each: KernelFilter) -> str:
-    """An automatic filter is renewed too often to be rewritten each time, so a set holds its lease."""
-    if each.is_automatic or each.expires is None or each.expires > LAST_DATESTOP:
-        return ""
-    return f"-m time --datestop {datetime.fromtimestamp(each.expires, UTC):%Y-%m-%dT%H:%M:%S}"
+def _timer(each: KernelFilter, family: Family) -> str:
+    """Automatic filters are many and brief, so one set holds the leases of them all."""
+    return "" if each.is_automatic or each.expires is None else timers.running(family, each.id)
 
 
 def _limit(each: KernelFilter, family: Family) -> Iterator[str]:

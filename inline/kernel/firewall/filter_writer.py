@@ -25,6 +25,7 @@ from inline.kernel.firewall.flood_chains import (
 )
 from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.save_restore import Chains, SavedRule, Table
+from inline.kernel.firewall.timers import Timers
 from inline.rules.values import IPNetwork
 
 NO_FILTERS: Chains = {OPERATORS: [EMPTY], AUTOMATIC: [EMPTY]}
@@ -86,6 +87,7 @@ class _FamilyWriter:
         self._saved: Chains = {}  # the same chains in iptables-save's
         self._counted: dict[str, SavedRule] = {}  # the last rule of each chain, when last read
         self._leases: dict[str, float] = {}
+        self._timers = Timers(family)
 
     def sync(self, filters: Sequence[KernelFilter], counts: Counts) -> bool:
         wanted = filter_chains(filters, self.family, self.servers, has_nat=self.has_nat)
@@ -95,7 +97,9 @@ class _FamilyWriter:
         missing = [chain for chain in NO_FILTERS if chain not in table.chains]
         if any(wanted[chain] != [EMPTY] for chain in missing):
             return False
-        self._write(table, {chain: specs for chain, specs in wanted.items() if chain not in missing}, counts)
+        timed = (each for each in filters if each.chain in wanted and not each.is_automatic)
+        with self._timers.only({each.id: each.expires for each in timed if each.expires}, time.time()):
+            self._write(table, {name: specs for name, specs in wanted.items() if name not in missing}, counts)
         self._written = wanted
         self._renew_leases([each for each in filters if each.is_automatic and each.chain in wanted])
         return True

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 from inline.errors import InlineError
-from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables
+from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nftables, timers
 from inline.kernel.firewall.block_chains import BLOCKED
 from inline.kernel.firewall.chains import Family, IpSet, Plan
 from inline.kernel.firewall.conntrack import other_user, reassembly_of, starts_tracking, uses_nat
@@ -26,6 +27,7 @@ from inline.kernel.firewall.save_restore import (
 from inline.kernel.firewall.steering import first_queue_of, queue_numbers
 from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_work
 from inline.kernel.ipvs import Services
+from inline.kernel.sshd import ssh_ports
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
@@ -82,6 +84,8 @@ class Firewall:
             with suppress(InlineError):
                 _revert(found, sets_before)
             raise
+        if not self._plans:
+            _drop_unused_sets(plans)
         self._plans = plans
         self._installed = {family: _ours_but_filters(iptables.read(family)) for family in found}
         self._listed = self._read_listed()
@@ -180,9 +184,10 @@ def plan_for_host(rules: Rules, family: Family, balanced: Services = frozenset()
     if rules.tcp and proxy_obstacle(rules, family):
         rules = rules.but(tcp=rules.tcp.but(syn_proxy=Mode.OFF))
     has_nat = rules.floods is not None and uses_nat(family)
-    plan = lay_out(rules, family, may_untrack=False, has_nat=has_nat, balanced=balanced)
+    lay_out_here = partial(lay_out, rules, family, has_nat=has_nat, balanced=balanced, ssh_ports=ssh_ports())
+    plan = lay_out_here(may_untrack=False)
     if starts_tracking(plan) and other_user(family) is None:
-        return lay_out(rules, family, may_untrack=True, balanced=balanced)
+        return lay_out_here(may_untrack=True)
     return plan
 
 
@@ -216,6 +221,13 @@ def remove_firewall() -> bool:
     if faults:
         raise LeftoverError(f"some of Inline's chains could only be emptied: {faults[0]}")
     return had_table or bool(names) or any(map(_ours, found.values()))
+
+
+def _drop_unused_sets(plans: list[Plan]) -> None:
+    """Those of an earlier version, or of a daemon that crashed under other rules."""
+    used = {each.name for plan in plans for each in sets_of(plan)}
+    with suppress(LeftoverError):
+        ipset.destroy(name for name in ipset.existing() - used if not name.startswith(timers.PREFIX))
 
 
 def _empty_chains(family: Family, name: str) -> None:

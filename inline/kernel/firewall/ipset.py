@@ -1,6 +1,5 @@
 """Creating, filling, reading and destroying Inline's ipsets, whatever they hold."""
 
-import re
 import threading
 import time
 from collections.abc import Iterable
@@ -29,7 +28,7 @@ SWAP_PAUSE_SECONDS = 0.02
 # ipset's netlink protocol: a command, its attributes, and those of a set's header.
 LIST, PROTOCOL_VERSION, HEADERS_ONLY, BIG_ENDIAN = 0x607, 6, 0x4, 0x4000
 PROTOCOL, NAME, FLAGS, HEADER, ENTRIES = 1, 2, 6, 7, 8
-BUCKETS, MEMBERS = 18, 24
+MEMBERS = 24
 
 # Creating and refilling take several steps, and the daemon does both from more than one thread.
 _changing = threading.RLock()
@@ -49,11 +48,6 @@ class Member(NamedTuple):
     size: int
 
 
-class Header(NamedTuple):
-    members: int
-    buckets: int
-
-
 def existing() -> set[str]:
     return {name for name in run("ipset", "list", "-name").split() if name.startswith(SET_PREFIX)}
 
@@ -65,31 +59,23 @@ def restore(commands: Iterable[str]) -> str:
 
 
 def create(sets: Iterable[IpSet]) -> None:
+    """A set that is there keeps its members, and is taken to be right: a new shape needs a new name."""
     with _changing:
-        present, sets = headers(), list(sets)
+        present = sizes()
         restore(f"create {name} {options}" for name, options in sets if name not in present)
-        for each in sets:
-            # An older Inline may have left one that is too small, and a set that a rule fills never grows.
-            size = re.search(r"hashsize (\d+)", each.options)
-            if size and each.name in present and present[each.name].buckets < int(size[1]):
-                _swap_in(each, ())
 
 
 def refill(ipset: IpSet, members: Iterable[str]) -> None:
     """Make these the only members, in one step: no packet meets a half-filled set."""
     with _changing:
         create([ipset])
-        _swap_in(ipset, members)
-
-
-def _swap_in(ipset: IpSet, members: Iterable[str]) -> None:
-    spare = f"{ipset.name}-next"
-    leftover = [f"destroy {spare}"] if spare in existing() else []
-    filling = (f"add {spare} {member}" for member in members)
-    restore([*leftover, f"create {spare} {ipset.options}", *filling, f"swap {spare} {ipset.name}"])
-    # Kernels from before December 2023 crash if a set is destroyed while a packet is still inside it.
-    time.sleep(SWAP_PAUSE_SECONDS)
-    restore([f"destroy {spare}"])
+        spare = f"{ipset.name}-next"
+        leftover = [f"destroy {spare}"] if spare in existing() else []
+        filling = (f"add {spare} {member}" for member in members)
+        restore([*leftover, f"create {spare} {ipset.options}", *filling, f"swap {spare} {ipset.name}"])
+        # Kernels from before December 2023 crash if a set is destroyed while a packet is still inside it.
+        time.sleep(SWAP_PAUSE_SECONDS)
+        restore([f"destroy {spare}"])
 
 
 def read(names: Iterable[str]) -> list[Member]:
@@ -103,25 +89,19 @@ def read(names: Iterable[str]) -> list[Member]:
     return members
 
 
-def headers(only: str = "") -> dict[str, Header]:
-    """Of each of Inline's sets. The daemon checks its sets often, so this runs no program."""
+def sizes(only: str = "") -> dict[str, int]:
+    """How many members each of Inline's sets has. The daemon asks often, so this runs no program."""
     found, which = {}, text_attribute(NAME, only) if only else b""
     for answer in _list(which + attribute(FLAGS | BIG_ENDIAN, HEADERS_ONLY.to_bytes(4))):
         if (name := text_of(answer.get(NAME, b""))).startswith(SET_PREFIX) and HEADER in answer:
-            header = attributes_of(answer[HEADER])
-            found[name] = Header(*(int.from_bytes(header.get(each, b"")) for each in (MEMBERS, BUCKETS)))
+            found[name] = int.from_bytes(attributes_of(answer[HEADER]).get(MEMBERS, b""))
     return found
 
 
-def sizes() -> dict[str, int]:
-    """How many members each set has, without listing them."""
-    return {name: header.members for name, header in headers().items()}
-
-
 def is_empty(name: str) -> bool:
-    """Or gone. Much cheaper than `sizes`, for which the kernel walks every bucket of every set."""
+    """Or gone. Much cheaper than all the `sizes`, for which the kernel walks every bucket of every set."""
     with suppress(InlineError):
-        return not headers(name)[name].members
+        return not sizes(name)[name]
     return not sizes().get(name)
 
 

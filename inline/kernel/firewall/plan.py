@@ -1,5 +1,7 @@
 """The chains that a rules file calls for. docs/firewall.md follows a packet through them."""
 
+from collections.abc import Iterable
+
 from inline.engine.guards import guards_in
 from inline.kernel.firewall.block_chains import plan_blocks, plan_forged_errors
 from inline.kernel.firewall.chains import ARRIVED, JUDGING, SIDES, Family, Plan, queue_chain
@@ -10,6 +12,7 @@ from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
 from inline.kernel.firewall.tcp_chains import plan_tcp, spared_by_filters
 from inline.kernel.ipvs import Services
+from inline.kernel.sshd import USUAL_PORT
 from inline.rules import Rules
 
 
@@ -20,10 +23,11 @@ def lay_out(
     may_untrack: bool,
     has_nat: bool = False,
     balanced: Services = frozenset(),
+    ssh_ports: Iterable[int] = (USUAL_PORT,),
 ) -> Plan:
     plan = Plan(family)
     plan.add_list("servers", rules.gateway.servers)
-    plan_blocks(plan, rules)
+    plan_blocks(plan, rules, ssh_ports)
     has_servers = any(server.version == family.version for server in rules.gateway.servers)
     if has_servers:
         _plan_guards(plan, rules, has_nat)

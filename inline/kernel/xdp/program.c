@@ -186,8 +186,10 @@ static __always_inline bool is_blocked(const struct packet *packet)
     __u64 *until = listing(&blocked, packet);
     struct range dhcp = packet->version == 4 ? (struct range){67, 68} : (struct range){546, 547};
     bool is_dhcp = packet->protocol == UDP && holds(dhcp, packet->port) && holds(dhcp, packet->source_port);
-    return until && !is_dhcp && !packet->is_error && bpf_ktime_get_coarse_ns() < *until &&
-           !listing(&spared, packet);
+    /* The chains know which of these belong to an SSH session of this host's, and drop the rest. */
+    bool is_in_session = packet->protocol == TCP && (packet->flags & (SYN | ACK)) == ACK;
+    return until && !is_dhcp && !is_in_session && !packet->is_error &&
+           bpf_ktime_get_coarse_ns() < *until && !listing(&spared, packet);
 }
 
 #ifdef WITH_CONNTRACK
