@@ -4,39 +4,20 @@ The request comes on standard input, since a URL in the arguments would show in 
 on standard output, which never quotes the URL or the answer.
 """
 
-import base64
 import json
 import logging
 import sys
-import urllib.error
-import urllib.parse
-import urllib.request
 
-from inline import __version__
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and so lose the event while it reported success."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
+from inline import http_client
+from inline.errors import InlineError
 
 
 def post_webhook(url: str, body: str) -> str | None:
-    parts = urllib.parse.urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    headers = {"Content-Type": "application/json", "User-Agent": f"Inline/{__version__}"}
-    if login:
-        headers["Authorization"] = f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}"
-    request = urllib.request.Request(parts._replace(netloc=host).geturl(), body.encode(), headers)
     try:
-        urllib.request.build_opener(_NoRedirects).open(request).close()
-    except urllib.error.HTTPError as error:
-        return f"it answered with HTTP status {error.code}"
-    except Exception as error:
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        return getattr(cause, "strerror", None) or f"the exchange failed with {type(cause).__name__}"
-    return None
+        with http_client.request(url, {"Content-Type": "application/json"}, body.encode()):
+            return None
+    except InlineError as error:
+        return str(error)
 
 
 def post_apprise(url: str, title: str, body: str, level: str) -> str | None:

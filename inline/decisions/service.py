@@ -57,7 +57,9 @@ class DecisionService:
         self._exchanging = asyncio.Lock()
         self._kernel = IpsetSync(self._table.index, self._clock) if kernel else None
         self._kafka: KafkaSync | None = None
-        self._feeds = FeedSync(self._table, self._commit, self._clock, self._dependencies_known)
+        self._feeds = FeedSync(
+            rules.gateway.state_dir, self._table, self._commit, self._clock, self._dependencies_known
+        )
         self._subscribers: list[Subscriber] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._loading: asyncio.Task[None] | None = None
@@ -214,6 +216,7 @@ class DecisionService:
             "loading": self.is_loading,
             "unsaved": self._store.unsaved,
             "store_fault": self._store.attempts.fault or None,
+            "store_repair": self._store.store.last_repair,
             "kernel_fault": self._kernel.attempts.fault or None if self._kernel else None,
             "feeds": self._feeds.status(),
             "kafka": self._kafka and self._kafka.status(),

@@ -123,7 +123,7 @@ def test_failing_webhook_is_retried_in_order_within_a_bound_and_keeps_its_secret
     assert [event["fault"]["kind"] for _, event in server.posts] == list("aabb")
     assert server.posts[0][0]["Authorization"] == "Basic bWU6czNjcjN0IQ=="
     assert (status["sent"], status["retried"], status["failed"], status["last_error"]) == (1, 2, 1, None)
-    assert "HTTP status 302; giving up" in caplog.text and SECRET not in caplog.text
+    assert "answered 302 Found; giving up" in caplog.text and SECRET not in caplog.text
 
 
 def test_queue_is_capped_and_a_reload_loses_no_end(tmp_path):
@@ -167,7 +167,7 @@ def test_notify_test_tries_each_kind_of_receiver(server, tmp_path):
     assert result.exit_code == 1
     assert result.stdout.splitlines() == [
         "notify[1], by url: sent",
-        "notify[2], by webhook: NOT SENT: Connection refused",
+        "notify[2], by webhook: NOT SENT: the server cannot be reached: Connection refused",
         "notify[3], by command: NOT SENT: the program cannot be run: No such file or directory",
     ]
     assert server.posts[0][1]["title"].endswith("attack started: NTP reflection on 192.0.2.1")

@@ -4,14 +4,16 @@ import asyncio
 import ssl
 import subprocess
 import threading
+import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from inline.decisions.feeds import download, sync
+from inline.decisions.feeds.cache import Cache
 from inline.decisions.feeds.changes import template_of, update_of
-from inline.decisions.feeds.download import Version
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import DecisionType
 from inline.decisions.prefix import Prefix
@@ -19,7 +21,7 @@ from inline.decisions.record import Record
 from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
 from inline.rules.load import parse_rules
-from tests.decisions.builders import NOW, manual, metric_value, rules_in, serving, summary, until
+from tests.decisions.builders import NOW, manual, metric_value, rules_in, serving, step_clock, summary, until
 
 ME, OTHER = "203.0.113.7", "203.0.113.8"
 KEY = "not-a-real-key"
@@ -57,13 +59,16 @@ def server():
 
 
 @pytest.fixture
-def fetch(monkeypatch):
+def fetch(monkeypatch, tmp_path):
     """What the child process does, here, where no privilege must be given up."""
     monkeypatch.setattr(download.privileges, "keep_only", lambda: None)
 
     def fetch(url, keys=""):
         rules = feed(url, keys)
-        return [str(Prefix(*row[:3])) for row in download.read(rules, download.fetch(rules, Version())[0])]
+        return [
+            str(Prefix(*row[:3]))
+            for row in download.read(rules, download.fetch(rules, Cache(tmp_path, rules)))
+        ]
 
     return fetch
 
@@ -101,6 +106,40 @@ def test_a_feed_follows_its_list_and_keeps_it_through_a_failure_and_a_restart(se
     asyncio.run(story())
     assert "198.51.0.0/16, which covers a protected server" in caplog.text
     assert "503" in caplog.text and KEY not in caplog.text
+
+
+def test_a_restart_does_not_fetch_an_unchanged_list_again(server, tmp_path):
+    async def story():
+        for _ in range(2):
+            async with serving(tmp_path, table(server.url)) as service:
+                await until(lambda: service.status()["feeds"][0]["refreshed"])
+                assert summary(service.in_force()) == [f"block {ME}"]
+        async with serving(tmp_path):
+            assert list((tmp_path / "feeds").iterdir()) == []
+
+    asyncio.run(story())
+    assert [bool(each["If-None-Match"]) for each in server.requests] == [False, True]
+
+
+@pytest.mark.parametrize("suffix", ["json", "list"])
+def test_a_damaged_cache_costs_a_download(server, fetch, tmp_path, suffix):
+    fetch(server.url)
+    next(tmp_path.glob(f"feeds/*.{suffix}")).write_text(OTHER)
+    assert fetch(server.url) == [ME]
+
+
+@pytest.mark.parametrize("is_date", [False, True])
+def test_the_server_is_left_alone_for_as_long_as_it_asks(server, fetch, monkeypatch, is_date):
+    server.status = 429
+    server.headers = {"Retry-After": formatdate(time.time() + 3600, usegmt=True) if is_date else 3600}
+    with pytest.raises(InlineError, match="429"):
+        fetch(server.url)
+    server.status = 200
+    step_clock(monkeypatch, 3500)
+    with pytest.raises(InlineError, match="left alone for another 1m"):
+        fetch(server.url)
+    step_clock(monkeypatch, 101)
+    assert (fetch(server.url), len(server.requests)) == ([ME], 2)
 
 
 def test_a_server_that_never_answers_is_given_up(server, tmp_path, monkeypatch):

@@ -9,11 +9,13 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from inline.child import Child, Role
 from inline.decisions import metrics
 from inline.decisions.clock import Clock
+from inline.decisions.feeds import cache
 from inline.decisions.feeds.changes import Update, template_of, unwanted, update_of
 from inline.decisions.model import Key
 from inline.decisions.paused_gc import few_collections, slices
@@ -41,7 +43,7 @@ class Feed:
         self.attempts = Attempts(f"feed {rules.name}")
         self.is_moved = is_moved  # a reload has changed its URL, so the list may be quite another
         self.listed: dict[Prefix, str] = {}  # the last good list, with each entry's reason
-        self.version: list[str] = []
+        self.digest = ""  # of that list as it was downloaded
         self.entries: int | None = None
         self.skipped: list[str] = []
         self.refreshed: float | None = None
@@ -61,12 +63,14 @@ class Feed:
 class FeedSync:
     def __init__(
         self,
+        state_dir: Path,
         table: DecisionTable,
         commit: Callable[[Changes], None],
         clock: Clock,
         safeguarded: asyncio.Event,
     ) -> None:
         """`safeguarded` is set while the table's safeguards know what the gateway depends on."""
+        self._state_dir = state_dir
         self._table = table
         self._commit = commit
         self._clock = clock
@@ -78,6 +82,7 @@ class FeedSync:
         """A feed that is new, changed or failing is fetched at once."""
         before = {name: feed.rules for name, (feed, _) in self._feeds.items()}
         await self._end([name for name, rules in before.items() if rules not in wanted])
+        await asyncio.to_thread(cache.keep_only, self._state_dir, wanted)
         records = list(self._table.records.values())
         await self._forget(await asyncio.to_thread(unwanted, wanted, records, self._clock.now()))
         for rules in wanted:
@@ -137,7 +142,7 @@ class FeedSync:
         return feed.rules.every
 
     async def _refresh(self, feed: Feed) -> None:
-        listed, version = await _download(feed.rules, feed.version)
+        listed, digest = await _download(feed.rules, cache.Cache(self._state_dir, feed.rules), feed.digest)
         listed = listed or feed.listed
         await self._safeguarded.wait()
         async with self._taking:
@@ -152,7 +157,7 @@ class FeedSync:
                     await asyncio.sleep(0)
                 await self._forget(update.gone)
         _log(feed, update)
-        feed.listed, feed.version = listed, version
+        feed.listed, feed.digest = listed, digest
         feed.entries, feed.skipped = update.entries, update.skipped[:MOST_NAMED]
 
     async def _forget(self, keys: list[Key]) -> None:
@@ -161,14 +166,14 @@ class FeedSync:
             await asyncio.sleep(0)
 
 
-async def _download(rules: FeedRules, known: list[str]) -> tuple[dict[Prefix, str], list[str]]:
-    """The list, which is empty if it is still the known one, and its version."""
+async def _download(rules: FeedRules, kept: cache.Cache, known: str) -> tuple[dict[Prefix, str], str]:
+    """The list, which is empty if it is still the known one, and its digest."""
     child = await Child.spawn(DOWNLOADER)
     try:
-        *rows, version = await child.ask((rules, known), within=DOWNLOAD_SECONDS)
+        *rows, digest = await child.ask((rules, kept, known), within=DOWNLOAD_SECONDS)
     finally:
         await child.reap()
-    return await asyncio.to_thread(lambda: {Prefix(*row[:3]): row[3] for row in rows}), version
+    return await asyncio.to_thread(lambda: {Prefix(*row[:3]): row[3] for row in rows}), digest
 
 
 def _log(feed: Feed, update: Update) -> None:
