@@ -187,6 +187,8 @@ def _decisions(decisions: Json) -> Iterator[str]:
     yield ", ".join(f"{count:,} {kind}" for kind, count in decisions["in_force"].items() if count) or "none"
     if fault := decisions["store_fault"]:
         yield f"STORE FAULT, {decisions['unsaved']:,} unsaved: {fault}"
+    if repair := decisions.get("store_repair"):
+        yield f"STORE REPLACED: {repair}"
     if fault := decisions["kernel_fault"]:
         yield f"IPSET FAULT: {fault}"
     if decisions["loading"]:

@@ -39,6 +39,7 @@ from inline.decisions.nat64 import Translations
 from inline.decisions.paused_gc import few_collections
 from inline.decisions.safeguards import Refusal
 from inline.errors import BadInputError, InlineError
+from inline.rules.decisions import allow_is_for_clients
 from inline.rules.filters import filter_instead_of_block
 
 app = typer.Typer(no_args_is_help=True)
@@ -80,6 +81,8 @@ def add(
     for decision in outcome.added:
         if is_overruled(decision, outcome.index, now):
             warn(f"{decision.subject} is allowed, so this has no effect until that allow is gone")
+        elif safeguards.misses_its_mark(decision):
+            warn(allow_is_for_clients(decision.subject))
         elif harm := safeguards.harm(decision):
             warn(f"{decision.subject} {safeguards.explain(decision)}")
             if harm is Refusal.SERVER and decision.type is DecisionType.BLOCK and decision.for_packets:
@@ -187,6 +190,7 @@ def import_(
     safeguards = safeguards_of(editor.rules, look_up=True)
     harmful = {} if force else dict.fromkeys(filter(safeguards.harm, listed))
     warn_of_some([f"skipped {each.subject}, which {safeguards.explain(each)}" for each in harmful])
+    warn_of_some([allow_is_for_clients(each.subject) for each in listed if safeguards.misses_its_mark(each)])
     harmless = [each for each in listed if each not in harmful]
     outcome = editor.add(harmless, replacing=template.origin if replace else "", action="imported")
     announce(editor, outcome)

@@ -6,6 +6,7 @@ takes a new one, so its times are wall times. The store has a time of its own, t
 `Anchor`, and shifts its rows for whoever opens it. So a step rewrites nothing, and is undone by a step back.
 
 Only the wall clock can tell how long the host was off. It is believed then, unless it has gone backwards.
+It may yet turn out to have been ahead, so the store keeps the last boot's anchor, and what ran out since.
 """
 
 import time
@@ -43,6 +44,11 @@ class Anchor(NamedTuple):
         if self.boot == boot_id():
             return _step(clock.boot_time - self.boot_time)
         return _step(clock.now() - max(time.time() - self.wall_lead, self.written))
+
+    def overcounted(self, current: "Anchor", clock: Clock) -> int:
+        """For the last boot's anchor: by how much the host was off for less long than was believed."""
+        booted = clock.boot_time + clock.wall_lead() - self.wall_lead
+        return max(_step(current.boot_time - booted), 0) if booted >= self.written else 0
 
     def renewed(self, clock: Clock) -> "Anchor":
         lead = self.lead_of(clock)

@@ -43,6 +43,10 @@ class Safeguards:
             return Refusal.DEPENDENCY
         return None
 
+    def misses_its_mark(self, decision: Decision) -> bool:
+        """Whether it is an allow for a protected server, which stays protected all the same."""
+        return decision.overrules and decision.address is not None and self._servers.covers(decision.address)
+
     def explain(self, decision: Decision) -> str:
         """The harm that a harmful decision would do, in words."""
         harm, address = self.harm(decision), decision.address

@@ -30,7 +30,7 @@ STEPS: tuple[tuple[str, ...], ...] = (
         "INSERT INTO position VALUES (hex(randomblob(16)), 0)",
     ),
     (
-        # One row, a `clock.Anchor`. Every other time in the file, but for `changed`, is in the store's time.
+        # Each row is a `clock.Anchor`. Every other time in the file, but for `changed`, is the store's own.
         """CREATE TABLE clock (
             boot TEXT NOT NULL, boot_time REAL NOT NULL, wall_lead INTEGER NOT NULL, written INTEGER NOT NULL
         )""",
@@ -71,6 +71,11 @@ UPSERT = f"""INSERT INTO decisions ({_KEY}, {_OTHERS}, serial) VALUES ({"?, " * 
     WHERE excluded.changed > decisions.changed"""
 DELETE = f"DELETE FROM decisions WHERE ({_KEY}) = (?, ?, ?, ?, ?) AND changed <= ?"
 DELETE_ARGUMENTS = len(KEY_COLUMNS) + 1  # a row begins with them
+GIVE_BACK = (
+    """UPDATE decisions SET expires = expires + :by, keep_until = keep_until + :by, created = created + :by,
+        changed = changed + 1, serial = :serial WHERE created <= :until + 1""",
+    "UPDATE log SET time = time + :by, expires = expires + :by * (expires > 0) WHERE time <= :until + 1",
+)
 
 
 def upgrade(database: sqlite3.Connection, version: int) -> None:

@@ -7,6 +7,7 @@ because a database in WAL mode cannot even be read on a full disk.
 import fcntl
 import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -52,6 +53,7 @@ class Store:
         """`patience` is the seconds to wait for another writer. With no `clock`, the wall's is used."""
         self.path = state_dir / FILE_NAME
         self.repairs = 0
+        self.last_repair: str | None = None
         self._reserve = state_dir / "decisions.reserve"
         self._warn = warn
         self._patience = patience
@@ -103,11 +105,10 @@ class Store:
 
     @contextmanager
     def _open(self, path: Path, writing: bool) -> Iterator[Transaction]:
-        if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.touch(mode=0o600)
         try:
-            with closing(sqlite3.connect(path, timeout=self._patience, isolation_level=None)) as database:
+            if not path.exists():
+                _create(path)
+            with closing(_connect(path, self._patience)) as database:
                 database.execute("PRAGMA synchronous = EXTRA")
                 database.execute(f"PRAGMA cache_size = -{CACHE_KIB}")
                 must_write = writing or self._version(database) < schema.VERSION
@@ -115,15 +116,15 @@ class Store:
                 if (version := self._version(database)) < schema.VERSION:
                     schema.upgrade(database, version)
                 transaction = Transaction(database, self._clock or Clock())
-                yield transaction
                 if writing:
                     transaction.renew_anchor()
+                yield transaction
                 database.execute("COMMIT")
         except (sqlite3.Error, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code not in FAULTS_OF_THE_HOST:
                 raise DamagedError(error) from None
-            if code == sqlite3.SQLITE_CANTOPEN and not os.access(path, os.R_OK):
+            if code == sqlite3.SQLITE_CANTOPEN and path.exists() and not os.access(path, os.R_OK):
                 raise PermissionError from None
             raise StoreError(f"{self.path}: {error}", disk_is_full=code == sqlite3.SQLITE_FULL) from None
 
@@ -131,8 +132,8 @@ class Store:
         owner, version, tables = database.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if (tables or version) and (owner != schema.APPLICATION_ID or version < 1):
-            raise DamagedError("it is not a store of decisions")
+        if owner != schema.APPLICATION_ID or version < 1:
+            raise DamagedError("it is not a store of decisions" if tables else "it is empty")
         if version > schema.VERSION:
             raise StoreError(
                 f"{self.path}: has schema version {version}, and this release reads up to {schema.VERSION};"
@@ -170,7 +171,26 @@ class Store:
             Path(f"{self.path}-journal").rename(f"{kept}-journal")
         fresh.replace(self.path)
         self.repairs += 1
-        self._warn(f"{self.path} is damaged ({fault}); kept it as {kept.name} and saved {len(saved)} records")
+        outcome = f"kept it as {kept.name} and saved {len(saved)} records"
+        self.last_repair = f"{self.path} is damaged ({fault}); {outcome}"
+        self._warn(self.last_repair)
+
+
+def _connect(path: Path, patience: float = 5) -> sqlite3.Connection:
+    """SQLite may not make the file, which would then look as if it had been emptied."""
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", patience, isolation_level=None, uri=True)
+
+
+def _create(path: Path) -> None:
+    """The file gets its name only once it has its tables, so an empty one is known to have lost them."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{FILE_NAME}.") as draft:
+        with closing(_connect(Path(draft.name))) as database:
+            database.execute("BEGIN")
+            schema.upgrade(database, 0)
+            database.execute("COMMIT")
+        with suppress(FileExistsError):  # another process was quicker
+            path.hardlink_to(draft.name)
 
 
 def _salvage(path: Path) -> list[Record]:
@@ -186,7 +206,7 @@ def _salvage(path: Path) -> list[Record]:
 
 
 def _readable_rows(path: Path, query: str) -> Iterator[tuple[Any, ...]]:
-    with suppress(sqlite3.Error, UnicodeDecodeError), closing(sqlite3.connect(path)) as database:
+    with suppress(sqlite3.Error, UnicodeDecodeError), closing(_connect(path)) as database:
         database.text_factory = lambda raw: raw.decode(errors="replace")
         database.execute("PRAGMA writable_schema = ON")  # also lets SQLite read a file that was cut short
         yield from database.execute(query)

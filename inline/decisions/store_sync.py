@@ -72,6 +72,7 @@ class StoreSync:
         """Tell the store the time, as every write does."""
         with suppress(StoreError):
             await asyncio.to_thread(self._transact, Transaction.position, True)
+        self.wanted.set()  # which may have brought decisions back
 
     async def exchange(self) -> list[Record]:
         """Save what is new here, and return what is new there. Not to be run twice at once."""

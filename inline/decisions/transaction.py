@@ -33,7 +33,10 @@ class Transaction:
     def __init__(self, database: sqlite3.Connection, clock: Clock) -> None:
         self._database = database
         self._clock = clock
-        self._lead = self._anchor().lead_of(clock)
+        self._anchors = [Anchor(*row) for row in self._rows("clock")]  # this boot's, and the last one's
+        if not self._anchors:
+            raise DamagedError("it has lost its clock")
+        self._lead = self._anchors[0].lead_of(clock)
 
     def position(self) -> Position:
         row = self._database.execute("SELECT identity, serial FROM position").fetchone()
@@ -85,20 +88,21 @@ class Transaction:
         return int(self._database.execute("SELECT count(*) FROM decisions").fetchone()[0])
 
     def count_by_operators(self) -> int:
-        query = f"SELECT count(*) FROM decisions WHERE {BY_AN_OPERATOR}"
-        return int(self._database.execute(query).fetchone()[0])
+        query = f"SELECT count(*) FROM decisions WHERE {BY_AN_OPERATOR} AND keep_until > ?"
+        return int(self._database.execute(query, [self._now()]).fetchone()[0])
 
     def write(self, records: Iterable[Record], forgotten: Iterable[Record] = ()) -> None:
         """A record replaces only an older version of itself."""
         self._database.execute("UPDATE position SET serial = serial + 1")
         serial = self.position().serial
         gone = (schema.row_of(record)[: schema.DELETE_ARGUMENTS] for record in forgotten)
-        self._database.executemany(schema.DELETE, gone)
+        self._database.executemany(f"{schema.DELETE} AND {self._is_not_in_doubt()}", gone)
         rows = ((*schema.row_of(record.shifted(-self._lead)), serial) for record in records)
         self._database.executemany(schema.UPSERT, rows)
 
     def prune(self) -> None:
-        self._database.execute("DELETE FROM decisions WHERE keep_until <= ?", [self._now()])
+        query = f"DELETE FROM decisions WHERE keep_until <= ? AND {self._is_not_in_doubt()}"
+        self._database.execute(query, [self._now()])
 
     def log(self, entries: Iterable[Entry], section: Section = Section.OPERATORS) -> None:
         execute = self._database.execute
@@ -128,24 +132,37 @@ class Transaction:
         self._database.execute("DELETE FROM filters WHERE id = ?", [id_])
 
     def renew_anchor(self) -> None:
-        self.put_back("clock", [self._anchor().renewed(self._clock)])
+        stored, current = self._anchors[0], self._anchors[0].renewed(self._clock)
+        earlier = [stored] if stored.boot not in ("", current.boot) else self._anchors[1:]
+        if earlier and (seconds := earlier[0].overcounted(current, self._clock)):
+            earlier = [self._give_back(seconds, earlier[0])]
+        self._anchors = [current, *earlier]
+        self.put_back("clock", self._anchors)
 
     def put_back(self, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
         """Store rows as they are, but for any that Inline cannot have written."""
-        for row in rows:
+        sound = [row for row in rows if _is_sound(table, row)]
+        if sound and table == "clock":
+            self._database.execute("DELETE FROM clock")
+        for row in sound:
             with suppress(sqlite3.IntegrityError):
-                if _is_sound(table, row):
-                    if table == "clock":
-                        self._database.execute("DELETE FROM clock")
-                    self._insert(table, row)
+                self._insert(table, row)
 
     def _now(self) -> float:
         return self._clock.now() - self._lead
 
-    def _anchor(self) -> Anchor:
-        for row in self._rows("clock"):
-            return Anchor(*row)
-        raise DamagedError("it has lost its clock")
+    def _is_not_in_doubt(self) -> str:
+        """The condition for a row that did not run out while the host was off, as far as the clock says."""
+        current, earlier = self._anchors[0], self._anchors[-1]
+        return f"keep_until NOT BETWEEN {earlier.written + 1} AND {math.ceil(current.boot_time)}"
+
+    def _give_back(self, seconds: int, earlier: Anchor) -> Anchor:
+        """Move all that is from before this boot forward, and its anchor with it."""
+        self.write([])
+        values = {"by": seconds, "until": earlier.written, "serial": self.position().serial}
+        for statement in schema.GIVE_BACK:
+            self._database.execute(statement, values)
+        return earlier._replace(wall_lead=earlier.wall_lead - seconds, written=earlier.written + seconds)
 
     def _insert(self, table: str, row: tuple[Any, ...]) -> int:
         places = ", ".join("?" * len(row))

@@ -122,3 +122,10 @@ class DecisionRules(Section):
 
     def warnings(self) -> Iterator[str]:
         return _listed_twice(self, "[decisions]")
+
+
+def allow_is_for_clients(server: object) -> str:
+    return (
+        f"{server} is a protected server, and an allow is for clients, so traffic to it is still limited;"
+        " to leave it unprotected, take it out of gateway.servers"
+    )

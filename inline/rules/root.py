@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 
 from inline.rules.attacks import MAX_RECEIVERS, AttackRules, NotifyRules
-from inline.rules.decisions import DecisionRules
+from inline.rules.decisions import DecisionRules, allow_is_for_clients
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
 from inline.rules.filters import MAX_FILTERS, FilterRules, filter_instead_of_block
@@ -64,6 +64,8 @@ class Rules(Section):
     def warnings(self) -> Iterator[str]:
         if blocked := first_inside(self.decisions.block, self.gateway.servers):
             yield f"decisions.block lists {blocked}, but {filter_instead_of_block(blocked)}"
+        if allowed := first_inside(self.decisions.allow, self.gateway.servers):
+            yield f"decisions.allow: {allow_is_for_clients(allowed)}"
         if not self.report_only:
             return
         zones = self.dns.zone if self.dns else ()

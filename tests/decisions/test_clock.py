@@ -6,7 +6,7 @@ import time
 import pytest
 
 from inline.decisions import clock
-from inline.decisions.editor import Editor
+from inline.decisions.editor import Editor, Selection
 from tests.decisions.builders import live, pass_time, rules_in, serving, step_clock, until
 
 ME, OTHER = "203.0.113.7", "203.0.113.8"
@@ -80,3 +80,23 @@ def test_a_host_that_boots_in_the_past_stretches_nothing(editor, monkeypatch):
     assert days_left(editor.read()) == {ME: 30, OTHER: 2}
     step_clock(monkeypatch, 9000 * DAY)
     assert days_left(editor.read()) == {ME: 30, OTHER: 2}
+
+
+def test_a_host_that_boots_in_the_future_gets_its_decisions_back_with_its_clock(
+    editor, tmp_path, monkeypatch
+):
+    async def story():
+        async with serving(tmp_path) as service:
+            assert service.in_force() == []
+            await service.add([live("deny", OTHER, 2 * DAY)])
+            await service.refresh()
+            step_clock(monkeypatch, -100 * DAY)
+            await until(lambda: days_left(service.in_force()) == {ME: 25, OTHER: 2})
+
+    reboot(monkeypatch, 105 * DAY)  # of which it was off for 5
+    asyncio.run(story())
+    editor.add([live("block", ME, 1, origin="import")])
+    editor.delete(Selection(origin="import"))
+    assert days_left(editor.read()) == {ME: 25, OTHER: 2}
+    ages = [round((time.time() - each.time) / DAY) for each in editor.read_log(Selection(), 0, None)]
+    assert ages == [5, 0, 0, 0]

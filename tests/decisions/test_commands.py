@@ -257,3 +257,16 @@ def test_an_error_cannot_drive_the_terminal(tmp_path, capsys):
     (tmp_path / "named.conf").write_text("options { rate-limit { window \x1b[2J; \x1b[1m 1; }; };")
     ran = run_command(capsys, "import", tmp_path / "named.conf")
     assert r"\x1b" in ran.err and "\x1b" not in ran.err + ran.out
+
+
+def test_an_allow_for_a_protected_server_says_that_it_stays_protected(decisions, list_file):
+    for words in (["add", "198.51.100.53"], ["import", list_file("198.51.100.54")]):
+        assert "traffic to it is still limited" in decisions(*words, "--type", "allow").err
+    assert "still limited" not in decisions("add", "198.51.0.0/16", "--type", "allow").err
+
+
+def test_a_store_of_no_bytes_has_lost_its_decisions(decisions, tmp_path):
+    decisions("add", ME)
+    next(tmp_path.rglob("decisions.db")).write_bytes(b"")
+    assert "is damaged (it is empty)" in decisions("list").err
+    assert "damaged" not in decisions("add", ME).err

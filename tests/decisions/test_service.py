@@ -66,7 +66,7 @@ def test_evicted_and_newly_protected_addresses_leave_the_store(tmp_path):
     assert len(Store(tmp_path, pytest.fail).transact(Transaction.records, writing=False)) == 1
 
 
-@pytest.mark.parametrize("mishap", ["damaged", "deleted"])
+@pytest.mark.parametrize("mishap", ["damaged", "emptied", "deleted"])
 def test_a_lost_store_is_written_again_from_memory(tmp_path, mishap):
     async def story():
         async with serving(tmp_path) as service:
@@ -74,8 +74,11 @@ def test_a_lost_store_is_written_again_from_memory(tmp_path, mishap):
             await service.refresh()
             (tmp_path / "junk").write_bytes(b"junk" * 2000 if mishap == "damaged" else b"")
             (tmp_path / "junk").replace(tmp_path / "decisions.db")
+            if mishap == "deleted":
+                (tmp_path / "decisions.db").unlink()
             await service.refresh()
-            assert metric_value(service, "inline_decision_store_repairs_total") == (mishap == "damaged")
+            assert metric_value(service, "inline_decision_store_repairs_total") == (mishap != "deleted")
+            assert bool(service.status()["store_repair"]) == (mishap != "deleted")
 
     asyncio.run(story())
     assert stored(tmp_path) == [f"block {ME}"]
