@@ -1,19 +1,18 @@
 """The `rate-limit` block of named.conf."""
 
-import ipaddress
 import re
-from collections.abc import Iterable
-from typing import Any
+from itertools import islice
 
 from inline.errors import BadInputError
+from inline.importer.address_spans import Span, first_matches, networks_in, span_of
 from inline.importer.blocks import Statement, parse
 from inline.importer.draft import Draft, Table
 from inline.rules.dns import DnsRules
-from inline.rules.values import IPNetwork, parse_network
+from inline.rules.values import network_text, parse_network
 
 TOKENS = re.compile(
-    r"""(?P<skip>\#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|\n) | (?P<end>;) | (?P<quoted>"[^"]*")
-    | (?P<open>\{) | (?P<close>\}) | (?P<word>!|(?:(?!/[*/])[^\s{};"\#!])+)""",
+    r"""(?P<skip>\#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|\n) | (?P<end>;) | (?P<quoted>"(?:\\.|[^"\\])*")
+    | (?P<unclosed>") | (?P<open>\{) | (?P<close>\}) | (?P<word>!|(?:(?!/[*/])[^\s{};"\#!])+)""",
     re.VERBOSE,
 )
 NUMBERS = (
@@ -26,8 +25,11 @@ NOT_CARRIED = {
     "min-table-size": "only max_table_size bounds Inline's table",
 }
 BOOLEANS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
-EVERYONE = (parse_network("0.0.0.0/0"), parse_network("::/0"))
-LOOPBACK = (parse_network("127.0.0.0/8"), parse_network("::1"))
+EVERYONE = [span_of(parse_network(each)) for each in ("0.0.0.0/0", "::/0")]
+LOOPBACK = [span_of(parse_network(each)) for each in ("127.0.0.0/8", "::1")]
+# Lists that name each other, and holes in a wide network, can make a small file stand for an enormous one.
+MAX_SPANS = 1_000_000
+MAX_NETWORKS = 250_000
 
 
 def convert(text: str, draft: Draft) -> None:
@@ -40,7 +42,7 @@ def convert(text: str, draft: Draft) -> None:
         draft.warn(
             other.where, f"not carried over: Inline has no views, so it takes line {blocks[0].line} alone"
         )
-    if blocks[0] in (block for view in file.named("view") for block in view.named("rate-limit")):
+    if any(block is blocks[0] for view in file.named("view") for block in view.named("rate-limit")):
         draft.warn(blocks[0].where, "belongs to one view, but will apply to every client")
     dns = draft.tables["dns"] = {}
     if (ports := _ports(file)) != [53]:
@@ -54,7 +56,7 @@ def convert(text: str, draft: Draft) -> None:
 
 def _carry(setting: Statement, dns: Table, draft: Draft) -> None:
     name, arguments = setting.name.lower(), setting.words[1:]
-    if len(arguments) > 1:
+    if len(arguments) > 1 or setting.block is not None:
         raise BadInputError(f"{setting.where}: takes one value; is a semicolon missing?")
     value = "".join(arguments)
     if name in NUMBERS:
@@ -88,50 +90,58 @@ def _ports(file: Statement) -> list[int]:
 
 
 def _exempt(setting: Statement, file: Statement, dns: Table, draft: Draft) -> None:
-    networks = _AccessLists(file, draft).resolve(setting.block or [])
-    if networks:
-        texts = (each.network_address if each.num_addresses == 1 else each for each in networks)
-        dns["exempt"] = list(map(str, texts))
+    if setting.block is None or "exempt" in dns:
+        raise BadInputError(f"{setting.where}: must stand once, with its clients in braces")
+    spans = _AccessLists(file, draft).resolve(setting.block)
+    networks = list(islice(networks_in(spans), MAX_NETWORKS + 1))
+    if len(networks) > MAX_NETWORKS:
+        raise BadInputError(f"{setting.where}: comes to over {MAX_NETWORKS:,} networks")
+    dns["exempt"] = list(map(network_text, networks))
 
 
 class _AccessLists:
-    """Turns an address match list, in which the first match decides, into plain networks."""
+    """Turns an address match list, in which the first match decides, into the addresses that it lets in."""
 
     def __init__(self, file: Statement, draft: Draft) -> None:
         self._written = {"".join(acl.words[1:2]): acl.block or [] for acl in file.named("acl")}
-        self._resolved: dict[str, list[IPNetwork]] = {"none": [], "any": list(EVERYONE)}
+        self._resolved: dict[str, list[Span]] = {"none": [], "any": EVERYONE}
         self._draft = draft
+        self._spans_left = MAX_SPANS
 
-    def resolve(self, elements: list[Statement]) -> list[IPNetwork]:
-        matched: dict[IPNetwork, None] = {}
-        excluded: list[IPNetwork] = []
+    def resolve(self, elements: list[Statement]) -> list[Span]:
+        entries: list[tuple[Span, bool]] = []
+        seen = set()
         for element in elements:
             negated = element.name == "!"
-            words = element.words[negated:]
-            if negated and words == ["any"]:
-                break
-            networks = self._networks(words, element)
-            if negated:
-                excluded += networks
-            else:
-                matched |= dict.fromkeys(_without(networks, excluded))
-        return list(matched)
+            name = " ".join(element.words[negated:])
+            if element.block is None and name in seen:
+                continue
+            seen.add(name)
+            spans = self._spans(name, element)
+            self._spans_left -= len(spans)
+            if self._spans_left < 0:
+                raise BadInputError(f"line {element.line}: the acls come to over {MAX_SPANS:,} entries")
+            entries += [(span, not negated) for span in spans]
+        return first_matches(entries)
 
-    def _networks(self, words: list[str], element: Statement) -> list[IPNetwork]:
+    def _spans(self, name: str, element: Statement) -> list[Span]:
+        where = f"line {element.line}: exempt-clients"
         if element.block is not None:
+            if name:
+                raise BadInputError(f"{where}: is a semicolon missing before this {{?")
             return self.resolve(element.block)
-        name, where = " ".join(words), f"line {element.line}: exempt-clients"
         if name in self._written and name not in self._resolved:
             self._resolved[name] = self.resolve(self._written[name])
         if name in self._resolved:
             return self._resolved[name]
         if name == "localhost":
             self._draft.warn(where, "localhost became loopback; add the server's other addresses yourself")
-            return list(LOOPBACK)
+            return LOOPBACK
         try:
-            return [parse_network(_in_full(name))]
-        except ValueError:
-            self._draft.warn(where, f"{name} is not carried over: it is no address, nor an acl of this file")
+            return [span_of(parse_network(_in_full(name)))]
+        except ValueError as error:
+            cause = str(error) or "it is no address, nor an acl of this file"
+            self._draft.warn(where, f"{name} is not carried over: {cause}")
             return []
 
 
@@ -139,16 +149,3 @@ def _in_full(prefix: str) -> str:
     """BIND lets 10/8 stand for 10.0.0.0/8."""
     short = re.fullmatch(r"(\d+(?:\.\d+){0,2})(/\d+)", prefix)
     return short[1] + ".0" * (3 - short[1].count(".")) + short[2] if short else prefix
-
-
-def _without(networks: Iterable[IPNetwork], excluded: list[IPNetwork]) -> list[IPNetwork]:
-    left: list[Any] = list(networks)
-    for hole in excluded:
-        pieces: list[Any] = []
-        for network in left:
-            if network.version != hole.version or not network.overlaps(hole):
-                pieces.append(network)
-            elif hole.prefixlen > network.prefixlen:
-                pieces += ipaddress.collapse_addresses(network.address_exclude(hole))
-        left = pieces
-    return left

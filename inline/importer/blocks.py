@@ -26,7 +26,7 @@ class Statement:
 
 
 def parse(text: str, tokens: re.Pattern[str]) -> Statement:
-    """The whole file as one block. The pattern's groups are skip, end, open, close, quoted and word."""
+    """The whole file as one block. The groups are skip, end, open, close, quoted, unclosed and word."""
     enclosing, line = [Statement(1, block=[])], 1
     current: Statement | None = None
     for token in tokens.finditer(text):
@@ -47,6 +47,8 @@ def parse(text: str, tokens: re.Pattern[str]) -> Statement:
                 raise BadInputError(f"line {line}: this }} closes nothing")
             enclosing.pop()
             current = None
+        elif kind == "unclosed":
+            raise BadInputError(f"line {line}: a quote, here or above, is never closed")
         elif kind == "end":
             current = None
         line += token[0].count("\n")

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from inline.rules.dns import DnsRules, Limits, Zone
 from inline.wire.names import name_from_text, name_text
 
 TOKENS = re.compile(
-    r"""(?P<skip>\#.*|,[ \t]*\n|\n(?=\s*\{\s)) | (?P<end>\n) | (?P<quoted>"(?:\\.|[^"\\])*")
+    r"""(?P<skip>\#.*|,[ \t]*\n|\n(?=\s*\{\s)) | (?P<end>\n) | (?P<quoted>"(?:\\.|[^"\\])*") | (?P<unclosed>")
     | (?P<word>(?:\{[$%][^}\n]*\}|[^\s{},])+) | (?P<open>\{) | (?P<close>\})""",
     re.VERBOSE,
 )
@@ -30,24 +31,24 @@ DEFAULTS: Table = {
 }
 NUMBERS = {key.replace("_", "-"): key for key in (*DEFAULTS, *INHERITING, "max_table_size")}
 NUMBERS["slip-ratio"] = NUMBERS.pop("slip")
-MAX_IMPORTS = 10_000
+MAX_WORDS = 1_000_000  # snippets can make a small file stand for an enormous one
 
 
 class Server(NamedTuple):
-    zone: str
+    zones: list[str]
     port: int
     rrl: list[Statement]
 
 
 def convert(text: str, draft: Draft) -> None:
     servers = list(_servers(parse(text, TOKENS), draft))
-    ports = sorted({server.port for server in servers if server.rrl})
+    ports = {server.port for server in servers if server.rrl}
     if not ports:
         raise BadInputError("no server block for plain DNS uses rrl")
     by_zone = _limits_by_zone([server for server in servers if server.port in ports], draft)
     sizes = [limits.pop("max_table_size") for limits in by_zone.values() if "max_table_size" in limits]
     base = by_zone.pop(".", {})
-    dns: Table = {"ports": ports} if ports != [53] else {}
+    dns: Table = {"ports": sorted(ports)} if ports != {53} else {}
     dns |= base | {"slip": base.get("slip", 0)} | ({"max_table_size": max(sizes)} if sizes else {})
     zones: dict[str, Table] = {}
     for name, limits in by_zone.items():
@@ -61,19 +62,27 @@ def convert(text: str, draft: Draft) -> None:
 def _limits_by_zone(servers: list[Server], draft: Draft) -> dict[str, Table]:
     by_zone: dict[str, Table] = {}
     for server in servers:
-        for block in server.rrl:
+        for block, zones in _zones_limited(server, draft):
             limits = _limits(block, draft)
-            listed = [zone for word in block.words[1:] if (zone := _zone(word, block, draft))]
-            for zone in listed if block.words[1:] else [server.zone]:
-                # Only the queries that reach this server block meet its plugins.
-                narrower = zone if _within(zone, server.zone) else server.zone
-                if _within(narrower, zone) and by_zone.setdefault(narrower, dict(limits)) != limits:
-                    draft.warn(block.where, f"not carried over for {narrower}, which an earlier block limits")
-    limited = list(by_zone)
-    for server in servers:
-        if server.zone not in by_zone and any(_within(server.zone, zone) for zone in limited):
-            by_zone[server.zone] = {"responses_per_second": 0}
-    return by_zone
+            for zone in zones:
+                if by_zone.setdefault(zone, dict(limits)) != limits:
+                    draft.warn(block.where, f"not carried over for {zone}, which an earlier block limits")
+    served = (zone for server in servers for zone in server.zones if zone not in by_zone)
+    spared = [zone for zone in served if not by_zone.keys().isdisjoint(_and_parents(zone))]
+    return by_zone | {zone: {"responses_per_second": 0} for zone in spared}
+
+
+def _zones_limited(server: Server, draft: Draft) -> Iterator[tuple[Statement, list[str]]]:
+    """Only the queries that reach a server block meet its plugins, so of two zones the narrower counts."""
+    served, served_under = set(server.zones), defaultdict(list)
+    for zone in server.zones:
+        for parent in _and_parents(zone):
+            served_under[parent].append(zone)
+    for block in server.rrl:
+        zones = [] if block.words[1:] else server.zones
+        for zone in filter(None, (_zone(word, block, draft) for word in block.words[1:])):
+            zones += served_under[zone] if served.isdisjoint(_and_parents(zone)) else [zone]
+        yield block, zones
 
 
 def _limits(block: Statement, draft: Draft) -> Table:
@@ -98,14 +107,15 @@ def _limits(block: Statement, draft: Draft) -> Table:
 def _servers(file: Statement, draft: Draft) -> Iterator[Server]:
     statements = file.block or []
     snippets = {each.name[1:-1]: each for each in statements if each.name.startswith("(")}
-    budget = iter(range(MAX_IMPORTS))
+    words_left = MAX_WORDS
 
     def expanded(block: list[Statement] | None) -> Iterator[Statement]:
+        nonlocal words_left
         for statement in block or ():
+            if (words_left := words_left - max(len(statement.words), 1)) < 0:
+                raise BadInputError(f"{statement.where}: the imports come to over {MAX_WORDS:,} words")
             if statement.name != "import":
                 yield statement
-            elif next(budget, None) is None:
-                raise BadInputError(f"{statement.where}: over {MAX_IMPORTS:,} imports")
             elif snippet := snippets.get("".join(statement.words[1:2])):
                 yield from expanded(snippet.block)
             else:
@@ -127,6 +137,7 @@ def _servers(file: Statement, draft: Draft) -> Iterator[Server]:
 
 
 def _keys_of(server: Statement, rrl: list[Statement], draft: Draft) -> Iterator[Server]:
+    by_port: dict[int, list[str]] = {}
     for word in server.words:
         key = SERVER_KEY.fullmatch(word)
         assert key
@@ -135,7 +146,8 @@ def _keys_of(server: Statement, rrl: list[Statement], draft: Draft) -> Iterator[
             if rrl:
                 draft.warn(server.where, f"rrl is not carried over for {word}: Inline limits DNS over UDP")
         elif zone := _zone(key["zone"] or ".", server, draft):
-            yield Server(zone, port, rrl)
+            by_port.setdefault(port, []).append(zone)
+    return (Server(zones, port, rrl) for port, zones in by_port.items())
 
 
 def _zone(word: str, statement: Statement, draft: Draft) -> str:
@@ -152,5 +164,6 @@ def _zone(word: str, statement: Statement, draft: Draft) -> str:
     return name_text(name_from_text(name)).removesuffix(".") or "."
 
 
-def _within(zone: str, parent: str) -> bool:
-    return parent in (".", zone) or zone.endswith(f".{parent}")
+def _and_parents(zone: str) -> list[str]:
+    labels = zone.split(".")
+    return [".".join(labels[start:]) for start in range(len(labels))] + ["."]

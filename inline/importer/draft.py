@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, ValidationError
 
 from inline.rules.section import Section
+from inline.rules.values import GroupedNumber
 from inline.text import printable
 
 Table = dict[str, Any]
@@ -28,6 +29,7 @@ def fault_of(section: type[Section], key: str, value: Any) -> str:
     return ""
 
 
+@cache
 def _bounds(section: type[Section], key: str) -> tuple[int, int]:
     schema = _adapter(section, key).json_schema()
     schema = schema.get("anyOf", [schema])[0]
@@ -68,6 +70,8 @@ class Draft:
         if number is None or number < 0:
             self.warn(where, f'not carried over: "{printable(str(written), 40)}" is not a number, 0 or more')
             return
+        if GroupedNumber.PATTERN.fullmatch(str(written)):
+            self.warn(where, f"{written} is read as {number:g}, with a decimal point")
         low, high = _bounds(section, key)
         if number == 0 < low:
             self.warn(where, f"not carried over: {key} cannot be 0, so it keeps its default")

@@ -1,5 +1,10 @@
-import pytest
+from ipaddress import ip_address, ip_network
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inline.errors import BadInputError
 from inline.importer.convert import convert
 from inline.rules.load import parse_rules
 
@@ -87,3 +92,42 @@ def test_the_first_match_among_exempt_clients_decides(elements, exempt):
 def test_log_only_never_overrules_a_report_only_at_the_top(written, report_only):
     rules, _ = converted(f"rate-limit {{ responses-per-second 20; log-only {written}; }};")
     assert rules.dns.report_only is report_only
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 15), st.integers(28, 32)), max_size=8))
+def test_exempt_clients_are_those_that_a_walk_down_the_list_lets_in(drawn):
+    entries = [
+        (lets_in, ip_network((0xC000_0200 + host, length), strict=False)) for lets_in, host, length in drawn
+    ]
+    elements = "".join(f"{'' if lets_in else '!'}{network};" for lets_in, network in entries)
+    exempt = converted(f"rate-limit {{ exempt-clients {{ {elements} }}; }};")[0].dns.exempt
+    for client in ip_network("192.0.2.0/27"):
+        expected = next((lets_in for lets_in, network in entries if client in network), False)
+        assert any(client in network for network in exempt) == expected
+
+
+def test_thousands_of_holes_are_cut_out():
+    holes = [ip_address("198.18.0.0") + 5 * number for number in range(2000)]
+    text = f"rate-limit {{ exempt-clients {{ {''.join(f'!{each};' for each in holes)} 198.18/15; }}; }};"
+    assert sum(network.num_addresses for network in converted(text)[0].dns.exempt) == 2**17 - len(holes)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('options { directory "/var; rate-limit { slip 1; }; };', "line 1: a quote, here or above, is never"),
+        ("rate-limit { slip 1 exempt-clients { ::1; }; };", "is a semicolon missing"),
+        ("rate-limit { slip { 1; }; };", "is a semicolon missing"),
+        ("rate-limit { exempt-clients { ::1 { ::2; }; }; };", "is a semicolon missing"),
+        ("rate-limit { exempt-clients ::1; };", "with its clients in braces"),
+        ("rate-limit { exempt-clients { ::1; }; exempt-clients { ::2; }; };", "must stand once"),
+        ('. {\nrrl {\nwindow "5\n}\n}', "line 3: a quote"),
+    ],
+)
+def test_what_the_server_itself_would_refuse_is_not_half_read(text, cause):
+    with pytest.raises(BadInputError, match=cause):
+        converted(text)
+
+
+def test_a_point_that_may_have_meant_thousands_is_named():
+    assert "10.000 is read as 10" in converted("rrl {\n responses-per-second 10.000\n}")[1]
