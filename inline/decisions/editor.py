@@ -1,6 +1,7 @@
 """An operator's changes. They go straight to the store, so they work whether or not the daemon runs."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from inline.errors import BadInputError
 from inline.rules import Rules
 
 MOST_TO_LOOK_UP = 100  # beyond so many addresses, nobody is told what else covers each
+MOST_SITES = 5000  # for one address, whose decisions the index goes through one by one
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Editor:
 
     def add(self, decisions: Sequence[Decision], replacing: str = "", action: str = "added") -> Outcome:
         """An allow removes the harsher decisions inside it. The rest of the origin `replacing` goes too."""
+        for address, count in Counter(each.subject for each in decisions if each.site).most_common(1):
+            if count > MOST_SITES:
+                raise BadInputError(
+                    f"{address} is listed for over {MOST_SITES:,} sites; use the site * for all"
+                )
         keys = {decision.key for decision in decisions} if replacing else set()
         allows = [decision for decision in decisions if decision.overrules]
         is_lifted = _lifted_by(allows)
@@ -199,16 +206,16 @@ class Editor:
 
 
 def _lifted_by(allows: list[Decision]) -> Callable[[Decision], bool]:
-    sites = {allow.site for allow in allows}
-    ranges = {
-        site: Ranges(each.address for each in allows if each.address and each.site == site) for site in sites
-    }
+    by_site: defaultdict[str, list[Prefix]] = defaultdict(list)
+    for allow in allows:
+        by_site[allow.site] += [allow.address] if allow.address else []
+    ranges = {site: Ranges(addresses) for site, addresses in by_site.items()}
     sessions = {(allow.site, allow.session) for allow in allows if allow.session}
 
     def is_lifted(held: Decision) -> bool:
         return held.type is not DecisionType.ALLOW and any(
             ranges[site].covers(held.address) if held.address else (site, held.session) in sessions
-            for site in sites & {"", held.site}
+            for site in ranges.keys() & {"", held.site}
         )
 
     return is_lifted if allows else lambda held: False

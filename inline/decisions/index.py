@@ -61,9 +61,12 @@ class DecisionIndex:
     def remove(self, decision: Decision) -> Decision | None:
         """Takes out the decision with the same key, and returns it."""
         address, subject = decision.address, decision.address or decision.session
-        held = self._by_subject.get(subject)
-        if not held or not (found := next((each for each in held if each.key == decision.key), None)):
+        held, site = self._by_subject.get(subject), decision.site
+        if not held or not (
+            same := [each for each in held if each.site == site and each.key == decision.key]
+        ):
             return None
+        [found] = same
         self.counts[found.type] -= 1
         if len(held) > 1:
             self._by_subject[subject] = tuple(each for each in held if each is not found)

@@ -24,6 +24,11 @@ SYSTEM_FILES = (
             "etc/systemd/timesyncd.conf",
         ),
     ),
+    (
+        "routing peer",
+        r"""neighbor(?:-address)?[ \t=:"]+([\da-fA-F]+[.:][\da-fA-F.:]+)""",
+        ("etc/frr/*.conf", "etc/bird.conf", "etc/bird/*.conf", "etc/gobgpd.conf"),
+    ),
 )
 
 

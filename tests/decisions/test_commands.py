@@ -270,3 +270,9 @@ def test_a_store_of_no_bytes_has_lost_its_decisions(decisions, tmp_path):
     next(tmp_path.rglob("decisions.db")).write_bytes(b"")
     assert "is damaged (it is empty)" in decisions("list").err
     assert "damaged" not in decisions("add", ME).err
+
+
+def test_one_address_for_too_many_sites_is_refused(decisions, listed, list_file, monkeypatch):
+    monkeypatch.setattr(editor, "MOST_SITES", 2)
+    ran = decisions("import", list_file("ip,site\n" + "".join(f"{ME},s{n}.example.org\n" for n in range(3))))
+    assert (ran.code, listed()) == (2, []) and "over 2 sites" in ran.err

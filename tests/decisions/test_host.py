@@ -1,7 +1,9 @@
 import pytest
 
 from inline.decisions.host import own_addresses, ssh_client
+from inline.decisions.needed_hosts import dependencies
 from inline.decisions.prefix import Prefix
+from inline.rules import Rules
 
 
 def test_loopback_is_among_the_hosts_addresses():
@@ -32,3 +34,13 @@ def test_the_ssh_client_is_found_behind_sudo(tmp_path, top, client):
         (folder / "comm").write_text(f"{name}\n")
         (folder / "environ").write_text(environment)
     assert str(ssh_client({}, tmp_path)) == client
+
+
+def test_routing_peers_are_among_the_hosts_that_the_gateway_needs(tmp_path):
+    (tmp_path / "etc/frr").mkdir(parents=True)
+    (tmp_path / "etc/frr/frr.conf").write_text(
+        " neighbor 192.0.2.9 remote-as 64500\n neighbor edge peer-group\n"
+    )
+    (tmp_path / "etc/bird.conf").write_text("\tneighbor 2001:db8::9 as 64500;\n neighbor 1st as 1;")
+    found = dependencies(Rules(), look_up=False, root=tmp_path)
+    assert sorted(map(str, found)) == ["192.0.2.9", "2001:db8::9"]

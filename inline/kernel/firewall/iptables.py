@@ -7,6 +7,7 @@ are read one by one, and the jumps to them are found, and deleted, through netli
 
 import ctypes
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from inline.kernel.tools import find_tool, run
 # `/proc/net` shows the main thread's namespace, which need not be the caller's.
 PROC_NET = Path("/proc/thread-self/net")
 LOCK_WAIT_SECONDS = "5"
+LEGACY_LOOK_SECONDS = 30
 TABLES = ("raw", "mangle", "nat", "filter", "security")
 NATIVE_RULE = "(native)"
 # The legacy back end's socket option that describes a table, and the size of its answer.
@@ -89,11 +91,12 @@ def _read_among_native_rules(family: Family, name: str) -> Table:
 
 def fingerprint(*of: Family) -> object:
     """Changes when the ruleset does, and takes no program to read."""
-    return nftables.generation(), [_legacy_outline(each, name) for each in of for name in legacy_tables(each)]
+    legacy = [_legacy_outline(each, name) for each in of for name in legacy_tables(each)]
+    return nftables.generation(), legacy, legacy and time.monotonic() // LEGACY_LOOK_SECONDS
 
 
 def _legacy_outline(family: Family, table: str) -> bytes:
-    """The table's size and number of rules. An edit that changes neither is missed."""
+    """The table's size and number of rules. An edit may change neither, so it is also read now and then."""
     kind, level = (
         (socket.AF_INET, socket.IPPROTO_IP) if family is IPV4 else (socket.AF_INET6, socket.IPPROTO_IPV6)
     )
