@@ -9,6 +9,8 @@ from ipaddress import ip_address
 import pytest
 
 from inline.errors import InlineError
+from inline.kernel import tools
+from inline.kernel.firewall import iptables
 from inline.kernel.firewall.install import Condition, remove_firewall
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
@@ -353,3 +355,12 @@ def test_without_privilege_remove_says_so_in_one_line_and_the_plan_can_still_be_
     rules = Inline(lab.gateway, BOTH).rules_path
     shown = json.loads(lab.gateway.run(*unprivileged, "show", "--planned", "--json", "--rules", rules).stdout)
     assert any("NFQUEUE" in line["rule"] for line in shown["rules"])
+
+
+def test_an_edit_that_keeps_a_tables_size_is_noticed(lab, back_end, monkeypatch):
+    firewall = install(lab)
+    assert check(lab, firewall) == Condition.INTACT
+    with lab.gateway.entered():
+        tools.run("iptables", "-t", "raw", "-R", "INLINE-BLOCKED", "1", "-j", "RETURN")
+    monkeypatch.setattr(iptables, "LEGACY_LOOK_SECONDS", 0.001)
+    assert check(lab, firewall) == Condition.DAMAGED
