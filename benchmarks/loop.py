@@ -16,6 +16,7 @@ from benchmarks.listeners import Floor, InlineLoop, ScapyCallback, Yardstick
 from benchmarks.loads import LOADS
 from inline.engine.engine import Engine
 from inline.engine.outcome import DROP
+from inline.kernel.enforcer import offered
 from inline.kernel.firewall import address_sets
 from inline.kernel.firewall.install import Firewall, queue_numbers
 from inline.kernel.firewall.steering import STRANGERS_OFFSET
@@ -75,7 +76,7 @@ def drain_rate(lab, rules, listener, argument, packets):
 def measure(load):
     rules, random = load.rules, Random(1)
     # The twin sees the same packets, and tells the yardsticks which to accept.
-    engine, twin = Engine(rules, live=True), Engine(rules, live=True)
+    engine, twin = Engine(rules, offered=offered), Engine(rules, offered=offered)
     warm_up = [load.packet(random) for _ in range(load.warm_up)]
     rounds = []
     with bench_lab(rules) as lab:

@@ -5,6 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from inline.engine.engine import Engine
+from inline.kernel.enforcer import offered
 from inline.rules import parse_rules
 
 LARGE = 2_000_000
@@ -17,7 +18,7 @@ def resident_bytes():
 def bytes_per_entry(section, setting):
     """The whole engine, with its tables of fixed size, over the entries that it can hold."""
     rules, before = parse_rules(f"[{section}]\n{setting}"), resident_bytes()
-    _held = Engine(rules, live=True)
+    _held = Engine(rules, offered=offered)
     return (resident_bytes() - before) / getattr(rules, section).max_table_size
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.replay import measure
 from inline.engine.engine import Engine
+from inline.kernel.enforcer import offered
 from inline.lab import plan
 from inline.lab.stamp import tcp
 from inline.lab.traffic.generate import write_capture
@@ -33,7 +34,7 @@ def flood(sources: int) -> Iterator[tuple[int, bytes]]:
 
 def longest_tick() -> float:
     """Fill the table, and let every entry run out at the same moment while `drop_entry` sweeps."""
-    engine = Engine(parse_rules("tcp = { syn_retry = 0, drop_packet = 0, drop_entry = 3 }"), live=True)
+    engine = Engine(parse_rules("tcp = { syn_retry = 0, drop_packet = 0, drop_entry = 3 }"), offered=offered)
     for _, syn in flood(262_144):
         engine.judge(syn, 0, len(syn), 0)
     longest = 0.0
@@ -49,7 +50,7 @@ def nanoseconds_per_syn(count: int = 500_000) -> float:
     """Less the cost of the loop and of reading the headers, which an engine with no rules also pays."""
     packets, costs = list(flood(count)), []
     for rules in ("", "[tcp]") * 3:
-        judge = Engine(parse_rules(rules), live=True).judge
+        judge = Engine(parse_rules(rules), offered=offered).judge
         started = time.thread_time_ns()
         for now, syn in packets:
             judge(syn, 0, len(syn), now)

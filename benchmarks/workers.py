@@ -12,6 +12,7 @@ from benchmarks.listeners import Floor, InlineLoop, native
 from benchmarks.loads import DROPS, Load, few_dozen
 from benchmarks.loop import bench_lab, fill
 from inline.engine.engine import Engine
+from inline.kernel.enforcer import offered
 from inline.kernel.firewall.install import Firewall, queue_numbers
 
 PACKETS = 60_000
@@ -25,7 +26,9 @@ class Drain(NamedTuple):
 
 
 def work(listener, rules, number, gate, results):
-    argument = Engine(rules, workers=rules.gateway.workers, live=True) if listener is InlineLoop else b"\0"
+    argument = (
+        Engine(rules, workers=rules.gateway.workers, offered=offered) if listener is InlineLoop else b"\0"
+    )
     with closing(listener(number, True, argument)) as loop:
         gate.wait(30)  # bound
         gate.wait(30)  # filled

@@ -43,7 +43,7 @@ def repeat(
                 await asyncio.sleep(RETRY_SECONDS)
             except Exception as error:
                 if throttle.allows(type(error).__name__):
-                    log.exception("a bug in %s", work.__qualname__)
+                    log.exception("a bug in %s", getattr(work, "__qualname__", work))
                 await asyncio.sleep(RETRY_SECONDS)
             if rest or event.is_set():
                 await asyncio.sleep(rest)

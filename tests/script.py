@@ -1,7 +1,14 @@
 """Tests as packet scripts: each step is a time, a packet and the verdict that it must get."""
 
+from ipaddress import ip_network
+
 from inline.engine.engine import Engine
+from inline.engine.floods.filter import Match
+from inline.engine.leases import service_match
+from inline.kernel.enforcer import offered
+from inline.replay.kernel.kernel import SimulatedKernel
 from inline.rules import parse_rules
+from inline.wire.address import address_of
 
 ACCEPT = "accept"
 SERVERS = 'gateway.servers = ["198.51.100.0/24", "2001:db8:53::/48"]\n'
@@ -32,22 +39,51 @@ def rules_of(toml):
     return parse_rules(toml if "gateway" in toml else SERVERS + toml)
 
 
-class Script:
-    """An engine, and a clock that ticks it as the daemon does."""
+def service(address, port=80, protocol=6):
+    return service_match(address_of(address), protocol, port)
 
-    def __init__(self, toml, **options):
-        self.engine = Engine(rules_of(toml), **options)
+
+def from_prefix(prefix):
+    return Match(source=ip_network(prefix))
+
+
+def to_prefix(prefix):
+    return Match(to=ip_network(prefix))
+
+
+class Script:
+    """An engine, and a clock that ticks it as the daemon does.
+
+    The engine stands behind a replay's kernel. A `live` one stands alone, and the test plays the kernel.
+    """
+
+    def __init__(self, toml, live=False, **options):
+        live = live or options.get("workers", 1) > 1
+        if not live:
+            options.pop("workers", None)
+        self.front = (
+            Engine(rules_of(toml), offered, **options) if live else SimulatedKernel(rules_of(toml), **options)
+        )
+        self.engine = self.front if live else self.front.engine
         self._ticked = 0
 
     def wait_until(self, now):
         self._ticked = max(self._ticked, (now - sec(100)) // TICK * TICK)
         while self._ticked + TICK <= now:
             self._ticked += TICK
-            self.engine.tick(self._ticked)
+            self.front.tick(self._ticked)
 
     def judge(self, now, packet):
         self.wait_until(now)
-        return repr(self.engine.judge(packet, 0, len(packet), now))
+        return repr(self.front.judge(packet, 0, len(packet), now))
+
+    def explain(self, now, packet):
+        """The verdict, and its steps in words."""
+        journal = self.engine.journal
+        journal.explaining, journal.steps = True, []
+        verdict = repr(self.front.judge(packet, 0, len(packet), now))
+        journal.explaining = False
+        return verdict, journal.steps
 
     def play(self, *steps):
         seen = [

@@ -13,6 +13,7 @@ from inline.engine.engine import Engine
 from inline.engine.tcp import ipvs_states
 from inline.engine.tcp.ipvs_states import IN, ONLY, OUT, next_state, state_name
 from inline.errors import InlineError
+from inline.kernel.enforcer import offered
 from inline.lab import plan
 from inline.lab.stamp import tcp
 from inline.rules import parse_rules
@@ -129,7 +130,7 @@ def wires(lab):
 
 
 def engine_with(key, mode):
-    return Engine(parse_rules(f'gateway.servers = ["{plan.SERVERS.v4}"]\ntcp.{key} = {mode}'))
+    return Engine(parse_rules(f'gateway.servers = ["{plan.SERVERS.v4}"]\ntcp.{key} = {mode}'), offered)
 
 
 def paths(table, sides):

@@ -18,7 +18,7 @@ from inline.errors import BadInputError, InlineError
 from inline.filters.lines import described, filter_lines
 from inline.filters.safeguards import covers_ssh, warnings_about
 from inline.filters.store import FilterStore, ManualFilter, operators_filters
-from inline.kernel.firewall.filter_writer import FilterWriter
+from inline.kernel.firewall.filter_writer import finds_chains, write_filters
 from inline.rules import Rules
 from inline.rules.filters import FilterRules
 from inline.rules.values import seconds
@@ -210,11 +210,10 @@ def _put_into_effect(rules: Rules, store: FilterStore) -> None:
 
 
 def _write_directly(rules: Rules, manual: list[ManualFilter]) -> bool:
-    writer = FilterWriter()
     with suppress(InlineError):
-        if os.geteuid() == 0 and writer.finds_chains():
-            writer.fit(rules.gateway.servers)
-            return writer.sync(operators_filters(rules, manual))
+        if os.geteuid() == 0 and finds_chains():
+            write_filters(rules, operators_filters(rules, manual))
+            return True
     return False
 
 

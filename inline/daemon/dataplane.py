@@ -10,23 +10,26 @@ from inline.attacks.record import Attack
 from inline.daemon.attack_evidence import Investigator
 from inline.daemon.attacks import AttackService
 from inline.daemon.bypass_watch import BypassWatch
+from inline.daemon.enforce import Enforcement
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
 from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
 from inline.daemon.restart import LEASE_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
-from inline.daemon.set_updates import SetUpdates
 from inline.daemon.worker_messages import Beat, ReceiveSamples
 from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.xdp import XdpService
 from inline.errors import InlineError
-from inline.filters.service import FilterService
+from inline.filters.store import ManualFilters, operators_filters
 from inline.kernel import ipvs
 from inline.kernel.firewall import director, iptables
 from inline.kernel.firewall.address_sets import Entry
+from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.kernel.firewall.fragment_chains import drops_unfinished
+from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.install import Condition, Firewall, remove_firewall
+from inline.kernel.firewall.set_writer import SetWriter
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.tools import LeftoverError
@@ -54,10 +57,12 @@ log = logging.getLogger(__name__)
 class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
         self.xdp = XdpService()
-        self.set_updates = SetUpdates(self.xdp)
-        self.filters = FilterService(rules, self.xdp)
+        self.manual = ManualFilters(rules.gateway.state_dir)
         self.attacks = AttackService(rules, self._investigate)
         self.faults = Faults(self.attacks.fault)
+        self.leases = Enforcement(
+            rules, self.faults, [SetWriter(), FilterWriter(), FragmentFilters()], [self.xdp]
+        )
         self.events = EventLog(self.faults)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
         self.repairs = 0
@@ -103,8 +108,7 @@ class Dataplane:
         await self.pool.bequeath(inheritance)
         inheritance.xdp_links = self.xdp.links.held
         for step in (
-            self.set_updates.prolong(LEASE_SECONDS),
-            self.filters.prolong(LEASE_SECONDS),
+            self.leases.prolong(LEASE_SECONDS),
             self.pool.saved.write(),
         ):
             try:
@@ -127,7 +131,7 @@ class Dataplane:
             await self._count_unjudged()
             await asyncio.to_thread(firewall.install, await self._allowed(rules))
             self._firewall, self._rules, self._balanced = firewall, rules, balanced
-            await self.filters.apply(fitted)
+            await self._apply_leases()
             self.pool.set_tracking(firewall.dns_is_tracked)
             await self.pool.apply(fitted)
             await self._count_unjudged()
@@ -141,7 +145,7 @@ class Dataplane:
         try:
             await self.xdp.stop()
             if self._firewall:
-                await self.filters.stop()
+                await self.leases.stop()
                 await asyncio.to_thread(remove_firewall)
         except LeftoverError as error:
             log.warning("%s", error)
@@ -162,8 +166,8 @@ class Dataplane:
         fingerprint, now = iptables.fingerprint(*self._families), time.monotonic()
         if self.is_intact and fingerprint == self._fingerprint and now < self._sets_due:
             return False
-        if fingerprint != self._fingerprint and await self.xdp.review_host():
-            await self.filters.sync()
+        if fingerprint != self._fingerprint:
+            await self.leases.refit(self.xdp, self._rules)
         self._fingerprint, self._sets_due = fingerprint, now + SET_CHECK_SECONDS
         found = await asyncio.to_thread(self._firewall.check) if self._firewall else Condition.INTACT
         if found == Condition.INTACT:
@@ -186,21 +190,18 @@ class Dataplane:
             log.info("this host's own rules have changed, and Inline's chains with them")
         return True
 
-    async def keep_filters_up(self) -> None:
-        try:
-            await self.filters.keep_up()
-        except InlineError as error:
-            self.faults.report(
-                "filters_refused", f"the kernel does not hold the filters that it should: {error}"
-            )
-            raise
-        self.faults.clear("filters_refused")
+    async def follow_the_clock(self) -> None:
+        """The kernel ends a manual filter by the wall clock. The store knows how long each has left."""
+        if self.manual.has_clock_stepped():
+            await self.reload_filters()
 
     async def reload_filters(self) -> None:
         """Put a change in the store of manual filters into effect."""
-        await self.filters.load()
-        if self.filters.needs_chains(self._rules) == self.filters.has_chains:
-            await self.filters.apply(director.for_director(self._rules, self._balanced))
+        await self.manual.load()
+        # The chains for filters are there only while something needs them.
+        had_filters = self._firewall is not None and bool(self._firewall.rules.filter)
+        if self._rules.floods or had_filters == bool(self._rules.filter or self.manual.tables()):
+            await self._apply_leases()
         else:
             await self.apply(self._rules)
 
@@ -242,12 +243,12 @@ class Dataplane:
                 with contextlib.suppress(InlineError):
                     if self._firewall:
                         self._kernel_metrics = await asyncio.to_thread(self._firewall.metrics)
-                        await self.filters.sync()
+                        await self.leases.count()
 
     def metrics(self) -> list[MetricSample]:
         own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
         kernel = [*self.xdp.metrics(), *self._tables.metrics(), *self._blocked_metrics()]
-        return [*self.pool.metrics(), *self.filters.metrics(), *kernel, *own]
+        return [*self.pool.metrics(), *self.leases.metrics(), *kernel, *own]
 
     def _blocked_metrics(self) -> Iterator[MetricSample]:
         """A chain's count starts again with the chain, and XDP's does not, so their sum is kept here."""
@@ -260,10 +261,14 @@ class Dataplane:
             )
 
     async def _fit(self, firewall: Firewall, rules: Rules, balanced: ipvs.Services) -> None:
-        await self.filters.load()
+        await self.manual.load()
         # Manual filters need the same chains to go into as static ones.
-        firewall.rules = rules.but(filter=(*rules.filter, *self.filters.manual))
+        firewall.rules = rules.but(filter=(*rules.filter, *self.manual.tables()))
         firewall.balanced = balanced
+
+    async def _apply_leases(self) -> None:
+        rules = director.for_director(self._rules, self._balanced)
+        await self.leases.apply(rules, operators_filters(rules, self.manual.stored))
 
     def _report_gaps(self, gaps: list[director.Gap]) -> None:
         if faults := [str(gap) for gap in gaps if gap.is_fault]:
@@ -289,8 +294,7 @@ class Dataplane:
                     slot.count_unjudged(missed, self._rules.gateway.fail_open)
 
     def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
-        self.set_updates.receive(slot, beat.set_updates)
-        self.filters.receive(beat.filter_updates)
+        self.leases.receive(slot, beat.leases)
         self.xdp.learn(beat.saved)
         for event in beat.events:
             self.events.receive(slot, event)

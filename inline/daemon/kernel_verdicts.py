@@ -2,6 +2,14 @@
 
 from collections import Counter
 
+from inline.daemon.attacks import WOULD_FILTER
+from inline.daemon.kernel_tables import UNFINISHED
+from inline.engine.floods.policy import FLOOD_FILTER
+from inline.engine.outcome import BLOCKED
+from inline.engine.tcp.metrics import KERNEL_DROPS
+from inline.engine.tcp.reasons import SYN_PROXY
+from inline.kernel.enforcer import Growth
+from inline.kernel.firewall.install import BLOCKED_PACKETS
 from inline.metrics import MetricSample, counter
 
 KERNEL_VERDICTS = counter(
@@ -11,43 +19,34 @@ KERNEL_VERDICTS = counter(
     "reason",
 )
 
-UNFINISHED_FRAGMENTS = ("inline_unfinished_fragments_total",)  # dropped only while `[floods]` enforces
-# A counter of the kernel's drops, by its name and labels, and the verdict and reason that it stands for.
-VERDICTS: dict[tuple[str, ...], tuple[str, str]] = {
-    ("inline_blocked_packets_total", "drop"): ("drop", "blocked"),
-    ("inline_blocked_packets_total", "report"): ("accept", "blocked"),
-    ("inline_filtered_packets_total", "automatic", "drop"): ("drop", "flood_filter"),
-    ("inline_would_filter_packets_total",): ("accept", "flood_filter"),
-    ("inline_filtered_packets_total", "manual", "drop"): ("drop", "filter"),
-    ("inline_filtered_packets_total", "manual", "report"): ("accept", "filter"),
-    ("inline_filtered_packets_total", "static", "drop"): ("drop", "filter"),
-    ("inline_filtered_packets_total", "static", "report"): ("accept", "filter"),
-    UNFINISHED_FRAGMENTS: ("drop", "unfinished_fragment"),
-    ("inline_tcp_kernel_drops_total", "drop_strays"): ("drop", "tcp_stray"),
-    ("inline_tcp_kernel_drops_total", "syn_retry"): ("drop", "tcp_syn_retry"),
-    ("inline_xdp_dropped_packets_total", "tcp_syn_retry"): ("drop", "tcp_syn_retry"),
-    ("inline_xdp_dropped_packets_total", "tcp_syn_challenge"): ("drop", "tcp_syn_challenge"),
-    ("inline_tcp_kernel_drops_total", "syn_proxy"): ("drop", "tcp_syn_proxy"),
-    ("inline_dns_offloaded_packets_total",): ("drop", "dns_offloaded"),
-    ("inline_xdp_dropped_packets_total", "dns_drop"): ("drop", "dns_offloaded"),
-    ("inline_xdp_dropped_packets_total", "dns_slip"): ("slip", "dns_offloaded"),
+# What is dropped under no lease: a counter, its labels, and the verdict and reason that it stands for.
+UNLEASED: dict[tuple[str, tuple[str, ...]], tuple[str, str]] = {
+    (BLOCKED_PACKETS.name, ("drop",)): ("drop", BLOCKED.name),
+    (BLOCKED_PACKETS.name, ("report",)): ("accept", BLOCKED.name),
+    (WOULD_FILTER.name, ()): ("accept", FLOOD_FILTER.name),
+    (UNFINISHED.name, ()): ("drop", "unfinished_fragment"),
+    (KERNEL_DROPS.name, ("syn_proxy",)): ("drop", SYN_PROXY.name),
 }
 
 
 class KernelVerdicts:
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, ...], int] = {}
-        self._totals = Counter(dict.fromkeys(VERDICTS.values(), 0))
+    def __init__(self, leased: Counter[tuple[str, str]]) -> None:
+        """`leased` is the running count of what leases have dropped, by verdict and reason."""
+        self._leased = leased
+        self._growth = Growth[tuple[str, tuple[str, ...]]]()
+        self._unleased = Counter(dict.fromkeys(UNLEASED.values(), 0))
 
     def read(self, samples: list[MetricSample], floods_enforce: bool = True) -> list[MetricSample]:
-        for metric, labels, value in samples:
-            if verdict := VERDICTS.get(key := (metric, *labels)):
-                before, self._last[key] = self._last.get(key, 0), int(value)
-                if key == UNFINISHED_FRAGMENTS and not floods_enforce:
-                    continue
-                # A rule's counter starts again when the chains are replaced.
-                self._totals[verdict] += int(value) - (before if value >= before else 0)
-        return [KERNEL_VERDICTS.sample(count, *verdict) for verdict, count in self._totals.items()]
+        readings = {
+            (name, labels): (int(value), 0) for name, labels, value in samples if (name, labels) in UNLEASED
+        }
+        for key, packets, _ in self._growth.read(self._growth.last | readings):
+            if floods_enforce or key[0] != UNFINISHED.name:  # or else they are only counted
+                self._unleased[UNLEASED[key]] += packets
+        return [KERNEL_VERDICTS.sample(count, *verdict) for verdict, count in self._totals().items()]
 
     def dropped(self) -> int:
-        return sum(count for (verdict, _), count in self._totals.items() if verdict == "drop")
+        return sum(count for (verdict, _), count in self._totals().items() if verdict == "drop")
+
+    def _totals(self) -> dict[tuple[str, str], int]:
+        return {each: self._leased[each] + self._unleased[each] for each in (*self._unleased, *self._leased)}

@@ -66,7 +66,7 @@ class Status:
         self._started = time.time()
         self._rates = Rates()
         self._activity: object = None
-        self._kernel_verdicts = KernelVerdicts()
+        self._kernel_verdicts = KernelVerdicts(dataplane.leases.verdicts)
 
     def mode(self) -> str:
         modes = set(self._modes().values())
@@ -119,7 +119,7 @@ class Status:
             "faults": dataplane.faults.status(),
             "attacks": [each.to_json() for each in dataplane.attacks.under_way()],
             "defences": [_event_json(event) for event in dataplane.events.defences.on()],
-            "filters": dataplane.filters.to_json(),
+            "filters": dataplane.leases.filters(),
             "notify": [each.status() for each in dataplane.attacks.receivers.all],
             "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
             "tables": _tables(samples),
@@ -166,7 +166,7 @@ class Status:
                 for each in dataplane.events.defences.on()
                 if is_within(each.target, network)
             ],
-            "filters": dataplane.filters.to_json(network.network_address),
+            "filters": dataplane.leases.filters(network.network_address),
         }
 
     async def sample(self) -> dict[str, Any]:

@@ -244,13 +244,11 @@ class Supervisor:
 
     def _start_tasks(self) -> list[asyncio.Task[None]]:
         return [
-            repeat(self._dataplane.set_updates.apply, 0),
-            repeat(self._dataplane.keep_filters_up, 1, self._dataplane.filters.changed),
+            *self._dataplane.leases.start_tasks(),
             repeat(self._dataplane.xdp.keep_attached, 1),
             repeat(self._dataplane.relay_xdp_samples, 1),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
-            repeat(self._dataplane.set_updates.charge_offloads, 0.5),
             repeat(self._status.poll_metrics, 1),
             repeat(Health(self._dataplane, self._decisions, self._web).check, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
@@ -280,6 +278,7 @@ class Supervisor:
             if await self._dataplane.repair():
                 await self._decisions.resync()
             await self._dataplane.follow_ipvs()
+            await self._dataplane.follow_the_clock()
 
     async def _refresh_decisions(self) -> dict[str, Any]:
         async with self._reloader.changing:
@@ -287,9 +286,8 @@ class Supervisor:
         return self._decisions.status()
 
     async def _list_filters(self) -> dict[str, Any]:
-        filters = self._dataplane.filters
-        await filters.sync()
-        return {"filters": filters.to_json(), "store_fault": filters.store_fault}
+        await self._dataplane.leases.count()
+        return {"filters": self._dataplane.leases.filters(), "store_fault": self._dataplane.manual.fault}
 
     async def _reload_filters(self) -> dict[str, Any]:
         async with self._reloader.changing:

@@ -40,6 +40,7 @@ from inline.engine.events import Saved
 from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
 from inline.kernel import privileges
+from inline.kernel.enforcer import offered
 from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.nflog import PacketLog
 from inline.kernel.nfqueue.binding import BATCH
@@ -124,7 +125,7 @@ class Worker:
             if ticked := now // interval > ticked_at // interval:
                 self._tick(now - ticked_at, waited, now)
                 ticked_at, waited = now, 0
-            has_unsent = self._send(ticked or engine.journal.is_urgent())
+            has_unsent = self._send(ticked or engine.is_urgent())
             wait_ms = 5 if has_unsent else (interval - now % interval) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
@@ -177,8 +178,7 @@ class Worker:
         return Beat(
             self._queue.received,
             journal.take_events(),
-            journal.take_set_updates(),
-            journal.take_filter_updates(),
+            self._engine.leases.take_unsent(),
             self._engine.take_peer_updates(),
             journal.take_saved(),
             journal.take_attack_reports(time.monotonic_ns()),
@@ -229,9 +229,7 @@ class Worker:
 
 def _build_engine(start: Start) -> Engine:
     rules = start.rules
-    engine = Engine(
-        rules, seed=start.seed, parser=start.parser, workers=rules.gateway.workers, live=True, only=start.kind
-    )
+    engine = Engine(rules, offered, start.seed, start.parser, rules.gateway.workers, only=start.kind)
     guard, now = engine.guards[start.kind], time.monotonic_ns()
     try:
         for entry in start.saved:

@@ -7,19 +7,12 @@ from typing import Any, NamedTuple
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
-from inline.engine.events import (
-    Action,
-    DropCount,
-    Event,
-    FilterUpdate,
-    Interception,
-    PeerUpdate,
-    Saved,
-    SetUpdate,
-)
-from inline.engine.floods.filter import Filter, Match
+from inline.engine.events import Event, PeerUpdate, Saved
+from inline.engine.floods.filter import Match
+from inline.engine.leases import Action, Answer, Count, Lease
 from inline.kernel.xdp.layout import Sample
 from inline.rules import Rules
+from inline.rules.values import IPNetwork
 
 
 class Start(NamedTuple):
@@ -54,7 +47,7 @@ class ReceivePeerUpdates(NamedTuple):
 class Charge(NamedTuple):
     """Packets that the kernel has dropped on the worker's behalf."""
 
-    counts: list[DropCount]
+    counts: list[Count]
 
 
 class ReceiveSamples(NamedTuple):
@@ -101,23 +94,18 @@ Command = (
 class Beat(NamedTuple):
     received: int
     events: list[Event]
-    set_updates: list[SetUpdate]
-    filter_updates: list[FilterUpdate]
+    leases: list[Lease]
     peer_updates: list[PeerUpdate]
     saved: list[Saved]
     attacks: list[AttackReport]
 
     @classmethod
     def parse(cls, body: bytes) -> "Beat":
-        received, events, set_updates, filter_updates, peer_updates, saved, attacks = json.loads(body)
+        received, events, leases, peer_updates, saved, attacks = json.loads(body)
         return cls(
             received,
             [Event(*event) for event in events],
-            [_parse_set_update(*each) for each in set_updates],
-            [
-                FilterUpdate(_parse_filter(*each), int(ttl), str(public))
-                for each, ttl, public in filter_updates
-            ],
+            [_parse_lease(*each) for each in leases],
             [PeerUpdate(topic, tuple(values)) for topic, values in peer_updates],
             [
                 Saved(topic, tuple(key), int(ttl), tuple(values), text)
@@ -127,17 +115,24 @@ class Beat(NamedTuple):
         )
 
 
-def _parse_set_update(action: str, prefix: str, seconds: int, port: int, what: list[Any] | None) -> SetUpdate:
-    return SetUpdate(Action(action), prefix, seconds, port, Interception(*what) if what else None)
-
-
-def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str, retry_limit: int) -> Filter:
+def _parse_lease(
+    action: str, match: list[Any], seconds: int, limit: int, retry_limit: int, *rest: Any
+) -> Lease:
     """Every field is converted, because it will be written into an iptables rule."""
+    _origin, reason, public, answer = rest
+    numbers = int(seconds), int(limit), int(retry_limit)
+    answer = Answer(*answer) if answer else None
+    return Lease(
+        Action(action), _parse_match(match), *numbers, "automatic", str(reason), _network(public), answer
+    )
+
+
+def _parse_match(match: list[Any]) -> Match:
     to, source, protocol, *lists, flags_set, flags_clear, icmp_types, fragments = match
     ports, source_ports, length = (tuple((int(first), int(last)) for first, last in each) for each in lists)
-    parsed = Match(
-        ipaddress.ip_network(to),
-        None if source is None else ipaddress.ip_network(source),
+    return Match(
+        _network(to),
+        _network(source),
         None if protocol is None else int(protocol),
         ports,
         source_ports,
@@ -147,7 +142,10 @@ def _parse_filter(match: list[Any], limit: int, _origin: str, reason: str, retry
         tuple(map(int, icmp_types)),
         None if fragments is None else bool(fragments),
     )
-    return Filter(parsed, int(limit), "automatic", str(reason), int(retry_limit))
+
+
+def _network(text: str | None) -> IPNetwork | None:
+    return None if text is None else ipaddress.ip_network(text)
 
 
 WORKER = Role("worker process", "inline.daemon.worker", Beat.parse, hung_seconds=1.5, max_bytes=128 << 20)

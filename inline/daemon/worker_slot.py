@@ -9,8 +9,9 @@ from collections import Counter
 from typing import Any
 
 from inline.daemon.stats import Odometer, Shortfall
-from inline.daemon.worker_messages import WorkerProcess
+from inline.daemon.worker_messages import Charge, WorkerProcess
 from inline.engine.guards import GUARDS
+from inline.engine.leases import Count
 from inline.kernel.firewall.steering import SAMPLING_GUARD, STRANGERS_OFFSET
 from inline.kernel.nfqueue.counters import QueueCounters
 from inline.kernel.nfqueue.queue import Queue
@@ -89,6 +90,10 @@ class WorkerSlot:
         refused = sum(each.total for each in self._kernel_drops.values()) - self.unjudged["dropped"]
         dropped = min(max(refused, 0), packets) if fail_open else packets
         self.unjudged.update(passed=packets - dropped, dropped=dropped)
+
+    def charge(self, counts: list[Count]) -> None:
+        if self.process:
+            self.process.offer(Charge(counts))
 
     def vacate(self) -> None:
         self._received_earlier += self.received

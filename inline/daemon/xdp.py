@@ -1,4 +1,4 @@
-"""`[xdp]`: keeps the program attached, and its maps in step with the decisions, filters and set updates.
+"""`[xdp]`: keeps the program attached, and its maps in step with the decisions and the leases.
 
 The chains hold everything that the program does. So whatever goes wrong here, it is enough to detach it.
 """
@@ -18,17 +18,16 @@ from inline.decisions.ipset_sync import Expiries
 from inline.decisions.model import DecisionType
 from inline.decisions.prefix import Prefix
 from inline.engine.dns.resolvers import PROVEN_TOPIC
-from inline.engine.events import Action, DropCount, Saved, SetUpdate
+from inline.engine.events import Saved
+from inline.engine.leases import Action, Lease
 from inline.engine.tcp.clients import KNOWN_GOOD_TOPIC
 from inline.errors import InlineError
+from inline.kernel.enforcer import Dropped, Held
 from inline.kernel.firewall import conntrack
-from inline.kernel.firewall.filter_chains import KernelFilter
-from inline.kernel.firewall.filter_writer import Counts
-from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.xdp import layout, loader
 from inline.kernel.xdp.filter_rows import Host, rows_for
 from inline.kernel.xdp.links import Links
-from inline.kernel.xdp.maps import REASONS, FilterName, Maps, Service
+from inline.kernel.xdp.maps import REASONS, SERVICE_REASONS, Maps
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.tcp import TcpRules
@@ -68,18 +67,13 @@ class XdpService:
             except InlineError as error:
                 self._fail(str(error))
             self.learn(each for kind in ("tcp", "dns") for each in saved.entries(kind, time.monotonic()))
-        await self.review_host()
         self._change(lambda maps: maps.set_settings(saved.seed, tcp.challenges_per_second))
-        if not drops_first_syns(rules):
-            self._change(Maps.clear_syn_services)
 
-    async def review_host(self) -> bool:
-        """Whether the host's own rules have changed which filters the program may take."""
-        before = self._host
+    def fit(self, rules: Rules) -> None:
+        """The host's own rules decide which filters the program may take."""
         if maps := self.maps:
-            has_nat, follows_every_flow = await asyncio.to_thread(conntrack.outlook)
+            has_nat, follows_every_flow = conntrack.outlook()
             self._host = Host(has_nat, follows_every_flow and maps.asks_conntrack)
-        return self._host != before
 
     async def stop(self) -> None:
         maps, self.maps, self._fault, self._has_lists = self.maps, None, "", False
@@ -111,33 +105,27 @@ class XdpService:
         if is_whole:
             self._attach()
 
-    def set_filters(self, filters: Sequence[KernelFilter]) -> None:
-        self._change(lambda maps: maps.set_filters(rows_for(filters, self._rules, self._host)))
+    def takes(self, lease: Lease) -> bool:
+        return lease.action is Action.FILTER or lease.action in SERVICE_REASONS
 
-    def set_services(self, updates: Iterable[tuple[SetUpdate, str]]) -> None:
-        self._change(lambda maps: maps.set_services(updates))
+    def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
+        dropped: list[Dropped] = []
+
+        def change(maps: Maps) -> None:
+            filters = [each for each in held if each.lease.action is Action.FILTER]
+            in_use = maps.set_filters(rows_for(filters, self._rules, self._host), now)
+            in_use |= maps.set_services(
+                [each for each in held if each.lease.action is not Action.FILTER], now
+            )
+            dropped.extend(maps.counters.take(in_use))
+
+        self._change(change)
+        return dropped
 
     def learn(self, saved: Iterable[Saved | Entry]) -> None:
         """Take the clients that have proven their address from what a worker has saved."""
         clients = ((each[1][0], each[2]) for each in saved if each[0] in (KNOWN_GOOD_TOPIC, PROVEN_TOPIC))
         self._change(lambda maps: maps.add_known_good(clients))
-
-    def take_filter_counts(self) -> Counts:
-        counts = Counts(Counter(), Counter())
-        for name, (packets, size) in self.maps.counters.take(FilterName).items() if self.maps else ():
-            counts.packets[name.id], counts.size[name.id] = packets, size
-        return counts
-
-    def take_service_counts(self) -> list[DropCount]:
-        self.set_services(())  # which takes out those that have lapsed
-        taken = self.maps.counters.take(Service) if self.maps else {}
-        counts: dict[tuple[Action, str, int], DropCount] = {}
-        for name, (packets, size) in taken.items():
-            key = name.action, name.prefix, name.port
-            if before := counts.get(key):
-                packets, size = packets + before.packets, size + before.size
-            counts[key] = DropCount(name.action, name.prefix, packets, size, name.port)
-        return list(counts.values())
 
     def metrics(self) -> list[MetricSample]:
         if self.maps:

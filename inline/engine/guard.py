@@ -1,12 +1,13 @@
 """What the engine needs from the part that judges one protocol."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.events import DropCount, PeerUpdate, Saved
+from inline.engine.events import PeerUpdate, Saved
 from inline.engine.journal import Journal
+from inline.engine.leases import Count, Leases
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.metrics import MetricSample
 from inline.rules import Rules
@@ -30,17 +31,18 @@ FROM_GATEWAY: Final = 3
 class Context:
     """What the guards of one engine share."""
 
-    def __init__(self, rules: Rules, reader: Reader, seed: u64, workers: i64, live: bool) -> None:
+    def __init__(self, rules: Rules, reader: Reader, seed: u64, workers: i64) -> None:
         self.reader = reader
         self.seed = seed  # the same in every worker, so keys can travel in peer updates
         self.workers = workers  # this engine sees one in so many of the client prefixes
-        self.live = live  # false in replay, where the guards also play the kernel's part
+        self.counts_every_packet = False  # true if the flood guard is told of each, besides its sample
+        self.drops_arrive = False  # true of a recording, whose hosts got what is now dropped
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
         self.hook: i64 = FORWARDED  # of the packet that is being judged
         self.can_reply = True  # false while this host refuses to send what a guard builds
-        self.is_dropped = False  # the sample that is being shown is of what the XDP program has dropped
         self.is_behind = False  # packets come faster than this engine can judge them
         self.journal = Journal()
+        self.leases = Leases()
         self.servers = AddressSet(rules.gateway.servers)
         self.nat64 = rules.gateway.nat64()
         self.allowed = AddressSet(self.nat64.with_translations(rules.decisions.allow))
@@ -96,8 +98,11 @@ class Guard:
     def judge(self, packet: Packet, now: i64) -> Outcome:
         return ACCEPTED
 
-    def sample(self, packet: Packet, weight: i64, public: Address, now: i64) -> None:
-        """Take in a copy that stands for `weight` packets. `public` is where it went before DNAT, or 0."""
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, is_dropped: bool) -> None:
+        """Take in a copy that stands for `weight` packets. `public` is where it went before DNAT, or 0.
+
+        Most are taken before any lease acts. One that `is_dropped` is of what a lease dropped sooner still.
+        """
 
     def replacement(self, packet: Packet) -> bytes:
         """After a slip: what goes on in the packet's place. Empty if a `reply` goes back instead."""
@@ -113,8 +118,8 @@ class Guard:
         """
         return b""
 
-    def charge(self, dropped: DropCount, now: i64) -> None:
-        """Take in what the kernel dropped under a set update. Another guard's is ignored."""
+    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+        """Take in what the kernel dropped under a lease. Another guard's is ignored."""
 
     def tick(self, now: i64) -> None:
         """Do a bounded amount of timed work. Called ten times a second; a gap can be any length."""

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.attack_counter import AttackCounter, AttackReport
-from inline.engine.events import Event, FilterUpdate, PeerUpdate, Saved, SetUpdate
+from inline.engine.events import Event, PeerUpdate, Saved
 from inline.engine.history import History
 from inline.engine.outcome import Reason
 from inline.units import SECOND
@@ -38,9 +38,7 @@ class Journal:
         self._reports: list[AttackReport] = []
         self._reports_due: i64 = 0
         self._events: list[Event] = []
-        self._filter_updates: list[FilterUpdate] = []
         self._peer_updates: list[PeerUpdate] = []
-        self._set_updates: list[SetUpdate] = []
         self._saved: list[Saved] = []
 
     def trace(self, step: str) -> None:
@@ -92,21 +90,8 @@ class Journal:
         saved, self._saved = self._saved, []
         return saved
 
-    def update_set(self, update: SetUpdate) -> None:
-        if len(self._set_updates) < MAX_UNCOLLECTED:
-            self._set_updates.append(update)
-
-    def update_filter(self, update: FilterUpdate) -> None:
-        if len(self._filter_updates) < MAX_UNCOLLECTED:
-            self._filter_updates.append(update)
-
-    def take_filter_updates(self) -> list[FilterUpdate]:
-        updates, self._filter_updates = self._filter_updates, []
-        return updates
-
-    def is_urgent(self) -> bool:
-        """Whether an event or a set update is waiting, which should not wait for the next heartbeat."""
-        return len(self._events) + len(self._filter_updates) + len(self._set_updates) > 0
+    def has_events(self) -> bool:
+        return len(self._events) > 0
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -115,7 +100,3 @@ class Journal:
     def take_peer_updates(self) -> list[PeerUpdate]:
         news, self._peer_updates = self._peer_updates, []
         return news
-
-    def take_set_updates(self) -> list[SetUpdate]:
-        updates, self._set_updates = self._set_updates, []
-        return updates

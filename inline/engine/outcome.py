@@ -44,3 +44,8 @@ class Reason:
         self.slipped = _register(SLIP, name) if slips else self.dropped
         self.reported = _register(ACCEPT, name)  # what report-only gives instead
         REASONS[name] = self
+
+
+# The kernel gives these two by the operator's word, and no guard has a say.
+BLOCKED: Final = Reason("blocked", "decisions.block", "The source is on the block list.")
+OPERATORS_FILTER: Final = Reason("filter", "filter", "The packet fits one of the operator's filters.")

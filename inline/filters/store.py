@@ -3,20 +3,26 @@
 Each row holds the keys of a `[[filter]]` table as JSON, so the format is that of the rules file.
 """
 
+import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from inline.decisions.clock import Clock
 from inline.decisions.host import operator
 from inline.decisions.log import FILTER, Entry
 from inline.decisions.store import Store
 from inline.decisions.transaction import Transaction
 from inline.engine.floods.filter import filter_of
-from inline.errors import BadInputError
-from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
+from inline.errors import BadInputError, InlineError
+from inline.kernel.enforcer import Held, static_filters
 from inline.rules import Rules
 from inline.rules.filters import MAX_FILTERS, FilterRules
+
+log = logging.getLogger(__name__)
 
 
 class ManualFilter(NamedTuple):
@@ -27,8 +33,8 @@ class ManualFilter(NamedTuple):
     def id(self) -> str:
         return self.in_kernel().id
 
-    def in_kernel(self, only_reports: bool = False) -> KernelFilter:
-        return KernelFilter(filter_of(self.table, "manual"), self.expires, only_reports)
+    def in_kernel(self, only_reports: bool = False) -> Held:
+        return Held.of(filter_of(self.table, "manual"), self.expires, only_reports)
 
 
 class FilterStore:
@@ -76,7 +82,34 @@ class FilterStore:
         return rows
 
 
-def operators_filters(rules: Rules, manual: Iterable[ManualFilter]) -> list[KernelFilter]:
+class ManualFilters:
+    """The daemon's copy of the store."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.stored: list[ManualFilter] = []
+        self.fault: str | None = None
+        self._store = FilterStore(state_dir, partial(log.error, "%s"))
+        self._clock = Clock()
+        self._wall_lead = 0  # when the store was read
+
+    def tables(self) -> list[FilterRules]:
+        return [each.table for each in self.stored]
+
+    def has_clock_stepped(self) -> bool:
+        return bool(self.stored) and self._clock.wall_lead() != self._wall_lead
+
+    async def load(self) -> None:
+        """If the store cannot be read, the filters that were read before stay."""
+        self._wall_lead = self._clock.wall_lead()
+        try:
+            self.stored, self.fault = await asyncio.to_thread(self._store.read), None
+        except InlineError as error:
+            if self.fault != str(error):
+                log.error("%s", error)
+            self.fault = str(error)
+
+
+def operators_filters(rules: Rules, manual: Iterable[ManualFilter]) -> list[Held]:
     """The first that a packet fits decides. A manual filter is added in need, so none may shadow it."""
     strictest_first = sorted(manual, key=lambda each: each.table.limit)
     return [each.in_kernel(rules.report_only) for each in strictest_first] + static_filters(rules)

@@ -129,8 +129,7 @@ class PacketLog:
         self, engine: Engine, datagram: bytes, weight: int, public: Address, at: int, is_dropped: bool
     ) -> None:
         self.received += 1
-        engine.context.is_dropped = is_dropped
-        engine.sample(datagram, 0, len(datagram), weight, public, at)
+        engine.sample(datagram, 0, len(datagram), weight, public, at, is_dropped)
         if len(self._copies) < self._copies_wanted:
             wall = at + time.time_ns() - time.monotonic_ns()
             self._copies.append((wall, datagram, self._packet.size, is_dropped))

@@ -5,13 +5,14 @@ from typing import Any, Final, NamedTuple, final
 from mypy_extensions import i64
 
 from inline.capture.frame import Frame
-from inline.engine.engine import BLOCKED, Engine
+from inline.engine.engine import Engine
 from inline.engine.floods.policy import FLOOD_FILTER
 from inline.engine.guard import port_map
-from inline.engine.outcome import ACCEPT, OUTCOMES, VERDICTS, Outcome
+from inline.engine.outcome import ACCEPT, BLOCKED, OUTCOMES, VERDICTS, Outcome
 from inline.engine.table import ABSENT, Table, column, wide_column
 from inline.replay.excerpt import lead_in
 from inline.replay.judge import Observer
+from inline.replay.kernel.kernel import SimulatedKernel
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, address_text
@@ -64,7 +65,8 @@ class Comparison(Observer):
     def __init__(self, rules: Rules, other: Rules, parser: str = "fast", capacity: i64 = MAX_CLIENTS) -> None:
         self.packets: i64 = 0  # that were treated differently
         self.complete = True  # false once a client has been forgotten to make room
-        self.theirs = Side(other, Engine(other, parser=parser), capacity)
+        self._kernel = SimulatedKernel(other, parser=parser)
+        self.theirs = Side(other, self._kernel.engine, capacity)
         self.ours = self.theirs  # until the replay starts
         self._rules = rules
         self._other = other
@@ -80,16 +82,16 @@ class Comparison(Observer):
     def found_servers(self, servers: list[IPNetwork]) -> None:
         if self._lists_no_servers:
             self._other = self._other.but(gateway=self._other.gateway.but(servers=tuple(servers)))
-            self.theirs.engine.apply(self._other)
+            self._kernel.apply(self._other)
 
     def found_excerpt(self, frames: list[Frame]) -> None:
-        lead_in(self.theirs.engine, self._other, frames)
+        lead_in(self._kernel, self._other, frames)
 
     def ticked(self, now: i64) -> None:
-        self.theirs.engine.tick(now)
+        self._kernel.tick(now)
 
     def judged(self, frame: Frame, packet: Packet, outcome: Outcome) -> None:
-        other = self.theirs.engine.judge(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
+        other = self._kernel.judge(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
         self.ours.verdicts[outcome.verdict] += 1
         self.theirs.verdicts[other.verdict] += 1
         if other.verdict == outcome.verdict:

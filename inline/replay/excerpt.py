@@ -12,8 +12,8 @@ from itertools import chain, cycle
 from typing import NamedTuple
 
 from inline.capture.frame import Frame
-from inline.engine.engine import Engine
 from inline.engine.events import Event
+from inline.replay.kernel.kernel import SimulatedKernel
 from inline.replay.unsolicited import unsolicited_in
 from inline.rules import Rules
 from inline.units import SECOND
@@ -51,7 +51,7 @@ def _drained(taken: deque[Round]) -> Iterator[Round]:
         yield taken.popleft()
 
 
-def lead_in(engine: Engine, rules: Rules, excerpt: list[Frame]) -> list[Event]:
+def lead_in(kernel: SimulatedKernel, rules: Rules, excerpt: list[Frame]) -> list[Event]:
     """Bring the engine to where the excerpt's flood would have. Returns the events, dated at its start."""
     flood = unsolicited_in(excerpt, rules) if rules.floods and len(excerpt) >= FEWEST_PACKETS else []
     if len(flood) < FEWEST_PACKETS or excerpt[-1].now == excerpt[0].now:
@@ -60,11 +60,11 @@ def lead_in(engine: Engine, rules: Rules, excerpt: list[Frame]) -> list[Event]:
     rate = len(flood) * SECOND / int(excerpt[-1].now - start)
     weight = max(1, round(rate / SAMPLES_PER_SECOND))
     times = range(start - LEAD_IN, start, round(weight * SECOND / rate))
-    ticked = times[0]
+    engine, ticked = kernel.engine, times[0]
     for at, frame in zip(times, cycle(flood[:: max(1, len(flood) // len(times))])):
         engine.sample(frame.ip_data, frame.ip_start, frame.ip_end, weight, (0, 0), at)
         if at - ticked >= SECOND // TICKS_PER_SECOND:
-            engine.tick(ticked := at)
-    engine.tick(start)
+            kernel.tick(ticked := at)
+    kernel.tick(start)
     engine.journal.take_attack_reports(start, at_once=True)  # only the capture's own packets count
     return [event._replace(at=start) for event in engine.journal.take_events()]

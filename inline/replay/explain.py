@@ -105,17 +105,19 @@ def _speaker_for(frame: Frame) -> Frame:
 
 
 def _explained(judge: Judge, wanted: Frame, speaker: Frame) -> Explanation:
-    judge.explains = True
+    journal = judge.engine.journal
+    journal.explaining = True
     judge.judge(speaker)
+    judged = journal.steps or ["no rule covers this packet"]
     dissection = dissect(wanted.raw(), wanted.link)
     if speaker.is_stray_fragment():
         stray = "the other fragments of its datagram are missing or overlap, so it is judged by itself"
-        return Explanation(wanted, dissection, [stray, *judge.steps], speaker.outcome or ACCEPTED)
+        return Explanation(wanted, dissection, [stray, *judged], speaker.outcome or ACCEPTED)
     if speaker.kind == kinds.UNKNOWN_TYPE:
         return Explanation(wanted, dissection, [f"not judged: {unsupported(speaker.ether_type)}"], ACCEPTED)
     if speaker.kind != kinds.DATAGRAM:
         return Explanation(wanted, dissection, [f"not judged: {UNJUDGED[speaker.kind]}"], ACCEPTED)
-    steps = [EXCERPT] * judge.was_led_in + judge.steps
+    steps = [EXCERPT] * judge.was_led_in + judged
     if speaker.ip_data is not speaker.data:
         steps.insert(0, f"this is a fragment; its datagram is judged whole, at frame {speaker.number}")
         dissection += ["", "Reassembled:", *dissect(speaker.ip(), RAW)]

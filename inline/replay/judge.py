@@ -14,6 +14,7 @@ from inline.replay.attacks import AttackList
 from inline.replay.counts import Counts
 from inline.replay.excerpt import Round, lead_in, read_opening
 from inline.replay.handshakes import Handshakes, drops_syn
+from inline.replay.kernel.kernel import SimulatedKernel
 from inline.replay.servers import ServerFinder, choose_layer
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
@@ -51,7 +52,8 @@ class Observer:
 @final
 class Judge:
     def __init__(self, rules: Rules, parser: str, seed: int, observers: list[Observer]) -> None:
-        self.engine = Engine(rules, seed=seed, parser=parser)
+        self.kernel = SimulatedKernel(rules, seed, parser)
+        self.engine = self.kernel.engine
         self.rules = rules  # with the servers that were found, if it listed none
         self.finder = None if rules.gateway.servers else ServerFinder(rules)
         self.counts = Counts(rules, self.engine.reader)
@@ -65,8 +67,6 @@ class Judge:
         self.first: i64 = -1
         self.now: i64 = 0
         self.keeps_slips = False
-        self.explains = False
-        self.steps: list[str] = []  # of the last datagram that was explained
         self._observers = observers
         self._observed = len(observers) > 0
         self._next_tick: i64 = 0
@@ -80,7 +80,7 @@ class Judge:
         rounds, excerpt = read_opening(rounds)
         if excerpt:
             self._find_servers(excerpt)
-            self.events += lead_in(self.engine, self.rules, excerpt)
+            self.events += lead_in(self.kernel, self.rules, excerpt)
             self.was_led_in = len(self.engine.journal.attacks) > 0
             for observer in self._observers:
                 observer.found_excerpt(excerpt)
@@ -94,7 +94,7 @@ class Judge:
         if finder is not None and finder.look(frames):
             servers = finder.servers()
             self.rules = self.rules.but(gateway=self.rules.gateway.but(servers=tuple(servers)))
-            self.engine.apply(self.rules)
+            self.kernel.apply(self.rules)
             for observer in self._observers:
                 observer.found_servers(servers)
 
@@ -122,18 +122,14 @@ class Judge:
 
     def collect_events(self) -> None:
         journal = self.engine.journal
-        if journal.is_urgent():
+        if journal.has_events():
             self.events.extend(journal.take_events()[: MAX_EVENTS - len(self.events)])
-            journal.take_set_updates()  # there is no kernel to apply them
 
     def _judge_datagram(self, frame: Frame) -> Outcome:
         engine = self.engine
         if frame.tunnel_start != frame.ip_start:
             choose_layer(frame, engine.context.servers, engine.reader, self._spare)
-        if self.explains:
-            outcome, self.steps = engine.explain(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
-        else:
-            outcome = engine.judge(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
+        outcome = self.kernel.judge(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
         packet = engine.packet
         if self.keeps_slips and outcome.verdict == SLIP:
             frame.slip = engine.slip()
@@ -167,7 +163,7 @@ class Judge:
         self._next_tick = (now // TICK_NS + 1) * TICK_NS
 
     def _tick(self, now: i64) -> None:
-        self.engine.tick(now)
+        self.kernel.tick(now)
         self.engine.take_peer_updates()  # there is no other worker to receive them
         self.collect_events()
         self.attacks.tick(now)

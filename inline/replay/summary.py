@@ -100,7 +100,7 @@ class Summary:
 
 
 def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
-    judge.engine.tick(judge.now)  # so that the last packets are counted in their attack
+    judge.kernel.tick(judge.now, is_last=True)  # so that the last packets are counted in their attack
     judge.collect_events()
     attacks = judge.attacks.finish(judge.now)
     counts, kinds = judge.counts, list(judge.kinds)

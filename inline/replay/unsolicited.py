@@ -6,12 +6,11 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64, u64
 
 from inline.capture.frame import Frame
-from inline.engine.floods.guard import FloodGuard
 from inline.engine.floods.sampling import LINK_MTU
 from inline.engine.floods.targets import Targets
 from inline.engine.guard import Context
+from inline.replay.kernel.floods import Flows
 from inline.rules import Rules
-from inline.rules.floods import FloodRules
 from inline.units import SECOND
 from inline.wire.address import ALL, Address, full_length
 from inline.wire.fast import FastReader
@@ -23,18 +22,15 @@ BYTES_PER_MEGABIT: Final = 125_000
 
 @final
 class Unsolicited:
-    """A flood guard that only watches, so that this works whatever the rules say of floods."""
+    """Only watches, so that this works whatever the rules say of floods."""
 
     def __init__(self, rules: Rules) -> None:
-        off = FloodRules(packets_per_second=0, network_packets_per_second=0, megabits_per_second=0)
-        self.context = Context(rules, FastReader(), 0, 1, False)
-        self._guard = FloodGuard(self.context, rules.but(floods=off))
+        self.context = Context(rules, FastReader(), 0, 1)
+        self._flows = Flows(self.context, rules)
 
     def holds(self, packet: Packet, now: i64) -> bool:
         """Show it every packet, in order."""
-        before = self._guard.matched
-        self._guard.judge(packet, now)
-        return self._guard.matched > before
+        return packet.version != 0 and self._flows.is_unsolicited(packet, now)
 
 
 def unsolicited_in(frames: list[Frame], rules: Rules) -> list[Frame]:

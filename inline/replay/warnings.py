@@ -123,7 +123,7 @@ def _one_sided(judge: Judge, rules: Rules) -> Iterator[str]:
 def _unmatched(judge: Judge, rules: Rules) -> Iterator[str]:
     if not guards_in(rules) and not rules.filter:
         yield "the rules have no [dns] or [tcp] table and no [floods], so nothing is rate limited"
-    elif guards_in(rules) and judge.kinds[DATAGRAM] and not judge.engine.matched():
+    elif guards_in(rules) and judge.kinds[DATAGRAM] and not judge.kernel.matched():
         servers = rules.gateway.servers
         where = f"gateway.servers ({listed(servers)})" if servers else "a port in dns.ports or tcp.ports"
         ports = " on a listed port" if servers and not rules.floods else ""

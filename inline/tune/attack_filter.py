@@ -5,9 +5,9 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.capture.frame import Frame
-from inline.engine.engine import BLOCKED, Engine
+from inline.engine.engine import Engine
 from inline.engine.guard import TO_SERVER, port_map
-from inline.engine.outcome import ACCEPT, Outcome
+from inline.engine.outcome import ACCEPT, BLOCKED, Outcome
 from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.replay.unsolicited import Loads, Unsolicited

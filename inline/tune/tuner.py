@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from inline.decisions.prefix import Prefix, Ranges
 from inline.engine.dns.reasons import WIDE_RATE
-from inline.engine.engine import BLOCKED
+from inline.engine.outcome import BLOCKED
 from inline.metrics import TABLE_ENTRIES
 from inline.replay.summary import Summary
 from inline.rules import Rules

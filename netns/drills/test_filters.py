@@ -7,7 +7,7 @@ import time
 import pytest
 
 from inline.engine.floods.filter import Filter, Match, filter_of
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.enforcer import Dropped, Held
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.lab import plan, stamp
 from inline.lab.host import wait_for
@@ -26,13 +26,16 @@ class Gateway:
         self.lab = lab
         self.firewall = install(lab, "[floods]")
         self.writer = FilterWriter()
-        self.writer.fit(rules_of("").gateway.servers)
+        self.writer.fit(rules_of(""))
 
     def enforce(self, keys, origin="manual", seconds=60, retry_limit=0):
         asked = filter_of(FilterRules.model_validate(keys), origin)._replace(retry_limit=retry_limit)
-        wanted = KernelFilter(asked, time.time() + seconds)
-        assert self.writer.sync([wanted])
+        wanted = Held.of(asked, time.time() + seconds)
+        self.sync([wanted])
         return wanted
+
+    def sync(self, filters):
+        return self.writer.sync(filters, time.time())
 
     def passing(self, packets):
         """Those that reach the server. A veth link delivers a packet before its send returns."""
@@ -86,16 +89,14 @@ def test_each_field_matches_what_it_says_and_counts_it(gateway, version):
     for keys, dropped, spared in cases:
         wanted = gateway.enforce(keys)
         assert gateway.passing(dropped + spared) == spared, keys
-        gateway.writer.sync([])
-        counts = gateway.writer.take_counts()
-        assert (counts.packets[wanted.id], counts.size[wanted.id]) == (len(dropped), sum(map(len, dropped)))
+        assert gateway.sync([]) == [Dropped(wanted.id, len(dropped), sum(map(len, dropped)))]
 
 
 def test_protocol_0_does_not_stand_for_every_protocol(gateway):
     ends = STRANGER.v4, plan.SERVER.v4
     unnamed, ping = stamp.datagram(*map(stamp.packed, ends), 0, bytearray(8)), echo_request(*ends, bytes(8))
     assert gateway.passing([unnamed]) == [unnamed]
-    assert gateway.writer.sync([KernelFilter(Filter(Match(protocol=0), 0, "static", ""))])
+    gateway.sync([Held.of(Filter(Match(protocol=0), 0, "static", ""))])
     assert gateway.passing([unnamed, ping]) == [ping]
 
 
@@ -142,16 +143,14 @@ def test_under_a_limit_a_newcomer_who_tries_again_has_room_of_its_own(gateway):
 
 def test_the_first_filter_that_a_packet_fits_decides(gateway):
     tables = [{"source_ports": 1, "limit": MAX_LIMIT}, {"to": plan.SERVER.v4}]
-    gateway.writer.sync(
-        [KernelFilter(filter_of(FilterRules.model_validate(each), "static")) for each in tables]
-    )
+    gateway.sync([Held.of(filter_of(FilterRules.model_validate(each), "static")) for each in tables])
     packets = [udp((STRANGER.v4, port), (plan.SERVER.v4, 7000), b"") for port in (1, 2)]
     assert gateway.passing(packets) == packets[:1]
 
 
 def test_a_filter_may_name_the_public_address_behind_dnat(lab, gateway):
     public = lab.dnat(9000)
-    gateway.writer.fit(rules_of("").gateway.servers)
+    gateway.writer.fit(rules_of(""))
     gateway.enforce({"to": public.v4, "protocol": "udp"})
     with Link(lab.server) as tap:
         direct = udp((STRANGER.v4, 2), (plan.SERVER.v4, 9000), b"direct")
@@ -206,8 +205,8 @@ def test_manual_and_static_filters_outlive_a_reload_a_flush_and_a_crash(lab, run
 
 def test_the_kernel_ends_each_manual_filter_by_itself_at_its_own_time(lab, gateway):
     brief, lasting = (udp((STRANGER.v4, 1), (plan.SERVER.v4, port), b"") for port in (7000, 7001))
-    gateway.writer.sync([gateway.enforce({"ports": 7001}), gateway.enforce({"ports": 7000}, seconds=2)])
+    gateway.sync([gateway.enforce({"ports": 7001}), gateway.enforce({"ports": 7000}, seconds=2)])
     assert gateway.passing([brief, lasting]) == []
     assert wait_for(lambda: gateway.passing([brief, lasting]), "one to lapse") == [brief]
-    gateway.writer.sync([])
+    gateway.sync([])
     assert "until" not in lab.gateway.run("ipset list -name").stdout

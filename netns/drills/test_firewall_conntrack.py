@@ -12,6 +12,7 @@ from inline.daemon.kernel_tables import KernelTables
 from inline.engine.engine import Engine
 from inline.errors import InlineError
 from inline.kernel import conntrack_table
+from inline.kernel.enforcer import offered
 from inline.kernel.firewall.install import Condition
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
@@ -115,7 +116,7 @@ def test_two_queries_that_wait_in_the_queue_together_are_both_answered(lab, vers
     address = lab.dnat(53).of(version) if host == "dnat" else plan.SERVER.of(version)
     for rule in STATEFUL if host == "stateful" else ():
         lab.gateway.iptables(rule)
-    engine = Engine(install(lab, RULES).rules, live=True)
+    engine = Engine(install(lab, RULES).rules, offered=offered)
     pair = [dns.message.make_query("www.example.test", kind) for kind in ("A", "AAAA")]
     with lab.gateway.entered():
         queue = Queue(DNS_QUEUE, 64)

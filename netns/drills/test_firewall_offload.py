@@ -1,12 +1,15 @@
 """The kernel drops for a prefix that the engine has handed over, and for nothing else."""
 
+import time
 from ipaddress import ip_network
 
 import pytest
 
-from inline.engine.events import Action, DropCount, SetUpdate
+from inline.engine.floods.filter import Match
+from inline.engine.leases import MAX_HELD, Action, Lease
+from inline.kernel.enforcer import Held
 from inline.kernel.firewall import address_sets, ipset
-from inline.kernel.firewall.set_updates import MAX_OFFLOADED, SetWriter
+from inline.kernel.firewall.set_writer import SetWriter
 from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, send
@@ -19,10 +22,28 @@ PREFIX = plan.Pair("198.18.9.0/24", "2001:db8:900::/56")
 RULES = "dns.requests_per_second = 5"
 
 
+class Writer:
+    """Holds leases for prefixes, and sums what they drop."""
+
+    def __init__(self):
+        self._writer, self._held, self._dropped = SetWriter(), [], []
+
+    def hold(self, action, prefixes, seconds=60):
+        side = "source" if action is Action.DROP_QUERIES else "to"
+        leases = [Lease(action, Match(**{side: ip_network(each)}), seconds) for each in prefixes]
+        self._held = [Held(each, time.time() + seconds) for each in leases if seconds]
+        self._dropped += self._writer.sync(self._held, time.time())
+
+    def take_counts(self):
+        dropped, self._dropped = self._dropped + self._writer.sync(self._held, time.time()), []
+        assert {each.id for each in dropped} <= {each.id for each in self._held}
+        return sum(each.packets for each in dropped), sum(each.size for each in dropped)
+
+
 @pytest.fixture
 def writer(lab):
     with lab.gateway.entered():
-        yield SetWriter()
+        yield Writer()
 
 
 @pytest.mark.parametrize("way", ["from", "to"])
@@ -30,7 +51,7 @@ def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab
     firewall = install(lab, RULES)
     hitter, prefix, server = (each.of(version) for each in (HITTER, PREFIX, plan.SERVER))
     action = Action.DROP_QUERIES if way == "from" else Action.DROP_RESPONSES
-    writer.apply([SetUpdate(action, prefix, 60)])
+    writer.hold(action, [prefix], 60)
     assert lost(lab.client, lab.server, server, source=hitter, query=bytes(12), answer=bytes(12))
     assert firewall.queued()[DNS_QUEUE] == (way == "to")
 
@@ -45,8 +66,8 @@ def test_an_entry_drops_only_what_its_account_covers_and_counts_exactly_that(lab
     address_sets.add("allow", [(ip_network(hitter), None)])
     assert answered(lab.client, lab.server, server, source=hitter)
 
-    assert writer.take_counts() == [DropCount(action, prefix, 1, 20 + (20 if version == 4 else 40))]
-    assert writer.take_counts() == []
+    assert writer.take_counts() == (1, 20 + (20 if version == 4 else 40))
+    assert writer.take_counts() == (0, 0)
 
 
 def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_again(lab, writer):
@@ -58,28 +79,28 @@ def test_no_count_is_lost_or_repeated_as_an_entry_is_renewed_withdrawn_and_made_
         assert answered(lab.client, lab.server, plan.SERVER.v4)
 
     for seconds, count in [(60, 1), (60, 10), (0, 0), (60, 100)]:
-        writer.apply([SetUpdate(Action.DROP_QUERIES, member, seconds)])
+        writer.hold(Action.DROP_QUERIES, [member], seconds)
         drop(count)
-    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 111, 111 * 28)]
+    assert writer.take_counts() == (111, 111 * 28)
 
     install(lab, "dns.requests_per_second = 6")
     drop(5)
-    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 5, 5 * 28)]
+    assert writer.take_counts() == (5, 5 * 28)
 
-    writer.apply([SetUpdate(Action.DROP_QUERIES, member, 1)])
+    writer.hold(Action.DROP_QUERIES, [member], 1)
     wait_for(lambda: not lost(lab.client, lab.server, plan.SERVER.v4, source=HITTER.v4), "the entry to lapse")
-    writer.apply([SetUpdate(Action.DROP_QUERIES, member, 60)])
+    writer.hold(Action.DROP_QUERIES, [member], 60)
     drop(7)
-    assert writer.take_counts() == [DropCount(Action.DROP_QUERIES, member, 7, 7 * 28)]
+    assert writer.take_counts() == (7, 7 * 28)
 
 
 def test_updates_for_an_absent_or_a_full_set_are_let_go(lab, writer):
-    writer.apply([SetUpdate(Action.DROP_RESPONSES, PREFIX.v4, 60)])
+    writer.hold(Action.DROP_RESPONSES, [PREFIX.v4], 60)
     assert not ipset.existing()
     install(lab, RULES)
     hosts = ip_network(plan.SILENT.v4)
-    writer.apply([SetUpdate(Action.DROP_RESPONSES, f"{hosts[n]}/32", 60) for n in range(MAX_OFFLOADED + 10)])
-    assert ipset.sizes()["inline-dns-to4"] == MAX_OFFLOADED
+    writer.hold(Action.DROP_RESPONSES, [hosts[n] for n in range(MAX_HELD + 10)])
+    assert ipset.sizes()["inline-dns-to4"] == MAX_HELD
 
 
 def test_a_running_inline_hands_a_flood_over_charges_it_back_and_takes_it_back(lab, run_inline):

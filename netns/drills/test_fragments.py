@@ -6,9 +6,8 @@ from ipaddress import ip_network
 import pytest
 
 from inline.engine.floods.filter import Filter, Match
+from inline.kernel.enforcer import Held
 from inline.kernel.firewall import address_sets, fragments
-from inline.kernel.firewall.filter_chains import KernelFilter
-from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, send
@@ -68,15 +67,15 @@ def test_a_filter_for_fragments_counts_spares_the_allowed_and_lapses_in_the_kern
     install(lab, "[floods]")
     match = Match(to=ip_network(plan.SERVER.of(version)), protocol=17, length=((40, 1500),), fragments=True)
     with lab.gateway.entered():
-        writer = FilterWriter()
+        writer = fragments.FragmentFilters()
         address_sets.add("allow", [(ip_network(FRIEND.of(version)), None)])
-        leased = KernelFilter(Filter(match, 0, "automatic", "fragments"), time.time() + 600)
-        writer.sync([leased])
+        leased = Held.of(Filter(match, 0, "automatic", "fragments"), time.time() + 600)
+        writer.sync([leased], time.time())
         assert (passes(plan.CLIENT.of(version)), passes(FRIEND.of(version))) == (False, True)
-        writer.sync([leased._replace(expires=time.time() - 2)])
-        assert writer.take_counts().packets[leased.id] == 3
+        [dropped] = writer.sync([leased._replace(expires=time.time() - 2)], time.time())
+        assert (dropped.id, dropped.packets) == (leased.id, 3)
         assert passes(plan.CLIENT.of(version))
-        writer.sync([])
+        writer.sync([], time.time())
         assert leased.id not in fragments.listing()
 
 

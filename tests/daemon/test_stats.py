@@ -1,5 +1,6 @@
 """The supervisor's arithmetic: merged samples, unjudged packets, rates and events."""
 
+from collections import Counter
 from random import Random
 
 from inline.daemon.events import Defences
@@ -99,7 +100,7 @@ def test_what_only_a_dead_worker_knew_ends_with_it():
 
 
 def test_kernel_drops_are_verdicts_that_outlast_a_reload():
-    kernel = KernelVerdicts()
+    kernel = KernelVerdicts(Counter({("slip", "dns_offloaded"): 0}))
     for counted in (40, 100, 7):
         samples = kernel.read([BLOCKED_PACKETS.sample(counted, "drop")])
     assert totals(samples, "inline_kernel_verdicts_total", "verdict") == {"drop": 107, "accept": 0, "slip": 0}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inline.engine.engine import Engine
+from inline.replay.kernel.kernel import SimulatedKernel
 from inline.rules import parse_rules
 from tests.control_traffic import BLOCKED, SPARED, SPARED_ON_THE_LINK
 
@@ -11,7 +11,7 @@ CONTROL = SPARED | SPARED_ON_THE_LINK
 
 
 def reason(packet):
-    return Engine(parse_rules(RULES)).judge(packet, 0, len(packet), 0).reason
+    return SimulatedKernel(parse_rules(RULES)).judge(packet, 0, len(packet), 0).reason
 
 
 @pytest.mark.parametrize("name", CONTROL)
@@ -25,6 +25,6 @@ def test_what_only_resembles_it_is_blocked(name):
 
 
 def test_control_traffic_that_is_cut_short_causes_no_fault():
-    engine = Engine(parse_rules(RULES))
+    engine = SimulatedKernel(parse_rules(RULES))
     for packet in map(bytes, CONTROL.values()):
         assert {engine.judge(packet, 0, end, 0).reason for end in range(len(packet))} <= {None, "blocked"}

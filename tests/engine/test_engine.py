@@ -53,8 +53,8 @@ def test_a_fault_lets_the_packet_pass_and_is_reported_once_a_minute():
 
 def test_a_verdict_is_explained_with_its_arithmetic():
     script, packet = Script(ONE_A_SECOND).play((0, response(), ACCEPT)), response()
-    outcome, steps = script.engine.explain(packet, 0, len(packet), ms(1))
-    assert repr(outcome) == drop("dns_response_rate")
+    verdict, steps = script.explain(ms(1), packet)
+    assert verdict == drop("dns_response_rate")
     assert "192.0.2.0/24 and www.example.test" in steps[0]
     assert "0 - 1 = -1, over the limit" in steps[0]
 

@@ -3,9 +3,10 @@
 import pytest
 
 from inline.engine.floods.filter import filter_of
+from inline.kernel.enforcer import Held, static_filters
 from inline.kernel.firewall.chains import IPV4, IPV6
 from inline.kernel.firewall.conntrack import starts_tracking
-from inline.kernel.firewall.filter_chains import KernelFilter, filter_chains, static_filters
+from inline.kernel.firewall.filter_chains import chain_of, filter_chains
 from inline.kernel.firewall.flood_chains import AUTOMATIC, OPERATORS
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import planned
@@ -17,7 +18,7 @@ SERVERS = rules_of("").gateway.servers
 
 
 def wanted(origin="manual", expires=None, only_reports=False, **keys):
-    return KernelFilter(filter_of(FilterRules.model_validate(keys), origin), expires, only_reports)
+    return Held.of(filter_of(FilterRules.model_validate(keys), origin), expires, only_reports)
 
 
 def chains_for(*filters, family=IPV4, has_nat=False):
@@ -29,22 +30,22 @@ def test_a_filter_is_one_jump_and_a_chain_that_ends_in_its_drop():
     chains = chains_for(ntp)
     assert chains[OPERATORS][1:] == [
         "-d 198.51.100.50/32 -p udp -m multiport --sports 123:1900 -m multiport ! --sports 124:1899"
-        f" -m set --match-set inline-until-{ntp.id}-4 dst -g {ntp.chain}"
+        f" -m set --match-set inline-until-{ntp.id}-4 dst -g {chain_of(ntp)}"
     ]
-    assert chains[ntp.chain] == ["-j DROP"]
-    assert ntp.chain not in chains_for(ntp, family=IPV6)
+    assert chains[chain_of(ntp)] == ["-j DROP"]
+    assert chain_of(ntp) not in chains_for(ntp, family=IPV6)
 
 
 def test_renewing_an_automatic_filter_changes_no_rule():
     first, renewed = (wanted("automatic", expires, to="198.51.100.50") for expires in (100, 102))
     assert chains_for(first) == chains_for(renewed)
-    assert chains_for(first)[AUTOMATIC] == [f"-d 198.51.100.50/32 -g {first.chain}"]
+    assert chains_for(first)[AUTOMATIC] == [f"-d 198.51.100.50/32 -g {chain_of(first)}"]
 
 
 def test_a_new_limit_keeps_the_id_but_not_the_kernels_old_rate():
     slow, fast = (wanted(to="198.51.100.50", limit=limit) for limit in (10, 1_000_000))
     names = [
-        chains_for(each)[each.chain][0].split("--hashlimit-name ")[1].split()[0] for each in (slow, fast)
+        chains_for(each)[chain_of(each)][0].split("--hashlimit-name ")[1].split()[0] for each in (slow, fast)
     ]
     assert slow.id == fast.id
     assert names[0] != names[1]
@@ -53,7 +54,7 @@ def test_a_new_limit_keeps_the_id_but_not_the_kernels_old_rate():
 
 def test_under_report_only_no_filter_drops():
     [static] = static_filters(rules_of("report_only = true\n[[filter]]\nprotocol = 'gre'"))
-    assert chains_for(static)[static.chain] == ["-j RETURN"]
+    assert chains_for(static)[chain_of(static)] == ["-j RETURN"]
 
 
 def test_of_two_static_filters_with_one_match_the_first_holds():
@@ -63,7 +64,9 @@ def test_of_two_static_filters_with_one_match_the_first_holds():
 
 def test_no_filter_cuts_off_neighbour_discovery():
     everything = wanted(to="::/0")
-    assert "--icmpv6-type 135 -j RETURN" in " ".join(chains_for(everything, family=IPV6)[everything.chain])
+    assert "--icmpv6-type 135 -j RETURN" in " ".join(
+        chains_for(everything, family=IPV6)[chain_of(everything)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ class TestPlan:
     def test_static_filters_alone_start_no_tracking_and_are_shown_before_they_are_installed(self):
         rules = rules_of("[[filter]]\nprotocol = 'gre'")
         assert not starts_tracking(lay_out(rules, IPV4, may_untrack=True))
-        assert f"-p 47 -g {static_filters(rules)[0].chain}" in planned_for(rules).render()
+        assert f"-p 47 -g {chain_of(static_filters(rules)[0])}" in planned_for(rules).render()
 
     def test_rules_with_neither_floods_nor_filters_leave_mangle_alone(self):
         assert "mangle" not in planned(lay_out(rules_of("[dns]"), IPV4, may_untrack=True))

@@ -5,7 +5,8 @@ from ipaddress import ip_network
 import pytest
 
 from inline.engine.floods.filter import Filter, Match
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.engine.leases import filter_lease
+from inline.kernel.enforcer import Held
 from inline.kernel.xdp.filter_rows import Host, rows_for
 from inline.kernel.xdp.layout import RowAction
 from inline.rules import parse_rules
@@ -18,7 +19,7 @@ PASS, DROP, UNSOLICITED = RowAction
 
 
 def rows(host, origin, *, limit=0, only_reports=False, public=None, **fields):
-    each = KernelFilter(Filter(Match(**fields), limit, origin, ""), None, only_reports, public)
+    each = Held(filter_lease(Filter(Match(**fields), limit, origin, ""), 0, public), None, only_reports)
     return [row for _, row in rows_for([each], RULES, host)]
 
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from scapy.layers.inet import TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, IPv6ExtHdrHopByHop
 
-from inline.engine.engine import Engine, make_reader
+from inline.engine.engine import make_reader
 from inline.engine.outcome import SLIP
 from inline.wire.packet import Packet
 from tests import packets
 from tests.packets import CLIENT, CLIENT6, SERVER, SERVER6, SOA, datagram, ip, reply, response, rrsig
-from tests.script import rules_of
+from tests.script import Script
 
 PACKET_FACTS = """start end size version is_fragment source destination protocol transport_at source_port
     destination_port payload_size flags sequence acknowledgement ip_protocol header_at"""
@@ -103,7 +103,7 @@ def test_on_arbitrary_records(records):
 
 
 def test_the_engine_judges_anything_and_every_slip_is_sound():
-    engine, random, slips = Engine(rules_of(STRICT)), Random(2), 0
+    engine, random, slips = Script(STRICT, live=True).engine, Random(2), 0
     for count in range(20_000):
         data = damaged(random) if count % 10 else random.randbytes(random.randrange(100))
         outcome = engine.judge(data, 0, len(data), count * 1_000_000)

@@ -14,8 +14,8 @@ from inline.engine.alarm import Alarm, SlidingCounter
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.rate_limiter import Client
 from inline.engine.dns.reasons import REQUEST_RATE, UNSOLICITED
-from inline.engine.events import DropCount
 from inline.engine.journal import Journal
+from inline.engine.leases import Count
 from inline.engine.outcome import Outcome
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, prefix_of, prefix_text, same
@@ -86,7 +86,7 @@ class FloodDetector:
         if is_suspect and self._unclaimed.count(1, now) >= LEVEL:
             self._start(now)
 
-    def count_offloaded(self, server: Address, dropped: DropCount, reason: str, since: i64, now: i64) -> None:
+    def count_offloaded(self, server: Address, dropped: Count, reason: str, since: i64, now: i64) -> None:
         self.tick(now)
         for flood in self._floods:
             if same(flood.server, server):

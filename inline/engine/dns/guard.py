@@ -1,14 +1,14 @@
 """Judges UDP packets to and from DNS ports."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.dns import offload
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
-from inline.engine.dns.handover import Handover
 from inline.engine.dns.intercept import Interceptor, Question
-from inline.engine.dns.offload import Offload
+from inline.engine.dns.offload import Offload, OffloadedQuestion, OffloadedTotal
 from inline.engine.dns.policy import Allowance, Policy, Settings
 from inline.engine.dns.rate_limiter import Client, RateLimiter
 from inline.engine.dns.resolvers import Resolvers
@@ -20,8 +20,9 @@ from inline.engine.dns.responses import (
 )
 from inline.engine.dns.surge import Surge
 from inline.engine.dns.unsolicited import Questions
-from inline.engine.events import PROVEN_CLIENT, Action, DropCount, PeerUpdate, Saved
+from inline.engine.events import PROVEN_CLIENT, PeerUpdate, Saved
 from inline.engine.guard import Context, Guard
+from inline.engine.leases import Action, Count
 from inline.engine.outcome import ACCEPT, ACCEPTED, SLIP, Outcome
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter, gauge
@@ -71,7 +72,7 @@ class DnsGuard(Guard):
         self._flood_detector = FloodDetector(context.journal)
         self._offload = Offload(context, self._limiter.accounts)
         self._interceptor = Interceptor(context)
-        self._handover = Handover(context)
+        self._intercepts = Action.QUEUE_QUERIES in context.leases.offered
         self._foreseen: Question | None = None  # the last query's, if it was intercepted
         self.intercepted: i64 = 0
         self._responses = column(len(CATEGORIES))
@@ -82,8 +83,8 @@ class DnsGuard(Guard):
 
     def apply(self, rules: Rules) -> None:
         self._settings = Settings(rules, self.context)
-        self._offload.withdraw()
-        self._handover.withdraw()
+        self._intercepts = Action.QUEUE_QUERIES in self.context.leases.offered
+        self.context.leases.withdraw_all(offload.ACTIONS)
         self._interceptor.forget_questions()
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
@@ -117,9 +118,6 @@ class DnsGuard(Guard):
     def tick(self, now: i64) -> None:
         self._flood_detector.tick(now)
         self._surge.tick(now)
-        self._offload.tick(now)
-        self._interceptor.tick(now)
-        self._handover.tick(now)
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == PROVEN_CLIENT:
@@ -133,31 +131,26 @@ class DnsGuard(Guard):
         if self._settings.watches_surges:
             self._surge.restore(saved, now)
 
-    def charge(self, dropped: DropCount, now: i64) -> None:
-        """Debit what the kernel dropped for an account. Another worker's entry is ignored."""
-        if dropped.action is Action.XDP_QUESTION:
-            self._charge_question(dropped, now)
-            return
-        packets: i64 = dropped.packets
-        entry = self._offload.entries.get((dropped.action, dropped.prefix))
-        if entry is None or packets <= 0:
-            return
-        policy = self._settings.default
-        self._offloaded += packets
-        allowance = policy.requests if dropped.action is Action.DROP_QUERIES else policy.all
-        since = max(i64(entry.asked), now - SECOND)
-        self._flood_detector.count_offloaded(entry.server, dropped, allowance.reason.name, since, now)
-        self._charge_total(
-            entry.server, self._client(entry.client, policy, now), Packet(), allowance, packets
-        )
+    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+        """Debit what the kernel dropped for an account. An earlier worker's accounts are gone."""
+        if isinstance(subject, OffloadedQuestion):
+            self._charge_offloaded_question(count, subject, since, now)
+        elif isinstance(subject, OffloadedTotal):
+            policy = self._settings.default
+            allowance = policy.requests if count.lease.action is Action.DROP_QUERIES else policy.all
+            self._offloaded += count.packets
+            self._flood_detector.count_offloaded(subject.server, count, allowance.reason.name, since, now)
+            client = self._client(subject.client, policy, now)
+            self._charge_total(subject.server, client, Packet(), allowance, count.packets)
 
     def metrics(self) -> list[MetricSample]:
+        leases = self.context.leases
         samples = [
             REQUESTS_EXCEEDED.sample(self._requests_exceeded),
             VOUCHED.sample(self._vouched),
             INTERCEPTED.sample(self.intercepted),
             OFFLOADED.sample(self._offloaded),
-            OFFLOADS.sample(len(self._offload.entries)),
+            OFFLOADS.sample(leases.count(Action.DROP_QUERIES) + leases.count(Action.DROP_RESPONSES)),
         ]
         for index, category in enumerate(CATEGORIES):
             samples.append(RESPONSES.sample(self._responses[index], category))
@@ -183,8 +176,8 @@ class DnsGuard(Guard):
             outcome = policy.by_category[category].reason.slipped
         else:
             outcome = self._charge_response(client, packet, category)
-            if self._handover.leases and outcome.verdict == ACCEPT and not message.malformed:
-                self._handover.end(packet, client)
+            if self._offload.has_questions and outcome.verdict == ACCEPT and not message.malformed:
+                self._offload.end_question(packet, client)
             if outcome.verdict != ACCEPT:
                 self._note_limited(client, packet, category, outcome)
             elif outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
@@ -215,8 +208,7 @@ class DnsGuard(Guard):
         if outcome is not ACCEPTED:
             self._requests_exceeded += 1
             return outcome
-        # A recorded server answers whatever becomes of the query, so replay judges the response.
-        question = self._interceptor.foresee(packet, client) if self.context.live else None
+        question = self._interceptor.foresee(packet, client) if self._intercepts else None
         return ACCEPTED if question is None else self._intercept(client, packet, question)
 
     def _intercept(self, client: Client, query: Packet, question: Question) -> Outcome:
@@ -236,31 +228,29 @@ class DnsGuard(Guard):
         self._foreseen = question
         self._count_intercepted(question, 1)
         self._flood_detector.count(query.destination, client, question.size, outcome)
-        is_due = self._settings.has_xdp and question.offered_in != question.second
-        if is_due and self._handover.is_worthwhile(client, question, question.repeats):
+        is_due = question.offered_in != question.second
+        if is_due and self._offload.is_worthwhile(client, question, question.repeats):
             question.offered_in = question.second
-            self._handover.offer(query, client, question)
+            self._offload.offer_question(query, client, question)
         return outcome
 
-    def _charge_question(self, dropped: DropCount, now: i64) -> None:
-        """Debit the queries that XDP dropped or slipped, and renew its lease if they are still a flood."""
-        lease = self._handover.leases.get(dropped.prefix)
-        if lease is None:
-            return
-        query = lease.query
-        client = self._client(query.source, self._settings.for_name(query.dns.name), now)
-        question = self._interceptor.find(u64(lease.key))
+    def _charge_offloaded_question(
+        self, count: Count, asked: OffloadedQuestion, since: i64, now: i64
+    ) -> None:
+        """The lease is renewed if the queries are still a flood."""
+        query, question = asked.query, self._interceptor.find(u64(asked.key))
         if question is None:
             return
+        client = self._client(query.source, self._settings.for_name(query.dns.name), now)
         query.dns.owner = question.owner
-        charge_category(self._limiter, client, query, question.category, dropped.packets)
-        self._count_intercepted(question, dropped.packets)
-        spared = dropped._replace(size=dropped.packets * question.size)
+        charge_category(self._limiter, client, query, question.category, count.packets)
+        self._count_intercepted(question, count.packets)
+        spared = count._replace(size=count.packets * question.size)
         reason = client.policy.by_category[question.category].reason
-        self._flood_detector.count_offloaded(query.destination, spared, reason.name, lease.asked, now)
+        self._flood_detector.count_offloaded(query.destination, spared, reason.name, since, now)
         is_still_limited = question.second >= now // SECOND - 1
-        if is_still_limited and self._handover.is_worthwhile(client, question, dropped.packets):
-            self._handover.lease(dropped.prefix, query, client, question)
+        if is_still_limited and self._offload.is_worthwhile(client, question, count.packets):
+            self.context.leases.ask(count.lease, now, asked)
 
     def _count_intercepted(self, question: Question, queries: i64) -> None:
         self.intercepted += queries
@@ -275,7 +265,7 @@ class DnsGuard(Guard):
             return
         was_foreseen = self._interceptor.note_limited(response, client, category)
         needed_server = outcome.verdict == SLIP and not self._can_build_slip(response)
-        if was_foreseen and not needed_server and not self.context.live:
+        if was_foreseen and not needed_server and not self._intercepts:
             self.intercepted += 1
             self.context.journal.trace("on a gateway its query gets this, and never reaches the server")
 
@@ -303,8 +293,8 @@ class DnsGuard(Guard):
         self, server: Address, client: Client, packet: Packet, allowance: Allowance, packets: i64
     ) -> Outcome:
         outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)
-        if outcome is allowance.reason.dropped and self._settings.offloads and self.context.live:
-            self._offload.consider(server, client, allowance, packets)
+        if outcome is allowance.reason.dropped and self._settings.offloads:
+            self._offload.consider_total(server, client, allowance, packets)
         return outcome
 
     def _charge_response(self, client: Client, packet: Packet, category: i64) -> Outcome:

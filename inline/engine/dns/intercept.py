@@ -14,16 +14,18 @@ does not show, and an error has no slip for the real client to fall back on.
 Queries are not queued on an ordinary day. The kernel is asked for those of a prefix while it floods.
 """
 
+from ipaddress import ip_network
 from typing import Final, final
 
 from mypy_extensions import i64, u64
 
 from inline.engine.dns.rate_limiter import Client
-from inline.engine.events import Action, SetUpdate
+from inline.engine.floods.filter import Match
 from inline.engine.guard import Context
+from inline.engine.leases import MAX_HELD, Action, Lease
 from inline.engine.table import ABSENT, Table
 from inline.engine.ttl_set import TtlSet
-from inline.metrics import MetricSample
+from inline.metrics import MetricSample, table_metrics
 from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
@@ -36,8 +38,7 @@ REPEATS: Final = 64  # limited in one second; fewer cost the server too little t
 MAX_QUESTIONS: Final = 4096
 # A full table takes one new question in this many. Random names then flush it slowly, and a flood gets in.
 ADMITTED: Final = 17
-QUEUED_SECONDS: Final = 10  # a queued query loses nothing, so an entry may outlast its flood
-NEW_PREFIXES_PER_SECOND: Final = 256
+QUEUED_SECONDS: Final = 10  # a queued query loses nothing, so a lease may outlast its flood
 MAX_OWED_SLIPS: Final = 16_384
 
 
@@ -49,7 +50,7 @@ class Question:
         self.second: i64 = 0  # of that response
         self.repeats: i64 = 0  # limited in that second, as queries or as responses
         self.floods_until: i64 = 0  # a second
-        self.offered_in: i64 = 0  # the second in which XDP was last thought of
+        self.offered_in: i64 = 0  # the second in which it was last thought of for an offload
         self.category: i64 = 0
         self.owner = b""
         self.flags: i64 = 0
@@ -68,9 +69,6 @@ class Interceptor:
         self._questions: list[Question] = []  # by slot
         self._refused: i64 = 0
         self._owed_slips = TtlSet("dns_owed_slips", MAX_OWED_SLIPS, SECOND)
-        self._queued = TtlSet("dns_intercepted_prefixes", MAX_QUESTIONS, QUEUED_SECONDS * SECOND // 2)
-        self._updates: list[SetUpdate] = []
-        self._updates_due: i64 = 0
 
     def note_limited(self, response: Packet, client: Client, category: i64) -> bool:
         """Take in a response that its category's account has limited. Returns whether it was foreseen."""
@@ -124,15 +122,9 @@ class Interceptor:
         """New rules may give their responses other accounts."""
         self._table, self._questions = Table(MAX_QUESTIONS), []
 
-    def tick(self, now: i64) -> None:
-        # Each batch of updates runs a program, so a flood on many prefixes must not send them one by one.
-        if self._updates and now >= self._updates_due:
-            for update in self._updates:
-                self._context.journal.update_set(update)
-            self._updates, self._updates_due = [], now + SECOND
-
     def metrics(self) -> list[MetricSample]:
-        return self._queued.metrics() + self._owed_slips.metrics()
+        queued = self._context.leases.count(Action.QUEUE_QUERIES)
+        return table_metrics("dns_intercepted_prefixes", queued, MAX_HELD, 0) + self._owed_slips.metrics()
 
     def _open(self, key: u64) -> Question | None:
         slot = self._table.find(key)
@@ -155,11 +147,9 @@ class Interceptor:
         if question.repeats != REPEATS:
             return
         question.floods_until = question.second + 1
-        is_queued = self._queued.holds(client.prefix_key, client.now)
-        if not is_queued and len(self._updates) < NEW_PREFIXES_PER_SECOND:
-            self._queued.add(client.prefix_key, client.now)
-            prefix = self._context.nat64.prefix_on_the_wire(client.on_the_wire, client.prefix_length)
-            self._updates.append(SetUpdate(Action.QUEUE_QUERIES, prefix, QUEUED_SECONDS))
+        prefix = self._context.nat64.prefix_on_the_wire(client.on_the_wire, client.prefix_length)
+        lease = Lease(Action.QUEUE_QUERIES, Match(source=ip_network(prefix)), QUEUED_SECONDS)
+        self._context.leases.ask(lease, client.now)
 
     def _exchange_key(self, packet: Packet, client: Address, port: i64) -> u64:
         key = mix(mix_address(self._context.seed, client), u64(port << 16 | packet.dns.id))

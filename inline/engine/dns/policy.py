@@ -119,7 +119,6 @@ class Settings:
         self._zones = Suffixes(self._by_zone)
         self.wildcards = Suffixes([name_from_text(name) for name in rules.wildcards])
         self.intercepts = rules.offload
-        self.has_xdp = whole.xdp is not None
         # The kernel cannot read names, so it can only stand in for totals that are the same in every zone.
         self.offloads = rules.offload and not any(
             zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone

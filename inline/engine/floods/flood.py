@@ -11,19 +11,19 @@ from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
-from inline.engine.events import SYN_FLOOD_TOPIC, FilterUpdate, PeerUpdate, Saved
+from inline.engine.events import SYN_FLOOD_TOPIC, PeerUpdate, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.chooser import ENOUGH_SAMPLES, STEADY_SENDER, Evidence, choose
 from inline.engine.floods.filter import Filter
-from inline.engine.floods.kernel_model import INSTALLING, Filters
 from inline.engine.floods.matcher import Matcher, Prefix
 from inline.engine.floods.policy import FLOOD_FILTER, Policy
 from inline.engine.floods.rates import Rate
 from inline.engine.floods.sampling import Sample, packets_in
 from inline.engine.floods.targets import target_of
-from inline.engine.journal import Journal
+from inline.engine.guard import Context
+from inline.engine.leases import Action, filter_lease
 from inline.engine.outcome import Outcome
-from inline.rules.values import network_text
+from inline.rules.values import IPNetwork, network_text
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import full_length, same
 
@@ -31,7 +31,6 @@ SAVED_FLOOD: Final = "flood"  # the key is the address's halves, and the prefix 
 MAX_FILTERS: Final = 16
 MAX_VECTORS: Final = 8
 LEASE_SECONDS: Final = 6
-RENEWAL: Final = 2 * SECOND
 WINDOW: Final = SECOND
 MAJOR_VECTOR: Final = 0.1  # a smaller share of the samples is counted with the largest vector
 PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
@@ -44,14 +43,12 @@ class ActiveFilter:
         self.matcher = Matcher(filter.match)
         self.since = now
         self.used_at = now
-        self.leased_at: i64 = LONG_AGO
         self.rate = Rate()
 
 
 @final
 class Flood:
-    def __init__(self, target: Prefix, journal: Journal, model: Filters | None, now: i64) -> None:
-        """In replay, the `model` stands for the kernel."""
+    def __init__(self, target: Prefix, context: Context, now: i64) -> None:
         self.target = target
         self.is_network = target.length < full_length(target.address)
         self.rate = Rate()
@@ -59,17 +56,20 @@ class Flood:
         self.usual: list[Sample] = []
         self.usual_seconds = 1.0
         self.is_one_way = False
-        self._public = ""
+        self._public: IPNetwork | None = None
         # A burst is found before its rate has had the second that it needs to rise.
         self.busy_until: i64 = now + SECOND
-        self._journal = journal
-        self._model = model
+        self._journal = context.journal
+        self._leases = context.leases
+        self._is_exact = context.counts_every_packet
         self._found_at = now
         self._window: list[Sample] = []
         self._uncounted: list[Sample] = []
         self._counters: dict[str, AttackCounter] = {}
         self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
-        self._dropped_at: i64 = LONG_AGO  # when XDP last dropped some, which the window then leaves out
+        self._dropped_at: i64 = (
+            LONG_AGO  # when a sample was last of dropped packets, which the window then leaves out
+        )
         self._announced_at: i64 = LONG_AGO
         self._saved_at: i64 = LONG_AGO
 
@@ -80,13 +80,11 @@ class Flood:
         else:
             self._window.append(sample)
         self._uncounted.append(sample)
-        if not self._public and not same(sample.public, sample.destination):
-            self._public = network_text(target_of(sample.public, self.target.length).network)
-            for each in self.filters:
-                each.leased_at = max(each.leased_at - RENEWAL, LONG_AGO)  # so that XDP learns of it now
+        if self._public is None and not same(sample.public, sample.destination):
+            self._public = target_of(sample.public, self.target.length).network
 
     def count(self, packet: Sample, outcome: Outcome) -> None:
-        """Replay sees every packet, so from the moment of detection its counts are exact."""
+        """From the moment of detection, these take the samples' place in the figures."""
         self._counter_for(packet).count(packet.length, outcome, packet.at)
 
     def absorb(self, part: "Flood", policy: Policy, now: i64) -> None:
@@ -111,7 +109,7 @@ class Flood:
             if now - each.used_at > policy.hold:
                 self._remove(each)
         self._add_filters(policy, room, now)
-        self._lease(policy, now)
+        self._lease(now)
         self._save(now)
         self._describe(policy, now)
 
@@ -172,7 +170,7 @@ class Flood:
                 dropped = round(float(sample.packets) * max(0, 1 - active.filter.limit / active.rate.packets))
                 if dropped > 0 or active.filter.reason == STEADY_SENDER:
                     active.used_at = sample.at
-            if self._model is None or sample.at <= self._found_at:
+            if not self._is_exact or sample.at <= self._found_at:
                 counter = self._counter_for(sample)
                 counter.add(sample.packets, sample.size, sample.at, sample.at)
                 if dropped > 0:
@@ -213,15 +211,12 @@ class Flood:
                 self._remove(idlest)
             room -= 1
             self.filters.append(ActiveFilter(filter, now))
-            if self._model is not None:
-                self._model.add(filter, now + INSTALLING)
 
-    def _lease(self, policy: Policy, now: i64) -> None:
-        public = "" if self.is_network else self._public
-        for each in self.filters:
-            if now - each.leased_at >= RENEWAL and self._model is None and not policy.only_reports:
-                each.leased_at = now
-                self._journal.update_filter(FilterUpdate(each.filter, LEASE_SECONDS, public))
+    def _lease(self, now: i64) -> None:
+        public = None if self.is_network else self._public
+        # Of two filters with one match, the later has the better limit.
+        for each in {each.filter.match: each.filter for each in self.filters}.values():
+            self._leases.ask(filter_lease(each, LEASE_SECONDS, public), now)
 
     def _save(self, now: i64) -> None:
         if self.busy_until >= now and now - self._saved_at >= SECOND:
@@ -234,17 +229,15 @@ class Flood:
 
     def _remove(self, active: ActiveFilter) -> None:
         self.filters.remove(active)
-        if self._model is not None:
-            self._model.remove(active.filter)
-        elif active.leased_at != LONG_AGO:
-            self._journal.update_filter(FilterUpdate(active.filter, 0))
+        if active.filter.match not in [each.filter.match for each in self.filters]:
+            self._leases.withdraw(Action.FILTER, active.filter.match)
 
     def _describe(self, policy: Policy, now: i64) -> None:
         filters = [each.filter.to_json() for each in self.filters]
         detail = self._detail(policy, now)
         for counter in self._counters.values():
             counter.filters = filters
-            counter.public_address = self._public
+            counter.public_address = "" if self._public is None else network_text(self._public)
             if self.busy_until >= now or not counter.detail:
                 counter.detail = detail + (
                     self._about_syns(policy) if counter.vector == vectors.SYN_FLOOD else ""

@@ -1,4 +1,4 @@
-"""The flood guard. Live, it is shown a sample of unsolicited packets; in replay, everything.
+"""The flood guard. It is shown a sample of unsolicited packets, and judges none itself.
 
 A packet is *unsolicited* if it goes to a protected address and belongs to no flow that the host started or
 answered. Each sample is added to the rate of its address and of the networks around it. When a rate passes
@@ -15,22 +15,21 @@ from mypy_extensions import i64, u64
 from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.flood import SAVED_FLOOD, Flood
-from inline.engine.floods.kernel_model import Filters, Flows, Sampler
 from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.one_way import OneWay
 from inline.engine.floods.policy import Policy
 from inline.engine.floods.rates import Rate, Rates
-from inline.engine.floods.sampling import Sample, is_link_control
+from inline.engine.floods.sampling import Sample
 from inline.engine.floods.targets import Targets, target_of
 from inline.engine.guard import Context, Guard
-from inline.engine.outcome import ACCEPTED, Outcome
+from inline.engine.outcome import Outcome
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.values import network_text
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, same
-from inline.wire.packet import ACK, RST, SYN, TCP, UDP, Packet
+from inline.wire.packet import ACK, RST, SYN, TCP, Packet
 
 MAX_FLOODS: Final = 64
 MAX_FILTERS: Final = 128
@@ -62,57 +61,27 @@ class FloodGuard(Guard):
         self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES)  # of targets that have no flood
         self._unsolicited: i64 = 0
         self._notices = Throttle(NOTICE_SECONDS)
-        self._flows = Flows(context)
-        self._sampler = Sampler(context.seed)
-        self._filters = Filters(context.seed)
 
     def apply(self, rules: Rules) -> None:
         self._policy = Policy(rules)
         self._targets = Targets(rules.gateway.servers, self.context.seed)
 
-    def judge(self, packet: Packet, now: i64) -> Outcome:
-        context = self.context
-        if context.live or packet.version == 0 or not self._policy.is_on:
-            return ACCEPTED
-        if context.protects(packet.source, packet.version):
-            self._flows.note_sent(packet, self._policy.dns_ports[packet.source_port] != 0, now)
-        if not context.protects(packet.destination, packet.version):
-            return ACCEPTED
-        is_query = packet.protocol == UDP and self._policy.dns_ports[packet.destination_port] != 0
-        if (is_query and not packet.is_fragment) or self._flows.is_solicited(packet, now):
-            return ACCEPTED
-        if is_link_control(packet):
-            return ACCEPTED
-        self.matched += 1
-        context.journal.trace("it belongs to no flow that the protected host started or answered")
-        # Before the sample, so that a packet which starts a flood is not counted twice.
-        outcome = self._filter(packet, now) if len(self._floods) > 0 else ACCEPTED
-        weight = self._sampler.weight(now)
-        if weight > 0:
-            self.sample(packet, weight, (0, 0), now)
-        return outcome
+    def has_floods(self) -> bool:
+        return len(self._floods) > 0
 
-    def _filter(self, packet: Packet, now: i64) -> Outcome:
-        context, flood = self.context, self._flood_at(packet.destination)
-        if flood is None:
-            return ACCEPTED
-        whole = Sample(packet, 1, now)
-        filter = (
-            None if context.allowed.holds(packet.source, packet.version) else self._filters.dropping(whole)
-        )
-        outcome = ACCEPTED if filter is None else self._policy.outcome
-        flood.count(whole, outcome)
-        if filter is not None and context.journal.explaining:
-            context.journal.trace(f"it fits the automatic filter for {filter.reason}: {filter.match.text()}")
-        return outcome
+    def count(self, packet: Sample, outcome: Outcome) -> None:
+        """Under `counts_every_packet`, this makes a flood's figures exact."""
+        flood = self._flood_at(packet.destination)
+        if flood is not None:
+            flood.count(packet, outcome)
 
-    def sample(self, packet: Packet, weight: i64, public: Address, now: i64) -> None:
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, is_dropped: bool) -> None:
         if packet.version == 0 or not self._policy.is_on:
             return
         sample = Sample(packet, weight, now)
         if not same(public, (0, 0)):
             sample.public = public
-        sample.is_dropped = self.context.is_dropped
+        sample.is_dropped = is_dropped
         self._unsolicited += sample.packets
         if cause := self._why_spared(packet, sample):
             self._watch_spared(sample, cause)
@@ -260,7 +229,7 @@ class FloodGuard(Guard):
         flood.review(self._policy, self._room(), now)
 
     def _open(self, target: Prefix, now: i64) -> Flood:
-        flood = Flood(target, self.context.journal, None if self.context.live else self._filters, now)
+        flood = Flood(target, self.context, now)
         flood.is_one_way = self._one_way.has_host(target.address, now)
         self._floods.append(flood)
         return flood

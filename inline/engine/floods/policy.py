@@ -28,7 +28,6 @@ class Policy:
         self.outcome = FLOOD_FILTER.reported if self.only_reports else FLOOD_FILTER.dropped
         self.hold: i64 = floods.hold * SECOND
         self.is_symmetric = rules.tcp is not None and rules.tcp.symmetric
-        self.dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
         self._packets = floods.packets_per_second
         self._network_packets = floods.network_packets_per_second

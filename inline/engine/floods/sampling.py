@@ -50,7 +50,7 @@ class Sample:
         self.flags: i64 = packet.flags
         self.icmp_type: i64 = icmp_type_of(packet)
         self.is_fragment = packet.is_fragment
-        self.is_dropped = False  # by the XDP program, whose samples weigh far more than the chains'
+        self.is_dropped = False  # by a lease, before the usual sample; such copies weigh far more
         # The kernel has reassembled a long datagram, which took several packets on the wire.
         self.packets: i64 = weight if packet.protocol == TCP else weight * (1 + (packet.size - 1) // LINK_MTU)
         self.size: i64 = weight * packet.size

@@ -82,7 +82,6 @@ class Admission:
         self._ipvs = ipvs
         self._held = held
         self._journal = context.journal
-        self._is_live = context.live
 
     def apply(self, policy: Policy) -> None:
         self.policy = self.clients.policy = self.challenger.policy = self.connection_rate.policy = policy
@@ -92,10 +91,6 @@ class Admission:
     ) -> tuple[Outcome, i64]:
         """The verdict on a SYN, and its way in."""
         policy = self.policy
-        if not self._is_live and (
-            policy.syn_proxy == ALWAYS or (defender is not None and defender.is_proxied)
-        ):
-            return self._proxy(segment, defender, sequence, now), NO_WAY
         if policy.connections_per_second > 0:
             attempts = self.connection_rate.refuse(segment.client, now)
             if attempts > 0:
@@ -164,7 +159,7 @@ class Admission:
         tries = notes & TRIES if is_early else min((notes & TRIES) + 1, TRIES)
         is_repeat = tries > 1 and not is_early
 
-        # XDP may have noted an answer whose reset never came here.
+        # The kernel may have noted an answer whose reset never came here.
         client = self.clients.open(segment.client_key) if notes & ANSWERED else self.clients.find(segment)
         is_known = self.clients.is_known_good(client, now)
         way: i64 = NO_WAY
@@ -286,10 +281,3 @@ class Admission:
         outcome, subject = self.policy.outcome(reason), self._detector.targets.service(segment, now).name()
         self._journal.history.note(key, segment.client, length, outcome, subject, level, limit, now)
         return outcome
-
-    def _proxy(self, segment: Segment, defender: Target | None, sequence: i64, now: i64) -> Outcome:
-        self.syn_cache.note(self.challenger.syn_key(segment.source_key, sequence), 1, now, now)
-        self._detector.count(segment, defender, NO_WAY, now)
-        self._journal.trace("syn_proxy is on: the kernel would answer, and connect a real client at once")
-        target = self._detector.targets.service(segment, now) if defender is None else defender
-        return self.refuse(segment, target, reasons.SYN_PROXY, now)

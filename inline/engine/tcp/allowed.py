@@ -21,7 +21,6 @@ ALLOWED_SAMPLE: Final = 16  # the chains queue one in this many of their SYNs, a
 class AllowedFlood:
     def __init__(self, context: Context) -> None:
         self._journal = context.journal
-        self._weight: i64 = ALLOWED_SAMPLE if context.live else 1
         self._attack: AttackCounter | None = None
         self._since: i64 = LONG_AGO
         self._syns: i64 = 0
@@ -32,13 +31,13 @@ class AllowedFlood:
         if now - self._since >= 2 * SECOND:
             self._since, self._syns, self._finished = now, 0, 0
         if packet.flags & (SYN | FIN | RST | ACK) == ACK:
-            self._finished += self._weight
+            self._finished += ALLOWED_SAMPLE
         if packet.flags & (SYN | RST | ACK) != SYN:
             return
-        self._syns += self._weight
+        self._syns += ALLOWED_SAMPLE
         attack = self._attack
         if attack is not None:
-            attack.add(self._weight, self._weight * packet.size, now, now)
+            attack.add(ALLOWED_SAMPLE, ALLOWED_SAMPLE * packet.size, now, now)
         if self._syns < policy.max_unserved + 4 * self._finished or now - self._since < SECOND // 2:
             return
         self._flooded_at = now

@@ -14,15 +14,14 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine import gcra
-from inline.engine.events import Action, SetUpdate
 from inline.engine.guard import Context
+from inline.engine.leases import Action, Lease, service_match
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import after
 from inline.engine.ttl_set import TtlSet
 from inline.units import SECOND
-from inline.wire.address import full_length, prefix_text
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import Packet
+from inline.wire.packet import TCP, Packet
 from inline.wire.siphash import siphash
 from inline.wire.syn_ack import syn_ack
 
@@ -38,7 +37,8 @@ class Challenger:
         self._context = context
         self._inner_secret, self._outer_secret = secrets_of(context.seed)
         self._limiter = gcra.Limiter()
-        self._listening = TtlSet("tcp_public_services", MAX_PUBLIC_SERVICES, LISTENING_SECONDS * SECOND // 2)
+        # A lease is too costly to build for each challenge.
+        self._listening = TtlSet("tcp_public_services", MAX_PUBLIC_SERVICES, SECOND)
 
     def number(self, source_key: u64, sequence: i64) -> i64:
         """What the challenge to this SYN acknowledges."""
@@ -59,9 +59,8 @@ class Challenger:
         key = mix(mix_address(self._context.seed, public), u64(syn.destination_port))
         if not self._listening.holds(key, now):
             self._listening.add(key, now)
-            prefix = prefix_text(public, full_length(public))
-            update = SetUpdate(Action.QUEUE_RESETS, prefix, LISTENING_SECONDS, syn.destination_port)
-            self._context.journal.update_set(update)
+            match = service_match(public, TCP, syn.destination_port)
+            self._context.leases.ask(Lease(Action.QUEUE_RESETS, match, LISTENING_SECONDS), now)
         return syn_ack(syn, self.number(source_key, syn.sequence))
 
 

@@ -83,8 +83,6 @@ class Detector:
         self.targets.policy = self.kernel.policy = policy
         for old, new in zip(before.modes, policy.modes, strict=True):
             self._starts_alert |= new == TRIGGERED != old
-        for target in self.targets.reviewed():
-            target.proxy_until = LONG_AGO  # a reload may have remade the sets
 
     def defender(self, segment: Segment, now: i64) -> Target | None:
         if self._starts_alert:
@@ -132,8 +130,8 @@ class Detector:
                 target.end(NO_WAY, began)
         if defender is not None:
             defender.end(NO_WAY, began)
-            if defender.handover is not None:
-                defender.handover.count_repeat()
+            if defender.offload is not None:
+                defender.offload.count_repeat()
 
     def count_proxy_answer(self, service: Target, now: i64) -> None:
         service.unfinished.add(PROXY_SAMPLE)
@@ -141,7 +139,9 @@ class Detector:
         self.proxied_syns += PROXY_SAMPLE
         if service.attack is not None:
             service.attack.add(PROXY_SAMPLE, PROXY_SAMPLE * SYN_SIZE, now, now)
-            service.attack.add_drops(PROXY_SAMPLE, reasons.SYN_PROXY.name, True, now, now)
+            service.attack.add_drops(
+                PROXY_SAMPLE, reasons.SYN_PROXY.name, not self.policy.only_reports, now, now
+            )
         if service.phase == CALM and service.is_over_limit(self.policy):
             self._review(service, now)
 

@@ -1,15 +1,16 @@
-"""The TCP guard. Live, it is shown SYNs, FINs, RSTs and each handshake's last ACK; in replay, everything."""
+"""The TCP guard. It is shown SYNs, FINs, RSTs and each handshake's last ACK."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import SYN_HANDOVERS, Action, DropCount, PeerUpdate, Saved
+from inline.engine.events import PeerUpdate, Saved
 from inline.engine.guard import BEFORE_ROUTING, TO_SERVER, UNRELATED, Context, Guard
+from inline.engine.leases import Action, Count
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
+from inline.engine.tcp import offload
 from inline.engine.tcp.allowed import AllowedFlood
-from inline.engine.tcp.kernel_model import KernelModel
 from inline.engine.tcp.metrics import read_metrics
 from inline.engine.tcp.policy import OFF, Policy
 from inline.engine.tcp.reasons import CHALLENGE_ANSWER, STRAY
@@ -35,7 +36,6 @@ class TcpGuard(Guard):
         self._policy = Policy(rules, context.workers)
         self._tracker = Tracker(context, self._policy)
         self._targets = self._tracker.detector.targets
-        self._conntrack = None if context.live else KernelModel(self._policy)
         self._allowed_flood = AllowedFlood(context)
         self._segment = Segment()
         self._ticked: i64 = -1
@@ -43,8 +43,6 @@ class TcpGuard(Guard):
     def apply(self, rules: Rules) -> None:
         self._policy = Policy(rules, self.context.workers)
         self._tracker.apply(self._policy)
-        if self._conntrack is not None:
-            self._conntrack.policy = self._policy
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         if packet.flags & RST and self._policy.syn_challenge != OFF:
@@ -66,13 +64,13 @@ class TcpGuard(Guard):
             self._introduce(to_server, now)
         if self.context.allowed.holds(packet.source if to_server else packet.destination, packet.version):
             self.context.journal.trace("the client is on the allow list")
-            if self._is_queued(packet, to_server) and to_server:
+            if to_server:
                 self._allowed_flood.count(packet, segment, self._policy, now)
             return ACCEPTED
-        conntrack = self._conntrack
-        if conntrack is not None:
-            return self._judge_recorded(packet, conntrack, to_server, now)
-        return self._judge_queued(packet, to_server, now)
+        if to_server:
+            return self._tracker.from_client(packet, segment, now)
+        self._tracker.from_server(packet, segment, now)
+        return ACCEPTED
 
     def reply(self, packet: Packet) -> bytes:
         """The challenge to the SYN that was just judged, which now bears the address that the client used."""
@@ -84,11 +82,9 @@ class TcpGuard(Guard):
         return self._tracker.admission.challenger.challenge(packet, segment.source_key, now)
 
     def tick(self, now: i64) -> None:
-        elapsed = TICK if self._ticked < 0 else now - self._ticked
+        # A late tick must not make the next one later.
+        elapsed = TICK if self._ticked < 0 else min(now - self._ticked, 2 * TICK)
         self._ticked = now
-        # A gap in a capture stands for many ticks. Live, a late tick must not make the next one later.
-        if self.context.live:
-            elapsed = min(elapsed, 2 * TICK)
         budget = EXPIRIES_PER_TICK * max(elapsed // TICK, 1)
         tracker = self._tracker
         tracker.connections.expire(now, budget)
@@ -104,14 +100,14 @@ class TcpGuard(Guard):
         self._tracker.detector.restore(saved, now)
         self._tracker.admission.clients.restore(saved, now)
 
-    def charge(self, dropped: DropCount, now: i64) -> None:
-        if dropped.action is Action.DROP_STRAYS:
-            self._tracker.detector.kernel.charge_strays(dropped, now)
-        elif dropped.action in SYN_HANDOVERS:
-            self._tracker.detector.kernel.charge_syns(dropped, now)
+    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+        if count.lease.action is Action.DROP_STRAYS:
+            self._tracker.detector.kernel.charge_strays(count, since, now)
+        elif count.lease.action in offload.ACTIONS:
+            self._tracker.detector.kernel.charge_syns(count, since, now)
 
     def share_syn_cache(self, cells: memoryview) -> None:
-        """From now on, keep the SYN cache where the XDP program does."""
+        """From now on, keep the SYN cache where the kernel does."""
         self._tracker.admission.syn_cache.share(cells)
 
     def metrics(self) -> list[MetricSample]:
@@ -131,10 +127,7 @@ class TcpGuard(Guard):
         if not (context.protects(packet.source, version) and context.protects(packet.destination, version)):
             return False
         self._identify(packet, not to_server)
-        key, conntrack = self._segment.key, self._conntrack
-        if conntrack is not None:
-            return conntrack.has_flow(key)
-        return self._tracker.connections.table.find(key) != ABSENT
+        return self._tracker.connections.table.find(self._segment.key) != ABSENT
 
     def _identify(self, packet: Packet, to_server: bool) -> None:
         segment, seed = self._segment, self.context.seed
@@ -151,41 +144,6 @@ class TcpGuard(Guard):
             )
         segment.service_key = self._targets.service_key(segment.server, segment.port)
         segment.key = mix(segment.source_key ^ segment.service_key, u64(segment.client_port))
-
-    def _judge_queued(self, packet: Packet, to_server: bool, now: i64) -> Outcome:
-        if to_server:
-            return self._tracker.from_client(packet, self._segment, now)
-        self._tracker.from_server(packet, self._segment, now)
-        return ACCEPTED
-
-    def _judge_recorded(self, packet: Packet, conntrack: KernelModel, to_server: bool, now: i64) -> Outcome:
-        segment, tracker = self._segment, self._tracker
-        service, clients = segment.service, tracker.admission.clients
-        if to_server and service is not None and tracker.detector.kernel.drops_strays(service, now):
-            is_known = clients.is_known_good(clients.find(segment), now)
-            if conntrack.is_stray(packet, segment.key, is_known, now):
-                self.context.journal.trace(
-                    "it belongs to no connection, and while the attack lasts the kernel would drop it"
-                )
-                outcome = tracker.admission.refuse(segment, service, STRAY, now)
-                tracker.detector.kernel.count_stray(segment, packet.size, outcome, now)
-                return outcome
-        if self._is_queued(packet, to_server):
-            return self._judge_queued(packet, to_server, now)
-        self.context.journal.trace(
-            "the kernel would pass it without asking: it neither opens nor closes a connection"
-        )
-        return ACCEPTED
-
-    def _is_queued(self, packet: Packet, to_server: bool) -> bool:
-        conntrack, key = self._conntrack, self._segment.key
-        if conntrack is None:
-            return True
-        return (
-            conntrack.queues_from_client(packet, key)
-            if to_server
-            else conntrack.queues_from_server(packet, key)
-        )
 
     def _introduce(self, to_server: bool, now: i64) -> None:
         segment, trace = self._segment, self.context.journal.trace

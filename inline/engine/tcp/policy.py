@@ -59,7 +59,6 @@ class Policy:
         self.modes = [self.syn_retry, self.syn_challenge, self.syn_proxy]
         self.defends = max(self.modes) != OFF
         self.always_asks = self.syn_retry == ALWAYS or self.syn_challenge == ALWAYS
-        self.has_xdp = rules.xdp is not None
         self.always_defends = ALWAYS in self.modes
         # What the log calls it. A defence that is always on is not switched on.
         name = "syn_challenge" if self.syn_retry == OFF != self.syn_challenge else "syn_retry"

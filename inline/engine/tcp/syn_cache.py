@@ -1,6 +1,7 @@
 """A memory of packets that made no entry. It has a fixed size, so a faster flood only shortens it.
 
-The XDP program reads and writes the same cells, so `kernel/xdp/syn_cache.h` changes with this file.
+Under REFUSE_SYNS and CHALLENGE_SYNS the kernel reads and writes the same cells, so its `syn_cache.h`
+changes with this file.
 """
 
 from typing import Final, final

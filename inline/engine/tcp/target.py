@@ -28,12 +28,15 @@ from inline.engine import gcra
 from inline.engine.alarm import BUCKET_BITS, BUCKETS, LONG_AGO, SlidingCounter
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import Event
+from inline.engine.floods.filter import Match
+from inline.engine.leases import service_match
 from inline.engine.tcp.asymmetric_route import Route
-from inline.engine.tcp.handover import Handover
 from inline.engine.tcp.handshake import LATER_TRY, NO_WAY, PROBE, SECOND_TRY, parse_table
+from inline.engine.tcp.offload import SynOffload
 from inline.engine.tcp.policy import LATE, LOST, OVERDUE, Policy
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, is_ipv4, prefix_of, prefix_text, same
+from inline.wire.packet import TCP
 
 PHASES: Final = ("CALM", "ALERT", "ATTACKED")
 CALM: Final = 0
@@ -151,15 +154,20 @@ class Target:
         # For a service only.
         self.route = Route()
         self.is_proxied = False
-        self.proxy_until: i64 = LONG_AGO
         self.proxy_sampled_at: i64 = LONG_AGO
         self.strays = Strays()
-        self.handover: Handover | None = None  # while it is defended
+        self.offload: SynOffload | None = None  # while it is defended
+        self._match: Match | None = None
 
     def name(self) -> str:
         if not self._name:
             self._name = target_text(self.address, self.length, self.port)
         return self._name
+
+    def match(self) -> Match:
+        if self._match is None:
+            self._match = service_match(self.address, TCP, self.port)
+        return self._match
 
     def advance(self, policy: Policy, now: i64) -> None:
         """Call whenever the time enters a new bucket."""
@@ -325,7 +333,6 @@ class Strays:
     def __init__(self) -> None:
         self.attack: AttackCounter | None = None
         self.dropped_until: i64 = LONG_AGO
-        self.charged_at: i64 = LONG_AGO  # up to then, the kernel's drops have been counted
         self.since: i64 = LONG_AGO
         self._count: i64 = 0
 

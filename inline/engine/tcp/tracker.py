@@ -64,7 +64,7 @@ class Tracker:
         slot, service = self.connections.find(segment.key, now), segment.service
         if packet.flags & (SYN | ACK | RST) == SYN | ACK:
             service = self._targets.service(segment, now)
-            if self._context.live and self.policy.syn_proxy and _has_no_window(packet):
+            if self.policy.syn_proxy and _has_no_window(packet):
                 self.detector.count_proxy_answer(service, now)
                 return
             self._server_syn_ack(packet, segment, service, slot, now)
@@ -75,7 +75,7 @@ class Tracker:
         elif slot != ABSENT:
             self._server_with_entry(packet, segment, slot, now)
         elif packet.flags & (RST | ACK) == RST:  # what a stray ACK or SYN-ACK draws from a server
-            self.detector.kernel.count_stray(segment, packet.size, ACCEPTED, now)
+            self.detector.kernel.count_stray(segment, packet.size, now)
         if service is not None:
             service.route.replied_at = now
 
@@ -104,8 +104,8 @@ class Tracker:
                 self._open(packet, segment, defender, way, now)
         if defender is not None and defender.attack is not None:
             defender.attack.count(packet.size, outcome, now)
-            if defender.handover is not None:
-                defender.handover.count_judged()
+            if defender.offload is not None:
+                defender.offload.count_judged()
         return outcome
 
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:
@@ -179,7 +179,7 @@ class Tracker:
         if packet.flags & (SYN | RST):
             # A reset that follows a dropped SYN is part of the SYN flood.
             if not admission.dropped_at(segment, after(packet.sequence, -1), now)[0]:
-                self.detector.kernel.count_stray(segment, packet.size, ACCEPTED, now)
+                self.detector.kernel.count_stray(segment, packet.size, now)
         elif packet.flags & ACK:
             key = segment.syn_ack_key(packet.acknowledgement)
             syn, began = admission.syn_cache.look(key, now)
@@ -190,7 +190,7 @@ class Tracker:
                     admission.connection_rate.charge(segment.client, now)
                 self._prove_untracked(packet, segment, now)
                 return
-            cannot_react = self.policy.only_reports or not self._context.live
+            cannot_react = self.policy.only_reports or self._context.drops_arrive
             if cannot_react and service is not None and service.route.is_one_way:
                 was_dropped, began = admission.dropped_at(segment, after(packet.sequence, -1), now)
                 if was_dropped:

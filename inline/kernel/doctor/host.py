@@ -12,9 +12,9 @@ from inline.engine.floods.filter import Filter, Match
 from inline.errors import InlineError
 from inline.kernel import ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
+from inline.kernel.enforcer import Held, static_filters
 from inline.kernel.firewall import iptables
-from inline.kernel.firewall.filter_chains import KernelFilter, static_filters
-from inline.kernel.firewall.filter_writer import FilterWriter
+from inline.kernel.firewall.filter_writer import write_filters
 from inline.kernel.firewall.install import Firewall, queue_numbers
 from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import FIRST_QUEUE, is_inline_queue
@@ -99,12 +99,10 @@ def _rehearse(rules: Rules, balanced: ipvs.Services) -> Finding:
 def _rehearse_filters(rules: Rules) -> None:
     """Automatic and manual filters need matches that nothing else does, and a flood is late to find out."""
     match = Match(protocol=UDP, ports=((1, 2),), length=((60, 90),))
-    manual = KernelFilter(Filter(match, 1, "manual", ""), time.time() + 1)
-    writer = FilterWriter()
-    writer.fit(rules.gateway.servers)
-    writer.sync([*static_filters(rules), manual])
+    manual = Held.of(Filter(match, 1, "manual", ""), time.time() + 1)
+    write_filters(rules, [*static_filters(rules), manual])
     if rules.floods:
-        writer.sync([KernelFilter(Filter(match, 1, "automatic", ""))])
+        write_filters(rules, [Held.of(Filter(match, 1, "automatic", ""))])
         PacketLog().close()
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from inline.engine.dns.policy import traffic_needed
-from inline.engine.events import Action
+from inline.engine.leases import MAX_HELD, Action
 from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import (
     CHAIN_PREFIX,
@@ -15,7 +15,7 @@ from inline.kernel.firewall.chains import (
     port_matches,
     queue_chain,
 )
-from inline.kernel.firewall.set_updates import MAX_OFFLOADED, STEMS
+from inline.kernel.firewall.set_writer import STEMS
 from inline.rules.dns import DnsRules
 from inline.wire.nat64 import Nat64
 from inline.wire.slip import JUDGED_HOP_LIMIT
@@ -95,7 +95,7 @@ def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
     stem = STEMS[Action.DROP_QUERIES if route is QUERY else Action.DROP_RESPONSES]
     chain = CHAIN_PREFIX + stem.upper()
     member = plan.family.member(stem, route.client)
-    plan.add_set(stem, "hash:net", f"maxelem {MAX_OFFLOADED} timeout 0 counters")
+    plan.add_set(stem, "hash:net", f"maxelem {MAX_HELD} timeout 0 counters")
     plan.add(JUDGING, route.chain, f"{member} ! --update-counters -j {chain}")
     # Only the engine can tell a query from a response between two DNS ports, or a good cookie from a bad.
     far_port: Ports = "dports" if route.dns_port == "sports" else "sports"

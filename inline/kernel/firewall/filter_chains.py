@@ -7,13 +7,11 @@ The matches in one rule must all hold, and none can list many ranges. So several
 that spans them all, less each gap between them.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
 
-from inline.engine.floods.filter import Filter, Match, Ranges, filter_of
+from inline.engine.floods.filter import Match, Ranges
+from inline.kernel.enforcer import Held
 from inline.kernel.firewall import timers
 from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
 from inline.kernel.firewall.flood_chains import (
@@ -27,7 +25,6 @@ from inline.kernel.firewall.flood_chains import (
     link_traffic,
 )
 from inline.kernel.firewall.save_restore import Chains
-from inline.rules import Rules
 from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS
 from inline.rules.values import IPNetwork
 
@@ -39,46 +36,12 @@ LOAD_PROTOCOL = {4: ("48 0 0 9",), 6: ("48 0 0 6",)}
 RANGES_PER_MATCH = PORTS_PER_MATCH // 2
 
 
-class KernelFilter(NamedTuple):
-    filter: Filter
-    expires: float | None = None  # in seconds since 1970
-    only_reports: bool = False
-    public: IPNetwork | None = None  # the address before DNAT, for the XDP program
-
-    @property
-    def id(self) -> str:
-        """The same for as long as the origin and the match are, across reloads and restarts."""
-        return _id(self.filter.origin, self.filter.match)
-
-    @property
-    def chain(self) -> str:
-        return f"{FILTER_PREFIX}-{self.id}"
-
-    @property
-    def is_automatic(self) -> bool:
-        return self.filter.origin == "automatic"
-
-    def to_json(self, packets: int | None = None, size: int | None = None) -> dict[str, Any]:
-        state = {
-            "expires": self.expires,
-            "enforced": not self.only_reports,
-            "packets": packets,
-            "bytes": size,
-        }
-        return {"id": self.id, **self.filter.to_json(), "match": self.filter.match.text(), **state}
-
-
-def static_filters(rules: Rules) -> list[KernelFilter]:
-    """In the file's order. Of those that have one match, only the first could ever decide."""
-    first: dict[str, KernelFilter] = {}
-    for table in rules.filter:
-        each = KernelFilter(filter_of(table, "static"), None, rules.report_only)
-        first.setdefault(each.id, each)
-    return list(first.values())
+def chain_of(held: Held) -> str:
+    return f"{FILTER_PREFIX}-{held.id}"
 
 
 def filter_chains(
-    filters: Iterable[KernelFilter], family: Family, servers: Sequence[IPNetwork], *, has_nat: bool
+    filters: Iterable[Held], family: Family, servers: Sequence[IPNetwork], *, has_nat: bool
 ) -> Chains:
     chains: Chains = {OPERATORS: [], AUTOMATIC: []}
     for each in filters:
@@ -90,17 +53,12 @@ def filter_chains(
             translated = f"-m conntrack --ctstate DNAT --ctdir ORIGINAL --ctorigdst {match.to}"
             places.append(f"{_option('-s', match.source)} {translated}")
         leading = (f"{place} {header}" for place in places for header in _headers(match, family))
-        jumps = [" ".join(f"{rule} {_timer(each, family)} -g {each.chain}".split()) for rule in leading]
+        jumps = [" ".join(f"{rule} {_timer(each, family)} -g {chain_of(each)}".split()) for rule in leading]
         chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
-        chains[each.chain] = list(_limit(each, family))
+        chains[chain_of(each)] = list(_limit(each, family))
     if chains[OPERATORS]:
         chains[OPERATORS].insert(0, "-i lo -j RETURN")
     return {name: specs or [EMPTY] for name, specs in chains.items()}
-
-
-@lru_cache(maxsize=1024)
-def _id(origin: str, match: Match) -> str:
-    return hashlib.sha256(f"{origin} {match.text()}".encode()).hexdigest()[:8]
 
 
 def _is_for(match: Match, family: Family) -> bool:
@@ -180,12 +138,12 @@ def _between(ranges: Ranges) -> list[str]:
     return [_range(below + 1, above - 1) for (_, below), (above, _) in pairwise(ranges) if above - below > 1]
 
 
-def _timer(each: KernelFilter, family: Family) -> str:
+def _timer(each: Held, family: Family) -> str:
     """Automatic filters are many and brief, so one set holds the leases of them all."""
     return "" if each.is_automatic or each.expires is None else timers.running(family, each.id)
 
 
-def _limit(each: KernelFilter, family: Family) -> Iterator[str]:
+def _limit(each: Held, family: Family) -> Iterator[str]:
     def under_limit(name: str, wanted: int) -> str:
         limit = min(wanted, MAX_LIMIT)
         # `limit` is coarse above a few hundred a second. Rules of one name share the first one's rate.

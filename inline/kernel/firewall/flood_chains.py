@@ -5,7 +5,7 @@ a flood that the firewall drops still fills the uplink. Conntrack keeps a new fl
 has passed every table, so what a filter drops here leaves no entry. The sample is taken before the filters,
 so that the flood guard goes on seeing a flood that is being dropped.
 
-`engine.floods.kernel_model` plays these rules' part in replay, so the two change together.
+`replay.kernel.floods` plays these rules' part in replay, so the two change together.
 """
 
 from collections.abc import Iterable

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from inline.engine.floods.sampling import SAMPLING, THINNING
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.enforcer import Held
 from inline.kernel.nflog import GROUP
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
@@ -180,7 +180,7 @@ def _lapsing(seconds: int, size: int) -> str:
     return f"flags dynamic, timeout; timeout {seconds}s; size {size};"
 
 
-def filter_chain(each: KernelFilter) -> str:
+def filter_chain(each: Held) -> str:
     """The name changes with anything that is in the chain, so a chain that exists is right."""
     return f"{FILTER_PREFIX}{each.id}_{each.filter.limit}_{'report' if each.only_reports else 'drop'}"
 
@@ -189,7 +189,7 @@ def filter_id(chain: str) -> str:
     return chain.split("_")[1]
 
 
-def filter_chains(filters: Sequence[KernelFilter], has_nat: bool) -> NativeChains:
+def filter_chains(filters: Sequence[Held], has_nat: bool) -> NativeChains:
     """The rules that lead to each filter's own chain, and that chain, whose last rule counts."""
     chains: NativeChains = {OPERATORS: [], AUTOMATIC: []}
     for each in filters:
@@ -203,7 +203,7 @@ def filter_chains(filters: Sequence[KernelFilter], has_nat: bool) -> NativeChain
     return chains
 
 
-def _matches(each: KernelFilter, has_nat: bool) -> Iterator[str]:
+def _matches(each: Held, has_nat: bool) -> Iterator[str]:
     match = each.filter.match
     rest = f" meta l4proto {match.protocol}" if match.protocol is not None else ""
     if match.length:

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from inline.engine.leases import Action, Lease
 from inline.errors import InlineError
+from inline.kernel.enforcer import Dropped, Growth, Held
 from inline.kernel.firewall import ipset, iptables, nftables
 from inline.kernel.firewall.chains import NATIVE_TABLE
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.firewall.conntrack import uses_nat
 from inline.kernel.firewall.fragment_chains import (
     AUTOMATIC,
     FILTER_PREFIX,
@@ -20,6 +22,7 @@ from inline.kernel.firewall.fragment_chains import (
 )
 from inline.kernel.firewall.nftables import NativeRule
 from inline.kernel.tools import run
+from inline.rules import Rules
 
 FAMILY = "inet"
 OURS = f"{FAMILY} {NATIVE_TABLE}"
@@ -75,21 +78,34 @@ def _rules() -> list[NativeRule]:
 
 
 class FragmentFilters:
-    """The part of `FilterWriter` for the filters that match fragments."""
+    """Enforces the filters that match fragments."""
 
     def __init__(self) -> None:
         self._written: NativeChains = {OPERATORS: [], AUTOMATIC: []}
-        self._counted: dict[int, NativeRule] = {}  # by its handle, each counting rule when last read
+        self._growth = Growth[tuple[str, int]]()  # of each counting rule, by its chain and handle
         self._allowed: dict[str, int] = {}  # the sizes of the allow lists when they were copied
+        self._has_nat: bool | None = None  # until a filter needs it known
 
-    def sync(self, filters: Sequence[KernelFilter], has_nat: bool) -> tuple[Counter[str], Counter[str]]:
-        """Make these the only filters. Returns the packets and bytes that each has counted meanwhile."""
-        wanted = filter_chains(filters, has_nat)
+    def fit(self, rules: Rules) -> None:
+        self._has_nat = None
+
+    def takes(self, lease: Lease) -> bool:
+        return lease.action is Action.FILTER and bool(lease.match.fragments)
+
+    def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
+        if held and self._has_nat is None:
+            self._has_nat = any(map(uses_nat, iptables.families()))
+        if not held and not shape():
+            return []
+        wanted = filter_chains(held, bool(self._has_nat))
         try:
             rules = [rule for rule in _rules() if rule.chain.startswith(FILTER_PREFIX)]
         except OSError:
             rules = []
-        counts = self._count(rules)
+        counting = {
+            (each.chain, each.handle): (each.packets, each.size) for each in rules if "counter" in each.uses
+        }
+        gains = self._growth.read(counting)
         found = Counter(rule.chain for rule in rules)
         is_there = found == Counter({chain: len(specs) for chain, specs in wanted.items()})
         if not is_there:
@@ -103,18 +119,7 @@ class FragmentFilters:
             except InlineError as error:
                 raise InlineError(f"filters for fragments cannot be written: {error}") from None
         self._written = wanted
-        return counts
-
-    def _count(self, rules: list[NativeRule]) -> tuple[Counter[str], Counter[str]]:
-        before, self._counted = self._counted, {rule.handle: rule for rule in rules if "counter" in rule.uses}
-        packets, size = Counter[str](), Counter[str]()
-        for handle, rule in self._counted.items():
-            earlier = before.get(handle)
-            if earlier is None or earlier.chain != rule.chain or earlier.packets > rule.packets:
-                earlier = rule._replace(packets=0, size=0)
-            packets[filter_id(rule.chain)] += rule.packets - earlier.packets
-            size[filter_id(rule.chain)] += rule.size - earlier.size
-        return packets, size
+        return [Dropped(filter_id(chain), packets, size) for (chain, _), packets, size in gains]
 
     def _copy_allowed(self) -> Iterator[str]:
         """nftables cannot look in an ipset."""

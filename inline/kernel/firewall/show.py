@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from inline.errors import InlineError
 from inline.kernel import ipvs
+from inline.kernel.enforcer import static_filters
 from inline.kernel.firewall import fragments, ipset, iptables
 from inline.kernel.firewall.chains import FAMILIES, Family, Plan
 from inline.kernel.firewall.director import for_director
-from inline.kernel.firewall.filter_chains import filter_chains, static_filters
+from inline.kernel.firewall.filter_chains import filter_chains
 from inline.kernel.firewall.flood_chains import AUTOMATIC, TABLE
 from inline.kernel.firewall.install import fragments_for_host, plan_for_host, sets_of
 from inline.kernel.firewall.plan import lay_out

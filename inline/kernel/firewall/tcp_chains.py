@@ -1,15 +1,15 @@
 """The TCP rules: what is queued, and the defences that the engine switches on by filling a set.
 
-`engine.tcp.kernel_model` plays these rules' part in replay, so the two change together.
+`replay.kernel.tcp` plays these rules' part in replay, so the two change together.
 """
 
-from inline.engine.events import Action
+from inline.engine.leases import Action
 from inline.engine.tcp.allowed import ALLOWED_SAMPLE
-from inline.engine.tcp.kernel_model import KNOWN_ADOPTIONS_PER_SECOND
 from inline.engine.tcp.policy import adoptions_per_second
 from inline.engine.tcp.segment import CLIENT_LENGTH
 from inline.engine.tcp.target import PROXY_SAMPLE
 from inline.kernel.drop_log import LOG_DROP
+from inline.kernel.enforcer import offered
 from inline.kernel.firewall.chains import (
     JUDGING,
     Plan,
@@ -19,7 +19,7 @@ from inline.kernel.firewall.chains import (
     port_matches,
     queue_chain,
 )
-from inline.kernel.firewall.set_updates import STEMS
+from inline.kernel.firewall.set_writer import STEMS
 from inline.kernel.firewall.steering import STRANGERS_OFFSET, queue_rules
 from inline.rules import Rules
 from inline.rules.tcp import Mode, TcpRules
@@ -39,9 +39,10 @@ STRAYS = STEMS[Action.DROP_STRAYS]
 CHALLENGING = STEMS[Action.QUEUE_RESETS]
 PROXY = STEMS[Action.PROXY_SYNS]
 COOKIES = STEMS[Action.CHECK_COOKIES]
-RETRYING = STEMS[Action.RETRY_SYNS]
+RETRYING = STEMS[Action.DROP_FIRST_SYNS]
 CALLED = "called"  # the addresses and ports whose SYN the chains have dropped
 CALLED_SECONDS = 4
+KNOWN_ADOPTIONS_PER_SECOND = 5000  # ACKs of known clients whose flow conntrack has lost
 KNOWN_SYNS_PER_SECOND = 200  # from one client; a flood that forges its address then joins the strangers
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
 FILLED_BY_RULE = filled_by_rule(buckets=32768)
@@ -69,7 +70,7 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
     tcp = rules.tcp
     if tcp is None or not tcp.ports:
         return
-    enforces = not rules.only_reports(tcp)
+    actions = offered(rules)
     if uses_proxy(rules):
         _plan_proxy(plan, tcp)
     plan.judge(*(f"{match} -j {TO_SERVER}" for match in _services(plan, tcp, "dst")))
@@ -81,9 +82,9 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
     _plan_allowed(plan, rules)
     netmask = f" netmask {CLIENT_LENGTH}" if plan.family.version == 6 else ""
     plan.add_set(CLIENTS, "hash:ip", f"timeout 86400 {FILLED_BY_RULE}{netmask}")
-    if enforces and tcp.drop_strays:
+    if Action.DROP_STRAYS in actions:
         _plan_strays(plan, tcp)
-    if enforces and tcp.challenge_mode() != Mode.OFF:
+    if Action.QUEUE_RESETS in actions:
         _plan_answers(plan, rules, tcp)
     if drops_first_syns(rules):
         _plan_retry(plan)
@@ -100,16 +101,11 @@ def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
 
 
 def uses_proxy(rules: Rules) -> bool:
-    return rules.tcp is not None and rules.tcp.syn_proxy != Mode.OFF and not rules.only_reports(rules.tcp)
+    return Action.PROXY_SYNS in offered(rules)
 
 
 def drops_first_syns(rules: Rules) -> bool:
-    tcp = rules.tcp
-    return (
-        tcp is not None
-        and not rules.only_reports(tcp)
-        and {tcp.syn_retry, tcp.challenge_mode()} != {Mode.OFF}
-    )
+    return Action.DROP_FIRST_SYNS in offered(rules)
 
 
 def _services(plan: Plan, tcp: TcpRules, side: Side) -> list[str]:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from inline.engine.floods.filter import Match
 from inline.engine.floods.sampling import DHCP_ANSWER_PORTS
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.enforcer import Held
 from inline.kernel.firewall.steering import EVERYTHING
 from inline.kernel.xdp.layout import Row, RowAction
 from inline.rules import Rules
@@ -36,7 +36,7 @@ class Host(NamedTuple):
     knows_flows: bool  # the program can ask conntrack, and conntrack follows every flow
 
 
-def rows_for(filters: Iterable[KernelFilter], rules: Rules, host: Host) -> Iterator[tuple[KernelFilter, Row]]:
+def rows_for(filters: Iterable[Held], rules: Rules, host: Host) -> Iterator[tuple[Held, Row]]:
     """The operator's filters must come first."""
     servers = rules.gateway.servers
     for each in filters:
@@ -45,12 +45,12 @@ def rows_for(filters: Iterable[KernelFilter], rules: Rules, host: Host) -> Itera
             continue
         action = _action(each, servers, host)
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
-        for to in (*places, *filter(None, [each.public])):
+        for to in (*places, *filter(None, [each.lease.public])):
             spared = _never_unsolicited(to, match, rules) if each.is_automatic else ()
             yield from ((each, row) for row in (*spared, *_rows(action, to, match)))
 
 
-def _action(each: KernelFilter, servers: Iterable[IPNetwork], host: Host) -> RowAction:
+def _action(each: Held, servers: Iterable[IPNetwork], host: Host) -> RowAction:
     match = each.filter.match
     if each.only_reports or each.filter.limit or each.filter.retry_limit:
         return RowAction.PASS

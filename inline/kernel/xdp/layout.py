@@ -5,9 +5,9 @@ from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import NamedTuple
 
-from inline.engine.dns.handover import LONGEST_QUERY
-from inline.engine.events import Interception
+from inline.engine.dns.offload import LONGEST_QUERY
 from inline.engine.floods.filter import Range
+from inline.engine.leases import Answer
 from inline.engine.tcp.challenge import secrets_of
 from inline.rules.values import IPNetwork
 from inline.wire.address import ALL, MAPPED, address_of
@@ -86,7 +86,7 @@ def question_key(server: bytes, clients: IPNetwork) -> bytes:
     return struct.pack("=I4x", 32 + length) + server + struct.pack("!QQ", *address_of(clients[0]))
 
 
-def question(what: Interception) -> bytes:
+def question(what: Answer) -> bytes:
     """The id and the case of the name's letters are left out of the mask, so a slip keeps the query's own."""
     query, slip = bytes.fromhex(what.query), bytes.fromhex(what.slip)
     name = query[HEADER_SIZE:].partition(b"\0")[0]

@@ -1,17 +1,15 @@
 """Fills the XDP program's maps, and reads what it has counted and sampled."""
 
 import math
-import operator
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from ipaddress import ip_network
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from inline.engine.events import SYN_HANDOVERS, Action, SetUpdate
+from inline.engine.leases import Action, Lease
 from inline.engine.tcp.syn_cache import WAYS
-from inline.kernel.firewall.filter_chains import KernelFilter
+from inline.kernel.enforcer import Dropped, Growth, Held
 from inline.kernel.xdp import layout
 from inline.kernel.xdp.layout import (
     COUNT,
@@ -28,30 +26,30 @@ from inline.kernel.xdp.layout import (
 )
 from inline.kernel.xdp.libbpf import Map, possible_cores
 from inline.kernel.xdp.loader import MAX_COUNTERS, MAX_SAMPLES, MAX_SERVICES, Loaded
+from inline.rules.values import IPNetwork
 from inline.units import SECOND
 
 REASONS = ("blocked", "filter", "flood_filter", "tcp_syn_retry", "tcp_syn_challenge", "dns_drop", "dns_slip")
 
 
-class Service(NamedTuple):
-    """As a set update names it."""
+# The reasons under which each action's packets are counted: those that are dropped, and those answered.
+SERVICE_REASONS = {
+    Action.REFUSE_SYNS: ("tcp_syn_retry", "tcp_syn_challenge"),
+    Action.CHALLENGE_SYNS: ("tcp_syn_retry", "tcp_syn_challenge"),
+    Action.ANSWER_QUERIES: ("dns_drop", "dns_slip"),
+}
+ANSWERS = {answered for _, answered in SERVICE_REASONS.values()}
 
-    action: Action
-    prefix: str
-    port: int
-    inner: str  # the address after DNAT, for its samples
+
+class Name(NamedTuple):
+    """Of one of the program's counters."""
+
+    id: str  # its lease's
+    inner: str  # the address after DNAT, for its samples, if it may be met at another
     reason: str
-    key: bytes  # in its map
 
 
-class FilterName(NamedTuple):
-    id: str
-    inner: str  # empty unless it also has rows for a public address
-    reason: str
-
-
-Name = Service | FilterName | None  # of a counter; None is that of the blocks
-NameT = TypeVar("NameT", Service, FilterName)
+BLOCKS = Name("", "", "blocked")
 
 
 class SharedCache(NamedTuple):
@@ -69,12 +67,12 @@ class Counters:
     """Gives each filter and service one of the program's counters, for as long as it is in force."""
 
     def __init__(self, counters: Map, by_reason: Counter[str]) -> None:
-        self.indexes: dict[Name, int] = {None: layout.BLOCKED}
+        self.indexes = {BLOCKS: layout.BLOCKED}
         self._map = counters
         self._by_reason = by_reason
         self._free = list(range(layout.FIRST_FREE_COUNTER, MAX_COUNTERS))
-        self._last = [(0, 0)] * MAX_COUNTERS
-        self._owed: dict[Name, tuple[int, int]] = {}  # packets and bytes that are read, and not yet taken
+        self._growth = Growth[int]()
+        self._dropped: dict[Name, Dropped] = {}  # read, and not yet taken
         self._cores = possible_cores()
 
     def index_of(self, name: Name) -> int:
@@ -83,25 +81,27 @@ class Counters:
         return self.indexes[name]
 
     def read(self) -> None:
-        for name, index in self.indexes.items():
-            by_core = COUNT.iter_unpack(self._map.get(INDEX.pack(index), self._cores * COUNT.size))
-            total = tuple(map(sum, zip(*by_core, strict=True)))
-            packets, size = map(operator.sub, total, self._last[index])
-            self._last[index] = total[0], total[1]
-            self._by_reason[name.reason if name else "blocked"] += packets
-            if name and packets:
-                owed_packets, owed_size = self._owed.get(name, (0, 0))
-                self._owed[name] = owed_packets + packets, owed_size + size
+        names = {index: name for name, index in self.indexes.items()}
+        # A counter is never zeroed, so the last reading of one that is free must be kept.
+        for index, packets, size in self._growth.read(
+            self._growth.last | {at: self._total(at) for at in names}
+        ):
+            name = names[index]
+            self._by_reason[name.reason] += packets
+            _, owed_packets, owed_size, _ = self._dropped.get(name, Dropped("", 0, 0))
+            packets, size = packets + owed_packets, size + owed_size
+            self._dropped[name] = Dropped(name.id, packets, size, packets if name.reason in ANSWERS else 0)
 
-    def take(self, kind: type[NameT]) -> dict[NameT, tuple[int, int]]:
-        """What each of this kind has dropped since it was last taken."""
+    def take(self, in_use: Collection[Name]) -> list[Dropped]:
+        """What has been dropped since the last call. The other counters are then free."""
         self.read()
-        return {name: self._owed.pop(name) for name in list(self._owed) if isinstance(name, kind)}
+        self._free += [self.indexes.pop(name) for name in self.indexes.keys() - {BLOCKS, *in_use}]
+        dropped, self._dropped = self._dropped, {}
+        return list(dropped.values())
 
-    def release(self, names: Collection[Name]) -> None:
-        if names:
-            self.read()
-            self._free += [self.indexes.pop(name) for name in names]
+    def _total(self, index: int) -> tuple[int, int]:
+        by_core = list(COUNT.iter_unpack(self._map.get(INDEX.pack(index), self._cores * COUNT.size)))
+        return sum(packets for packets, _ in by_core), sum(size for _, size in by_core)
 
 
 class PrefixList:
@@ -130,8 +130,8 @@ class Maps:
         self.syn_cache = SharedCache(self._maps["syn_cache"].descriptor, self._buckets * WAYS * NUMBER.size)
         self.counters = Counters(self._maps["counters"], by_reason)
         self._blocked, self._spared = PrefixList(self._maps["blocked"]), PrefixList(self._maps["spared"])
-        self._filters: set[FilterName] = set()
-        self._services: dict[bytes, tuple[Service, int]] = {}  # and when each lapses
+        self._has_filters = False
+        self._services: dict[tuple[str, bytes], Held] = {}  # by the map and the key
 
     def close(self) -> None:
         self.counters.read()
@@ -155,48 +155,42 @@ class Maps:
         entries = {NUMBER.pack(key): NUMBER.pack(deadline(seconds)) for key, seconds in clients}
         self._maps["known_good"].put_all(entries)
 
-    def set_filters(self, rows: Iterable[tuple[KernelFilter, Row]]) -> None:
-        """Rows beyond the most are left to the chains."""
+    def set_filters(self, rows: Iterable[tuple[Held, Row]], now: float) -> set[Name]:
+        """Rows beyond the most are left to the chains. Returns the counters that are in use."""
         kept, packed, names = list(islice(rows, MAX_ROWS)), b"", set()
         while kept and kept[-1][1].action is RowAction.PASS:
             kept.pop()
         for each, row in kept:
             reason = "flood_filter" if each.is_automatic else "filter"
-            name = FilterName(each.id, str(each.filter.match.to) if each.public else "", reason)
-            until = deadline(math.inf if each.expires is None else each.expires - time.time())
-            packed += row.pack(until, self.counters.index_of(name))
+            name = Name(each.id, str(each.lease.match.to) if each.lease.public else "", reason)
+            packed += row.pack(_deadline_of(each, now), self.counters.index_of(name))
             names.add(name)
         if kept:
             self._maps["filters"].put(ONLY, packed.ljust(MAX_ROWS * ROW.size, b"\0"))
-        elif self._filters:
+        elif self._has_filters:
             self._maps["filters"].delete_all([ONLY])
-        self.counters.release(self._filters - names)
-        self._filters = names
+        self._has_filters = bool(kept)
+        return names
 
-    def set_services(self, updates: Iterable[tuple[SetUpdate, str]]) -> None:
-        """Each has its server's inner address. Those for which there is no room are left to the workers."""
-        for update, inner in updates:
-            what, until = update.interception, deadline(update.seconds)
-            key = layout.endpoint(ip_network(what.server if what else update.prefix)[0], update.port)
-            key = layout.question_key(key, ip_network(update.prefix)) if what else key
-            reason = "dns_drop" if what else "tcp_syn_retry"
-            name = Service(update.action, update.prefix, update.port, inner, reason, key)
-            if key in self._services and self._services[key][0] != name:
-                self._remove_services([key])
-            if key in self._services or len(self._services) < MAX_SERVICES:
-                lease = LEASE.pack(until, *map(self.counters.index_of, _counters_of(name)))
-                rest = layout.question(what) if what else NUMBER.pack(update.action is Action.XDP_CHALLENGE)
-                self._map_of(name).put(key, lease + rest)
-                self._services[key] = name, until
-        self._remove_services([key for key, (_, until) in self._services.items() if until <= deadline(0)])
-
-    def clear_syn_services(self) -> None:
-        self._remove_services(
-            [key for key, (name, _) in self._services.items() if name.action in SYN_HANDOVERS]
-        )
+    def set_services(self, held: Iterable[Held], now: float) -> set[Name]:
+        """Those for which there is no room are left to the workers. Returns the counters that are in use."""
+        places = ((_place(each.lease, *endpoint), each) for each in held for endpoint in each.endpoints)
+        wanted, names = dict(islice(places, MAX_SERVICES)), set()
+        for map_name, key in self._services.keys() - wanted:
+            self._maps[map_name].delete_all([key])
+        for (map_name, key), each in wanted.items():
+            action, answer = each.lease.action, each.lease.answer
+            own = [Name(each.id, str(each.lease.match.to), reason) for reason in SERVICE_REASONS[action]]
+            names.update(own)
+            if self._services.get((map_name, key)) != each:
+                lease = LEASE.pack(_deadline_of(each, now), *map(self.counters.index_of, own))
+                rest = layout.question(answer) if answer else NUMBER.pack(action is Action.CHALLENGE_SYNS)
+                self._maps[map_name].put(key, lease + rest)
+        self._services = wanted
+        return names
 
     def take_samples(self) -> list[Sample]:
-        inner = {index: name.inner for name, index in self.counters.indexes.items() if name}
+        inner = {index: name.inner for name, index in self.counters.indexes.items()}
         samples = []
         for _ in range(MAX_SAMPLES):
             if not (value := self._maps["samples"].pop(SAMPLE.size)):
@@ -205,18 +199,15 @@ class Maps:
             samples.append(Sample(at, inner.get(counter, ""), weight, datagram[:size]))
         return samples
 
-    def _map_of(self, service: Service) -> Map:
-        return self._maps["services" if service.action in SYN_HANDOVERS else "questions"]
 
-    def _remove_services(self, keys: list[bytes]) -> None:
-        removed = [self._services.pop(key)[0] for key in keys]
-        for each in removed:
-            self._map_of(each).delete_all([each.key])
-        self.counters.release([name for each in removed for name in _counters_of(each)])
+def _deadline_of(held: Held, now: float) -> int:
+    return deadline(math.inf if held.expires is None else held.expires - now)
 
 
-def _counters_of(service: Service) -> tuple[Service, Service]:
-    """For the packets that are dropped, and for those that are answered."""
-    return service, service._replace(
-        reason="tcp_syn_challenge" if service.action in SYN_HANDOVERS else "dns_slip"
+def _place(lease: Lease, address: IPNetwork, port: int) -> tuple[str, bytes]:
+    key = layout.endpoint(address[0], port)
+    return (
+        ("questions", layout.question_key(key, lease.match.source))
+        if lease.match.source
+        else ("services", key)
     )

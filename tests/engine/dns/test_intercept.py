@@ -8,11 +8,11 @@ import dns.flags
 import dns.message
 import pytest
 
-from inline.engine.dns.intercept import MAX_QUESTIONS, NEW_PREFIXES_PER_SECOND, REPEATS
-from inline.engine.events import Action, SetUpdate
+from inline.engine.dns.intercept import MAX_QUESTIONS, REPEATS
+from inline.engine.leases import NEW_PER_SECOND, Action, Lease
 from inline.wire.address import address_of
 from tests.packets import CLIENT, CLIENT6, SERVER, datagram, message, nodata, nxdomain, query, response
-from tests.script import ACCEPT, Script, drop, ms, rules_of, sec, slip
+from tests.script import ACCEPT, Script, drop, from_prefix, ms, rules_of, sec, slip
 
 RULES = "[dns]\nresponses_per_second = 5\n"
 INTERCEPTED = "inline_dns_intercepted_queries_total"
@@ -181,7 +181,7 @@ def test_an_exempt_client_in_the_prefix_reaches_the_server():
 )
 def test_nothing_is_intercepted_or_queued(toml, answer):
     script = flooded(toml, answer).play((ms(100), query(), ACCEPT))
-    assert script.engine.journal.take_set_updates() == []
+    assert script.engine.leases.take_unsent() == []
 
 
 def test_random_names_are_not_intercepted_and_hide_no_question_that_floods():
@@ -189,7 +189,7 @@ def test_random_names_are_not_intercepted_and_hide_no_question_that_floods():
     for number in range(MAX_QUESTIONS + 100):
         script.judge(0, template.replace(b"####", b"%04d" % number))
     script.play((ms(100), query("4000.example.test"), ACCEPT), (ms(100), query(), ACCEPT))
-    assert script.engine.journal.take_set_updates() == []
+    assert script.engine.leases.take_unsent() == []
     for _ in range(100):
         script.judge(ms(100), answer)
     script.play((ms(100), query(), DROP))
@@ -208,19 +208,19 @@ def test_the_kernel_is_asked_for_the_prefixs_queries_for_as_long_as_it_floods():
         script.wait_until(now)
         if now < sec(12) and script.judge(now, asked) == ACCEPT:
             script.judge(now, answer)
-        updates |= {now // sec(1): each for each in script.engine.journal.take_set_updates()}
-    assert list(updates) == [0, 6, 11]
-    assert set(updates.values()) == {SetUpdate(Action.QUEUE_QUERIES, "64:ff9b::c000:200/120", 10)}
+        updates |= {now // sec(1): each for each in script.engine.leases.take_unsent()}
+    assert list(updates) == [0, 4, 8]
+    assert set(updates.values()) == {Lease(Action.QUEUE_QUERIES, from_prefix("64:ff9b::c000:200/120"), 10)}
 
 
 def test_many_prefixes_go_to_the_kernel_in_one_capped_batch():
     script, template = Script("dns = { responses_per_second = 1, slip = 0 }", live=True), response()
-    for prefix in range(NEW_PREFIXES_PER_SECOND + 10):
+    for prefix in range(NEW_PER_SECOND + 10):
         answer = template[:17] + prefix.to_bytes(2) + template[19:]
         for _ in range(REPEATS + 1):
             script.judge(0, answer)
     script.wait_until(ms(100))
-    assert len(script.engine.journal.take_set_updates()) == NEW_PREFIXES_PER_SECOND
+    assert len(script.engine.leases.take_unsent()) == NEW_PER_SECOND
 
 
 def test_replay_gives_the_response_the_verdict_and_counts_what_a_gateway_would_intercept():
@@ -232,4 +232,4 @@ def test_replay_gives_the_response_the_verdict_and_counts_what_a_gateway_would_i
     assert script.metric(INTERCEPTED) == 300 - served == 300 - 5 - REPEATS - 2
     assert Counter(live) == {ACCEPT: 5, SLIP: 148, DROP: 147}
     answer = response()
-    assert "never reaches the server" in script.engine.explain(answer, 0, len(answer), ms(2999))[1][-1]
+    assert "never reaches the server" in script.explain(ms(2999), answer)[1][-1]

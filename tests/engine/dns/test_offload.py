@@ -1,8 +1,8 @@
 import pytest
 
-from inline.engine.events import Action, DropCount, SetUpdate
+from inline.engine.leases import Action, Count, Lease
 from tests.packets import CLIENT6, query, response
-from tests.script import ACCEPT, Script, drop, rules_of, sec
+from tests.script import ACCEPT, Script, drop, from_prefix, rules_of, sec, to_prefix
 
 ALL = "[dns]\nall_per_second = 10\n"
 
@@ -11,18 +11,20 @@ def updates_after_a_flood(toml, packet, live=True):
     script = Script(toml, live=live)
     for _ in range(1000):
         script.judge(0, packet)
-    return script, script.engine.journal.take_set_updates()
+    return script, [
+        each for each in script.engine.leases.take_unsent() if each.action is not Action.QUEUE_QUERIES
+    ]
 
 
 @pytest.mark.parametrize(
     ("toml", "packet", "update"),
     [
-        (ALL, response(), SetUpdate(Action.DROP_RESPONSES, "192.0.2.0/24", 3)),
-        (ALL + "window = 2", response(), SetUpdate(Action.DROP_RESPONSES, "192.0.2.0/24", 1)),
+        (ALL, response(), Lease(Action.DROP_RESPONSES, to_prefix("192.0.2.0/24"), 3)),
+        (ALL + "window = 2", response(), Lease(Action.DROP_RESPONSES, to_prefix("192.0.2.0/24"), 1)),
         (
             "[dns]\nrequests_per_second = 10",
             query(client=CLIENT6),
-            SetUpdate(Action.DROP_QUERIES, "2001:db8:1::/56", 3),
+            Lease(Action.DROP_QUERIES, from_prefix("2001:db8:1::/56"), 3),
         ),
     ],
     ids=["responses", "no longer than the debt", "queries"],
@@ -51,8 +53,8 @@ def test_what_the_kernel_dropped_is_charged_back_and_renews_the_entry():
     script, [update] = updates_after_a_flood(ALL, response())
     for second in range(1, 30):
         script.wait_until(sec(second))
-        script.engine.charge(DropCount(update.action, update.prefix, 1000, 64_000), sec(second))
-        assert script.engine.journal.take_set_updates() == [update]
+        script.engine.charge(Count(update, 1000, 64_000), sec(second))
+        assert script.engine.leases.take_unsent() == [update]
     assert script.metric("inline_dns_offloaded_packets_total") == 29_000
     script.play((sec(35), response(), drop("dns_all_rate")), (sec(51), response(), ACCEPT))
 
@@ -60,4 +62,4 @@ def test_what_the_kernel_dropped_is_charged_back_and_renews_the_entry():
 def test_new_rules_take_the_entries_back():
     script, [update] = updates_after_a_flood(ALL, response())
     script.engine.apply(rules_of(ALL + "report_only = true"))
-    assert script.engine.journal.take_set_updates() == [update._replace(seconds=0)]
+    assert script.engine.leases.take_unsent() == [update._replace(seconds=0)]

@@ -1,9 +1,9 @@
 """Many clients behind one prefix: IPv4 clients of a translator, and the clients of a resolver."""
 
-from inline.engine.events import Action, DropCount, SetUpdate
+from inline.engine.leases import Action, Count, Lease
 from inline.wire.address import address_of
 from tests.packets import query, response
-from tests.script import ACCEPT, Script, drop, play
+from tests.script import ACCEPT, Script, drop, from_prefix, play
 
 ONE = "[dns]\nresponses_per_second = 1\nslip = 0\n"
 LIMITED = drop("dns_response_rate")
@@ -47,6 +47,6 @@ def test_the_kernel_is_handed_only_the_translated_clients_own_prefix():
     for _ in range(256):
         script.judge(0, flood)
     prefix = "64:ff9b::c000:200/120"
-    assert script.engine.journal.take_set_updates() == [SetUpdate(Action.DROP_QUERIES, prefix, 3)]
-    script.engine.charge(DropCount(Action.DROP_QUERIES, prefix, 1000, 70_000), 0)
+    assert script.engine.leases.take_unsent() == [Lease(Action.DROP_QUERIES, from_prefix(prefix), 3)]
+    script.engine.charge(Count(Lease(Action.DROP_QUERIES, from_prefix(prefix), 3), 1000, 70_000), 0)
     assert script.metric("inline_dns_offloaded_packets_total") == 1000

@@ -239,10 +239,10 @@ def sample(victim, packets, weight=1, public=(0, 0)):
 def test_live_the_filter_is_leased_renewed_and_withdrawn():
     victim = sample(Victim(live=True), stream("ntp", reflected(), 200, 0, 5), 16, address_of("203.0.113.1"))
     assert victim.reports[-1].public_address == "203.0.113.1"
-    updates = victim.engine.journal.take_filter_updates()
+    updates = victim.engine.leases.take_unsent()
     assert [each.seconds for each in updates if each.filter == updates[0].filter] == [6, 6, 6]
     victim.engine.apply(rules_of(""))
-    assert (updates[0].filter, 0, "") in victim.rest(0.5).engine.journal.take_filter_updates()
+    assert updates[0]._replace(seconds=0) in victim.rest(0.5).engine.leases.take_unsent()
     assert victim.reports[-1].is_over
 
 
@@ -250,7 +250,7 @@ def test_a_replacement_worker_filters_from_its_first_samples():
     first = sample(Victim(live=True), stream("junk", junk(30, 30), 200, 0, 2), 16)
     second = Victim(live=True)
     second.engine.guards["floods"].restore(first.engine.journal.take_saved()[-1], 0)
-    assert sample(second, stream("junk", junk(30, 30), 200, 0, 0.1), 16).engine.journal.take_filter_updates()
+    assert sample(second, stream("junk", junk(30, 30), 200, 0, 0.1), 16).engine.leases.take_unsent()
 
 
 def test_live_under_report_only_no_filter_is_asked_for():
@@ -258,7 +258,7 @@ def test_live_under_report_only_no_filter_is_asked_for():
         Victim(RULES + "report_only = true", live=True), stream("ntp", reflected(), 200, 0, 2), 16
     )
     assert victim.reports[-1].filters
-    assert victim.engine.journal.take_filter_updates() == []
+    assert victim.engine.leases.take_unsent() == []
 
 
 def test_a_few_heavy_samples_in_anothers_flood_make_no_attack():
@@ -293,11 +293,10 @@ def test_a_flood_that_xdp_drops_stays_an_attack_and_lends_no_weight_to_honest_pa
     samples = heapq.merge(stream("ntp", reflected(), 500, 0, 5), stream("honest", junk(30, 90), 200, 0, 5))
     for at, name, packet in samples:
         victim.wait_until(at)
-        victim.engine.context.is_dropped = name == "ntp"
-        victim.engine.sample(packet, 0, len(packet), 600 if name == "ntp" else 1, (0, 0), at)
+        victim.engine.sample(packet, 0, len(packet), 600 if name == "ntp" else 1, (0, 0), at, name == "ntp")
     victim.rest(0.3)
     assert victim.attacks() == [(SERVER, "NTP reflection")]
-    assert victim.engine.journal.take_filter_updates() == []
+    assert victim.engine.leases.take_unsent() == []
     assert "NOT STOPPED" not in victim.reports[-1].detail
 
 

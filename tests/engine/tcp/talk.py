@@ -58,7 +58,7 @@ class Gateway(Script):
         lines = "".join(
             f"{name} = {value}\n" for name, value in (SMALL | {"syn_challenge": 0} | keys).items()
         )
-        super().__init__(f"[tcp]\n{lines}{more}", live=live, workers=workers, parser=parser)
+        super().__init__(f"[tcp]\n{lines}{more}", live, parser=parser, workers=workers)
         self.now = 0
         self._events = []
         self._serials = count(1)
@@ -121,4 +121,4 @@ class Gateway(Script):
         return [f"{event.what} {event.kind}" for event in self._events]
 
     def actions(self):
-        return {update.action for update in self.engine.journal.take_set_updates()}
+        return {lease.action for lease in self.engine.leases.take_unsent()}

@@ -34,6 +34,6 @@ def test_random_packets_under_random_rules(seed):
         plain.wait(pause)
         explained.wait(pause)
         verdict = plain.send(packet)
-        assert repr(explained.engine.explain(packet, 0, len(packet), plain.now)[0]) == verdict
+        assert explained.explain(plain.now, packet)[0] == verdict
         assert verdict == ACCEPT or (verdict.startswith("drop(tcp_") and not is_reply)
     assert sum(plain.states().values()) <= 16

@@ -4,12 +4,12 @@ import pytest
 from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
 
-from inline.engine.events import Action, SetUpdate
 from inline.engine.guard import BEFORE_ROUTING
+from inline.engine.leases import Action, Lease
 from inline.lab.stamp import tcp
 from tests.engine.tcp.talk import CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.packets import CLIENT, CLIENT6, SERVER
-from tests.script import ACCEPT, drop, reported, rules_of
+from tests.script import ACCEPT, drop, reported, rules_of, service
 
 ANSWER = drop("tcp_challenge_answer")
 
@@ -63,9 +63,7 @@ def test_only_the_right_number_admits_the_next_syn(live, client):
 def test_the_answer_counts_at_any_public_address_and_other_early_resets_go_no_further():
     gateway, call = flooded(), Call()
     sent = challenge(gateway, call)
-    assert gateway.engine.journal.take_set_updates() == [
-        SetUpdate(Action.QUEUE_RESETS, f"{SERVER}/32", 30, 80)
-    ]
+    assert gateway.engine.leases.take_unsent() == [Lease(Action.QUEUE_RESETS, service(SERVER), 30)]
     gateway.engine.context.hook = BEFORE_ROUTING
     assert gateway.send(answer(call, sent, 1, to=("203.0.113.80", 8080))) == drop("tcp_stray")
     assert gateway.send(answer(call, sent, to=("203.0.113.80", 8080))) == ANSWER

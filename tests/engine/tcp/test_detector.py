@@ -2,8 +2,8 @@
 
 import pytest
 
-from inline.engine.events import Action
 from inline.engine.journal import Meter
+from inline.engine.leases import Action
 from inline.wire.address import address_of
 from tests.engine.tcp.talk import ATTACK, CALM, CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.packets import CLIENT, SERVER
@@ -278,14 +278,14 @@ class TestAccounts:
     def test_a_dropped_syn_is_explained_and_remembered(self):
         gateway, syn = Gateway(), Call().syn()
         gateway.flood(3)
-        _, steps = gateway.engine.explain(syn, 0, len(syn), gateway.now)
+        _, steps = gateway.explain(gateway.now, syn)
         assert steps == [
             f"TCP from {CLIENT} to the service {SERVER}:80",
             "the service is under attack, with 16 handshakes half-open; max_half_open is 16",
             "strangers must prove themselves, and this SYN is new: it must come again",
         ]
         gateway.wait(1)
-        _, steps = gateway.engine.explain(syn, 0, len(syn), gateway.now)
+        _, steps = gateway.explain(gateway.now, syn)
         assert steps[2:] == [
             "this SYN was dropped 1.0 s ago; this is try 2",
             "0 such repeats are half-open, of 4 allowed: it is admitted",

@@ -2,30 +2,32 @@
 
 import pytest
 
-from inline.engine.events import SYN_HANDOVERS, Action, DropCount
+from inline.engine.leases import Action, Count, Lease
+from inline.engine.tcp import offload
 from tests.engine.tcp.talk import ATTACK, Call, Gateway
 from tests.packets import SERVER
+from tests.script import service
 
 XDP = '[xdp]\ninterfaces = ["wan"]'
 
 
 def asked(gateway):
-    updates = gateway.engine.journal.take_set_updates()
-    return [(each.action, each.seconds) for each in updates if each.action in SYN_HANDOVERS]
+    updates = gateway.engine.leases.take_unsent()
+    return [(each.action, each.seconds) for each in updates if each.action in offload.ACTIONS]
 
 
 def kernel_drops(gateway, action, per_second, seconds, judged=100):
     for _ in range(2 * seconds):
         gateway.flood(0.5, judged)
         gateway.engine.charge(
-            DropCount(action, f"{SERVER}/32", per_second // 2, 30 * per_second, 80), gateway.now
+            Count(Lease(action, service(SERVER), 3), per_second // 2, 30 * per_second), gateway.now
         )
 
 
 def handed_to_xdp():
     gateway = Gateway(XDP)
     gateway.flood(1, rate=1500)
-    assert asked(gateway) == [(Action.XDP_RETRY, 3)]
+    assert asked(gateway) == [(Action.REFUSE_SYNS, 3)]
     return gateway
 
 
@@ -46,13 +48,13 @@ def test_xdp_challenges_only_for_a_service_that_would_have_answered():
     for call in closed.strangers(7500):
         closed.send(call.syn())
         closed.wait(1 / 1500)
-    assert (asked(served)[0], asked(closed)[0]) == ((Action.XDP_CHALLENGE, 3), (Action.XDP_RETRY, 3))
+    assert (asked(served)[0], asked(closed)[0]) == ((Action.CHALLENGE_SYNS, 3), (Action.REFUSE_SYNS, 3))
 
 
 def test_the_kernels_drops_keep_the_lease_and_the_attack_alive_and_are_counted():
     gateway = handed_to_xdp()
-    kernel_drops(gateway, Action.XDP_RETRY, 20_000, seconds=30, judged=0)
-    assert set(asked(gateway)) == {(Action.XDP_RETRY, 3)}
+    kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, seconds=30, judged=0)
+    assert set(asked(gateway)) == {(Action.REFUSE_SYNS, 3)}
     assert gateway.log() == ATTACK
     reports = gateway.engine.journal.take_attack_reports(gateway.now, at_once=True)
     assert sum(each.reasons["tcp_syn_retry"] for each in reports) == pytest.approx(601_500, abs=50)
@@ -60,24 +62,24 @@ def test_the_kernels_drops_keep_the_lease_and_the_attack_alive_and_are_counted()
 
 def test_the_lease_ends_with_the_flood_and_the_next_pulse_gets_another():
     gateway = handed_to_xdp()
-    kernel_drops(gateway, Action.XDP_RETRY, 20_000, seconds=2)
-    kernel_drops(gateway, Action.XDP_RETRY, 100, seconds=2)
-    assert asked(gateway)[-1] == (Action.XDP_RETRY, 0)
+    kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, seconds=2)
+    kernel_drops(gateway, Action.REFUSE_SYNS, 100, seconds=2)
+    assert asked(gateway)[-1] == (Action.REFUSE_SYNS, 0)
     gateway.flood(0.5, rate=1500)
-    assert asked(gateway) == [(Action.XDP_RETRY, 3)]
+    assert asked(gateway) == [(Action.REFUSE_SYNS, 3)]
 
 
 def test_a_lease_that_does_not_thin_the_flood_ends_and_is_not_asked_for_again_at_once():
     gateway = handed_to_xdp()
-    kernel_drops(gateway, Action.XDP_RETRY, 1500, seconds=3, judged=1500)
-    assert asked(gateway) == [(Action.XDP_RETRY, 0)]
+    kernel_drops(gateway, Action.REFUSE_SYNS, 1500, seconds=3, judged=1500)
+    assert asked(gateway) == [(Action.REFUSE_SYNS, 0)]
 
 
 def test_a_worker_that_is_behind_asks_the_chains_without_waiting_for_proof_of_a_flood():
     gateway = Gateway()
     gateway.engine.context.is_behind = True
     gateway.flood(0.3, rate=1000)
-    assert asked(gateway) == [(Action.RETRY_SYNS, 3)]
+    assert asked(gateway) == [(Action.DROP_FIRST_SYNS, 3)]
     gateway.connect(Call(server_port=443))
 
 
@@ -86,10 +88,10 @@ def test_the_chains_are_asked_too_only_if_xdp_turns_out_to_drop_nothing(is_attac
     gateway = Gateway(XDP)
     gateway.engine.context.is_behind = True
     gateway.flood(0.2, rate=1000)
-    kernel_drops(gateway, Action.XDP_RETRY, 20_000, 2, judged=500) if is_attached else gateway.flood(2, 500)
+    kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, 2, judged=500) if is_attached else gateway.flood(2, 500)
     assert {action for action, _ in asked(gateway)} == {
-        Action.XDP_RETRY,
-        *[Action.RETRY_SYNS] * (not is_attached),
+        Action.REFUSE_SYNS,
+        *[Action.DROP_FIRST_SYNS] * (not is_attached),
     }
 
 

@@ -1,11 +1,13 @@
 """When an intercepted question goes to the XDP program, and for how long."""
 
+from ipaddress import ip_network
+
 import pytest
 
-from inline.engine.events import Action, DropCount
+from inline.engine.leases import Action, Count
 from inline.wire.address import address_of
 from tests.packets import CLIENT, SERVER, nxdomain, query, response
-from tests.script import ACCEPT, Script, ms, rules_of, sec
+from tests.script import ACCEPT, Script, ms, rules_of, sec, service
 
 RULES = 'xdp.interfaces = ["wan"]\n[dns]\nresponses_per_second = 5\n'
 
@@ -15,23 +17,27 @@ def flooded(toml=RULES, queries=200):
     for _ in range(queries):
         if script.judge(0, query()) == ACCEPT:
             script.judge(0, response())
+    script.lease = next((each.lease for each in script.engine.leases.held(Action.ANSWER_QUERIES)), None)
     return script
 
 
 def asked(script):
-    return [each for each in script.engine.journal.take_set_updates() if each.action is Action.XDP_QUESTION]
+    return [each for each in script.engine.leases.take_unsent() if each.action is Action.ANSWER_QUERIES]
 
 
 def count(script, now, packets):
     script.wait_until(now)
-    script.engine.charge(DropCount(Action.XDP_QUESTION, "192.0.2.0/24", packets, 60 * packets, 53), now)
+    script.engine.charge(Count(script.lease, packets, 60 * packets), now)
 
 
 def test_it_gets_the_query_and_a_slip_of_the_same_size():
     [update] = asked(flooded())
-    what = update.interception
-    assert (update.prefix, update.port, update.seconds) == ("192.0.2.0/24", 53, 2)
-    assert (what.server, what.one_in, bytes.fromhex(what.query)) == (SERVER, 2, query()[28:])
+    what = update.answer
+    assert (update.match, update.seconds) == (
+        service(SERVER, 53, 17)._replace(source=ip_network("192.0.2.0/24")),
+        2,
+    )
+    assert (what.one_in, bytes.fromhex(what.query)) == (2, query()[28:])
     assert bytes.fromhex(what.slip)[2] & 0x82 == 0x82 and len(what.slip) == len(what.query)
 
 

@@ -2,12 +2,13 @@
 
 import pytest
 
-from inline.engine.events import Action, DropCount, SetUpdate
+from inline.engine.leases import Action, Count, Lease
 from tests.engine.tcp.talk import ATTACK, CALM, RETRY, Call, Gateway
 from tests.packets import SERVER
-from tests.script import ACCEPT, drop
+from tests.script import ACCEPT, drop, service
 
 STRAY = drop("tcp_stray")
+DROP_STRAYS = Lease(Action.DROP_STRAYS, service(SERVER), 6)
 
 
 def proxy_answer(call):
@@ -30,7 +31,7 @@ class TestStrays:
     def test_those_that_the_kernel_drops_under_a_syn_flood_are_named_and_counted(self):
         gateway = Gateway(strays_per_second=50)
         gateway.flood(3)
-        gateway.engine.charge(DropCount(Action.DROP_STRAYS, f"{SERVER}/32", 900, 36_000, 80), gateway.now)
+        gateway.engine.charge(Count(DROP_STRAYS, 900, 36_000), gateway.now)
         reports = gateway.engine.journal.take_attack_reports(gateway.now, at_once=True)
         assert [each.reasons for each in reports if each.kind == "stray_flood"] == [{"tcp_stray": 900}]
 
@@ -68,9 +69,7 @@ class TestStrays:
         assert gateway.log() == []
         for _ in range(3):
             gateway.passes(*map(sign, gateway.strangers(6)))
-            assert gateway.engine.journal.take_set_updates() == [
-                SetUpdate(Action.DROP_STRAYS, f"{SERVER}/32", 6, port=80)
-            ]
+            assert gateway.engine.leases.take_unsent() == [DROP_STRAYS]
             gateway.wait(6)
         gateway.wait(11)
         assert gateway.log() == ["attack_started stray_flood", "attack_ended stray_flood"]

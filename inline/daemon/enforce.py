@@ -1,0 +1,294 @@
+"""Holds every lease in force, hands each to the enforcers that take it, and counts what they drop.
+
+Each enforcer is kept up by a task of its own, so a lease for a set never waits while iptables writes a
+filter. There is one counter for each lease. `status` and the metrics read it, and the worker that asked for
+the lease is sent its growth twice a second, for its accounts and its attack's record.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from ipaddress import ip_network
+from typing import Any, Protocol
+
+from inline.daemon.faults import Faults
+from inline.engine.floods.filter import Match
+from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
+from inline.errors import InlineError
+from inline.kernel.enforcer import Dropped, Endpoint, Enforcer, Held, offered
+from inline.kernel.public_address import IPAddress, public_endpoints
+from inline.metrics import MetricSample, counter, gauge
+from inline.rules import Rules
+from inline.rules.filters import MAX_FILTERS
+from inline.tasks import repeat
+from inline.units import SECOND
+
+MAX_LEASES = 65536
+MAX_ENDPOINTS = 16  # of one service
+LOOK_UP_SECONDS = 10
+REST_SECONDS = 0.02  # each change runs a program, so a flood of them gathers into batches
+
+# The reason under which each action's drops are counted, and the verdict and reason of its answers.
+DROPS = {
+    Action.DROP_QUERIES: "dns_offloaded",
+    Action.DROP_RESPONSES: "dns_offloaded",
+    Action.ANSWER_QUERIES: "dns_offloaded",
+    Action.DROP_STRAYS: "tcp_stray",
+    Action.DROP_FIRST_SYNS: "tcp_syn_retry",
+    Action.REFUSE_SYNS: "tcp_syn_retry",
+    Action.CHALLENGE_SYNS: "tcp_syn_retry",
+}
+ANSWERS = {
+    Action.ANSWER_QUERIES: ("slip", "dns_offloaded"),
+    Action.CHALLENGE_SYNS: ("drop", "tcp_syn_challenge"),
+}
+FILTER_DROPS = {"static": "filter", "manual": "filter", "automatic": "flood_filter"}
+BEFORE_DNAT = (Action.DROP_FIRST_SYNS, Action.REFUSE_SYNS, Action.CHALLENGE_SYNS, Action.ANSWER_QUERIES)
+# These hold only while an account is in debt, which nobody can vouch for once its worker is gone.
+FOR_A_DEBT = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.ANSWER_QUERIES)
+
+FILTERS = gauge("inline_filters", "Filters in force.", "origin")
+FILTERED_PACKETS = counter(
+    "inline_filtered_packets_total",
+    "Packets that filters dropped, or only counted under report-only.",
+    "origin",
+    "action",
+)
+FILTERED_BYTES = counter("inline_filtered_bytes_total", "The size of those packets.", "origin", "action")
+
+
+class Asker(Protocol):
+    def charge(self, counts: list[Count]) -> None: ...
+
+
+@dataclass(eq=False)
+class Entry:
+    """A lease and its counter."""
+
+    held: Held
+    asker: Asker | None = None  # None for the operator
+    lapses: float = float("inf")  # on the steady clock
+    packets: int = 0
+    size: int = 0
+    looked_up: float = -LOOK_UP_SECONDS
+
+
+@dataclass(eq=False)
+class Link:
+    """An enforcer, and what it was last given."""
+
+    enforcer: Enforcer
+    runs_programs: bool
+    given: dict[str, tuple[Entry, Held]] = field(default_factory=dict)
+    fault: str = ""
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Enforcement:
+    def __init__(
+        self, rules: Rules, faults: Faults, writers: Iterable[Enforcer], caches: Iterable[Enforcer]
+    ) -> None:
+        """The `writers` run programs, and so are called in a thread. The `caches` return at once."""
+        kinds = [("drop", each) for each in (*DROPS.values(), *FILTER_DROPS.values())]
+        self.verdicts = Counter(dict.fromkeys([*kinds, *ANSWERS.values(), ("accept", "filter")], 0))
+        self._rules, self._offered = rules, offered(rules)
+        self._faults = faults
+        self._links = [*(Link(each, False) for each in caches), *(Link(each, True) for each in writers)]
+        self._operators: dict[str, Entry] = {}
+        self._asked: dict[str, Entry] = {}
+        self._owed: dict[Entry, Count] = {}
+        self._has_counts = asyncio.Event()
+        self._filtered_packets = Counter[tuple[str, str]]()
+        self._filtered_bytes = Counter[tuple[str, str]]()
+
+    def start_tasks(self) -> list[asyncio.Task[None]]:
+        keepers = [
+            repeat(partial(self._keep_up, each), 1, each.changed, REST_SECONDS) for each in self._links
+        ]
+        return [*keepers, repeat(self._charge_back, COUNTED_EVERY / SECOND)]
+
+    async def apply(self, rules: Rules, operators: Sequence[Held]) -> None:
+        """Call once the chains that these rules and the operator's filters need are in the kernel."""
+        self._rules, self._offered, before = rules, offered(rules), self._operators
+        self._operators = {each.id: before.get(each.id) or Entry(each) for each in operators}
+        for each in operators:
+            self._operators[each.id].held = each
+        for link in self._links:
+            await self.refit(link.enforcer, rules)
+
+    async def refit(self, enforcer: Enforcer, rules: Rules) -> None:
+        for link in [each for each in self._links if each.enforcer is enforcer]:
+            async with link.writing:
+                await asyncio.to_thread(enforcer.fit, rules)
+            await self._sync(link)
+
+    def receive(self, asker: Asker, leases: Sequence[Lease]) -> None:
+        filters = (
+            sum(each.held.lease.action is Action.FILTER for each in self._asked.values()) if leases else 0
+        )
+        for lease in leases:
+            held = Held(lease, time.time() + lease.seconds)
+            entry, is_filter = self._asked.get(held.id), lease.action is Action.FILTER
+            if lease.seconds <= 0:
+                if entry and entry.held.filter == lease.filter:  # and not its successor, with another limit
+                    del self._asked[held.id]
+            elif entry or (len(self._asked) < MAX_LEASES and not (is_filter and filters >= MAX_FILTERS)):
+                filters += is_filter and not entry
+                entry = self._asked.setdefault(held.id, Entry(held))
+                entry.held = held._replace(endpoints=entry.held.endpoints)
+                entry.asker, entry.lapses = asker, time.monotonic() + lease.seconds
+            for link in self._links:
+                if link.enforcer.takes(lease):
+                    link.changed.set()
+            if lease.action in DROPS:
+                self._has_counts.set()
+
+    async def prolong(self, seconds: int) -> None:
+        """Keep the defences on while nobody renews them."""
+        for entry in self._in_force():
+            if entry.asker and entry.held.lease.action not in FOR_A_DEBT:
+                self.receive(entry.asker, [entry.held.lease._replace(seconds=seconds)])
+        await self.count()
+
+    async def count(self) -> None:
+        """Bring the enforcers, and every counter, up to date."""
+        for link in self._links:
+            if link.given or self._taken_by(link):
+                await self._sync(link)
+
+    async def stop(self) -> None:
+        """A write that is under way must not put back what is about to be removed."""
+        links, self._links = self._links, []
+        for link in links:
+            await link.writing.acquire()
+
+    def filters(self, address: IPAddress | None = None) -> list[dict[str, Any]]:
+        """Every filter, or those that can drop packets to or from an address."""
+        return [
+            each.held.to_json(each.packets, each.size)
+            for each in self._filters()
+            if address is None or _touches(each.held.lease.match, address, self._rules)
+        ]
+
+    def metrics(self) -> list[MetricSample]:
+        in_force = Counter[str](each.held.lease.origin for each in self._filters())
+        labels = [(origin, action) for origin in FILTER_DROPS for action in ("drop", "report")]
+        return [
+            *(FILTERS.sample(in_force[origin], origin) for origin in FILTER_DROPS),
+            *(FILTERED_PACKETS.sample(self._filtered_packets[each], *each) for each in labels),
+            *(FILTERED_BYTES.sample(self._filtered_bytes[each], *each) for each in labels),
+        ]
+
+    def _in_force(self) -> list[Entry]:
+        now, steady = time.time(), time.monotonic()
+        self._asked = {
+            name: each
+            for name, each in self._asked.items()
+            if each.lapses > steady and each.held.lease.action in self._offered
+        }
+        current = (each for each in self._operators.values() if (each.held.expires or float("inf")) > now)
+        return [*current, *self._asked.values()]
+
+    def _filters(self) -> list[Entry]:
+        return [each for each in self._in_force() if each.held.lease.action is Action.FILTER]
+
+    def _taken_by(self, link: Link) -> list[Entry]:
+        return [each for each in self._in_force() if link.enforcer.takes(each.held.lease)]
+
+    async def _keep_up(self, link: Link) -> None:
+        if link.fault or [each.held for each in self._taken_by(link)] != [
+            held for _, held in link.given.values()
+        ]:
+            await self._sync(link)
+
+    async def _sync(self, link: Link) -> None:
+        # Shielded, since a write that is cancelled would go on in its thread with the lock let go.
+        await asyncio.shield(self._write(link))
+
+    async def _write(self, link: Link) -> None:
+        async with link.writing:
+            entries = self._taken_by(link)
+            for entry in entries:
+                await _find_endpoints(entry)
+            given = {each.held.id: (each, each.held) for each in entries}
+            sync = partial(link.enforcer.sync, [held for _, held in given.values()], time.time())
+            try:
+                dropped = await asyncio.to_thread(sync) if link.runs_programs else sync()
+            except InlineError as error:
+                self._note_fault(link, str(error))
+                raise
+            known, link.given = link.given | given, given
+            self._note_fault(link, "")
+            for each in dropped:
+                if each.id in known:
+                    self._add(known[each.id][0], each)
+
+    def _note_fault(self, link: Link, fault: str) -> None:
+        link.fault = fault
+        if faults := ". ".join(each.fault for each in self._links if each.fault):
+            self._faults.report(
+                "filters_refused", f"the kernel does not hold the filters that it should: {faults}"
+            )
+        else:
+            self._faults.clear("filters_refused")
+
+    def _add(self, entry: Entry, dropped: Dropped) -> None:
+        lease, only_reports = entry.held.lease, entry.held.only_reports
+        entry.packets += dropped.packets
+        entry.size += dropped.size
+        if lease.action is Action.FILTER:
+            labels = lease.origin, "report" if only_reports else "drop"
+            self._filtered_packets[labels] += dropped.packets
+            self._filtered_bytes[labels] += dropped.size
+            self.verdicts["accept" if only_reports else "drop", FILTER_DROPS[lease.origin]] += dropped.packets
+            return
+        self.verdicts["drop", DROPS[lease.action]] += dropped.packets - dropped.answered
+        if dropped.answered:
+            self.verdicts[ANSWERS[lease.action]] += dropped.answered
+        self._has_counts.set()
+        owed = self._owed.get(entry, Count(lease, 0, 0))
+        self._owed[entry] = Count(lease, owed.packets + dropped.packets, owed.size + dropped.size)
+
+    async def _charge_back(self) -> None:
+        """While nothing that a worker has asked for can drop a packet, this waits."""
+        await self._has_counts.wait()
+        self._has_counts.clear()
+        for link in self._links:
+            if any(each.held.lease.action in DROPS for each in self._taken_by(link)):
+                self._has_counts.set()
+                await self._sync(link)
+        charges: defaultdict[Asker | None, list[Count]] = defaultdict(list)
+        while self._owed:
+            entry, count = self._owed.popitem()
+            charges[entry.asker].append(count)
+        for asker, counts in charges.items():
+            if asker:
+                asker.charge(counts)
+
+
+def _touches(match: Match, address: IPAddress, rules: Rules) -> bool:
+    if any(network and address in network for network in (match.to, match.source)):
+        return True
+    is_server = any(address in server for server in rules.gateway.servers)
+    return match.source is None and (
+        match.to is None or (match.to.version == address.version and not is_server)
+    )
+
+
+async def _find_endpoints(entry: Entry) -> None:
+    """What acts before DNAT needs each address that leads to its service. Conntrack's flows show them."""
+    match = entry.held.lease.match
+    if entry.held.lease.action not in BEFORE_DNAT or time.monotonic() - entry.looked_up < LOOK_UP_SECONDS:
+        return
+    assert match.to is not None and match.protocol is not None
+    port, entry.looked_up = match.ports[0][0], time.monotonic()
+    endpoints: list[Endpoint] = [(match.to, port), *entry.held.endpoints]
+    with contextlib.suppress(OSError):
+        found = await asyncio.to_thread(public_endpoints, match.to[0], port, match.protocol)
+        endpoints += [(ip_network(address), public_port) for address, public_port in found]
+    entry.held = entry.held._replace(endpoints=tuple(dict.fromkeys(endpoints))[:MAX_ENDPOINTS])

@@ -1,0 +1,105 @@
+"""The simulated kernel's enforcer: it holds the leases, and counts what each drops."""
+
+from collections.abc import Sequence
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.engine.floods.matcher import Matcher
+from inline.engine.floods.sampling import Sample
+from inline.engine.gcra import Limiter
+from inline.engine.leases import Action, Lease
+from inline.kernel.enforcer import Dropped, Held
+from inline.rules import Rules
+from inline.units import SECOND
+from inline.wire.address import Address, address_of
+from inline.wire.hashing import mix, mix_address
+
+WRITING_A_FILTER: Final = SECOND // 10  # from asking for one until the kernel has it
+FOR_EVER: Final = 1 << 61
+UNSIMULATED: Final = (Action.ANSWER_QUERIES, Action.REFUSE_SYNS, Action.CHALLENGE_SYNS)
+
+
+@final
+class Limit:
+    """iptables' `limit` match."""
+
+    def __init__(self, per_second: i64, burst: i64) -> None:
+        self._gap = SECOND // per_second if per_second > 0 else 0
+        self._burst = burst
+        self._limiter = Limiter()
+
+    def takes(self, now: i64) -> bool:
+        return self._gap > 0 and self._limiter.allows(self._gap, self._burst, now)
+
+
+@final
+class Installed:
+    def __init__(self, held: Held, now: i64) -> None:
+        lease = held.lease
+        self.held = held
+        self.matcher = Matcher(lease.match)
+        self.since: i64 = now + WRITING_A_FILTER if lease.action is Action.FILTER and held.is_automatic else 0
+        self.until: i64 = FOR_EVER
+        self.names_an_address = lease.match.to is not None or lease.match.source is not None
+        self.spares_retries = lease.retry_limit > 0
+        self.passing = Limit(lease.limit, lease.limit)
+        self.retrying = Limit(lease.retry_limit, lease.retry_limit)
+        self.packets: i64 = 0
+        self.size: i64 = 0
+
+    def fits(self, packet: Sample) -> bool:
+        return self.since <= packet.at < self.until and self.matcher.fits(packet)
+
+    def count(self, size: i64) -> None:
+        self.packets += 1
+        self.size += size
+
+
+@final
+class SimulatedLeases:
+    def __init__(self) -> None:
+        self.operators: list[Installed] = []  # filters
+        self.automatic: list[Installed] = []
+        self.queries: list[Installed] = []  # that are dropped for a prefix
+        self.responses: list[Installed] = []
+        self._services: dict[tuple[Action, int], Installed] = {}
+        self._installed: dict[str, Installed] = {}
+
+    def fit(self, rules: Rules) -> None:
+        pass
+
+    def takes(self, lease: Lease) -> bool:
+        return lease.action not in UNSIMULATED
+
+    def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
+        before = self._installed
+        dropped = [Dropped(name, each.packets, each.size) for name, each in before.items() if each.packets]
+        self._installed, self._services = {}, {}
+        self.operators, self.automatic, self.queries, self.responses = [], [], [], []
+        for each in held:
+            installed = before.get(each.id)
+            if installed is None or installed.held.filter != each.filter:
+                installed = Installed(each, round(now * SECOND))
+            installed.held, installed.packets, installed.size = each, 0, 0
+            installed.until = FOR_EVER if each.expires is None else round(each.expires * SECOND)
+            self._installed[each.id] = installed
+            self._file(installed)
+        return dropped
+
+    def for_service(self, action: Action, address: Address, port: i64, now: i64) -> Installed | None:
+        found = self._services.get((action, _service_key(address, port))) if self._services else None
+        return found if found is not None and now < found.until else None
+
+    def _file(self, installed: Installed) -> None:
+        action, match = installed.held.lease.action, installed.held.lease.match
+        if action is Action.FILTER:
+            (self.automatic if installed.held.is_automatic else self.operators).append(installed)
+        elif action is Action.DROP_QUERIES or action is Action.DROP_RESPONSES:
+            (self.queries if action is Action.DROP_QUERIES else self.responses).append(installed)
+        elif match.to is not None:
+            self._services[action, _service_key(address_of(match.to[0]), match.ports[0][0])] = installed
+
+
+def _service_key(address: Address, port: i64) -> int:
+    return int(mix(mix_address(0, address), u64(port)) >> 2)
