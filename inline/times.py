@@ -20,6 +20,7 @@ UNIT_SECONDS = {
 }
 DAYS_BACK = {"today": 0, "yesterday": 1}
 DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([a-zA-Z]+)(?:,?\s+)?", re.ASCII)
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d\d0")  # programs print milliseconds too, but with no last 0
 TIME_OF_DAY = re.compile(r"(today|yesterday)?\s*(\d\d?:\d\d.*)?", re.ASCII)
 LIKE_A_DATE = re.compile(r"(19|20)\d\d+", re.ASCII)
 SINCE_1970 = re.compile(r"@?(\d{10}(\.\d+)?)", re.ASCII)
@@ -35,6 +36,8 @@ def parse_duration(text: str) -> float:
     lengths = [UNIT_SECONDS.get(unit.lower(), 0) for _, unit in parts]
     if not parts or DURATION_PART.sub("", text) or 0 in lengths:
         raise ValueError("the units are s, m, h, d, w, mo and y")
+    if any(THOUSANDS.fullmatch(number) for number, _ in parts):
+        raise ValueError("that point could mark thousands or decimals; leave it out, or the last 0")
     # To some programs a capital M is a month. Beside hours or seconds, as in BIND's 1H30M, it is not.
     if any(unit == "M" for _, unit in parts) and not {1, 3600} & set(lengths):
         raise ValueError("M could be minutes or months; write min or mo")

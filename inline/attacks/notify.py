@@ -121,7 +121,9 @@ class Receiver:
         if event not in self.rules.events:
             return
         if len(self._waiting) >= MAX_WAITING:
-            del self._waiting[1]  # the first is being sent
+            # The first is being sent, and an end may withdraw a route, so it is the last to go.
+            places = range(1, len(self._waiting))
+            del self._waiting[min(places, key=lambda at: self._waiting[at]["event"] == "attack_ended")]
             self.results["overflowed"] += 1
         self._waiting.append(new_event(event.value, **subject))
         self._idle.clear()

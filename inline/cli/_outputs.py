@@ -90,8 +90,8 @@ def _check_report_only(path: Path, new: Rules) -> None:
         old = load_rules(path) if has_content(path) else Rules()
     except BadInputError:
         return  # it holds no rules that could be in force
-    reporting = (name for name, table in old if hasattr(table, "report_only") and old.only_reports(table))
-    if any((table := getattr(new, name)) and not new.only_reports(table) for name in reporting):
+    switched = set(old.tables_that_only_report()) - set(new.tables_that_only_report())
+    if any(getattr(new, name) for name in switched):
         raise BadInputError(
             f"{path}: has report_only on, and the new rules would drop packets; nothing was changed."
             " Switch it off there first, or choose another name"

@@ -40,3 +40,6 @@ def command(
     for warning in warnings:
         warn(f"{path}: {warning}")
     print(f"{path} is valid. On: {', '.join(on) or 'decisions only'}.")
+    # A `report_only` below a table's header is that table's alone, which is easy to overlook.
+    if reporting := loaded.tables_that_only_report():
+        print(f"Report-only: {', '.join(reporting)}.")

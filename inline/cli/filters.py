@@ -1,8 +1,11 @@
 """`inline filters`."""
 
+import functools
+import inspect
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -34,32 +37,56 @@ OPTIONS = {
 }
 
 app = typer.Typer(help="Drop or limit kinds of packet in the kernel.", no_args_is_help=True)
-To = Annotated[str | None, typer.Option(metavar="NETWORK", help="The destination address or network.")]
-From = Annotated[str | None, typer.Option("--from", metavar="NETWORK", help="The source.")]
-Protocol = Annotated[str | None, typer.Option(metavar="NAME", help="Such as udp, tcp, icmp, gre or 47.")]
-Ports = Annotated[
-    list[str] | None, typer.Option("--port", "--ports", metavar="PORTS", help="Such as 80,27000-27100.")
-]
-SourcePorts = Annotated[
-    list[str] | None, typer.Option("--source-port", "--source-ports", metavar="PORTS", help="Likewise.")
-]
-Length = Annotated[list[str] | None, typer.Option(metavar="BYTES", help="Of the IP datagram, such as 60-90.")]
-TcpFlags = Annotated[list[str] | None, typer.Option(metavar="FLAGS", help="Such as 'syn,!ack'.")]
-IcmpTypes = Annotated[list[str] | None, typer.Option("--icmp-type", metavar="TYPES", help="Such as 8.")]
-Fragments = Annotated[bool, typer.Option("--fragments", help="Only fragments.")]
+Several = list[str] | None
+
+
+def _match_keys(
+    to: Annotated[str | None, typer.Option(metavar="NETWORK", help="The destination.")] = None,
+    source: Annotated[str | None, typer.Option("--from", metavar="NETWORK", help="The source.")] = None,
+    protocol: Annotated[str | None, typer.Option(metavar="NAME", help="Such as udp, tcp, gre or 47.")] = None,
+    ports: Annotated[
+        Several, typer.Option("--port", "--ports", metavar="PORTS", help="Such as 80,27000-27100.")
+    ] = None,
+    source_ports: Annotated[
+        Several, typer.Option("--source-port", "--source-ports", metavar="PORTS", help="Likewise.")
+    ] = None,
+    length: Annotated[Several, typer.Option(metavar="BYTES", help="Of the IP datagram, as 60-90.")] = None,
+    tcp_flags: Annotated[Several, typer.Option(metavar="FLAGS", help="Such as 'syn,!ack'.")] = None,
+    icmp_types: Annotated[Several, typer.Option("--icmp-type", metavar="TYPES", help="Such as 8.")] = None,
+    fragments: Annotated[bool, typer.Option("--fragments", help="Only fragments.")] = False,
+) -> dict[str, Any]:
+    """The options that were given, as a `[[filter]]` table has them."""
+    lists = {
+        "ports": ports,
+        "source_ports": source_ports,
+        "length": length,
+        "tcp_flags": tcp_flags,
+        "icmp_types": icmp_types,
+    }
+    keys: dict[str, Any] = {"to": to, "from": source, "protocol": protocol, "fragments": fragments or None}
+    keys |= {name: ",".join(values).split(",") for name, values in lists.items() if values}
+    return {name: value for name, value in keys.items() if value is not None}
+
+
+def _with_match_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `_match_keys` in place of its first parameter, which gets the result."""
+    shared = inspect.signature(_match_keys).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def joined(**given: Any) -> None:
+        command(_match_keys(**{name: given.pop(name) for name in shared}), **given)
+
+    # Typer reads both.
+    joined.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    joined.__annotations__ = _match_keys.__annotations__ | command.__annotations__
+    return joined
 
 
 @app.command()
+@_with_match_options
 def add(
-    to: To = None,
-    source: From = None,
-    protocol: Protocol = None,
-    ports: Ports = None,
-    source_ports: SourcePorts = None,
-    length: Length = None,
-    tcp_flags: TcpFlags = None,
-    icmp_types: IcmpTypes = None,
-    fragments: Fragments = False,
+    keys: dict[str, Any],
     limit: Annotated[int, typer.Option(metavar="RATE", help="Packets a second that still pass.")] = 0,
     duration: DurationOption = "4h",
     reason: ReasonOption = "",
@@ -69,7 +96,6 @@ def add(
 ) -> None:
     """Add a manual filter, or give one with the same match a new limit and duration."""
     expires = math.ceil(time.time()) + option_value("--duration", duration, seconds(1, LONGEST_SECONDS).check)
-    keys = _keys(to, source, protocol, ports, source_ports, length, tcp_flags, icmp_types, fragments)
     manual = ManualFilter(
         _checked(keys | {"limit": limit, "reason": printable(reason, len(reason))}), expires
     )
@@ -117,23 +143,15 @@ def list_(rules: RulesOption = None, as_json: JsonOption = False) -> None:
 
 
 @app.command()
+@_with_match_options
 def delete(
+    keys: dict[str, Any],
     ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="As `list` shows them.")] = None,
-    to: To = None,
-    source: From = None,
-    protocol: Protocol = None,
-    ports: Ports = None,
-    source_ports: SourcePorts = None,
-    length: Length = None,
-    tcp_flags: TcpFlags = None,
-    icmp_types: IcmpTypes = None,
-    fragments: Fragments = False,
     everything: Annotated[bool, typer.Option("--all", help="Every manual filter.")] = False,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Remove manual filters: by id, or all that were added with these options, among others."""
-    keys = _keys(to, source, protocol, ports, source_ports, length, tcp_flags, icmp_types, fragments)
     if not (ids or keys or everything):
         raise BadInputError("name a filter by its id or by options such as --to, or give --all")
     given = filter_of(_checked(keys), "manual").match.to_json() if keys else {}
@@ -157,30 +175,6 @@ def delete(
     except InlineError as error:
         warn(f"the change is stored, but may not be in force yet: {error}")
     _report("Deleted", [each.in_kernel().to_json() for each in removed], as_json)
-
-
-def _keys(
-    to: str | None,
-    source: str | None,
-    protocol: str | None,
-    ports: list[str] | None,
-    source_ports: list[str] | None,
-    length: list[str] | None,
-    tcp_flags: list[str] | None,
-    icmp_types: list[str] | None,
-    fragments: bool,
-) -> dict[str, Any]:
-    """The options that were given, as a `[[filter]]` table has them."""
-    lists = {
-        "ports": ports,
-        "source_ports": source_ports,
-        "length": length,
-        "tcp_flags": tcp_flags,
-        "icmp_types": icmp_types,
-    }
-    keys: dict[str, Any] = {"to": to, "from": source, "protocol": protocol, "fragments": fragments or None}
-    keys |= {name: ",".join(values).split(",") for name, values in lists.items() if values}
-    return {name: value for name, value in keys.items() if value is not None}
 
 
 def _checked(keys: dict[str, Any]) -> FilterRules:

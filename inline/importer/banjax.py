@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Any
 
+from inline.errors import BadInputError
 from inline.importer import banjax_keys as keys
 from inline.importer.banjax_keys import Target
 from inline.importer.banjax_order import warn_of_order
@@ -20,6 +21,9 @@ Sites = dict[str, Table]
 def convert(text: str, draft: Draft) -> None:
     converter = _Converter(read_yaml(text, draft.warn), draft)
     draft.tables = {"decisions": converter.decisions(), "http": converter.http(), "kafka": converter.kafka()}
+    for warning in draft.warnings:
+        if warning.startswith("password_protected_paths") and "not carried over" in warning:
+            raise BadInputError(f"{warning}; mend that, or the page would be open")
     converter.warn_of_the_rest()
     warn_of_order(draft)
 

@@ -32,6 +32,8 @@ def parse(text: str, tokens: re.Pattern[str]) -> Statement:
     for token in tokens.finditer(text):
         kind = token.lastgroup
         if kind in ("word", "quoted", "open"):
+            if kind == "word" and not token[0].isprintable():
+                raise BadInputError(f"line {line}: holds an invisible character; type the line again")
             siblings = enclosing[-1].block
             assert siblings is not None
             if current is None:

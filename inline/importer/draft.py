@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from inline.rules.faults import SECRET_TEXT
 from inline.rules.section import Section
 from inline.rules.values import GroupedNumber
 from inline.text import printable
@@ -59,7 +60,8 @@ class Draft:
         kept = dict.fromkeys(table.get(key, ()))
         for value in values:
             if fault := fault_of(section, key, [value]):
-                self.warn(where, f'"{printable(str(value), 80)}" is not carried over: it {fault}')
+                shown = "an entry" if SECRET_TEXT.search(str(value)) else f'"{printable(str(value), 80)}"'
+                self.warn(where, f"{shown} is not carried over: it {fault}")
             else:
                 kept[value] = None
         table[key] = list(kept)

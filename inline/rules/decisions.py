@@ -11,8 +11,8 @@ from pydantic import model_validator
 from inline.rules.section import REQUIRED, Section, key
 from inline.rules.site import SiteSection
 from inline.rules.values import STRING, FilePath, Flag, Kind, Network, matching, seconds, whole
+from inline.times import DAY
 
-DAY = 86400
 MAX_SECONDS = 3660 * DAY
 MAX_FEEDS = 64
 LISTS = ("allow", "challenge", "deny", "block")

@@ -1,5 +1,6 @@
 """From a file to `Rules`."""
 
+import unicodedata
 from pathlib import Path
 
 import tomli
@@ -29,10 +30,18 @@ def parse_rules(text: str, source: str = "rules") -> Rules:
     except tomli.TOMLDecodeError as error:
         # The line is not quoted, since nothing tells whether it is a part of a secret.
         where = f"line {error.lineno}, column {error.colno}"
-        raise BadInputError(f"{source}: {where}: not valid TOML ({printable(error.msg)})") from None
+        raise BadInputError(f"{source}: {where}: not valid TOML ({_cause(error)})") from None
     except ValidationError as error:
         raise BadInputError(describe(error, Rules, source)) from None
     except RecursionError:
         raise BadInputError(f"{source}: lists or tables are nested too deeply") from None
     except ValueError:
         raise BadInputError(f"{source}: holds a number with thousands of digits") from None
+
+
+def _cause(error: tomli.TOMLDecodeError) -> str:
+    """Text from a web page has quotes and spaces that look like the plain ones."""
+    char = error.doc[error.pos : error.pos + 1]
+    if char.isascii() or char.isalpha():
+        return printable(error.msg)
+    return f"it has a {unicodedata.name(char, 'strange character').lower()}"

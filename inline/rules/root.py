@@ -49,6 +49,9 @@ class Rules(Section):
         own: bool | None = getattr(section, "report_only", None)
         return self.report_only if own is None else own
 
+    def tables_that_only_report(self) -> list[str]:
+        return [name for name, table in self if hasattr(table, "report_only") and self.only_reports(table)]
+
     def reporting_only(self) -> "Rules":
         """These rules with every override cleared, so that nothing at all is dropped."""
         tables = {

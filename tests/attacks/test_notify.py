@@ -69,6 +69,22 @@ def test_a_script_hears_whether_inline_only_reports_and_when_that_ends(tmp_path)
     assert [each["report_only"] for each in events] == [True, False]
 
 
+def test_a_full_queue_loses_other_events_before_an_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(notify, "MAX_WAITING", 3)
+
+    def script(receiver):
+        receiver.attack_goes_on(attack(seconds=2, ended=False).to_json())
+        receiver.attack_ended(attack(seconds=2).to_json())
+        for kind in "abc":
+            receiver.fault(FAULT | {"kind": kind})
+
+    assert [each["event"] for each in told(tmp_path, "", script)] == [
+        "attack_started",
+        "attack_ended",
+        "fault",
+    ]
+
+
 def test_attack_is_told_once_it_is_large_enough_and_only_then_its_end(tmp_path):
     def script(receiver):
         for target, rates in (("10.0.0.1", (300,)), ("10.0.0.2", (300, 3000, 6000))):

@@ -20,6 +20,10 @@ def test_rules_that_protect_nothing_are_not_passed_in_silence(tmp_path):
     assert check(tmp_path, "gateway.servers = ['198.51.100.53']").stderr == ""
 
 
+def test_it_says_how_far_a_report_only_reaches(tmp_path):
+    assert check(tmp_path, "[dns]\n[tcp]\nreport_only = true").stdout.endswith("\nReport-only: tcp.\n")
+
+
 def test_a_file_of_filters_alone_is_not_said_to_hold_only_decisions(tmp_path):
     result = check(tmp_path, '[[filter]]\nto = "198.51.100.53"\nprotocol = "icmp"')
     assert result.stdout.endswith("On: filter.\n"), result.stderr

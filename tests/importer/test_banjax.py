@@ -130,3 +130,30 @@ def test_aliases_of_text_are_capped_too(aliases, cause):
     text = f"config_version: &a {'x' * (10_000 if aliases < 10_000 else 1)}\nx: [{'*a, ' * aliases}]"
     with pytest.raises(BadInputError, match=cause):
         convert(text, "banjax.yaml")
+
+
+@pytest.mark.parametrize("paths", ["{a.test: [admin, 'edit?x=1']}", "{'https://a.test': [admin]}", "[admin]"])
+def test_no_rules_are_made_that_would_leave_a_protected_page_open(paths):
+    with pytest.raises(BadInputError, match="or the page would be open"):
+        convert(f"password_protected_paths: {paths}", "file")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hmac_secret: *c0ffee",
+        "hmac_secret: 'c0ffee",
+        "hmac_secret: [c0ffee]",
+        "hmac_secret: a\nhmac_secret: c0ffee",
+        "session_cookie_hmac_secret: c0ffee",
+        "password_hashes: {a.test: c0ffee}",
+        "password_hashes: c0ffee",
+        "kafka_brokers: ['edge:c0ffee@a.test:9092']\nkafka_ssl_key_password: c0ffee",
+    ],
+)
+def test_no_warning_or_error_shows_a_secret(text):
+    try:
+        said = convert(text, "file").warnings
+    except BadInputError as error:
+        said = [str(error)]
+    assert said and "c0ffee" not in " ".join(said)

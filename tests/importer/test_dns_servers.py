@@ -121,6 +121,7 @@ def test_thousands_of_holes_are_cut_out():
         ("rate-limit { exempt-clients { ::1 { ::2; }; }; };", "is a semicolon missing"),
         ("rate-limit { exempt-clients ::1; };", "with its clients in braces"),
         ("rate-limit { exempt-clients { ::1; }; exempt-clients { ::2; }; };", "must stand once"),
+        ("rrl {\n\x1b[32mwindow 5\n}", "line 2: holds an invisible character"),
         ('. {\nrrl {\nwindow "5\n}\n}', "line 3: a quote"),
     ],
 )
