@@ -11,6 +11,7 @@ from inline.lab.link import Flood
 from inline.lab.stamp import address_in, udp
 from inline.lab.traffic.exchanges import label
 from inline.lab.traffic.messages import TXT, A, Question
+from inline.rules import load_rules
 from netns.servers import start_bind, start_knot, start_nsd
 from netns.zones import HOSTS
 
@@ -43,6 +44,7 @@ ATTACKS = {
 
 class Result(NamedTuple):
     amplification: float  # bytes at the victim for each byte that the attacker sent
+    beyond_allowance: float  # the same, without the bytes that the shipped rules allow a prefix
     answered: float  # responses from the server, as a share of the queries that were due
 
 
@@ -72,10 +74,12 @@ def measure(lab, zone, seconds):
     sent = Flood(lab.client, packets, rate=RATE * len(ATTACKS), seconds=seconds).wait()
     arrived = _when_quiet(lambda: _counters(lab.client, "PREROUTING"))
     answered = _counters(lab.server, "OUTPUT")
-    results = {}
+    # The attack begins and ends within seconds of the clock, so it meets one more of them than it lasts.
+    results, allowance = {}, load_rules(SHIPPED_RULES).dns.bytes_per_second * (seconds + 1)
     for turn, (attack, prefix) in enumerate(zip(ATTACKS, victims, strict=True)):
         sizes = [len(packets[number % len(packets)]) for number in range(turn, sent, len(ATTACKS))]
-        results[attack] = Result(arrived[prefix][1] / sum(sizes), answered[prefix][0] / (RATE * seconds))
+        at_victim, share = arrived[prefix][1], answered[prefix][0] / (RATE * seconds)
+        results[attack] = Result(at_victim / sum(sizes), (at_victim - allowance) / sum(sizes), share)
     return results
 
 

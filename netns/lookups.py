@@ -53,22 +53,23 @@ def look_up(
 ):
     """Ask from each source, at a steady rate. Returns how many got the whole answer.
 
-    With `follow`, a client that gets a truncated reply asks again over TCP, as real ones do.
+    Each lookup has its own number in place of a `{}` in the name. For a name that begins with "missing", the
+    whole answer is an NXDOMAIN. With `follow`, a truncated reply is followed to TCP, as real clients do.
     """
-    query = dns.message.make_query(name, kind, **{"use_edns": 0, "payload": 4096, **form})
 
-    def is_answered(source):
+    def is_answered(number, source):
+        query = dns.message.make_query(name.format(number), kind, **{"use_edns": 0, "payload": 4096, **form})
         replies = (exchange(host, query.to_wire(), source, server, timeout) for _ in range(tries))
         wire = next(filter(None, replies), None)
         reply = wire and dns.message.from_wire(wire)
         if reply and follow and reply.flags & dns.flags.TC:
             with suppress(OSError, dns.exception.Timeout), host.entered():
                 reply = dns.query.tcp(query, server, timeout=5, source=source)
-        return bool(reply and reply.answer)
+        return bool(reply and (reply.authority if name.startswith("missing") else reply.answer))
 
     with ThreadPoolExecutor(256) as clients:
         start, lookups = time.monotonic(), []
         for number, source in enumerate(sources):
             time.sleep(max(0, start + number / rate - time.monotonic()))
-            lookups.append(clients.submit(is_answered, source))
+            lookups.append(clients.submit(is_answered, number, source))
         return sum(lookup.result() for lookup in lookups)

@@ -12,10 +12,15 @@ VERDICTS: Final = ("accept", "slip", "drop")
 
 @final
 class Outcome:
-    def __init__(self, verdict: i64, reason: str | None, index: i64) -> None:
+    def __init__(self, verdict: i64, reason: str | None, index: i64, is_tolerated: bool = False) -> None:
         self.verdict = verdict  # an index into VERDICTS
         self.reason = reason
         self.index = index  # in OUTCOMES
+        self.is_tolerated = is_tolerated  # over a limit, but by too little to be a sign of an attack
+
+    def tolerated(self) -> "Outcome":
+        """A twin that is counted as this one is."""
+        return Outcome(self.verdict, self.reason, self.index, True)
 
     def __repr__(self) -> str:
         name = VERDICTS[self.verdict]

@@ -62,7 +62,7 @@ class Limits(Section):
         None, "Referrals to one delegation, to one prefix. Default: `responses_per_second`."
     )
     errors_per_second: Rate | None = key(
-        None, "Errors to one prefix; the excess never slips. Default: `responses_per_second`."
+        None, "Errors to one prefix; a flood of them never slips. Default: `responses_per_second`."
     )
     same_answer_per_second: Rate | None = key(
         None, "Different names with one answer, to one prefix. Default: 5 times `responses_per_second`."
@@ -82,7 +82,8 @@ class Limits(Section):
         2, "One limited response in this many is truncated; 0 drops all."
     )
     slip_by: Annotated[SlipBy, one_of(SlipBy)] = key(
-        SlipBy.ACCOUNT, "Count slips for each account, as BIND does, or for each client and question."
+        SlipBy.ACCOUNT,
+        "For each account, as BIND does; or for each client, and with no drop up to 10 times a limit.",
     )
     nxdomain_surge_per_second: Rate = key(
         0, "NXDOMAINs from one zone, to anyone, at which unknown clients' queries for unknown names stop."

@@ -13,6 +13,7 @@ from inline.wire.packet import UDP, Packet
 ECHOED_FLAGS: Final = 0x7910  # opcode, RD and CD
 EDNS_SIZE: Final = 1232
 CLIENT_COOKIE: Final = 8
+BARE_OPT: Final = 11  # bytes
 HOP_LIMIT: Final = 64
 # By this the chains know a slip that has had its verdict, and do not queue it. It is no system's default.
 JUDGED_HOP_LIMIT: Final = 83
@@ -27,6 +28,12 @@ def can_slip(packet: Packet) -> bool:
         and message.question_end > 0
         and not (message.malformed or message.has_tsig or packet.is_fragment)
     )
+
+
+def amplifies(response: Packet) -> bool:
+    """Whether it is over three times the smallest query for it, which is also QUIC's limit."""
+    headers = response.size - response.payload_size
+    return response.size > 3 * (headers + response.dns.question_end + BARE_OPT)
 
 
 def truncated_response(packet: Packet) -> bytes:

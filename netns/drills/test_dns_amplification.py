@@ -35,7 +35,11 @@ def amplification(software, zone, defence, seconds):
 def assert_not_amplified(results, least_answered):
     # A server too busy to answer would make any filter look good.
     assert min(results[attack].answered for attack in results.keys() - INTERCEPTED) > least_answered, results
-    assert max(result.amplification for result in results.values()) < 1, results
+    assert max(result.beyond_allowance for result in results.values()) < 1, results
+    # The others are near ten times their limit, and up to there a prefix keeps its allowance.
+    assert max(results[attack].amplification for attack in results.keys() - {"many names", "wildcard"}) < 1, (
+        results
+    )
 
 
 @pytest.mark.parametrize(("software", "zone"), [("BIND", SIGNED), ("NSD", UNSIGNED), ("Knot", SIGNED)])

@@ -104,12 +104,11 @@ def test_honest_traffic_is_no_flood_even_if_the_capture_begins_in_its_middle(
 
 
 @pytest.mark.long
-def test_the_generated_day_is_no_attack_and_loses_only_what_the_dns_limits_take(tmp_path):
-    """Its bursts of up to 60 lookups pass the shipped `responses_per_second`, until that is tuned."""
-    path, rules = write(tmp_path / "day.pcap", generate("day")), shipped_rules(plan.SERVERS)
-    summary, dns_alone = replay([path], rules), replay([path], rules.but(tcp=None, floods=None))
-    assert (summary.attacks, summary.advice) == ([], [])
-    assert summary.reasons == dns_alone.reasons
+def test_the_generated_day_is_no_attack_and_loses_nothing(tmp_path):
+    """Its bursts of up to 60 lookups pass the shipped `responses_per_second`, and get some slips."""
+    summary = replay([write(tmp_path / "day.pcap", generate("day"))], shipped_rules(plan.SERVERS))
+    assert (summary.attacks, summary.advice, summary.verdicts["drop"]) == ([], [], 0)
+    assert summary.verdicts["slip"] < 100
 
 
 def test_an_excerpt_of_a_busy_resolver_is_no_reflection(tmp_path):
@@ -122,11 +121,11 @@ def test_an_excerpt_of_a_busy_resolver_is_no_reflection(tmp_path):
 
 @pytest.mark.parametrize("name", capture_names())
 def test_other_projects_captures_hold_no_flood(name):
-    """In two of them, one client repeats itself faster than the shipped DNS limits allow."""
+    """In two of them, one client repeats itself faster than the shipped DNS limits allow, and gets slips."""
     summary = replay([shared_path("captures") / name], shipped_rules([], dns={"max_table_size": 4096}))
     repeats = {"compactor-dns.pcap.gz": ["dns_referral_rate"], "dnscap-frags.pcap": ["dns_response_rate"]}
     assert (list(summary.reasons), summary.advice) == (repeats.get(name, []), [])
-    assert [attack.kind for attack in summary.attacks] == ["dns_flood"] * (name == "compactor-dns.pcap.gz")
+    assert (summary.attacks, summary.verdicts["drop"]) == ([], 0)
 
 
 @with_and_without_servers

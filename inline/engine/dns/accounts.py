@@ -4,6 +4,10 @@ An account is credited its allowance at each whole second, up to one second's wo
 packet, limited or not. A packet that leaves the balance below zero is limited. Debt stops at `window`
 seconds' worth, and an account idle for longer than that starts afresh. Credit is worked out at the next
 charge, so an idle account costs no time.
+
+BIND credits exactly the limit, so a client that is a little over it sinks into debt and gets nothing whole. A
+tolerant allowance credits several times the limit. Then `spent` says whether a packet is over the limit, and
+the balance says whether it is part of a flood.
 """
 
 from typing import final
@@ -26,11 +30,8 @@ class Accounts:
         self._evictions: i64 = 0
 
     def charge(self, key: u64, allowance: Allowance, cost: i64, second: i64) -> i64:
-        """Debit an account and return its slot. It is over its limit if its balance is now negative.
-
-        Limited responses are debited too, so a sender that stays over the rate gets nothing whole.
-        """
-        rate, window = allowance.rate, allowance.window
+        """Debit an account and return its slot."""
+        credit, window = allowance.credit, allowance.window
         slot = self._table.find(key)
         if slot == ABSENT:
             slot = self._open(key, second - window)
@@ -40,14 +41,14 @@ class Accounts:
             age = second - self._second[slot]
         balance = self.balance[slot]
         if age > 0:
-            balance += rate * age if age <= window else 0
+            balance += credit * age if age <= window else 0
             self._second[slot] = second
             self.spent[slot] = 0
-        if age > window or balance > rate:
-            balance = rate
+        if age > window or balance > credit:
+            balance = credit
             self._slip_count[slot] = 0
         balance -= cost
-        self.balance[slot] = balance if balance > -window * rate else -window * rate
+        self.balance[slot] = balance if balance > -window * credit else -window * credit
         self.spent[slot] += cost
         return slot
 

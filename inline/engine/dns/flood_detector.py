@@ -78,11 +78,13 @@ class FloodDetector:
         self.tick(now)  # the second may have turned since the last one
         flood = self._flood_of(server)
         flood.counter.count(size, outcome, now)
+        flood.in_all += 1
+        if outcome.is_tolerated:
+            return
         is_suspect = flood.alarm.counter is None
         if is_suspect or (flood.in_all % SAMPLE == 0 and flood.in_second < SAMPLED_PER_SECOND):
             flood.sample(client, outcome)
         flood.in_second += 1
-        flood.in_all += 1
         if is_suspect and self._unclaimed.count(1, now) >= LEVEL:
             self._start(now)
 

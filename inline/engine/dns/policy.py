@@ -17,6 +17,7 @@ from inline.wire.packet import Message
 
 SAME_ANSWER_FACTOR: Final = 5
 ZONE_NODATA_FACTOR: Final = 10
+TOLERANCE: Final = 10  # times a limit; honest resolvers have been recorded at three times the shipped ones
 ACCOUNT_SHAPE: Final = frozenset(["window", "ipv4_prefix_length", "ipv6_prefix_length", "report_only"])
 INHERITED_FROM: Final = frozenset(["responses_per_second", "nodata_per_second"])
 WIDE_IPV4_LENGTH: Final = 16
@@ -28,11 +29,15 @@ TOTALS: Final = frozenset(["all_per_second", "requests_per_second"])
 class Allowance:
     """One kind of account: what it may spend each second, and how deep its debt can go."""
 
-    def __init__(self, reason: Reason, rate: i64, window: i64, salt: u64) -> None:
+    def __init__(self, reason: Reason, rate: i64, tolerance: i64, window: i64, salt: u64) -> None:
         self.reason = reason
         self.rate = rate  # 0 is no limit
+        self.credit = rate * tolerance  # a second; only spending beyond this runs up a debt
         self.window = window
         self.salt = salt  # keeps its accounts apart from those of other allowances
+        self.slips = reason.slipped is not reason.dropped and reason is not reasons.ERROR_RATE
+        self.tolerated_slip = reason.slipped.tolerated()
+        self.tolerated_report = reason.reported.tolerated()
 
 
 class _Allowances:
@@ -52,11 +57,14 @@ class _Allowances:
         changes |= set() if self._wide_share is None else {"wide_factor"}
         owner = self._zone.names[0] if self._zone and self._zone.model_fields_set & changes else ""
         salt = mix_bytes(self._seed, f"{reason.name} {owner}".encode())
+        is_tolerant = self._limits.slip_by is SlipBy.CLIENT and self._limits.slip > 0 and key not in TOTALS
+        tolerance = TOLERANCE if is_tolerant else 1
+        narrow = Allowance(reason, rate, tolerance, self._limits.window, mix(salt, u64(tolerance)))
         if self._wide_share is None:
-            return Allowance(reason, rate, self._limits.window, salt)
+            return narrow
         # With a window of a second, a pulse leaves no debt for so many clients to pay off.
-        wide_rate = int(rate * self._wide_share) if reason.slipped is not reason.dropped else 0
-        return Allowance(reasons.WIDE_RATE, wide_rate, 1, mix(salt, 1))
+        wide_rate = int(rate * self._wide_share) if narrow.slips else 0
+        return Allowance(reasons.WIDE_RATE, wide_rate, tolerance, 1, mix(narrow.salt, 1))
 
 
 @final

@@ -1,15 +1,21 @@
 """Charges a packet to its client's accounts, and turns a debt into a verdict that is on record.
 
 A limited response is either dropped or *slipped*: cut down to a truncated reply, which sends a real client to
-TCP and is too small to amplify. BIND counts slips in the account, so two clients of one prefix can take
-turns and one get all the drops. `slip_by = "client"` counts for each address and question instead, in a fixed
-array of counters that a flood can disturb but cannot grow.
+TCP and is too small to amplify. BIND slips one in `slip` of an account's excess, so two clients of one prefix
+can take turns and one get all the drops. `slip_by = "client"` gives every real client its slip:
+
+| The account is                      | The excess                                                           |
+|-------------------------------------|----------------------------------------------------------------------|
+| over its limit, but not in debt     | all slips, and is *tolerated*: it is no sign of an attack            |
+| in debt, and the address is proven  | all slips, or a flood that forged the address would fail its lookups |
+| in debt                             | slips in turns, which are counted for each address and question      |
 """
 
 from typing import Final, final
 
 from mypy_extensions import i32, i64, mypyc_attr, u64
 
+from inline.engine.alarm import SlidingCounter
 from inline.engine.dns.accounts import Accounts
 from inline.engine.dns.policy import Allowance, Policy
 from inline.engine.dns.reasons import BYTE_RATE, WIDE_RATE
@@ -22,13 +28,13 @@ from inline.wire.address import Address, is_ipv4, prefix_of, prefix_text
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.names import name_text
 from inline.wire.packet import Packet
-from inline.wire.slip import can_slip
+from inline.wire.slip import amplifies, can_slip
 
-SLIP_COUNTERS: Final = 1 << 16
+SLIP_COUNTERS: Final = 1 << 16  # a fixed array, which a flood can disturb but cannot grow
 SLIP_CYCLE: Final = 2520  # every value of `slip` divides it
-# A flood that forges a resolver's own address upsets its count, and a few drops in a row fail its lookup.
-# So a proven address loses one in this many: not none, so that forging it reflects less than it sends.
-PROVEN_DROPS: Final = 8
+# A second. Real resolvers follow a slip to TCP and are proven by it, so more than this to strangers is a
+# flood that has been spread thin.
+MOST_TOLERATED: Final = 500
 
 
 @final
@@ -61,6 +67,7 @@ class RateLimiter:
         self._journal = context.journal
         self._seed = context.seed
         self._slip_counters = narrow_column(SLIP_COUNTERS)
+        self._tolerated = SlidingCounter(SECOND, 1)
 
     def charge(
         self,
@@ -81,19 +88,38 @@ class RateLimiter:
             journal.meter.measure(reason, key, client.address, subject, spent, allowance.rate, now)
         if journal.explaining:
             self._explain(client, slot, allowance, subject, cost)
-        if accounts.balance[slot] >= 0:
+        is_in_debt = accounts.balance[slot] < 0
+        if not is_in_debt and spent <= allowance.rate:
             return ACCEPTED
-        outcome = reason.dropped
-        if not client.policy.enforced:
-            outcome = reason.reported
-        elif reason.slipped is not outcome and self._slips(client, packet, slot):
-            outcome = reason.slipped
+        if is_in_debt:
+            outcome = self._limit(client, packet, allowance, slot)
+        else:
+            outcome = self._tolerate(client, packet, allowance)
+        if outcome is ACCEPTED:
+            return outcome
         # An account is also charged with what the kernel dropped for it.
         packets = 1 if reason is BYTE_RATE or reason is WIDE_RATE else cost
         journal.history.note(
             key, client.address, client.prefix_length, outcome, subject, spent, allowance.rate, now, packets
         )
         return outcome
+
+    def _tolerate(self, client: Client, packet: Packet, allowance: Allowance) -> Outcome:
+        reason, is_enforced = allowance.reason, client.policy.enforced
+        if not can_slip(packet):
+            # A forger cannot make a server sign an answer, and gains nothing by a small one.
+            is_harmless = packet.dns.has_tsig or not amplifies(packet)
+            return ACCEPTED if is_harmless else reason.dropped if is_enforced else reason.reported
+        is_proven = self._resolvers.is_proven(client.address, client.now)
+        if is_proven or self._tolerated.count(1, client.now) <= MOST_TOLERATED:
+            return allowance.tolerated_slip if is_enforced else allowance.tolerated_report
+        return reason.slipped if is_enforced else reason.reported
+
+    def _limit(self, client: Client, packet: Packet, allowance: Allowance, slot: i64) -> Outcome:
+        if not client.policy.enforced:
+            return allowance.reason.reported
+        slips = allowance.slips and self._slips(client, packet, slot)
+        return allowance.reason.slipped if slips else allowance.reason.dropped
 
     def _slips(self, client: Client, packet: Packet, slot: i64) -> bool:
         one_in = client.policy.slip
@@ -118,20 +144,23 @@ class RateLimiter:
         index = i64(key & (SLIP_COUNTERS - 1))
         count = i64(self._slip_counters[index])
         self._slip_counters[index] = i32((count + 1) % SLIP_CYCLE)
-        phase = count + i64(key >> 32)
-        if phase % one_in == 0:
+        if (count + i64(key >> 32)) % one_in == 0:
             return True
-        return phase % PROVEN_DROPS != 1 and self._resolvers.is_proven(client.address, client.now)
+        # The server's cookie makes a slip longer than its query, and exempts a real client from then on.
+        return len(packet.dns.cookie) == 0 and self._resolvers.is_proven(client.address, client.now)
 
     def _explain(self, client: Client, slot: i64, allowance: Allowance, subject: bytes, cost: i64) -> None:
-        balance, rate = self.accounts.balance[slot], allowance.rate
+        balance, spent = self.accounts.balance[slot], self.accounts.spent[slot]
         account = client.prefix()
         if subject:
             account += f" and {name_text(subject)}"
-        floor = -allowance.window * rate
+        credit = f"credits {allowance.rate} a second"
+        if allowance.credit != allowance.rate:
+            credit = f"allows {allowance.rate} a second and credits {allowance.credit}"
+        floor = -allowance.window * allowance.credit
         sums = f"at its floor of {floor}" if balance == floor else f"{balance + cost} - {cost} = {balance}"
+        standing = "over the limit, but not in debt" if spent > allowance.rate else "within the limit"
         self._journal.trace(
-            f"{allowance.reason.name} account for {account}: {allowance.reason.rule} credits {rate} a second,"
-            f" {self.accounts.spent[slot]} spent in this one; balance {sums},"
-            f" {'over' if balance < 0 else 'within'} the limit"
+            f"{allowance.reason.name} account for {account}: {allowance.reason.rule} {credit},"
+            f" {spent} spent in this one; balance {sums}, {'over the limit' if balance < 0 else standing}"
         )

@@ -16,7 +16,7 @@ NXDOMAIN_RATE: Final = Reason(
 REFERRAL_RATE: Final = Reason(
     "dns_referral_rate", "dns.referrals_per_second", "Too many referrals to one delegation.", slips=True
 )
-ERROR_RATE: Final = Reason("dns_error_rate", "dns.errors_per_second", "Too many errors.")
+ERROR_RATE: Final = Reason("dns_error_rate", "dns.errors_per_second", "Too many errors.", slips=True)
 ALL_RATE: Final = Reason("dns_all_rate", "dns.all_per_second", "Too many responses of any kind.")
 REQUEST_RATE: Final = Reason("dns_request_rate", "dns.requests_per_second", "Too many queries.")
 WILDCARD_RATE: Final = Reason(

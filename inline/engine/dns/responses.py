@@ -9,11 +9,13 @@ from inline.engine.dns.suffixes import Suffixes
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.wire.dns import BADCOOKIE, BADVERS, NOERROR, QUERY
 from inline.wire.packet import ERROR, NODATA, NXDOMAIN, REFERRAL, RESPONSE, Message, Packet
+from inline.wire.slip import amplifies
+
+__all__ = ["account_category", "amplifies", "charge_beyond_bind", "charge_category"]
 
 # In place of a category, for what only the per-prefix totals count.
 TRUNCATED: Final = -1
 SIGNAL: Final = -2
-BARE_OPT: Final = 11  # bytes
 # Success, and the four ways to say that a prerequisite does not hold (RFC 2136), which DHCP meets all day.
 ORDINARY_UPDATE_CODES: Final = (NOERROR, 3, 6, 7, 8)
 
@@ -69,12 +71,6 @@ def charge_beyond_bind(
     if outcome is ACCEPTED and category != SIGNAL:
         outcome = limiter.charge(client, packet, policy.volume, b"", 0, packet.size)
     return outcome
-
-
-def amplifies(packet: Packet) -> bool:
-    """Whether a response is over three times the smallest query for it, which is also QUIC's limit."""
-    headers = packet.size - packet.payload_size
-    return packet.size > 3 * (headers + packet.dns.question_end + BARE_OPT)
 
 
 def _is_empty(message: Message) -> bool:

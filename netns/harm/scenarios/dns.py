@@ -30,6 +30,10 @@ def wait_for_limit(inline, reason):
         wait_for(lambda: inline.metric("inline_verdicts_total", reason=reason), f"the flood to meet {reason}")
 
 
+def assert_no_attack(inline):
+    assert not inline or inline.json("status")["attacks"] == []
+
+
 def random_names(lab):
     return Flood(lab.client, forged.queries(3000, "????????.example.test"), rate=500, seconds=60)
 
@@ -76,6 +80,28 @@ def exempt_clients_in_an_offloaded_prefix(lab, protect):
         if inline:
             wait_for(lambda: inline.metric("inline_dns_offloaded_packets_total"), "the kernel to drop")
         return look_up(lab.client, OFFICE, "www.example.test", "A", rate=60), len(OFFICE)
+
+
+@scenario(Kind.MISTAKEN)
+def busy_resolvers_in_one_prefix(lab, protect):
+    """50 resolvers in one /24 ask once each for 200 different large answers a second, and follow slips"""
+    start_bind(lab.server)
+    inline = protect(SHIPPED)
+    served = look_up(lab.client, NEIGHBOURS * 20, "host{}.example.test", "TXT", rate=200, follow=True)
+    wait_for_limit(inline, "dns_byte_rate")
+    assert_no_attack(inline)
+    return served, 1000
+
+
+@scenario(Kind.MISTAKEN)
+def resolver_far_over_a_limit(lab, protect):
+    """One resolver asks for 100 missing names a second, which is five times the limit, and follows slips"""
+    start_bind(lab.server)
+    inline = protect(SHIPPED)
+    served = look_up(lab.client, NEIGHBOURS[:1] * 400, "missing{}.example.test", "A", rate=100, follow=True)
+    wait_for_limit(inline, "dns_nxdomain_rate")
+    assert_no_attack(inline)
+    return served, 400
 
 
 @scenario(Kind.REPORT_ONLY, quick=True)

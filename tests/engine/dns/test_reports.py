@@ -5,9 +5,7 @@ from random import Random
 
 import pytest
 
-from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.lab.stamp import udp
-from inline.wire.address import address_of
 from tests.packets import SERVER, reply, response, rrsig
 from tests.script import ACCEPT, Script, drop, ms, slip
 
@@ -53,19 +51,13 @@ def test_rrl_38_a_full_table_keeps_the_flood_limited_and_answers_the_rest():
 @pytest.mark.parametrize(("slip_by", "shared"), [("account", False), ("client", True)])
 def test_rrl_32_a_neighbour_in_the_flooded_prefix_is_sent_to_tcp(slip_by, shared):
     pair = [response(client="192.0.2.7"), response(client="192.0.2.8")]
-    verdicts = flood(Script(f"{TEN}slip_by = '{slip_by}'"), pair * 45)[10:]
+    verdicts = flood(Script(f"{TEN}slip_by = '{slip_by}'"), pair * 145, 1000)[-80:]
     slips = [verdicts[client::2].count(slip("dns_response_rate")) for client in (0, 1)]
     assert slips == ([20, 20] if shared else [40, 0])
 
 
-def test_a_client_that_has_come_back_over_tcp_loses_only_one_response_in_eight():
-    script = Script(TEN + "slip_by = 'client'")
-    script.engine.receive(PeerUpdate(PROVEN_CLIENT, address_of("192.0.2.7")), 0)
-    assert flood(script, [response(client="192.0.2.7")] * 90).count(drop("dns_response_rate")) == 10
-
-
 def test_sharing_slips_does_not_let_every_random_name_slip():
-    verdicts = flood(Script(TEN + "slip_by = 'client'"), random_names("?.example.test", 2000), 2000)
+    verdicts = flood(Script(TEN + "slip_by = 'client'"), random_names("?.example.test", 4000), 2000)[2000:]
     assert 900 < verdicts.count(slip("dns_same_answer_rate")) < 1050
 
 
