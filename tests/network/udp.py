@@ -1,0 +1,84 @@
+"""UDP services, and those who call them or send to them."""
+
+import math
+
+from tests.network.network import Capacity, port_unreachable, steady, udp
+
+# The seconds between one try and the next.
+RETRIES = {
+    "never": (),
+    "as a game does": (0.2,) * 20,
+    "as SIP does": (0.5, 1, 2, 4),
+    "as QUIC does": (1, 2, 4),
+    "as WireGuard does": (5, 5),
+    "after 14 s": (14,),
+}
+TUNNEL_PORTS = 16
+
+
+class Service:
+    """It `answers`, is `silent`, or is one end of a `tunnel`, whose other end listens on the same port.
+
+    While it is `down`, between two times, its host refuses packets, unless it `is_mute`.
+    """
+
+    def __init__(
+        self, network, end, conduct="answers", *, capacity=None, down=(0, 0), is_mute=False, is_one_way=False
+    ):
+        self.end = end
+        self._network = network
+        self._conduct = conduct
+        self._capacity = capacity and Capacity(network, capacity)
+        self._down = down
+        self._errors = None if is_mute or is_one_way else Capacity(network, steady(1000))
+        self._is_one_way = is_one_way
+
+    def serves(self, client, size):
+        network, packet = self._network, udp(client, self.end, size)
+        if not network.passes(packet):
+            return False
+        if self._down[0] <= network.seconds < self._down[1]:
+            if self._errors and self._errors.takes():
+                network.judge(port_unreachable(self.end[0], client[0], packet))
+            return False
+        if self._capacity and not self._capacity.takes():
+            return False
+        if self._conduct == "silent" or self._is_one_way:
+            return True
+        if self._conduct == "tunnel":
+            own_port = 50_000 + client[1] % TUNNEL_PORTS
+            return network.passes(udp((self.end[0], own_port), (client[0], self.end[1]), size))
+        return network.passes(udp(self.end, client, size))
+
+
+def callers(network, name, service, load, *, hosts, retries="never", size=48):
+    """Each request is from a new port of one of so many hosts, which are few behind NAT."""
+    random = network.random(name)
+    first = random.randrange(2**26)
+
+    def call():
+        network.tried[name] += 1
+        address = network.client(first + 263 * random.randrange(hosts))
+        attempt((address, random.randrange(1024, 65536)), RETRIES[retries])
+
+    def attempt(client, waits):
+        if service.serves(client, size):
+            network.served[name] += 1
+        elif waits:
+            network.after(waits[0], attempt, client, waits[1:])
+
+    network.keep_calling(load, call)
+
+
+def senders(network, name, service, load, *, flows, hosts=None, size=200):
+    """Steady flows, each of whose packets counts. More load is more flows, up to so many."""
+    random = network.random(name)
+    first, peak = random.randrange(2**26), max(load.before, load.after)
+    ends = [(network.client(first + 263 * (n % (hosts or flows))), 20_000 + n) for n in range(flows)]
+
+    def send():
+        active = max(1, math.ceil(flows * load.at(network.seconds) / peak))
+        network.tried[name] += 1
+        network.served[name] += service.serves(ends[network.tried[name] % active], size)
+
+    network.keep_calling(load, send)
