@@ -19,7 +19,7 @@ from inline.daemon.faults import Faults
 from inline.engine.floods.filter import Match
 from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
 from inline.errors import InlineError
-from inline.kernel.enforcer import Dropped, Endpoint, Enforcer, Held, offered
+from inline.kernel.enforcer import KINDS, Dropped, Endpoint, Enforcer, Held, offered
 from inline.kernel.public_address import IPAddress, public_endpoints
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -32,24 +32,7 @@ MAX_ENDPOINTS = 16  # of one service
 LOOK_UP_SECONDS = 10
 REST_SECONDS = 0.02  # each change runs a program, so a flood of them gathers into batches
 
-# The reason under which each action's drops are counted, and the verdict and reason of its answers.
-DROPS = {
-    Action.DROP_QUERIES: "dns_offloaded",
-    Action.DROP_RESPONSES: "dns_offloaded",
-    Action.ANSWER_QUERIES: "dns_offloaded",
-    Action.DROP_STRAYS: "tcp_stray",
-    Action.DROP_FIRST_SYNS: "tcp_syn_retry",
-    Action.REFUSE_SYNS: "tcp_syn_retry",
-    Action.CHALLENGE_SYNS: "tcp_syn_retry",
-}
-ANSWERS = {
-    Action.ANSWER_QUERIES: ("slip", "dns_offloaded"),
-    Action.CHALLENGE_SYNS: ("drop", "tcp_syn_challenge"),
-}
 FILTER_DROPS = {"static": "filter", "manual": "filter", "automatic": "flood_filter"}
-BEFORE_DNAT = (Action.DROP_FIRST_SYNS, Action.REFUSE_SYNS, Action.CHALLENGE_SYNS, Action.ANSWER_QUERIES)
-# These hold only while an account is in debt, which nobody can vouch for once its worker is gone.
-FOR_A_DEBT = (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.ANSWER_QUERIES)
 
 FILTERS = gauge("inline_filters", "Filters in force.", "origin")
 FILTERED_PACKETS = counter(
@@ -94,8 +77,9 @@ class Enforcement:
         self, rules: Rules, faults: Faults, writers: Iterable[Enforcer], caches: Iterable[Enforcer]
     ) -> None:
         """The `writers` run programs, and so are called in a thread. The `caches` return at once."""
-        kinds = [("drop", each) for each in (*DROPS.values(), *FILTER_DROPS.values())]
-        self.verdicts = Counter(dict.fromkeys([*kinds, *ANSWERS.values(), ("accept", "filter")], 0))
+        verdicts = [each for kind in KINDS.values() for each in (kind.drops, kind.answers) if each]
+        verdicts += [("accept", "filter"), *(("drop", reason) for reason in FILTER_DROPS.values())]
+        self.verdicts = Counter(dict.fromkeys(verdicts, 0))
         self._rules, self._offered = rules, offered(rules)
         self._faults = faults
         self._links = [*(Link(each, False) for each in caches), *(Link(each, True) for each in writers)]
@@ -145,13 +129,13 @@ class Enforcement:
             for link in self._links:
                 if link.enforcer.takes(lease):
                     link.changed.set()
-            if lease.action in DROPS:
+            if KINDS[lease.action].drops:
                 self._has_counts.set()
 
     async def prolong(self, seconds: int) -> None:
         """Keep the defences on while nobody renews them."""
         for entry in self._in_force():
-            if entry.asker and entry.held.lease.action not in FOR_A_DEBT:
+            if entry.asker and not KINDS[entry.held.lease.action].is_for_a_debt:
                 self.receive(entry.asker, [entry.held.lease._replace(seconds=seconds)])
         await self.count()
 
@@ -247,9 +231,13 @@ class Enforcement:
             self._filtered_bytes[labels] += dropped.size
             self.verdicts["accept" if only_reports else "drop", FILTER_DROPS[lease.origin]] += dropped.packets
             return
-        self.verdicts["drop", DROPS[lease.action]] += dropped.packets - dropped.answered
-        if dropped.answered:
-            self.verdicts[ANSWERS[lease.action]] += dropped.answered
+        kind = KINDS[lease.action]
+        for verdict, packets in (
+            (kind.drops, dropped.packets - dropped.answered),
+            (kind.answers, dropped.answered),
+        ):
+            if verdict:
+                self.verdicts[verdict] += packets
         self._has_counts.set()
         owed = self._owed.get(entry, Count(lease, 0, 0))
         self._owed[entry] = Count(lease, owed.packets + dropped.packets, owed.size + dropped.size)
@@ -259,7 +247,7 @@ class Enforcement:
         await self._has_counts.wait()
         self._has_counts.clear()
         for link in self._links:
-            if any(each.held.lease.action in DROPS for each in self._taken_by(link)):
+            if any(KINDS[each.held.lease.action].drops for each in self._taken_by(link)):
                 self._has_counts.set()
                 await self._sync(link)
         charges: defaultdict[Asker | None, list[Count]] = defaultdict(list)
@@ -283,7 +271,10 @@ def _touches(match: Match, address: IPAddress, rules: Rules) -> bool:
 async def _find_endpoints(entry: Entry) -> None:
     """What acts before DNAT needs each address that leads to its service. Conntrack's flows show them."""
     match = entry.held.lease.match
-    if entry.held.lease.action not in BEFORE_DNAT or time.monotonic() - entry.looked_up < LOOK_UP_SECONDS:
+    if (
+        not KINDS[entry.held.lease.action].is_before_dnat
+        or time.monotonic() - entry.looked_up < LOOK_UP_SECONDS
+    ):
         return
     assert match.to is not None and match.protocol is not None
     port, entry.looked_up = match.ports[0][0], time.monotonic()

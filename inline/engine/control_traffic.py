@@ -2,7 +2,7 @@
 
 A list of bogons holds the address of many a router, and `0.0.0.0/0` holds them all. Without their errors, a
 connection across a narrow link stalls; without the link's own protocols, the gateway loses its address and
-its route. The chains are written from this table, and replay reads it.
+its route. Every enforcer of blocks follows this table.
 """
 
 from typing import Final, Literal, NamedTuple

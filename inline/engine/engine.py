@@ -1,4 +1,4 @@
-"""Bytes and a time go in; a verdict and its reason come out. A worker and a replay both come here."""
+"""Bytes and a time go in; a verdict and its reason come out."""
 
 import traceback
 from collections.abc import Callable
@@ -138,7 +138,7 @@ class Engine:
             guard.tick(now)
         self.leases.tick(now)
         for update in self.journal.take_peer_updates():
-            if update.topic in BETWEEN_GUARDS:  # in replay one engine has them all
+            if update.topic in BETWEEN_GUARDS:  # one engine may have them all
                 self.receive(update, now)
             if len(self._peer_updates) < MAX_PEER_UPDATES:
                 self._peer_updates.append(update)

@@ -82,7 +82,7 @@ class Journal:
             self._peer_updates.append(news)
 
     def save(self, entry: Saved) -> None:
-        """Keep this for `Guard.restore` in the next worker. Nothing collects it in replay."""
+        """Keep this for `Guard.restore` in the next worker."""
         if len(self._saved) < MAX_UNCOLLECTED:
             self._saved.append(entry)
 

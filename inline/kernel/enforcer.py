@@ -17,6 +17,31 @@ Endpoint = tuple[IPNetwork, int]  # one address, and a port
 Key = TypeVar("Key", bound=Hashable)
 
 
+class Kind(NamedTuple):
+    """What the daemon must know of an action, whoever takes it."""
+
+    drops: tuple[str, str] | None = (
+        None  # the verdict and the reason of what it drops, for its guard to hear of
+    )
+    answers: tuple[str, str] | None = None  # and of what it answers
+    is_before_dnat: bool = False
+    is_for_a_debt: bool = False  # for which nobody can vouch once its worker is gone
+
+
+_OFFLOADED, _REFUSED = ("drop", "dns_offloaded"), ("drop", "tcp_syn_retry")
+KINDS = dict.fromkeys(Action, Kind()) | {
+    Action.DROP_QUERIES: Kind(_OFFLOADED, is_for_a_debt=True),
+    Action.DROP_RESPONSES: Kind(_OFFLOADED, is_for_a_debt=True),
+    Action.ANSWER_QUERIES: Kind(
+        _OFFLOADED, ("slip", "dns_offloaded"), is_before_dnat=True, is_for_a_debt=True
+    ),
+    Action.DROP_STRAYS: Kind(("drop", "tcp_stray")),
+    Action.DROP_FIRST_SYNS: Kind(_REFUSED, is_before_dnat=True),
+    Action.REFUSE_SYNS: Kind(_REFUSED, is_before_dnat=True),
+    Action.CHALLENGE_SYNS: Kind(_REFUSED, ("drop", "tcp_syn_challenge"), is_before_dnat=True),
+}
+
+
 class Held(NamedTuple):
     """A lease that is in force."""
 
