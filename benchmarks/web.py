@@ -100,10 +100,10 @@ def compare_tailers(host):
     print(f"  ratio {ours / theirs:.1f} (target {TAILER_TARGET} or more)")
 
 
-def start_web_servers(host):
+def start_web_servers(host, state_dir):
     """The origin, and nginx with the shipped config. Its second port differs only in not asking the gate."""
     start_nginx(host, f'server {{ listen {ORIGIN}; keepalive_requests 100000; return 200 "{"x" * 1000}"; }}')
-    config = shipped_config(GATED, GATE, ORIGIN, host.folder / "nginx.log")
+    config = shipped_config(GATED, GATE, ORIGIN, host.folder / "nginx.log", state_dir)
     site = config[config.rindex("server {") : config.index("location / {")].replace(
         f":{GATED};", f":{PLAIN};"
     )
@@ -142,7 +142,7 @@ def compare_gates(host):
         ]
         """,
     ).start()
-    start_web_servers(host)
+    start_web_servers(host, inline.state_dir)
     cases = {
         "without the gate": (PLAIN, browser_headers(host, "example.test")),
         "with the gate": (GATED, browser_headers(host, "example.test")),

@@ -235,6 +235,8 @@ def _web(web: Json) -> Iterator[str]:
         yield f"{log['path']}: " + (f"UNREADABLE: {log['fault']}" if log["fault"] else counts)
     if fault := web["ban_log_fault"]:
         yield f"BAN LOG FAULT: {fault}"
+    if fault := web.get("nginx_list_fault"):
+        yield f"FAULT: {fault}"
 
 
 def _decision(decision: Json) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from inline.decisions.prefix import Prefix
 from inline.rules.decisions import MAX_SECONDS
-from inline.rules.http_values import HOST, bare_host
+from inline.rules.http_values import HOST, ascii_host
 from inline.text import printable
 from inline.units import time_text
 
@@ -186,10 +186,9 @@ def site_name(text: str) -> str:
 
 def host_name(text: str) -> str:
     """One spelling for the name of one site. Raises ValueError."""
-    host = bare_host(text)
-    if not host.isascii() and len(host) <= MAX_HOST:
-        with suppress(UnicodeError):
-            host = host.encode("idna").decode()
+    host = ""
+    with suppress(ValueError):
+        host = ascii_host(text)
     if not ONE_HOST.fullmatch(text.strip()) or len(host) > MAX_HOST or not HOST.fullmatch(host):
         raise ValueError(f'"{printable(text, 60)}" is not the name of one host, such as www.example.org')
     return host

@@ -140,7 +140,10 @@ class Site(SiteSection):
         (), "Path prefixes spared from the site-wide challenge and from run-time challenges."
     )
     protected_paths: tuple[UrlPath, ...] = key(
-        (), "Path prefixes that need the password, in any letter case."
+        (),
+        "Path prefixes that need the password, in any letter case. They also hold with or without `www.`, for"
+        " a wildcard's hosts that have a site of their own, and for hosts that no site names. Writing `[]`"
+        " keeps other sites' paths off this one.",
     )
     protected_path_exceptions: tuple[UrlPath, ...] = key(
         (), "Exact paths that need neither the password nor the site-wide challenge."
@@ -156,8 +159,26 @@ class Site(SiteSection):
     user_agents: UserAgents = key(UserAgents(), "This site's User-Agent lists.")
     rule: tuple[LogRule, ...] = key((), "This site's log rules, as `[[http.site.rule]]` tables.")
 
+    @model_validator(mode="after")
+    def _paths_are_not_hosts(self) -> Self:
+        for path in self.protected_paths:
+            if path[1:].partition("/")[0].lower() in self.names:
+                raise ValueError(f"protected_paths has {path}; leave out the host, which is in names")
+        return self
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self.protected_paths or self.password_hash or self.password_from)
+
+    @property
+    def is_public(self) -> bool:
+        return "protected_paths" in self.model_fields_set and not self.protected_paths
+
     def warnings(self) -> Iterator[str]:
         name = self.names[0]
+        for path in self.protected_paths:
+            if " " in path:
+                yield f'site {name} protects the one path "{path}"; if that is meant, write the space as %20'
         if self.protected_paths and not (self.password_hash or self.password_from):
             yield f"site {name} has no password_hash, so its protected paths are closed to everyone"
         if self.password_hash and not parse_hash(self.password_hash).salt:
@@ -240,6 +261,10 @@ class HttpRules(Section):
     def warnings(self) -> Iterator[str]:
         if not self.session.enabled and any(site.challenge is SiteChallenge.AUTO for site in self.site):
             yield 'http.session is off, so challenge = "auto" cannot spare those who were already browsing'
+        if any(site.has_password for site in self.site) and not any(
+            site.protected_paths for site in self.site
+        ):
+            yield 'a password protects nothing without protected_paths; ["/"] is the whole site'
         if self.every_rule() and not self.access_log:
             yield "[http] has log rules but no access_log, so they will run only in `inline replay`"
         for log in self.access_log:

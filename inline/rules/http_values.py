@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import idna
 import re2
 
 from inline.rules.values import STRING, Endpoint, Kind, parse_endpoint, parse_path
@@ -14,6 +15,16 @@ from inline.times import parse_duration
 
 HOST = re.compile(r"\*|(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\]")
 SCRYPT = re.compile(r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)\$([A-Za-z0-9+/]{11,86})\$([A-Za-z0-9+/]{43})")
+# What people write in place of one plain path. As a prefix, it would match no request.
+NOT_A_PATH = (
+    (re.compile(r"[?*#]"), "it can hold neither a query nor a wildcard nor a #fragment"),
+    (re.compile(r"^(//)?[\w-]+((\.[\w-]+)+/|(\.[\w-]+)*:\d)"), "leave out the host, and begin with /"),
+    (re.compile(r"[,;]| /"), "give each path quotes of its own, or write a , ; or space as %2C, %3B or %20"),
+    (
+        re.compile(r"""[\^|\\{}\[\]<>"`]|\$$|\.\+|(^|/)[(:]|^['=!]|^~\W"""),
+        "it is plain text and no pattern; write such a character as its %XX",
+    ),
+)
 MAX_SCRYPT_BYTES = 256 << 20
 MAX_INTERVAL = 30 * 86400
 DIGEST_BYTES = 32
@@ -60,6 +71,14 @@ def bare_host(host: str) -> str:
     if host.startswith("["):
         return host[: host.find("]") + 1]
     return host.partition(":")[0].removesuffix(".")
+
+
+def ascii_host(host: str) -> str:
+    """A `bare_host` as browsers spell it. Python's own codec would turn ß into ss. Raises ValueError."""
+    if host.isascii():
+        return bare_host(host)
+    labels = bare_host(idna.uts46_remap(host, std3_rules=False)).split(".")
+    return ".".join(each if each.isascii() else f"xn--{each.encode('punycode').decode()}" for each in labels)
 
 
 class Patterns:
@@ -127,9 +146,7 @@ def _host(value: Any) -> str:
         raise ValueError("leave out the scheme and the path")
     if written.count(":") > 1 and not written.startswith("["):
         written = f"[{ipaddress.IPv6Address(written)}]"
-    host = bare_host(written)
-    if not host.isascii():
-        host = host.encode("idna").decode()
+    host = ascii_host(written)
     if len(host) > 253 or not HOST.fullmatch(host):
         raise ValueError
     return host
@@ -139,8 +156,9 @@ def _url_path(value: Any) -> str:
     path = _string(value).strip()
     if not path or "://" in path or not path.isprintable():
         raise ValueError
-    if "?" in path or "*" in path:
-        raise ValueError("it can hold neither a query nor a wildcard")
+    for mistake, advice in NOT_A_PATH:
+        if mistake.search(path):
+            raise ValueError(advice)
     return "/" + path.lstrip("/")
 
 

@@ -21,7 +21,7 @@ from inline.tasks import until_next
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import time_text
-from inline.web import metrics
+from inline.web import metrics, nginx_list
 from inline.web.clients import Clients
 from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.denial_references import Reference, cause_of
@@ -53,6 +53,7 @@ class WebService:
         self._ended_denials: deque[Decision] = deque(maxlen=MAX_ENDED_DENIALS)
         self._decisions = decisions
         self._layer: _Layer | None = None
+        self._list_fault: str | None = None
         decisions.subscribe(self._mirror)
 
     async def start(self) -> None:
@@ -65,6 +66,11 @@ class WebService:
             await self.stop()
             return
         setup = await asyncio.to_thread(prepare, rules, rules.http)
+        self._list_fault = await asyncio.to_thread(
+            nginx_list.publish, nginx_list.folder_of(rules), rules.http
+        )
+        if self._list_fault:
+            log.error("%s", self._list_fault)
         self._rules = rules
         if self._layer:
             await self._layer.apply(setup)
@@ -89,7 +95,7 @@ class WebService:
         return self._layer.metrics() if self._layer else []
 
     def status(self) -> dict[str, Any]:
-        return self._layer.status() if self._layer else {}
+        return self._layer.status() | {"nginx_list_fault": self._list_fault} if self._layer else {}
 
     async def explain(self, reference: str) -> dict[str, Any]:
         """Why the visitor who was given this reference was denied."""

@@ -4,7 +4,9 @@ import itertools
 import os
 import re
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from inline.lab.host import wait_for
 from netns.servers import start_nginx
 from tests.decisions.kafka.broker import Broker
 from tests.web.offline import solution_to
-from tests.web.stack import shipped_config
+from tests.web.stack import ANY_CERTIFICATE, shipped_config
 
 SCRAPER = {4: ("198.18.7.1", "198.18.7.1"), 6: ("2001:db8:7::1", "2001:db8:7::2")}
 NEIGHBOUR = {4: "198.18.7.2", 6: "2001:db8:7:1::1"}
@@ -25,16 +27,19 @@ def log(lab):
     """nginx runs on the gateway, and writes a log that only root can read."""
     log = lab.folder / "access.log"
     log.touch(0o600)
-    config = shipped_config(80, 8081, 8080, log).replace("listen 127.0.0.1:", "listen ")
-    config = config.replace("listen [::1]:", "listen [::]:")
+    config = shipped_config(80, 8081, 8080, log, lab.folder / f"{lab.gateway.name}-state", https=443)
+    config = config.replace("listen 127.0.0.1:", "listen ").replace("listen [::1]:", "listen [::]:")
     start_nginx(lab.gateway, f'{config}\nserver {{ listen 127.0.0.1:8080; return 200 "origin"; }}')
     return log
 
 
-def visit(lab, source, path="/", cookie="", seconds=20):
+def visit(lab, source, path="/", cookie="", seconds=20, port=80):
     """The status and the page."""
     gateway = plan.GATEWAY_WAN.of(6 if ":" in source else 4)
-    with lab.client.connect(gateway, 80, source=source, timeout=seconds) as connection:
+    connection = lab.client.connect(gateway, port, source=source, timeout=seconds)
+    if port == 443:
+        connection = ANY_CERTIFICATE.wrap_socket(connection, server_hostname="example.test")
+    with connection:
         connection.sendall(f"GET {path} HTTP/1.0\r\nHost: example.test\r\nCookie: {cookie}\r\n\r\n".encode())
         response = connection.makefile().read()
     return int(response.split()[1]), response
@@ -70,6 +75,34 @@ def test_a_scraper_is_dropped_in_the_kernel_until_its_block_is_lifted(lab, run_i
     os.kill(inline.process.pid, signal.SIGKILL)
     wait_for(lambda: not web.exists() or not web.read_bytes(), "the web process to end")
     assert visit(lab, NEIGHBOUR[4])[0] == 200
+
+
+def test_a_protected_page_stays_shut_through_a_reload_a_restart_and_a_stop(lab, run_inline, log):
+    def protecting(*paths):
+        return f'http.site = [{{ names = ["example.test"], protected_paths = {list(paths)} }}]'
+
+    def statuses(path):
+        return {visit(lab, NEIGHBOUR[4], path, port=port)[0] for port in (80, 443)}
+
+    def keep_asking(path):
+        seen, deadline = set(), time.monotonic() + 120
+        while not done.wait(0.02) and time.monotonic() < deadline:
+            seen |= statuses(path)
+        return seen | statuses(path)
+
+    inline, done = run_inline(protecting("/wp-admin")), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        try:
+            asking = [pool.submit(keep_asking, path) for path in ("/", "/wp-admin/")]
+            inline.write_rules(protecting("/wp-admin", "/added"))
+            inline.cli("reload")
+            asking.append(pool.submit(keep_asking, "/added"))
+            inline.cli("restart")
+            assert statuses("/added") == {401}
+            inline.stop()
+        finally:
+            done.set()
+    assert [each.result() for each in asking] == [{200}, {401, 503}, {401, 503}]
 
 
 def test_baskervilles_commands_reach_the_gate_and_its_reports_come_back(lab, run_inline, log):

@@ -21,6 +21,19 @@ PASSWORD = "corréct horse"
 HASH = "$scrypt$ln=4,r=8,p=1$ET1zVJsm2tzGIV3f7tgp4g$eQpl+xMr9K+mtk0m1zd192qSawddAn0dTLM9MHVxJ9I"
 BROWSER = "Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0"
 HOME, AWAY = "192.0.2.1", "203.0.113.9"
+# Of /wp-admin, to one origin or another.
+SPELLINGS = [
+    *("/wp-admin/", "/wp-admin", "/%77p-admin/x", "/a/../wp-admin/x", "//wp-admin/", "/a%2f%2e%2e/wp-admin"),
+    *("/WP-ADMIN/", "/wp-admin/style.css", "/a/..;/wp-admin/", "/\\wp-admin", "http://example.test/wp-admin"),
+    *(
+        "/wp-admin/../a",
+        "/wp-admin/x%2f..%2f..%2fa",
+        "/a%2fb/../wp-admin",
+        "/;a%2fb/wp-admin",
+        "//a/wp-admin",
+    ),
+    *("/a#/../wp-admin", "/wp-admin%0a%7c=/wp-admin%7c%0a/wp-admin"),
+]
 MARKUP = '<script>alert("x")</script>\'$host&'
 
 

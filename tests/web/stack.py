@@ -6,9 +6,11 @@ import hashlib
 import http.client
 import json
 import os
+import re
 import select
 import shutil
 import socket
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -24,6 +26,8 @@ from inline.web.service import WebService
 
 SHIPPED_CONFIG = Path(__file__).parents[2] / "deploy" / "nginx.conf"
 ORIGINS_PAGE = b'<link rel=icon href=data:,><h1>The origin</h1><p id=end style="margin:300vh 0">The end'
+ANY_CERTIFICATE = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+ANY_CERTIFICATE.check_hostname, ANY_CERTIFICATE.verify_mode = False, ssl.CERT_NONE
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 WEBSOCKET_GREETING = (
     b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
@@ -31,19 +35,29 @@ WEBSOCKET_GREETING = (
 )
 
 
-def shipped_config(port, gate, origin, log, file=SHIPPED_CONFIG):
-    """deploy/nginx.conf, with only its addresses, names and log changed."""
-    config = file.read_text()
-    for old, new in {
+def shipped_config(port, gate, origin, log, state_dir, https=None):
+    """deploy/nginx.conf, with only its addresses, names and files changed. `https` is a second port."""
+    config = SHIPPED_CONFIG.read_text()
+    changes = {
         "listen 80;": f"listen 127.0.0.1:{port};",
         "listen [::]:80;": f"listen [::1]:{port};",
+        "listen 443 ": f"listen 127.0.0.1:{https} ",
+        "listen [::]:443 ": f"listen [::1]:{https} ",
         "127.0.0.1:8080;": f"127.0.0.1:{origin};",
         "127.0.0.1:8081;": f"127.0.0.1:{gate};",
         "example.org www.example.org": ".example.test",
+        "/etc/ssl/example.org": str(state_dir.parent),
         "/var/log/nginx/inline.log": str(log),
-    }.items():
+        "/var/lib/inline": str(state_dir),
+    }
+    for old, new in changes.items():
         assert old in config
         config = config.replace(old, new)
+    if not https:
+        return re.sub(r".*ssl.*\n", "", config)
+    words = ["openssl", "req", "-x509", "-nodes", "-subj", "/CN=test", "-newkey", "ec"]
+    words += ["-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", "privkey.pem", "-out", "fullchain.pem"]
+    subprocess.run(words, cwd=state_dir.parent, check=True, capture_output=True)
     return config
 
 
@@ -60,10 +74,14 @@ class Response(NamedTuple):
         return json.loads(self.text)
 
 
-def fetch(port, target="/", *, method="GET", body=None, source="127.0.0.1", **headers):
+def fetch(port, target="/", *, method="GET", body=None, source="127.0.0.1", tls_name=None, **headers):
+    """With `tls_name` it speaks HTTPS. An address there sends no name, as in a browser."""
     server = "::1" if ":" in source else "127.0.0.1"
     headers = {"Host": "example.test"} | {name.replace("_", "-"): value for name, value in headers.items()}
     with closing(http.client.HTTPConnection(server, port, 30, (source, 0))) as connection:
+        if tls_name:
+            connection.connect()
+            connection.sock = ANY_CERTIFICATE.wrap_socket(connection.sock, server_hostname=tls_name)
         connection.request(method, target, body, headers)
         response = connection.getresponse()
         return Response(response.status, response.headers, response.read().decode())
@@ -116,7 +134,7 @@ class Stack(ExitStack):
         self.log, self.ban_log = self.folder / "access.log", self.folder / "ban.log"
         self.log.touch(0o600)
         self.more_logs = []
-        self.gate, self.admin = self.free_port(), self.free_port()
+        self.gate, self.admin, self.https = self.free_port(), self.free_port(), self.free_port()
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         thread.start()
@@ -169,18 +187,21 @@ class Stack(ExitStack):
         self.callback(server.shutdown)
         return server.server_port
 
-    def start_nginx(self, config=shipped_config):
+    def shipped_config(self, port, gate, origin, log):
+        return shipped_config(port, gate, origin, log, self.folder / "state", self.https)
+
+    def start_nginx(self, config=None):
         """`config` makes the inside of the http block from a port, the gate's, the origin's and the log."""
         program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
         assert program, "these tests need nginx"
         self.port, folder = self.free_port(), self.folder
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         (folder / "nginx.conf").write_text(f"""
-            daemon off; pid {folder}/nginx.pid; error_log stderr; events {{}}
+            daemon off; pid {folder}/nginx.pid; error_log stderr; events {{ worker_connections 1000; }}
             http {{
                 access_log off;
                 {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
-                {config(self.port, self.gate, self.start_origin(), self.log)}
+                {(config or self.shipped_config)(self.port, self.gate, self.start_origin(), self.log)}
             }}
         """)
         self.nginx = subprocess.Popen([program, "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"])

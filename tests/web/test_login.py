@@ -178,7 +178,7 @@ def test_whatever_a_login_grants_is_private():
     gate = protecting()
     granted = [gate.get(path, cookie=gate.log_in()) for path in ("/wp-admin/", "/")]
     assert [header(each, "Cache-Control") for each in granted] == ["private, no-store", "private"]
-    assert {header(each, "X-Accel-Redirect") for each in granted} == {"@access_granted"}
+    assert [header(each, "X-Accel-Redirect") for each in granted] == ["@access_private", "@access_granted"]
 
 
 def test_a_parents_password_and_login_work_on_its_subdomains_but_not_the_reverse():

@@ -1,15 +1,12 @@
 """The shipped config and Banjax's own, in a real nginx."""
 
-import os
 import random
 import re
 import signal
 import socket
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -17,8 +14,8 @@ import pytest
 from inline.lab.host import wait_for
 from inline.web.denial_references import Reference
 from inline.web.gate.urls import normal_path
-from tests.web.offline import HASH, PASSWORD, solution_to
-from tests.web.stack import Stack, exchange, fetch, shipped_config
+from tests.web.offline import HASH, PASSWORD, SPELLINGS, solution_to
+from tests.web.stack import Stack, exchange, fetch
 
 RULES = f"""
     ADMIN
@@ -26,17 +23,13 @@ RULES = f"""
     site = [
         {{ names = ["example.test"], protected_paths = ["wp-admin"], password_hash = "{HASH}" }},
         {{ names = ["hard.example.test"], challenge = "block" }},
+        {{ names = ["open.example.test"] }},
     ]
     [decisions]
     deny = ["127.0.0.66"]
     allow = ["127.0.0.7"]
 """
-RELEASED_CONFIG = Path(__file__).parent / "nginx-0.1.0.conf"
 HARD = {"Host": "hard.example.test"}
-SPELLINGS = [
-    *("/wp-admin/", "/wp-admin", "/%77p-admin/x", "/a/../wp-admin/x", "//wp-admin/", "/a%2f%2e%2e/wp-admin"),
-    *("/WP-ADMIN/", "/wp-admin/style.css", "/a/..;/wp-admin/", "/\\wp-admin", "http://example.test/wp-admin"),
-]
 
 
 def banjaxs_config(port, gate, origin, log):
@@ -56,6 +49,7 @@ def banjaxs_config(port, gate, origin, log):
             }}
             location /seed/ {{ proxy_pass http://127.0.0.1:{gate}/auth_request; }}
             location @access_granted {{ proxy_pass http://127.0.0.1:{origin}; }}
+            location @access_private {{ proxy_cache off; proxy_pass http://127.0.0.1:{origin}; }}
             location @fail_open {{ proxy_pass http://127.0.0.1:{origin}; }}
             location @access_denied {{ return 403 "access denied"; }}
         }}
@@ -74,13 +68,7 @@ def banjaxs():
         yield stack.start(RULES).start_nginx(banjaxs_config)
 
 
-@pytest.fixture(scope="module")
-def released():
-    with Stack() as stack:
-        yield stack.start(RULES).start_nginx(partial(shipped_config, file=RELEASED_CONFIG))
-
-
-@pytest.fixture(params=["shipped", "released", "banjaxs"])
+@pytest.fixture(params=["shipped", "banjaxs"])
 def site(request):
     return request.getfixturevalue(request.param)
 
@@ -172,7 +160,7 @@ def test_no_cache_gives_a_protected_page_to_anyone_else(stack, inherited, in_fro
         lambda port, *rest: (
             f"""
             proxy_cache_path {stack.folder}/cache keys_zone=pages:1m; {inherited}
-            set_real_ip_from 127.0.0.1; {shipped_config(port, *rest)}
+            set_real_ip_from 127.0.0.1; {stack.shipped_config(port, *rest)}
             server {{
                 listen 127.0.0.1:{front}; expires off;
                 proxy_cache {in_front}; proxy_ignore_headers Set-Cookie;
@@ -202,6 +190,19 @@ def test_a_login_is_private_under_any_config(site):
     assert "private, no-store" in site.get("/wp-admin/cacheable", Cookie=login).headers.get_all(
         "Cache-Control"
     )
+
+
+def test_a_config_with_no_private_location_serves_no_protected_page(stack):
+    stack.start(RULES).start_nginx(lambda *ports: stack.shipped_config(*ports).replace("@access_p", "@p"))
+    login = stack.get("/wp-admin/", X_Inline_Password=quote(PASSWORD)).headers["Set-Cookie"].partition(";")[0]
+    assert (stack.get("/wp-admin/", Cookie=login).status, stack.seen) == (503, [])
+    assert stack.get("/", Cookie=login).is_origins
+
+
+def test_a_visitor_cannot_name_another_host_or_path_to_the_origin(shipped):
+    claims = dict.fromkeys(("X_Original_URL", "X_Rewrite_URL", "X_Forwarded_Host", "Forwarded"), "/wp-admin")
+    assert shipped.get(**claims).is_origins
+    assert "wp-admin" not in str(shipped.seen[-1][2])
 
 
 def test_only_a_websocket_may_upgrade(shipped):
@@ -240,29 +241,6 @@ def test_paths_are_normalised_exactly_as_nginx_does(stack):
     assert compared > 500
 
 
-def assert_fails_open_and_closed(stack):
-    with ThreadPoolExecutor(20) as pool:
-        closed = [pool.submit(stack.get, path) for path in SPELLINGS]
-        closed.append(pool.submit(stack.get, "/", X_Inline_Password="secret"))
-        opened = [pool.submit(stack.get, **HARD), pool.submit(stack.get, method="POST", body=b"order")]
-    assert {(each.result().status, each.result().is_origins) for each in closed} == {(503, False)}
-    assert {(each.result().status, each.result().is_origins) for each in opened} == {(200, True)}
-    assert sorted(body for *_, body in stack.seen) == [b"", b"order"]
-
-
-def test_with_the_gate_down_challenges_fail_open_and_passwords_closed(stack):
-    assert_fails_open_and_closed(stack.start_nginx())
-
-
-def test_with_the_gate_hung_they_do_the_same_until_it_is_replaced(stack, caplog):
-    stack.start(RULES).start_nginx()
-    assert stack.get(**HARD).status == 429
-    os.kill(stack.web.status()["pid"], signal.SIGSTOP)
-    assert_fails_open_and_closed(stack)
-    wait_for(lambda: stack.get(**HARD).status == 429, "a new web process")
-    assert "it hung" in caplog.text
-
-
 def test_a_scraper_in_nginxs_own_log_is_denied_across_a_rotation(stack):
     stack.start(
         'rule = [{ regex = "GET /search", hits_per_interval = 3, interval = 600, decision = "deny" }]'
@@ -299,7 +277,7 @@ def test_hits_in_a_file_and_in_nginxs_syslog_add_up_and_forged_lines_do_not(stac
     stack.more_logs = [str(other_file), syslog]
     rule = '{ regex = "GET /search", hits_per_interval = 2, interval = 600, decision = "deny" }'
     stack.start(f'trusted_proxies = ["127.0.0.1"]\nrule = [{rule}]')
-    stack.start_nginx(lambda *ports: shipped_config(*ports[:3], syslog))
+    stack.start_nginx(lambda *ports: stack.shipped_config(*ports[:3], syslog))
     for source, tag in [("127.0.0.1", b"nginx"), ("127.0.0.2", b"a_secret_of_ours")] * 3:
         with socket.socket(type=socket.SOCK_DGRAM) as forger:
             forger.bind((source, 0))

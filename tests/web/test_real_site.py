@@ -6,7 +6,6 @@ those eight is quick, and the others are long.
 
 import itertools
 import json
-import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -14,7 +13,7 @@ import pytest
 from inline.lab.host import wait_for
 from tests.browser import chromium
 from tests.web.offline import HASH, PASSWORD
-from tests.web.stack import Stack, shipped_config
+from tests.web.stack import Stack
 from tests.web.tabs import ChromiumTab, firefox_tab
 
 CHALLENGED, PROTECTED = "/news", "/wp-admin/news"
@@ -43,27 +42,15 @@ class Site(Stack):
     """other.test is served as well, with no gate."""
 
     def config(self, port, gate, origin, log):
-        self.ports = {"http": port, "https": self.free_port()}
-        key, certificate = self.folder / "key.pem", self.folder / "certificate.pem"
-        words = [
-            "openssl",
-            "req",
-            "-x509",
-            "-nodes",
-            "-subj",
-            "/CN=test",
-            "-newkey",
-            "ec",
-            "-pkeyopt",
-            "ec_paramgen_curve:P-256",
-        ]
-        subprocess.run([*words, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-        plain = f"listen 127.0.0.1:{port};"
+        self.ports = {"http": port, "https": self.https}
         return f"""
-            ssl_certificate {certificate}; ssl_certificate_key {key};
-            {shipped_config(port, gate, origin, log)}
-            server {{ {plain} server_name other.test; location / {{ proxy_pass http://inline_origin; }} }}
-        """.replace(plain, f"{plain} listen 127.0.0.1:{self.ports['https']} ssl;")
+            {self.shipped_config(port, gate, origin, log)}
+            server {{
+                listen 127.0.0.1:{port}; listen 127.0.0.1:{self.https} ssl; server_name other.test;
+                ssl_certificate fullchain.pem; ssl_certificate_key privkey.pem;
+                location / {{ proxy_pass http://inline_origin; }}
+            }}
+        """
 
     def use_pages(self, pages):
         page = self.folder / "own.html"

@@ -41,7 +41,9 @@ def test_bad_rules_are_named(toml, complaint):
     ("toml", "warning"),
     [
         (f'{SITE}protected_paths = ["a"]', "closed to everyone"),
-        (f'{SITE}password_hash = "{"ab" * 32}"', "unsalted"),
+        (f'{SITE}protected_paths = ["/"]\npassword_hash = "{"ab" * 32}"', "unsalted"),
+        (f'{SITE}password_hash = "{HASH}"', "protects nothing without protected_paths"),
+        (f'{SITE}protected_paths = ["/a b"]\npassword_hash = "{HASH}"', 'the one path "/a b"'),
         (f"{SITE}bind_to_user_agent = true", "bots can share one solution"),
         ('[http.user_agents]\nallow = ["Googlebot"]', "any client can send"),
         ('[http]\nsecret = "secret"', "short enough to guess"),

@@ -129,6 +129,7 @@ def test_an_exact_host_wins_and_then_the_longest_wildcard():
         # None of these is the exception.
         *("/wp-admin/ajax.php/../x", "/wp-admin/ajax.php/x", "/wp-admin/x?/wp-admin/ajax.php"),
         *("/wp-admin/ajax.phpx", "/wp-admin/x#/../ajax.php", "/wp-admin/x\\y/../ajax.php"),
+        "/wp-admin/x/..%2fajax.php",
     ],
 )
 def test_every_spelling_of_a_protected_path_needs_the_password(path):
@@ -136,15 +137,13 @@ def test_every_spelling_of_a_protected_path_needs_the_password(path):
     assert gate.says(path) == Reason.PASSWORD_PAGE
 
 
-@pytest.mark.parametrize(
-    "path", ["/wp-admin/ajax.php", "/wp-admin//%61jax.php/?a=1", "/x/../wp-admin/ajax.php"]
-)
+@pytest.mark.parametrize("path", ["/wp-admin/ajax.php", "/wp-admin//%61jax.php/?a=1/../"])
 def test_spellings_of_an_exception(path):
     gate = OfflineGate(f'{PROTECTED}protected_path_exceptions = ["/wp-admin/ajax.php/"]')
     assert gate.says(path) == Reason.PASSWORD_EXCEPTION
 
 
-@pytest.mark.parametrize("path", ["/", "/blog/wp-admin", "/?/wp-admin", "/%2577p-admin", "/wp-admin/../a"])
+@pytest.mark.parametrize("path", ["/", "/blog/wp-admin", "/?/wp-admin", "/%2577p-admin", "/a;b/../c"])
 def test_other_paths_are_open(path):
     assert OfflineGate(PROTECTED).says(path) == Reason.NO_MENTION
 
@@ -192,7 +191,7 @@ def test_without_an_address_the_gate_says_why_and_fails_open_but_not_on_a_protec
 
 
 def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
-    gate = OfflineGate(f'decisions.deny = ["{AWAY}"]\n{PROTECTED}')
+    gate = OfflineGate(f'decisions.deny = ["{AWAY}"]\n{PROTECTED}{SITE.replace("example", "other")}')
     assert gate.says(None) == gate.says("/wp-admin", host=None) == Reason.FAILED_CLOSED
     assert gate.says("/", host=None) == gate.says(None, host="other.test") == Reason.NO_MENTION
     assert gate.says("/", host=None, ip=AWAY) == Reason.GLOBAL_DENY

@@ -104,11 +104,9 @@ class Logins:
         return self._verdict_on(request, key, checks.start(key, Check(password, hashes), guesses))
 
     def _guesser(self, request: GateRequest) -> tuple[str, str]:
-        """By site and not by host, or each name under a wildcard would bring new guesses."""
-        return (
-            request.visitor.client.name,
-            request.visitor.site.rules.password_from or request.visitor.site.rules.names[0],
-        )
+        """By password and not by host, or each name that it opens would bring new guesses."""
+        realms = self._realms(request)
+        return request.visitor.client.name, realms[-1].password_hash if realms else ""
 
     async def _verdict_on(self, request: GateRequest, key: Hashable, check: Check) -> Answer:
         await asyncio.wait([asyncio.wrap_future(check.matched)], timeout=WAIT_SECONDS)
@@ -146,8 +144,8 @@ def _private_grant(request: GateRequest, reason: Reason) -> Answer:
     """nginx copies the gate's Cache-Control into the origin's answer."""
     if not request.visitor.site.protects(request.target):
         return grant(reason).with_headers("Cache-Control: private\r\n")
-    granted = grant(reason, "@access_private") if request.has_private_location else grant(reason)
-    return granted.with_headers("Cache-Control: private, no-store\r\n")
+    # A config without this location could cache the page, so it is as well that nginx then fails.
+    return grant(reason, "@access_private").with_headers("Cache-Control: private, no-store\r\n")
 
 
 def _looks_like_token(text: str) -> bool:

@@ -9,7 +9,6 @@ from inline.web.gate.sites import SitePolicy
 from inline.web.gate.urls import normal_path
 
 MAX_TOKENS = 8
-HAS_PRIVATE_LOCATION = "&private=yes"  # ends the query of a config that has @access_private
 COOKIE_PREFIX = "deflect_"
 # Plain HTTP cannot replace a cookie that HTTPS has set, so it has a second name for each.
 PLAIN_HTTP = "_http"
@@ -66,7 +65,6 @@ class GateRequest:
         self.method = sent.headers.get("x-requested-method", sent.method)
         self.target = sent.headers.get("x-requested-path", "")
         self.now = now
-        self.has_private_location = sent.target.endswith(HAS_PRIVATE_LOCATION)
 
     def set_cookie(self, name: str, value: str, lifetime: int, domain: str = "") -> str:
         scope = f"; Domain={domain}" if domain else ""
