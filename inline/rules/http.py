@@ -96,7 +96,9 @@ class ChallengeRules(Section):
     )
     failure_interval: Interval = key(20.0, "Seconds over which failures are counted.")
     block_requests_per_second: Rate = key(
-        100, "A client that is refused this often for 10 seconds is blocked in the kernel."
+        100,
+        "A client that is refused this often for 10 seconds is blocked in the kernel. Where a visitor has"
+        " passed at its address, it takes at least 2,000.",
     )
     exceptions: tuple[UrlPath, ...] = key(
         ("/robots.txt", "/.well-known/"),
@@ -125,7 +127,7 @@ class LoginRules(Section):
 
 class SessionRules(Section):
     enabled: Flag = key(True, "Give each visitor a `deflect_session` cookie, which decisions can name.")
-    lifetime: Lifetime = key(3600, "How long a session lasts.")
+    lifetime: Lifetime = key(3600, "How long a session lasts. Use renews it after half of that.")
     verify: Flag = key(True, "Replace a session cookie that was not signed for this client and host.")
 
 

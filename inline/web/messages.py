@@ -85,13 +85,13 @@ class FloodReport(NamedTuple):
     first: Time
     last: Time
     rows: Annotated[list[tuple[Time, Number, Number, Number, Number]], Field(max_length=MAX_ITEMS)]
+    reasons: dict[Literal["challenge", "deny"], Number]
     is_over: bool
 
     def attack_report(self, shift: int) -> AttackReport:
         """`shift` turns its times into those of the reader's clock."""
         first, last = (each + shift if each >= 0 else each for each in (self.first, self.last))
         rows = [[at + shift, *counts] for at, *counts in self.rows]
-        challenged = sum(dropped + reported for *_, dropped, reported in rows)
         return (
             AttackCounter(floods.KIND, self.target, floods.PROTOCOL)
             .report(0, self.is_over)
@@ -100,7 +100,7 @@ class FloodReport(NamedTuple):
                 first=first,
                 last=last,
                 rows=rows,
-                reasons={floods.REASON: challenged},
+                reasons={str(reason): count for reason, count in self.reasons.items()},
             )
         )
 

@@ -79,7 +79,8 @@ def test_a_scraper_is_dropped_in_the_kernel_until_its_block_is_lifted(lab, run_i
 
 def test_a_protected_page_stays_shut_through_a_reload_a_restart_and_a_stop(lab, run_inline, log):
     def protecting(*paths):
-        return f'http.site = [{{ names = ["example.test"], protected_paths = {list(paths)} }}]'
+        site = f'{{ names = ["example.test"], protected_paths = {list(paths)} }}'
+        return f"http = {{ challenge.max_failures = 0, site = [{site}] }}"
 
     def statuses(path):
         return {visit(lab, NEIGHBOUR[4], path, port=port)[0] for port in (80, 443)}
@@ -146,7 +147,7 @@ def test_a_flood_raises_the_challenge_and_so_does_an_operator(lab, run_inline, l
     cookie = re.search(r"deflect_session=\w+", visit(lab, regular)[1])[0]
     time.sleep(0.3)  # so that this request is no part of the flood
     bots = (visit(lab, f"198.18.10.{n % 200 + 1}", f"/{n}")[0] for n in range(3000))
-    assert 429 in bots
+    assert 429 in itertools.islice(bots, 30)  # the 11th, unless the machine stalls
     assert set(itertools.islice(bots, 200)) == {429}
     assert visit(lab, regular, cookie=cookie)[0] == 200
 

@@ -12,6 +12,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack, closing, suppress
@@ -97,6 +98,10 @@ def exchange(port, raw):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def handle_error(self, *arguments):
+        if not isinstance(sys.exception(), ConnectionError):  # a visitor who gave up waiting
+            super().handle_error(*arguments)
+
 
 class _Origin(BaseHTTPRequestHandler):
     def __getattr__(self, name):
@@ -113,7 +118,11 @@ class _Origin(BaseHTTPRequestHandler):
             # Firefox may discard a message if the connection is cut straight after it.
             select.select([self.connection], [], [], 10)
             return
+        if "slow" in self.path and self.command == "POST":
+            self.server.hurry.wait(30)
         self.send_response(200)
+        if "download" in self.path and self.command == "POST":
+            self.send_header("Content-Disposition", "attachment; filename=answer.bin")
         if "cacheable" in self.path:
             self.send_header("Cache-Control", "public, max-age=600")
             self.send_header("CDN-Cache-Control", "max-age=600")
@@ -183,6 +192,8 @@ class Stack(ExitStack):
     def start_origin(self):
         server = self.enter_context(_Server(("127.0.0.1", 0), _Origin))
         self.seen = server.seen = []
+        server.hurry = threading.Event()
+        self.callback(server.hurry.set)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         self.callback(server.shutdown)
         return server.server_port

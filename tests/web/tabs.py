@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -46,6 +47,9 @@ class Tab:
         with suppress(Error):
             return self._in_frame(expression)
 
+    def answer_prompts(self):
+        """Chromium shows none."""
+
     def shows(self, text):
         return self.wait_until(f"document.body.innerText.includes({json.dumps(text)})")
 
@@ -63,6 +67,12 @@ class ChromiumTab(Tab):
 
     def _go(self, url):
         self._page.goto(url, wait_until="commit")
+
+    def stop(self):
+        self._page.context.new_cdp_session(self._page).send("Page.stopLoading")
+
+    def reload(self):
+        self._page.reload(wait_until="commit")
 
     def _in_frame(self, expression):
         return self._page.frames[-1].evaluate(expression)
@@ -98,6 +108,16 @@ class FirefoxTab(Tab):
 
     def _go(self, url):
         self._ask("Navigate", url=url)
+
+    def answer_prompts(self):
+        time.sleep(2)  # as a person would
+        self._ask("GetTitle")  # any command does it
+
+    def reload(self):
+        self._ask("Refresh")
+
+    def stop(self):
+        self.run("stop()")
 
     def _in_frame(self, expression):
         self._ask("SwitchToFrame", id=0)

@@ -1,8 +1,12 @@
 """Real Chromium, through real nginx, under a name that is not localhost."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
+from inline.decisions.model import Decision
+from inline.web.floods import EVERYONE, SITE_CHALLENGE
 from tests.browser import DESKTOP, PHONE, chromium
 from tests.web.offline import HASH, PASSWORD
 from tests.web.stack import Stack
@@ -117,11 +121,11 @@ def test_without_cookies_the_page_says_so_and_does_not_reload(tab):
     assert len(tab.requests) == 1
 
 
-def test_a_cookie_that_never_arrives_stops_the_reloading_before_a_block(tab):
+def test_a_cookie_that_never_arrives_stops_the_reloading(tab):
     lost = "let jar = ''; Object.defineProperty(document, 'cookie', { get: () => jar, set(v) { jar = v } })"
     page = tab.open("www.example.test", rules="challenge.difficulty = 4", before=lost)
     expect(page.get_by_role("button", name="Try again")).to_be_visible()
-    assert tab.stack.decisions.in_force() == []
+    assert len(tab.requests) == 5
 
 
 @pytest.mark.parametrize("framed", [False, True])
@@ -157,3 +161,33 @@ def test_a_browser_logs_in_by_keyboard_after_one_wrong_password(tab):
     assert tab.reaches_origin()
     assert tab.cookies()["deflect_password3"]["httpOnly"]
     assert "horse" not in tab.stack.log.read_text() + str(tab.requests) + str(tab.stack.seen[-1][2])
+
+
+def test_a_right_password_from_a_visitor_who_was_denied_meanwhile_is_answered_with_the_denial(tab):
+    page = tab.open("example.test", "/wp-admin/")
+    page.get_by_label("Password").fill(PASSWORD)
+    tab.stack.reload(f'{SITES}\n[decisions]\ndeny = ["127.0.0.1"]')
+    page.get_by_role("button", name="Continue").click()
+    expect(page.get_by_role("alert")).to_contain_text("This site is refusing your requests")
+    reference = page.get_by_role("alert").inner_text().split()[-1].removesuffix(".")
+    assert tab.stack.run(tab.stack.web.explain(reference))["decision"] == "GlobalBlock"
+
+
+@pytest.mark.long
+def test_a_page_that_polls_outlasts_its_session_in_a_challenge(tab):
+    page = tab.open("example.test", rules="session.lifetime = 4")
+    assert tab.reaches_origin()
+    everyone = Decision.make(
+        EVERYONE[4], "challenge", now=time.time(), seconds=60, origin=SITE_CHALLENGE, site="example.test"
+    )
+    tab.stack.run(tab.stack.decisions.add([everyone]))
+    tab.stack.wait_for_status(429)
+    statuses = page.evaluate("""async () => {
+        const statuses = [];
+        const pause = () => new Promise(done => setTimeout(done, 100));
+        for (const until = Date.now() + 5000; Date.now() < until; await pause())
+            statuses.push((await fetch("/poll", { cache: "no-store" })).status);
+        return statuses;
+    }""")
+    tab.stack.run(tab.stack.decisions.remove([everyone]))
+    assert set(statuses) == {200}

@@ -197,6 +197,29 @@ def test_only_a_high_rate_earns_a_block_whatever_the_client_claims_to_be():
     assert (gate.says(agent=BROWSER, at=60), gate.says(cookie=solved, at=60)) == ("ExpiringBlock", PASSED)
 
 
+@pytest.mark.parametrize("way_in", ["solution", "login", "earlier visit"])
+@pytest.mark.parametrize("agent", [BROWSER, "curl"])
+def test_a_client_over_the_rate_has_no_visitor_at_its_address_blocked(way_in, agent):
+    site = f'challenge = "auto"\nprotected_paths = ["wp-admin"]\npassword_hash = "{HASH}"'
+    gate = challenging("auto_requests_per_second = 20", site)
+    cookie = f"deflect_session={header(gate.get(at=-60), 'X-Deflect-Session')}"
+    for _ in range(50):
+        gate.get(ip=AWAY)
+    cookie = {"solution": gate.solve, "login": gate.log_in, "earlier visit": lambda: cookie}[way_in]()
+    assert gate.get(cookie=cookie).status == 200
+    assert {gate.get(agent=agent, at=n / 300).status for n in range(1500)} <= {429, 403}
+    assert gate.impose() == ([] if agent == BROWSER else [("deny", HOME)])
+    assert gate.get(cookie=cookie, at=5).status == 200
+    assert gate.says(cookie=gate.solve(agent=BROWSER, at=5), at=5) == PASSED
+
+
+def test_one_solution_does_not_let_a_client_swamp_the_gate():
+    gate = challenging()
+    assert gate.says(cookie=gate.solve(at=-20)) == PASSED
+    assert [gate.get(agent=BROWSER).status for _ in range(20_001)] == [429] * 20_000 + [403]
+    assert gate.impose() == [("block", HOME)]
+
+
 def test_a_log_rules_denial_spares_solved_visitors_until_a_second_program_trips_it():
     gate = challenging()
     solved = gate.solve()

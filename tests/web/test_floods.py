@@ -24,8 +24,8 @@ def watching(top="", challenge="auto"):
     """)
 
 
-def session(gate, ip=HOME, at=0):
-    return f"deflect_session={header(gate.get(ip=ip, at=at), 'X-Deflect-Session')}"
+def session(gate, ip=HOME, at=0, path="/"):
+    return f"deflect_session={header(gate.get(path, ip=ip, at=at), 'X-Deflect-Session')}"
 
 
 def flood(gate, start, seconds, rate, bots=BOTS, jars=None, path="/random"):
@@ -129,15 +129,94 @@ def test_a_clock_that_is_set_back_starts_no_flood_and_prolongs_none():
     assert {reason for _, reason in flood(gate, 0, 5, 10)} == {OPEN}
 
 
+def ask_for_challenge(gate, at, seconds=60):
+    for everyone in EVERYONE.values():
+        made = {"now": NOW + at, "seconds": seconds, "origin": SITE_CHALLENGE, "site": "example.test"}
+        gate.state.index.add(Decision.make(everyone, "challenge", **made))
+
+
 @pytest.mark.parametrize("challenge", ["off", "auto"])
 def test_an_operators_challenge_spares_earlier_visitors_and_lapses(challenge):
     gate = watching(challenge=challenge)
     earlier = session(gate, at=5.1)
-    for everyone in EVERYONE.values():
-        made = {"now": NOW + 5.2, "seconds": 60, "origin": SITE_CHALLENGE, "site": "example.test"}
-        gate.state.index.add(Decision.make(everyone, "challenge", **made))
+    ask_for_challenge(gate, 5.2)
     later = session(gate, AWAY, at=5.3)
     assert gate.says(cookie=later, ip=AWAY, at=5.4) == gate.says(ip="2001:db8::1", at=6) == PAGE
     assert gate.says(cookie=earlier, at=6) == SPARED
     assert gate.says("/feed", at=6) == Reason.SITE_WIDE_EXCEPTION
     assert gate.says(host="other.test", at=6) == gate.says(at=67) == OPEN
+
+
+@pytest.mark.parametrize("path", ["/", "/feed", "/robots.txt"])
+@pytest.mark.parametrize("first", ["asked", "flood"])
+@pytest.mark.parametrize(("second", "at"), [("asked", 20), ("asked", 200), ("flood", 200)])
+def test_a_session_from_one_challenge_is_not_spared_the_next(path, first, second, at):
+    """The next one extends the first, follows a flood, or comes after a pause."""
+    gate = watching()
+    start = {"asked": lambda at: ask_for_challenge(gate, at), "flood": lambda at: flood(gate, at, 1, 100)}
+    earlier = session(gate)
+    start[first](10)
+    unsolved = session(gate, AWAY, at=12, path=path)
+    start[second](at)
+    for later in (at + 1, at + 25):
+        assert gate.says(cookie=unsolved, ip=AWAY, at=later) == PAGE
+        assert gate.says(cookie=earlier, at=later) == SPARED
+
+
+def browse(gate, cookie, times):
+    """The answers to a visitor who keeps each new cookie, and the last of those."""
+    reasons = set()
+    for at in times:
+        answer = gate.get(cookie=cookie, at=at, agent=BROWSER)
+        cookie = (header(answer, "Set-Cookie") or cookie).partition(";")[0]
+        reasons.add(answer.reason)
+    return reasons, cookie
+
+
+def test_a_page_that_polls_is_spared_for_as_long_as_it_does():
+    gate = watching()
+    idle = session(gate)
+    _, cookie = browse(gate, session(gate), range(0, 3590, 30))
+    ask_for_challenge(gate, 3590, seconds=20_000)
+    assert browse(gate, cookie, range(3600, 15_000, 30))[0] == {SPARED}
+    assert gate.says(cookie=idle, at=15_000) == PAGE
+
+
+def test_whoever_browses_between_two_challenges_is_spared_the_second():
+    gate = watching()
+    ask_for_challenge(gate, 0)
+    reasons, cookie = browse(gate, "", [1, 100])
+    ask_for_challenge(gate, 200)
+    assert (reasons, gate.says(cookie=cookie, at=201)) == ({PAGE, OPEN}, SPARED)
+
+
+def test_a_session_that_a_decision_names_is_not_renewed():
+    gate = watching("http.session.lifetime = 80")
+    cookie = session(gate)
+    gate.decide("allow", None, session=cookie.partition("=")[2])
+    assert browse(gate, cookie, [50]) == ({Reason.RUNTIME_ALLOW}, cookie)
+
+
+@pytest.mark.parametrize(("visitors", "spared"), [(2, 1200), (20, 4800)])
+def test_earlier_visitors_at_one_address_each_have_an_allowance_up_to_a_cap(visitors, spared):
+    gate = watching()
+    cookies = [session(gate) for _ in range(visitors)]
+    ask_for_challenge(gate, 1)
+    asked = [cookie for _ in range(min(620, 5000 // visitors)) for cookie in cookies]
+    answers = [gate.says(cookie=each, agent=BROWSER, at=2 + n / 100) for n, each in enumerate(asked)]
+    assert answers.count(SPARED) == spared
+
+
+@pytest.mark.parametrize("decision", ["deny", "challenge"])
+def test_a_flood_lasts_while_its_senders_are_refused_but_no_longer_challenges_others(decision):
+    gate = watching()
+    flood(gate, 0, 5, 100)
+    for bot in BOTS:
+        gate.decide(decision, bot, origin="log")
+    flood(gate, 5, 40, 100)
+    assert gate.says(at=44.99) == OPEN
+    (during,), (after,) = reports(gate, 46), reports(gate, 80)
+    assert (during.is_over, after.is_over) == (False, True)
+    assert during.last / SECOND - NOW == pytest.approx(45, abs=0.25)
+    assert sum(during.reasons.values()) == 4500 - 40
+    assert during.reasons[decision] >= 4000

@@ -148,6 +148,21 @@ def test_the_sites_own_upload_arrives_whole_and_once(visitor, path, tmp_path):
     assert photo.read_bytes() in body
 
 
+@ways()
+@pytest.mark.parametrize("path", [f"{CHALLENGED}/download", f"{CHALLENGED}/slow", f"{PROTECTED}/download"])
+def test_a_form_whose_answer_brings_no_page_is_not_sent_twice(visitor, path):
+    visitor.open("/open")
+    visitor.submits(path)
+    visitor.passes(path)
+    wait_for(lambda: visitor.arrived(path) or visitor.tab.answer_prompts(), "the form", 30)
+    visitor.tab.stop()
+    visitor.tab.shows("Your form is on its way")
+    visitor.tab.run("new Promise(done => setTimeout(done, 50))")
+    visitor.tab.reload()
+    visitor.tab.shows("The origin")
+    assert [method for method, _, _ in visitor.arrived(path)] == ["POST", "GET"]
+
+
 @ways("http", "custom")
 def test_a_form_from_a_page_that_hides_its_address_arrives_too(visitor):
     visitor.open("/open")
@@ -212,7 +227,9 @@ def test_a_link_opens_at_its_fragment_and_stays_whose_it_was(visitor, path, is_o
     assert visitor.tab.run("location.href") == visitor.url(f"{path}?a=1#end")
     ((_, headers, _),) = visitor.arrived(f"{path}?a=1")
     assert ("mine" in headers["Cookie"]) == is_own
-    assert headers["Sec-Fetch-Site"] in (None, "same-origin" if is_own else "cross-site")
+    assert headers["Referer"] == (visitor.url("/open") if is_own else None)
+    relation = "same-origin" if is_own else "cross-site"
+    assert headers["Sec-Fetch-Site"] == (relation if visitor.scheme == "https" else None)
 
 
 @ways()

@@ -57,6 +57,7 @@ class Challenges:
             ):
                 # Many people may share an address, and one who passes speaks for them all.
                 state.failures.forget(visitor.client.name)
+                state.note_pass(request)
                 state.pending.report(PASSED, visitor.client, visitor.host)
                 return self._scored(GRANTED, request)
         return None

@@ -8,7 +8,6 @@ transports cost too much for each request, and would make visitors wait behind a
 """
 
 import asyncio
-import re
 import select
 import socket
 from collections import OrderedDict
@@ -16,6 +15,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, final
+
+import h11
 
 from inline.web.gate.answers import Answer, text
 
@@ -26,7 +27,7 @@ LINGER_SECONDS = 5
 BACKLOG = 4096
 EVENTS_IN_A_TURN = 256
 READ_BYTES = 16 << 10
-CHUNK_SIZE = re.compile(r"([0-9A-Fa-f]{1,8})(?:;[^\r]*)?\r\n")
+FRAMING = ("content-length", "transfer-encoding")
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
@@ -190,29 +191,22 @@ class _Connection:
         return None
 
     def _with_body(self, request: HttpRequest, rest: str) -> HttpRequest | None:
-        if request.headers.get("transfer-encoding", "").lower() == "chunked":
-            return self._with_chunks(request, rest)
-        length = request.headers.get("content-length", "0")
-        if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
-            self.finish(text(413, f"the body must have a length, of at most {MAX_BODY_BYTES} bytes"))
-        elif len(rest) >= int(length):
-            self._received = rest[int(length) :]
-            request.body = rest[: int(length)]
-            return request
-        return None
-
-    def _with_chunks(self, request: HttpRequest, rest: str) -> HttpRequest | None:
-        body, at = "", 0
-        while len(rest) <= 2 * MAX_BODY_BYTES and (chunk := CHUNK_SIZE.match(rest, at)):
-            if not (size := int(chunk[1], 16)):
-                request.body = body
-                return request  # and the connection is then closed
-            body += rest[chunk.end() : chunk.end() + size]
-            at = chunk.end() + size + len("\r\n")
-        if len(rest) > 2 * MAX_BODY_BYTES or "\n" in rest[at:]:
-            self.finish(
-                text(400, f"the body must be in whole chunks, of at most {MAX_BODY_BYTES} bytes in all")
-            )
+        """Only the admin routes take a body. It is short, so each new piece has it read from its start."""
+        framing = [f"{name}: {value}" for name, value in request.headers.items() if name in FRAMING]
+        message = "\r\n".join(["POST / HTTP/1.0", *framing, "", rest[:MAX_BODY_BYTES]])
+        reader = h11.Connection(h11.SERVER)
+        reader.receive_data(message.encode("latin-1"))
+        try:
+            while (event := reader.next_event()) is not h11.NEED_DATA:
+                if isinstance(event, h11.EndOfMessage):
+                    self._received = reader.trailing_data[0].decode("latin-1") + rest[MAX_BODY_BYTES:]
+                    return request
+                request.body += str(getattr(event, "data", b""), "latin-1")
+        except h11.RemoteProtocolError:
+            self.finish(text(400, "the body must have a length, or be in whole chunks"))
+            return None
+        if len(rest) >= MAX_BODY_BYTES:
+            self.finish(text(413, f"the body must have at most {MAX_BODY_BYTES} bytes"))
         return None
 
     def _answer(self, request: HttpRequest) -> None:

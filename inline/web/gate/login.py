@@ -62,6 +62,7 @@ class Logins:
         if PASSWORD_HEADER in request.headers:
             return self._guess(request)
         if realm:
+            self._state.note_pass(request)
             return _private_grant(request, realm.reason)
         if site.rules.protected_paths and site.is_password_exception(request.target):
             return grant(Reason.PASSWORD_EXCEPTION)

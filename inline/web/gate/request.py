@@ -53,7 +53,8 @@ class Visitor:
         self.agent = agent
         self.cookies = cookies
         self.session = ""  # as presented, valid or not
-        self.session_began: float | None = None  # if it is ours, and for this client and host
+        self.session_issued: float | None = None  # if it is ours, and for this client and host
+        self.admission = ""  # of such a session; see `sessions`
         self.solutions: list[tuple[str, float]] = []  # each solved puzzle, and its expiry
 
 

@@ -5,9 +5,11 @@ solves one. So there are two penalties.
 
 - A *failure* is a wrong password, or a puzzle sent to a program that cannot run it. Too many earn a `deny`,
   which only turns those programs' puzzles into 403. Browsers at the same address notice nothing.
-- Every refusal counts towards a rate. A client that keeps up a high one gets a `block`, in the kernel.
+- Every refusal counts towards a rate. A client that keeps up a high one gets a `block`, in the kernel. That
+  would also cut off whoever has passed at its address, so then it takes a rate that could swamp the gate.
 """
 
+import math
 import re
 from collections import OrderedDict
 
@@ -31,6 +33,8 @@ TABLES = (
     "web_rule_hits",
 )
 BLOCK_INTERVAL = 10
+# Refusals a second. A few such clients would make every site fail open, and one solution must not buy that.
+SWAMPING_RATE = 2000
 # A User-Agent that a log cannot spell in another way.
 PLAIN_AGENT = re.compile(r"[\w ()/.,;:+-]+", re.ASCII)
 
@@ -48,6 +52,7 @@ class GateState:
         self.free_requests = Windows(capacity)  # let past a challenge without a solution
         self.rule_hits = Windows(capacity)
         self._capacity = capacity
+        self._passed_at: OrderedDict[str, float] = OrderedDict()  # by client, the longest ago first
         # By client: the User-Agent that tripped a log rule, if only one did, and until when that counts.
         self._offenders: OrderedDict[str, tuple[str | None, float]] = OrderedDict()
 
@@ -66,10 +71,10 @@ class GateState:
             or is_allowed(self.index, client, request.visitor.host, now)
         ):
             return False
-        if (
-            self.refusals.hit(client.name, now, BLOCK_INTERVAL)
-            > limits.block_requests_per_second * BLOCK_INTERVAL
-        ):
+        rate = limits.block_requests_per_second
+        if now - self._passed_at.get(client.name, -math.inf) < limits.lifetime:
+            rate = max(rate, SWAMPING_RATE)
+        if self.refusals.hit(client.name, now, BLOCK_INTERVAL) > rate * BLOCK_INTERVAL:
             kind = RuleDecision.BLOCK
         elif not is_guess and request.is_from_browser():
             return False
@@ -84,6 +89,14 @@ class GateState:
         described = request.visitor.host, request.method, normal_path(request.target), request.visitor.agent
         self.pending.request_ban(Penalty.of_failure(http, trigger, kind), client, described, now)
         return True
+
+    def note_pass(self, request: GateRequest) -> None:
+        """A solution, a login or an earlier visit has let somebody in at this address."""
+        name = request.visitor.client.name
+        self._passed_at[name] = request.now
+        self._passed_at.move_to_end(name)
+        if len(self._passed_at) > self._capacity:
+            self._passed_at.popitem(last=False)
 
     def note_offender(self, client: Client, agent: str, seconds: int, now: float) -> None:
         """A bot that changes its User-Agent trips the rule again, and then nobody is a bystander."""

@@ -24,7 +24,7 @@ from inline.rules.http_values import bare_host
 from inline.throttle import Throttle
 from inline.web.clients import Clients
 from inline.web.denial_references import NO_ADDRESS, cause_of, denial
-from inline.web.floods import EVERYONE, SITE_CHALLENGE
+from inline.web.floods import CHALLENGED, DENIED, EVERYONE, SITE_CHALLENGE
 from inline.web.gate.answers import Answer, Reason, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import HttpRequest, Reply
@@ -72,7 +72,7 @@ class Gate:
         self._counts = state.pending.counts
         self._sites = Sites(setup.http)
         self._agents = AgentLists(setup.http.user_agents)
-        self._sessions = Sessions(setup)
+        self._sessions = Sessions(setup, state.index)
         self._challenges = Challenges(setup, state)
         self._logins = Logins(setup, state, self._sites)
         self._throttle = Throttle()
@@ -106,7 +106,9 @@ class Gate:
             # A visitor can make either empty, so failing open would be a way round every denial.
             self._log_fault(problem)
         reply = self._judge(request)
-        return reply.with_headers(self._sessions.headers_for(request)) if isinstance(reply, Answer) else reply
+        if not isinstance(reply, Answer):
+            return reply
+        return reply.with_headers(self._sessions.headers_for(request, reply))
 
     def _meet(self, described: tuple[str, str, str, str]) -> Visitor | None:
         """None if there is no valid address. Nothing here depends on the time, or on a decision."""
@@ -116,7 +118,7 @@ class Gate:
         except ValueError:
             return None
         visitor = Visitor(client, host, self._sites.get(host), agent, read_cookies(cookies))
-        visitor.session, visitor.session_began = self._sessions.read(visitor)
+        self._sessions.read(visitor)
         visitor.solutions = self._challenges.solutions_of(visitor)
         if len(self._visitors) >= MAX_VISITORS:
             self._visitors.clear()
@@ -131,12 +133,16 @@ class Gate:
         if client.translated and not ruling:
             ruling = self._index.ruling(client.translated, host, session, request.now, heeds)
         denied = self._by_ruling(request, ruling) if ruling and ruling.type.refuses else None
-        if denied and self._enforcing:
-            return denied
-        if request.visitor.site.has_password and (reply := self._logins.answer(request)):
+        may_log_in = visitor.site.has_password and not (denied and self._enforcing)
+        if may_log_in and (reply := self._logins.answer(request)):
             return reply
-        answer = denied or self._by_lists(request, ruling) or self._site_wide(request)
-        return answer if self._enforcing or answer.status == 200 else REPORT_ONLY
+        if not (answer := denied or self._by_lists(request, ruling)):
+            return self._site_wide(request)
+        if answer.status == 200 and answer is not REPORT_ONLY:
+            return answer
+        if load := self._state.floods.loads.get(_watched_name(visitor)):
+            load.count_refused(DENIED if answer.status == 403 else CHALLENGED, self._enforcing, request.now)
+        return answer if self._enforcing else REPORT_ONLY
 
     def _heeds(self, request: GateRequest, decision: Decision) -> bool:
         """An automatic denial names an address, which honest visitors may share with whatever earned it."""
@@ -185,31 +191,29 @@ class Gate:
         mode, now = request.visitor.site.rules.challenge, request.now
         if mode is SiteChallenge.BLOCK or mode is SiteChallenge.NO_BLOCK:
             return self._pass_site(request) or self._refuse(request, may_punish=mode is SiteChallenge.BLOCK)
-        asked_at = self._asked_at(request)
-        if mode is SiteChallenge.OFF and not asked_at:
+        is_asked, visitor = self._is_asked(request), request.visitor
+        if mode is SiteChallenge.OFF and not is_asked:
             return NO_MENTION
-        site = request.visitor.site.rules
-        load = self._state.floods.load_of(
-            site.names[0] if mode is SiteChallenge.AUTO else request.visitor.host
-        )
-        load.count(self._http.flood_threshold(site), self._http.challenge.auto_hold, now)
-        if not (since := load.challenged_since(asked_at, now)):
+        load = self._state.floods.load_of(_watched_name(visitor))
+        threshold = self._http.flood_threshold(visitor.site.rules)
+        if not (since := load.count(threshold, self._http.challenge.auto_hold, now, is_asked=is_asked)):
             return NO_MENTION
         if granted := self._pass_site(request):
             return granted
-        if self._sessions.began_before(request, since) and load.spares(
-            request.visitor.client.name, self._state.free_requests, now
+        if self._sessions.was_admitted_before(request, since) and load.spares(
+            visitor.client.name, visitor.admission, self._state.free_requests, now
         ):
+            self._state.note_pass(request)
             return EARLIER_VISITOR
-        load.count_challenged(self._enforcing)
+        load.count_stopped(CHALLENGED, self._enforcing)
         return self._refuse(request)
 
-    def _asked_at(self, request: GateRequest) -> int:
-        """When `inline challenge` named this host, or 0."""
+    def _is_asked(self, request: GateRequest) -> bool:
+        """Whether `inline challenge` has named this host."""
         for decision in self._index.exactly(EVERYONE[request.visitor.client.address.version], request.now):
             if decision.origin == SITE_CHALLENGE and decision.site == request.visitor.host:
-                return decision.created
-        return 0
+                return True
+        return False
 
     def _pass_site(self, request: GateRequest) -> Answer | None:
         site = request.visitor.site
@@ -251,6 +255,11 @@ class Gate:
 
     async def _counted_later(self, reply: Coroutine[Any, Any, Answer]) -> Answer:
         return self._counted(await reply)
+
+
+def _watched_name(visitor: Visitor) -> str:
+    site = visitor.site.rules
+    return site.names[0] if site.challenge is SiteChallenge.AUTO else visitor.host
 
 
 def _host(written: str) -> str:

@@ -17,7 +17,7 @@ from inline.decisions.static_lists import for_host
 from inline.rules.http import HttpRules, Site, SiteChallenge
 from inline.units import SECOND
 from inline.web.clients import Client, is_allowed
-from inline.web.floods import BURST_SECONDS, Floods
+from inline.web.floods import BURST_SECONDS, CHALLENGED, Floods
 from inline.web.logs.formats import LogLine
 
 LOWEST_THRESHOLD = 20
@@ -76,7 +76,7 @@ class SiteRates:
             self._report(now)
         load = self._floods.load_of(site.names[0])
         load.count(self._http.flood_threshold(site), self._http.challenge.auto_hold, now)
-        load.count_challenged(self._enforced)
+        load.count_stopped(CHALLENGED, self._enforced)
 
     def _report(self, now: float) -> None:
         self._reported_at, at = now, int(now * SECOND)

@@ -1,15 +1,20 @@
 const form = part("form"), field = part("password"), submit = part("submit"), refusal = part("refusal");
 const REFUSALS = {
   401: "That password is not right.",
-  403: "Too many attempts. Wait a few minutes, then try again.",
+  403: "This site is refusing your requests. Try again in a few minutes, or contact the people who run it.",
   429: "Too many attempts. Wait a minute, then try again.",
 };
 const IS_LOGGED_IN = "%?", WAITING = 202, YES = 204, NO = 412;
+let reference = "";
 
 // nginx does not show the gate a request's body, and URLs are logged, so the password goes in a header.
 async function ask(value) {
   const options = { headers: { "X-Inline-Password": value }, cache: "no-store", redirect: "error" };
-  return (await fetch(address, options).catch(() => ({}))).status;
+  const answer = await fetch(address, options).catch(() => ({}));
+  // The page that nginx sends with a denial holds a reference, which `inline why` explains.
+  const found = answer.status === 403 && (await answer.text().catch(() => "")).match(/<code>([\w-]+)</);
+  reference = found ? ` Your reference is ${found[1]}.` : "";
+  return answer.status;
 }
 
 async function logIn(password) {
@@ -35,7 +40,7 @@ form.onsubmit = async function (event) {
     return resume(false);
   }
   if (status === NO) askForCookies("Logging in");
-  else refusal.textContent = REFUSALS[status] || "The password could not be checked. Try again in a moment.";
+  else refusal.textContent = (REFUSALS[status] || "The password could not be checked. Try again in a moment.") + reference;
   submit.removeAttribute("aria-disabled");
   field.focus();
   field.select();

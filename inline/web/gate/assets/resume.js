@@ -37,11 +37,20 @@ function askForCookies(who) {
   offerLink("Open it in a new tab", isForm ? "/" : address, "_blank");
 }
 
-// Going to the same address again would only scroll, if it has a fragment, so step aside first.
+// The page stays while an answer is slow, and for good if it is a download. So once the request has left, the
+// address is put back and a form is forgotten: no reload can then send it twice.
+function settle() {
+  addEventListener("beforeunload", () => setTimeout(() => history.replaceState(null, "", address)));
+}
+
+// Going to the same address again would only scroll, if it has a fragment, so first step aside to another.
+// That becomes the Referer, so it is the page that linked here, or else the front page.
 function stepAside() {
   if (!address.includes("#")) return;
-  const page = address.split("#")[0];
-  history.replaceState(null, "", page + (page.includes("?") ? "&" : "?") + "inline");
+  const front = location.origin + "/";
+  const isOther = each => each.startsWith(front) && each !== address.split("#")[0];
+  history.replaceState(null, "", [document.referrer, front, front + "?"].find(isOther));
+  settle();
 }
 
 function follow() {
@@ -65,8 +74,9 @@ function followAsAnotherSite() {
 function resume(mayGoBack) {
   if (!isForm) return isOwn || top !== self ? follow() : followAsAnotherSite();
   if (isOwn) {
-    say("Sending your form\u2026 If your browser asks, let it send again: nothing has been delivered yet." +
-      " If you said no, reload this page.");
+    say("Your form is on its way; if your browser asks, say yes once." +
+      " This page may stay, as for a download.");
+    settle();
     return location.reload();
   }
   part("title").textContent = "Your form was not sent";
