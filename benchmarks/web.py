@@ -120,13 +120,16 @@ def browser_headers(host, name):
     return [*headers, "-H", f"Cookie: {'; '.join(cookies)}"]
 
 
-def requests_a_second(host, port, headers):
+def load(host, port, headers):
+    """The requests that were answered, and their rate."""
     report = host.run(
         "wrk", "-t1", "-c64", f"-d{SECONDS}", *headers, f"http://127.0.0.1:{port}/a/page"
     ).stdout
     is_known = any(header.startswith("Cookie") for header in headers)
-    assert ("Non-2xx" not in report) == is_known and "Socket errors" not in report, report
-    return float(re.search(r"Requests/sec:\s*(\S+)", report)[1])
+    answered = int(re.search(r"(\d+) requests in", report)[1])
+    refused = sum(map(int, re.findall(r"Non-2xx or 3xx responses: (\d+)", report)))
+    assert refused == (0 if is_known else answered) and "Socket errors" not in report, report
+    return answered, float(re.search(r"Requests/sec:\s*(\S+)", report)[1])
 
 
 def compare_gates(host):
@@ -150,11 +153,12 @@ def compare_gates(host):
         "with a solved challenge": (GATED, browser_headers(host, "hard.example.test")),
         "serving the challenge": (GATED, ["-H", "Host: hard.example.test"]),
     }
-    rounds = [[requests_a_second(host, *case) for case in cases.values()] for _ in range(GATE_ROUNDS)]
+    loads = [[load(host, *case) for case in cases.values()] for _ in range(GATE_ROUNDS)]
+    rounds = [[rate for _, rate in each] for each in loads]
     rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
     # A gate that failed open would look quick.
-    asked = inline.metric("inline_web_requests_total")
-    assert asked > 0.9 * SECONDS * sum(sum(each[1:]) for each in rounds)
+    gated = sum(answered for each in loads for answered, _ in each[1:])
+    wait_for(lambda: inline.metric("inline_web_requests_total") >= gated, "the gate to have judged them all")
     print(f"Requests a second through nginx (target for the ratio: {GATE_TARGET} or more)")
     for number, (name, rate) in enumerate(zip(cases, rates, strict=True)):
         ratio = statistics.median(each[number] / each[0] for each in rounds)

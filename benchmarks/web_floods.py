@@ -15,7 +15,6 @@ from urllib.parse import quote
 
 from inline.decisions.model import Decision
 from inline.decisions.prefix import Prefix
-from inline.lab.host import wait_for
 from inline.web.gate.passwords import hash_password
 from tests.web.offline import PASSWORD
 from tests.web.stack import Stack, fetch
@@ -47,6 +46,7 @@ def flood():
     rate = len(answers) / max(at for at, _ in answers)
     print(f"{rate:.0f} random URLs a second from {BOTS} addresses, at the default threshold")
     print(f"  challenged after {first:.2f} s (target {TARGET_SECONDS} s)")
+    print(f"  reached the origin: {sum(got_in for _, got_in in answers)} of {len(answers):,}")
     print(f"  reached the origin after {TARGET_SECONDS} s: {sum(late)} of {len(late):,} (target under 5%)")
     print(f"  an earlier visitor was served {served} of {len(visits)} times")
 
@@ -98,8 +98,10 @@ def stalls():
         with longest_wait(stack, "a second of nothing"):
             time.sleep(1)
         with longest_wait(stack, f"{len(lines)} lines of 7 kB, made of the words of {RULES:,} rules"):
-            stack.write_log(*lines)
-            wait_for(lambda: stack.web.status()["access_log"]["lines"] > len(lines), "the lines")
+            # The probe's own lines are counted too, so only a last one that fires shows that all were read.
+            last = f"1000.0 192.0.2.2 GET a.test GET / HTTP/1.1 {' '.join(words[0])}! | 200\n"
+            stack.write_log(*lines, last.encode())
+            stack.wait_for_status(403, "192.0.2.2")
         with longest_wait(stack, f"{EDITORS} logins at once"):
             assert set(pool.map(log_in, [stack] * EDITORS, range(EDITORS))) == {204}
         with ExitStack() as idle, longest_wait(stack, f"{IDLE:,} idle connections"):

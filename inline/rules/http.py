@@ -1,6 +1,7 @@
 """The `[http]` table: the gate, its sites and the log tailer's rules."""
 
 import ipaddress
+import re
 from collections.abc import Iterator
 from enum import Enum, StrEnum
 from typing import Annotated, Self
@@ -26,6 +27,8 @@ from inline.rules.values import Endpoint, FilePath, Flag, Listen, Network, Text,
 LOOPBACK = (ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1"))
 SHORTEST_GOOD_SECRET = 16
 HARDEST_KIND_DIFFICULTY = 22
+# In a regex, passing over its escapes and its classes.
+BEYOND_ASCII = re.compile(r"\\.|\[(?:\\.|[^\\\]])*+]?|([^\0-\x7f])")
 
 Lifetime = Annotated[int, seconds(1, 400 * 86400)]  # browsers keep no cookie for longer
 Count = Annotated[int, whole(0, 1_000_000_000)]
@@ -81,6 +84,11 @@ class LogRule(Section):
     @property
     def label(self) -> str:
         return self.name or self.regex
+
+    @property
+    def pattern(self) -> str:
+        """The regex, with each letter beyond ASCII as a log spells it."""
+        return BEYOND_ASCII.sub(lambda found: _as_logged(found[1]) if found[1] else found[0], self.regex)
 
 
 class ChallengeRules(Section):
@@ -246,7 +254,7 @@ class HttpRules(Section):
         return self
 
     def patterns(self) -> Patterns:
-        return Patterns(rule.regex for _, rule in self.every_rule())
+        return Patterns(rule.pattern for _, rule in self.every_rule())
 
     def every_rule(self) -> list[tuple[Site | None, LogRule]]:
         """The log rules in the order that they run, each with its site."""
@@ -279,6 +287,12 @@ class HttpRules(Section):
             yield "http.secret signs logins and is short enough to guess; leave it out to have one made"
         if self.admin_listen and _is_exposed(self.admin_listen):
             yield "http.admin_listen is not on loopback, and its routes have no authentication"
+
+
+def _as_logged(letter: str) -> str:
+    """Each of its bytes is `\\xNN` in a path, and `%NN` in a query."""
+    spelt = "".join(rf"(?:\\x|%){byte:02X}" for byte in letter.encode())
+    return f"(?i:{spelt})"
 
 
 def _is_exposed(endpoint: Endpoint) -> bool:

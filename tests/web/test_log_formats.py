@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inline.rules.load import parse_rules
 from inline.web.logs.formats import LogLine, read_line
 
 TIME = 971211336
@@ -69,6 +70,7 @@ CADDY_JSON = {
         f"2000-10-10T20:55:37.123456789Z stdout F {COMBINED}",
         f"web-1  | {COMBINED}",
         json.dumps(BANJAX_JSON),
+        json.dumps(SPLIT_JSON | {"status": 200.0, "request_method": " get ", "remote_addr": "192.0.2.1 "}),
         *map(json.dumps, [NGINX_JSON, SPLIT_JSON, CADDY_JSON, NGINX_JSON | {"msec": TIME * 1000}]),
     ],
 )
@@ -136,6 +138,14 @@ def test_haproxys_format(before, address, captured, target, host):
     assert read_line(line.encode()) == LogLine(TIME, address, host, f"GET {host} GET /a HTTP/2.0 - | 200")
 
 
+@pytest.mark.parametrize("target", ["/büro", "/b%C3%BCro", r"/b\xC3\xBCro", "/?q=/b%c3%bcro"])
+def test_a_rule_with_an_accent_matches_however_the_log_spells_it(target):
+    rules = r"""http.rule = [{ regex = '/bü+ro [^ü\]]', decision = "deny" }]"""
+    patterns = parse_rules(rules).http.patterns()
+    texts = [read_line(COMBINED.replace("/a ", f"{each} ").encode()).text for each in (target, "/buro")]
+    assert [len(patterns.found_in(text)) for text in texts] == [1, 0]
+
+
 def test_an_odd_method_does_not_hide_the_host():
     assert read_line(b"1.5 192.0.2.1 _ example.test _ /a HTTP/1.1 curl | 200").host == "example.test"
 
@@ -173,6 +183,8 @@ def test_raw_bytes_in_json_do_not_hide_a_line():
     [
         *(b"", b"\xff\xfe\0", b"1 2 3 4", b"nan 192.0.2.1 a b c", b"1e9 192.0.2.1 a b c", b"{", b"{}"),
         *(b'{"time": "soon", "ip": "192.0.2.1"}', b'{"time": 1e999}', b'{"time": NaN}', b'{"a":' * 20_000),
+        f"99999999999 192.0.2.1 {TEXT}".encode(),
+        json.dumps(SPLIT_JSON | {"request_method": "GÉT"}).encode(),
         COMBINED.replace("Oct", "Foo").encode(),
         COMBINED.replace("10/", "99/").encode(),
         b"192.0.2.1 - " + b"[01/Jan/2001:00:00:00 " * 6000,

@@ -164,6 +164,7 @@ def test_a_first_guess_goes_before_repeated_ones_and_a_full_queue_refuses_nobody
 
 def test_a_guess_that_nobody_waits_for_is_not_checked(slow_hash, monkeypatch):
     monkeypatch.setattr(password_checks, "ABANDONED_SECONDS", -1)
+    monkeypatch.setattr(login, "WAIT_SECONDS", 30)  # so that the check has had its turn
     assert send(protecting(), "wrong", AWAY).status == 202
     assert slow_hash.checked == []
 

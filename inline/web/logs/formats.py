@@ -38,7 +38,8 @@ UNPRINTABLE = {byte: f"\\x{byte:02X}" for byte in (*range(32), *range(127, 256))
 ESCAPE = re.compile(r"\\x([0-9A-Fa-f]{2})")
 ABSOLUTE = re.compile(r"https?://([^/?# ]*+)", re.IGNORECASE)
 MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
-LATEST_TIME = 1e11
+LATEST_TIME = 1 << 32  # the year 2106
+IN_MILLISECONDS = 1e11  # and above
 MAX_HOPS = 30
 # The names that nginx's variables, Caddy, Traefik and Deflect's edges give each field.
 JSON_NAMES = {
@@ -90,11 +91,13 @@ def read_line(raw: bytes, usual_host: str = NO_HOST) -> LogLine | None:
         raw = raw[header.end() :]
     try:
         if raw.startswith(b"{"):
-            return _json(raw, usual_host)
-        line = _escaped(raw.decode("latin-1"))
-        return _banjax(line, usual_host) or _haproxy(line, usual_host) or _combined(line, usual_host)
+            read = _json(raw, usual_host)
+        else:
+            line = _escaped(raw.decode("latin-1"))
+            read = _banjax(line, usual_host) or _haproxy(line, usual_host) or _combined(line, usual_host)
     except (ValueError, OverflowError, RecursionError):
         return None
+    return read if read and 0 <= read.time < LATEST_TIME else None
 
 
 def _escaped(text: str) -> str:
@@ -149,6 +152,9 @@ def _json(raw: bytes, usual_host: str) -> LogLine | None:
     time, address, host, method, target, protocol, agent, status = (
         _field(record, names) for names in JSON_NAMES.values()
     )
+    if not method.isascii():
+        return None
+    method = method.upper()
     query = _field(record, QUERY_NAMES).removeprefix("?")
     query = "" if query in ("", "-") else f"?{query}"
     is_split = any(name in record for name in QUERY_NAMES) and "request_uri" not in record
@@ -163,8 +169,10 @@ def _field(record: dict[str, Any], names: tuple[str, ...]) -> str:
         value = record.get(name)
         if isinstance(value, list) and value:
             value = value[0]
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if value and isinstance(value, str | int | float):
-            return str(value).encode(errors="surrogateescape").decode("latin-1")
+            return str(value).strip(" ").encode(errors="surrogateescape").decode("latin-1")
     return ""
 
 
@@ -189,10 +197,6 @@ def _time(text: str) -> float:
         text = f"{text[7:11]}-{MONTHS.index(text[3:6]) + 1:02}-{text[:2]}T{text[12:].replace(' ', '')}"
     if text[4:5] == "-":
         moment = datetime.fromisoformat(text)
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    else:
-        seconds = float(text)
-        seconds /= 1000 if seconds >= LATEST_TIME else 1
-    if not 0 <= seconds < LATEST_TIME:
-        raise ValueError
-    return seconds
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    number = float(text)
+    return number / 1000 if number >= IN_MILLISECONDS else number

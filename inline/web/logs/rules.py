@@ -51,7 +51,7 @@ class LogRules:
         self._sites = {name: site for site in http.site for name in site.names}
         self._by_regex: dict[str, list[Rule]] = {}
         for rule in self.rules:
-            self._by_regex.setdefault(rule.rule.regex, []).append(rule)
+            self._by_regex.setdefault(rule.rule.pattern, []).append(rule)
 
     def read(self, lines: bytes) -> Iterator[tuple[LogLine, Client]]:
         usual_host = self._http.log_host or NO_HOST
