@@ -142,6 +142,7 @@ def test_an_operators_challenge_spares_earlier_visitors_and_lapses(challenge):
     ask_for_challenge(gate, 5.2)
     later = session(gate, AWAY, at=5.3)
     assert gate.says(cookie=later, ip=AWAY, at=5.4) == gate.says(ip="2001:db8::1", at=6) == PAGE
+    assert gate.says(host="www.example.test", at=6) == PAGE
     assert gate.says(cookie=earlier, at=6) == SPARED
     assert gate.says("/feed", at=6) == Reason.SITE_WIDE_EXCEPTION
     assert gate.says(host="other.test", at=6) == gate.says(at=67) == OPEN

@@ -152,7 +152,9 @@ def no_gate():
     with Stack() as stack:
         stack.folder_of_lists = nginx_list.folder_of(stack.rules(""))
         stack.lists = lambda toml: nginx_list.publish(stack.folder_of_lists, stack.rules(toml).http)
-        yield stack.start_nginx()
+        # Neither of these may hide a list, if an operator's http block has them.
+        inherited = "open_file_cache max=100; open_file_cache_errors on; disable_symlinks on;"
+        yield stack.start_nginx(lambda *ports: inherited + stack.shipped_config(*ports))
 
 
 def test_with_the_gate_down_nginx_closes_the_same_paths_and_no_others(no_gate):

@@ -90,9 +90,9 @@ def sites_by_name(http: HttpRules) -> dict[str, Site]:
     """Each name, its twin and `*`, with all the protected paths that hold there."""
     listed = {name: site for site in http.site for name in site.names}
     sites = {}
-    for name in {*listed, *map(_twin, listed)} - {"*"}:
-        own = for_host(listed, name) or listed[_twin(name)]
-        covering = [*_covering(listed, name), *([] if name in listed else _covering(listed, _twin(name)))]
+    for name in {*listed, *map(twin, listed)} - {"*"}:
+        own = for_host(listed, name) or listed[twin(name)]
+        covering = [*_covering(listed, name), *([] if name in listed else _covering(listed, twin(name)))]
         keeper = next((each for each in (own, *covering) if each.has_password), own)
         sites[name] = _protected_by(own, covering, keeper)
     rest = sites["*"] = listed.get("*") or Site(names=("*",))
@@ -104,7 +104,8 @@ def sites_by_name(http: HttpRules) -> dict[str, Site]:
     return sites
 
 
-def _twin(name: str) -> str:
+def twin(name: str) -> str:
+    """The same name, with or without `www.`."""
     if name.startswith(("*", "[")):
         return name
     return name.removeprefix("www.") if name.startswith("www.") else f"www.{name}"
@@ -114,7 +115,7 @@ def _covering(listed: dict[str, Site], name: str) -> Iterator[Site]:
     """The sites whose protected paths hold for a name, the nearest first."""
     labels = name.split(".")
     wildcards = [".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1)]
-    for each in [name, _twin(name), *wildcards]:
+    for each in [name, twin(name), *wildcards]:
         if site := listed.get(each):
             yield site
             if site.is_public and each in (name, *wildcards):

@@ -31,7 +31,7 @@ from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
 from inline.web.gate.request import GateRequest, Visitor, read_cookies
 from inline.web.gate.sessions import Sessions
-from inline.web.gate.sites import AgentLists, Sites
+from inline.web.gate.sites import AgentLists, Sites, twin
 from inline.web.gate.state import GateState
 from inline.web.setup import Setup
 
@@ -209,9 +209,11 @@ class Gate:
         return self._refuse(request)
 
     def _is_asked(self, request: GateRequest) -> bool:
-        """Whether `inline challenge` has named this host."""
-        for decision in self._index.exactly(EVERYONE[request.visitor.client.address.version], request.now):
-            if decision.origin == SITE_CHALLENGE and decision.site == request.visitor.host:
+        """Whether `inline challenge` has named this host or, if no site lists it, its twin."""
+        visitor = request.visitor
+        for decision in self._index.exactly(EVERYONE[visitor.client.address.version], request.now):
+            is_alias = decision.site == twin(visitor.host) and visitor.host not in visitor.site.rules.names
+            if decision.origin == SITE_CHALLENGE and (decision.site == visitor.host or is_alias):
                 return True
         return False
 
