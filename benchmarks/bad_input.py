@@ -19,7 +19,7 @@ IMPORT, SKIPPING = ("decisions", "import"), ("decisions", "import", "--skip-inva
 # Each file's command, the exit status that is right for it, and its text.
 FILES = {
     "one address (the floor)": (IMPORT, 0, lambda: "203.0.113.7"),
-    "a line with 200,000 spaces": (IMPORT, 0, lambda: "203.0.113.7" + " " * 200_000 + "scanner"),
+    "a line with 200,000 spaces": (IMPORT, 0, lambda: "203.0.113.7" + " " * 200_000 + "# scanner"),
     "2 MB of IPv6 ranges": (
         IMPORT,
         2,

@@ -1,4 +1,4 @@
-"""How the cost of `inline import` grows with its file, and that of `inline attacks` with the history.
+"""How the cost of each import grows with its file, and that of `inline attacks` with the history.
 
 Run: python -m benchmarks.growth
 """
@@ -13,8 +13,12 @@ from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from inline.attacks.store import AttackStore, stored_form
+from inline.decisions.editor import Editor
+from inline.decisions.lists.reader import read_list
+from inline.decisions.model import Decision
 from inline.importer.convert import convert
 from inline.lab.gateway import INLINE
+from inline.rules import parse_rules
 from tests.attacks.samples import attack
 
 ENTRIES, FACTOR = 2500, 4
@@ -76,18 +80,33 @@ FILES = {
         "regexes_with_rates:\n" + each(count, lambda n: f"- {{regex: 'GET /{n}', decision: challenge}}")
     ),
 }
+LISTS = {
+    "list, addresses with comments": lambda count: each(count, lambda n: f"{v4(n)} ; r{n}"),
+    "list, allows for a site each": lambda count: (
+        "ip,type,site\n" + each(count, lambda n: f"{v4(n)},allow,s{n}.test")
+    ),
+    "list, JSON": lambda count: json.dumps({"a": [{"ip": str(v6(n)), "reason": "x"} for n in range(count)]}),
+}
 
 
-def import_seconds(text):
+def import_list(text, source):
+    like = Decision.make("::", "block", now=time.time(), seconds=60, origin="import")
+    with tempfile.TemporaryDirectory() as folder:
+        rules = parse_rules(f'gateway.state_dir = "{folder}"')
+        assert Editor(rules, print).add(read_list(text, source, like).decisions).added
+
+
+def import_seconds(take, text):
     started = time.process_time()
-    convert(text, "the file")
+    take(text, "the file")
     return time.process_time() - started
 
 
 def imports_grow_in_proportion():
     is_met = True
-    for name, text_of in FILES.items():
-        small, large = (import_seconds(text_of(count)) for count in (ENTRIES, FACTOR * ENTRIES))
+    for name, text_of in (FILES | LISTS).items():
+        take = import_list if name in LISTS else convert
+        small, large = (import_seconds(take, text_of(count)) for count in (ENTRIES, FACTOR * ENTRIES))
         print(f"{name:<34} {FACTOR * ENTRIES:,} in {large:5.2f} s, {large / small:4.1f} times {ENTRIES:,}")
         is_met &= large < MOST_GROWTH * small
     return is_met

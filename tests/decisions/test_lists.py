@@ -109,6 +109,7 @@ def test_what_is_not_understood_is_refused_unless_the_type_is_given(text):
         "203.0.113.10,203.0.113.20",
         "203.0.113.10 203.0.113.20 7",
         "ip,prefix\n198.18.0.0,",
+        "ip,ip_end\n203.0.113.10,203.0.113.20",
         "ip,size\n203.0.113.64,26",
         "ip\n203.0.113.64 netmask 255.255.255.192",
     ],
@@ -222,7 +223,7 @@ def test_a_near_miss_is_refused_with_its_cause(text, cause):
 
 @pytest.mark.parametrize("text", ['["203.0.113.7",', "[" * 100_000], ids=["cut short", "deep"])
 def test_broken_json_is_refused(text):
-    with pytest.raises(BadInputError, match="starts like JSON"):
+    with pytest.raises(BadInputError, match="starts like JSON|nested too deeply"):
         read_list(text, "list", TEMPLATE)
 
 

@@ -39,10 +39,12 @@ def in_line(written: str) -> Line:
     """One or more addresses, networks or ranges, perhaps among other words."""
     if not HINT_OF_ADDRESS.search(written):
         raise no_address(written.strip())
-    spaced = LOOSE_SLASH.sub(" /", DASH.sub("-", " ".join(written.split(None, MAX_WORDS))))
-    words = [word for word in SEPARATORS.split(spaced, MAX_WORDS) if word]
-    if len(words) >= MAX_WORDS:
+    spaced = " ".join(written.split(None, MAX_WORDS))
+    if sum(map(spaced.count, " ,;|")) >= MAX_WORDS:
         raise ValueError(f"has over {MAX_WORDS:,} words")
+    words = [
+        word for word in SEPARATORS.split(LOOSE_SLASH.sub(" /", DASH.sub("-", spaced)), MAX_WORDS) if word
+    ]
     found = list(filter(ADDRESS.match, words))
     if not found:
         raise no_address(written.strip())
@@ -75,12 +77,13 @@ def in_fields(fields: Mapping[str, Any]) -> tuple[list[Prefix], list[str]]:
             *lengths,
         ]
     names = [name for name in named if fields[name]][:1] or named[:1] or found
+    names += [name for name in found if name not in names and name.endswith(("end", "last", "to"))]
     if not names or not all(fields[name] and isinstance(fields[name], str) for name in names):
         raise ValueError("has no address")
     values = {fields[name] for name in names}
     if len({":" in value for value in values}) < len(values):  # one of each family is clear enough
         both = printable(" and ".join(names[:2]), 80)
-        raise ValueError(f"has addresses under both {both}; rename the one that you mean to `ip`")
+        raise ValueError(f"has addresses under both {both}; name one `ip`, or a range `start` and `end`")
     addresses = [address for value in sorted(values) for address in _in_cell(value)]
     empty = any(LENGTH_COLUMN.fullmatch(name) and value in ("", None) for name, value in fields.items())
     if empty and not lengths and addresses[0].is_single and addresses[0].first % 256 == 0:

@@ -143,25 +143,18 @@ def _json_line(where: str, line: str) -> Iterator[Entry]:
 def _json_entries(text: str) -> Iterator[Entry]:
     try:
         document = _parse(text)
-        if isinstance(document, dict):
-            return iter(_search(document, "", (), is_member=False)[0])
-    except RecursionError:
-        raise ValueError("starts like JSON, but is nested too deeply") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"starts like JSON, but is not: {printable(str(error))}") from None
-    return _top_members(document)
-
-
-def _top_members(members: list[Any]) -> Iterator[Entry]:
-    """A member of the outermost list must be an entry, unless it is a group that could hold some."""
-    for number, member in enumerate(members, 1):
-        where = f"entry {number}"
-        if found := _search(member, where, (), is_member=True)[0]:
-            yield from found
-        elif not isinstance(member, dict):
-            yield Entry(where, {"address": member})
-        elif not any(isinstance(value, list) for value in member.values()):
-            yield Entry(where, member)
+    if isinstance(document, dict):
+        yield from _search(document, "", (), is_member=False)[0]
+        return
+    # A member of the outermost list must be an entry, unless it is a group that could hold some.
+    for number, member in enumerate(document, 1):
+        where, fields = f"entry {number}", member if isinstance(member, dict) else {"address": member}
+        is_group = fields is member and any(isinstance(value, list) for value in fields.values())
+        yield from _search(member, where, (), is_member=True)[0] or (
+            [] if is_group else [Entry(where, fields)]
+        )
 
 
 def _parse(text: str) -> Any:
