@@ -253,9 +253,8 @@ def test_an_accent_is_shown_in_a_locale_that_has_none(decisions, list_file, tmp_
     assert rb"caf\xe9 wifi" in subprocess.run(command, env=plain, capture_output=True, check=True).stdout
 
 
-def test_an_error_cannot_drive_the_terminal(tmp_path, capsys):
-    (tmp_path / "named.conf").write_text("options { rate-limit { window \x1b[2J; \x1b[1m 1; }; };")
-    ran = run_command(capsys, "import", tmp_path / "named.conf")
+def test_an_error_cannot_drive_the_terminal(decisions, list_file):
+    ran = decisions("import", list_file("203.0.113.7 \x1b[2J"))
     assert r"\x1b" in ran.err and "\x1b" not in ran.err + ran.out
 
 

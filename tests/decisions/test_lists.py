@@ -221,9 +221,13 @@ def test_a_near_miss_is_refused_with_its_cause(text, cause):
     assert found.decisions == [] and cause in found.faults[0]
 
 
-@pytest.mark.parametrize("text", ['["203.0.113.7",', "[" * 100_000], ids=["cut short", "deep"])
-def test_broken_json_is_refused(text):
-    with pytest.raises(BadInputError, match="starts like JSON|nested too deeply"):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('["203.0.113.7",', "starts like JSON"), ("[" * 100_000, "nested too deeply")],
+    ids=["cut short", "deep"],
+)
+def test_broken_json_is_refused(text, cause):
+    with pytest.raises(BadInputError, match=cause):
         read_list(text, "list", TEMPLATE)
 
 
