@@ -44,21 +44,15 @@ from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.open_connections import OpenConnections
 from inline.engine.tcp.policy import ALWAYS, OFF, Policy
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
-from inline.engine.tcp.syn_cache import SynCache
+from inline.engine.tcp.syn_cache import DroppedSyn, SynCache
 from inline.engine.tcp.target import CALM, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
 
 SOONEST_REPEAT: Final = 3 * SECOND // 4
 ANSWER_BUDGET: Final = 64
-
-# What the SYN cache holds about a dropped SYN: two counts of three bits, and two flags.
-TRIES: Final = 0x07  # each at least SOONEST_REPEAT after the last
-EARLY: Final = 0x38  # repeats that came sooner. Apple's stack makes up to five, so more are a flood's
-ONE_EARLY: Final = 0x08
-CHALLENGED: Final = 0x40
-ANSWERED: Final = 0x80
 PATIENT_TRIES: Final = 3  # beyond these, each try counts as one more unfinished handshake
+PATIENT_EARLY_REPEATS: Final = 7  # the same. Apple's stack makes up to five
 
 WAYS: Final = {
     PROMPT_ANSWER: "it has answered its challenge",
@@ -78,6 +72,7 @@ class Admission:
         self.clients = Clients(policy, context.journal)
         self.challenger = Challenger(context, policy)
         self.connection_rate = ConnectionRate(context, policy)
+        self._syn = DroppedSyn()  # reused, as the segment is
         self._detector = detector
         self._ipvs = ipvs
         self._held = held
@@ -119,21 +114,21 @@ class Admission:
 
     def take_answer(self, segment: Segment, number: i64, now: i64) -> bool:
         """If a reset with this number answers a challenge, note that, and say so."""
-        key = number_key(segment.source_key, number)
-        notes, seen_at = self.syn_cache.look(key, now)
-        if not notes & CHALLENGED:
+        syn, key = self._syn, number_key(segment.source_key, number)
+        if not (self.syn_cache.recall(key, syn, now) and syn.is_challenged):
             return False
-        self.syn_cache.note(key, notes | ANSWERED, seen_at, now)
+        syn.is_answered = True
+        self.syn_cache.keep(key, syn, now)
         # A firewall that randomises sequence numbers gives the next SYN a new one, but mostly the same port.
-        self.syn_cache.note(port_key(segment.source_key, segment.client_port), ANSWERED, now, now)
+        self.syn_cache.mark(port_key(segment.source_key, segment.client_port), now)
         self.clients.open(segment.client_key)
         self._journal.trace("it carries the number of a challenge, so the client's next SYN may pass")
         return True
 
-    def dropped_at(self, segment: Segment, sequence: i64, now: i64) -> tuple[bool, i64]:
-        """Whether the SYN with this number was dropped lately, and when."""
-        notes, seen_at = self.syn_cache.look(self.challenger.syn_key(segment.source_key, sequence), now)
-        return notes != 0, seen_at
+    def recall(self, segment: Segment, sequence: i64, now: i64) -> DroppedSyn | None:
+        """The SYN with this number, if it was dropped lately."""
+        key = self.challenger.syn_key(segment.source_key, sequence)
+        return self._syn if self.syn_cache.recall(key, self._syn, now) else None
 
     def refuse(self, segment: Segment, target: Target, reason: Reason, now: i64) -> Outcome:
         outcome, client = self.policy.outcome(reason), segment.client
@@ -153,54 +148,59 @@ class Admission:
         self, segment: Segment, defender: Target | None, sequence: i64, is_hasty: bool, now: i64
     ) -> tuple[Outcome, i64]:
         target = self._detector.targets.service(segment, now) if defender is None else defender
-        key = self.challenger.syn_key(segment.source_key, sequence)
-        notes, seen_at = self.syn_cache.look(key, now)
-        is_early = notes != 0 and now - seen_at < SOONEST_REPEAT
-        tries = notes & TRIES if is_early else min((notes & TRIES) + 1, TRIES)
-        is_repeat = tries > 1 and not is_early
+        syn, key = self._syn, self.challenger.syn_key(segment.source_key, sequence)
+        was_dropped = self.syn_cache.recall(key, syn, now)
+        dropped_at = syn.tried_at
+        is_early = was_dropped and now - dropped_at < SOONEST_REPEAT
+        is_repeat = was_dropped and not is_early
+        if is_early:
+            syn.early_repeats += 1
+        else:
+            syn.tries, syn.tried_at = syn.tries + 1, now
 
         # The kernel may have noted an answer whose reset never came here.
-        client = self.clients.open(segment.client_key) if notes & ANSWERED else self.clients.find(segment)
+        client = self.clients.open(segment.client_key) if syn.is_answered else self.clients.find(segment)
         is_known = self.clients.is_known_good(client, now)
         way: i64 = NO_WAY
         if client != ABSENT:
-            way = self._way_by_answer(segment, client, notes, is_early and tries == 1, now)
+            way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
         if way == NO_WAY and is_known and not is_hasty:
             way = self._way_by_trust(target, client, now)
         if way == NO_WAY and is_repeat:
-            way = target.way_for_repeat(tries, self.policy)
+            way = target.way_for_repeat(syn.tries, self.policy)
         if way == NO_WAY and not is_hasty and self._may_probe(target, now):
             way = PROBE if target.take_probe(self.policy, now) else NO_WAY
         if self._journal.explaining:
-            self._explain(target, way, tries, is_early, now - seen_at if notes else -1)
+            self._explain(target, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
 
         if way != NO_WAY:
-            if notes:
-                self._detector.strike_off(segment, defender, seen_at, now)
-                self.syn_cache.note(key, max(tries, 2), now, now)
+            if was_dropped:
+                self._detector.strike_off(segment, defender, dropped_at, now)
+                # An answer admits one SYN, and a copy of that must wait as long as any repeat.
+                syn.tries, syn.tried_at, syn.early_repeats = max(syn.tries, 2), now, 0
+                syn.is_challenged = syn.is_answered = False
+                self.syn_cache.keep(key, syn, now)
             return ACCEPTED, way
         is_challenged = self._may_challenge(segment, now) and (
             is_repeat or is_known or self.challenger.spend(now)
         )
-        flags = notes & (CHALLENGED | ANSWERED) | (CHALLENGED if is_challenged else 0)
-        if is_early and notes & EARLY != EARLY:
-            self.syn_cache.note(key, notes + ONE_EARLY | flags, seen_at, now)
-        else:
-            self.syn_cache.note(key, tries | notes & EARLY | flags, seen_at if is_early else now, now)
-            if is_repeat and tries <= PATIENT_TRIES:
-                self._detector.strike_off(segment, defender, seen_at, now)
+        syn.is_challenged |= is_challenged
+        self.syn_cache.keep(key, syn, now)
+        if is_repeat and syn.tries <= PATIENT_TRIES:
+            self._detector.strike_off(segment, defender, dropped_at, now)
+        if not is_early or syn.early_repeats > PATIENT_EARLY_REPEATS:
             self._detector.count(segment, defender, NO_WAY, now)
         if is_challenged:
             self._journal.trace("it is answered with a challenge, to which a real client sends a reset")
             return self.refuse(segment, target, reasons.SYN_CHALLENGE, now), way
         return self.refuse(segment, target, reasons.HALF_OPEN if is_repeat else reasons.SYN_RETRY, now), way
 
-    def _way_by_answer(self, segment: Segment, client: i64, notes: i64, is_prompt: bool, now: i64) -> i64:
+    def _way_by_answer(
+        self, segment: Segment, client: i64, was_dropped: bool, is_prompt: bool, now: i64
+    ) -> i64:
         by_port = port_key(segment.source_key, segment.client_port)
-        if not notes & ANSWERED:
-            if notes or not self.syn_cache.look(by_port, now)[0]:
-                return NO_WAY
-            is_prompt = False
+        if not self._syn.is_answered and (was_dropped or not self.syn_cache.holds(by_port, now)):
+            return NO_WAY
         if not self.clients.spend_answer(client, ANSWER_BUDGET if is_prompt else ANSWER_BUDGET // 2, now):
             self._journal.trace("it has answered a challenge, but its client has left too many unfinished")
             return NO_WAY

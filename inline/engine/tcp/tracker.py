@@ -25,9 +25,6 @@ from inline.wire.packet import ACK, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
 MAX_OWN_SYNS: Final = 8  # more than any stack sends while a handshake still counts
-# What the cache says of the SYN before a SYN-ACK that found no entry.
-NOT_JUDGED: Final = 1
-DROPPED: Final = 2
 
 
 @final
@@ -176,25 +173,22 @@ class Tracker:
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
         """A SYN reaches the server without an entry by fail-open or report-only, or in a recording."""
         admission, service = self.admission, segment.service
+        dropped = admission.recall(segment, after(packet.sequence, -1), now)
+        syn_ack = segment.syn_ack_key(packet.acknowledgement)
         if packet.flags & (SYN | RST):
-            # A reset that follows a dropped SYN is part of the SYN flood.
-            if not admission.dropped_at(segment, after(packet.sequence, -1), now)[0]:
+            if dropped is None:  # or else it is part of the SYN flood
                 self.detector.kernel.count_stray(segment, packet.size, now)
         elif packet.flags & ACK:
-            key = segment.syn_ack_key(packet.acknowledgement)
-            syn, began = admission.syn_cache.look(key, now)
-            if syn:
-                admission.syn_cache.forget(key)
-                if syn == DROPPED:
-                    self._strike_off(segment, began, now)
+            if admission.syn_cache.holds(syn_ack, now):
+                admission.syn_cache.forget(syn_ack)
+                if dropped is not None:
+                    self._strike_off(segment, dropped.tried_at, now)
                     admission.connection_rate.charge(segment.client, now)
                 self._prove_untracked(packet, segment, now)
                 return
             cannot_react = self.policy.only_reports or self._context.drops_arrive
-            if cannot_react and service is not None and service.route.is_one_way:
-                was_dropped, began = admission.dropped_at(segment, after(packet.sequence, -1), now)
-                if was_dropped:
-                    self._strike_off(segment, began, now)
+            if cannot_react and service is not None and service.route.is_one_way and dropped is not None:
+                self._strike_off(segment, dropped.tried_at, now)
         self._journal.trace("the connection has no entry, and needs none to pass")
 
     def _strike_off(self, segment: Segment, began: i64, now: i64) -> None:
@@ -223,7 +217,10 @@ class Tracker:
             if slot != ABSENT and not awaits_proof(table.phase[slot]):
                 table.remove(slot)  # its ports are in use again
             self.detector.mark_served(service, now)
-            self._expect_untracked(packet, segment, now)
+            self.admission.syn_cache.mark(segment.syn_ack_key(end_of(packet)), now)
+            self._journal.trace(
+                "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
+            )
             return
         if not awaits_proof(table.phase[slot]):
             return  # a late copy, of a SYN-ACK that was already acknowledged
@@ -240,14 +237,6 @@ class Tracker:
         table, number = self.connections, packet.acknowledgement
         return packet.flags & ACK != 0 and (
             number == after(table.first[slot], 1) or number == table.client_next[slot]
-        )
-
-    def _expect_untracked(self, packet: Packet, segment: Segment, now: i64) -> None:
-        was_dropped, began = self.admission.dropped_at(segment, after(packet.acknowledgement, -1), now)
-        key, cache = segment.syn_ack_key(end_of(packet)), self.admission.syn_cache
-        cache.note(key, DROPPED if was_dropped else NOT_JUDGED, began if was_dropped else now, now)
-        self._journal.trace(
-            "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
         )
 
     def _server_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
