@@ -6,12 +6,17 @@ While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first wa
 |---------------|---------------------------------------|------------------------------------------------|
 | PROMPT_ANSWER | came again at once, after its answer  | the client's budget for answers                |
 | LATE_ANSWER   | came again later, after its answer    | half of that budget                            |
+| MOVED_ANSWER  | came again from another address       | the target's quota                             |
 | KNOWN_GOOD    | is from a client that has connected   | the client's budget, and the target's quota    |
 | SECOND_TRY    | was dropped 0.75 to 6.5 s ago         | the target's quota; later tries have their own |
 | PROBE         | is lucky                              | the target's probes                            |
 
 If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
 has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
+
+An answer is a reset, so it ends the mapping of a NAT, which may give the next try another address. A challenged
+SYN is therefore also remembered by its number alone. Whoever answered for it may have forged that next try, so
+it cannot be charged to its own address.
 
 A live host answers the challenges to SYNs that forge its address, and so could be made to spend its budget.
 It resets those handshakes too, so a reset refunds a prompt answer. Late ones are not refunded, or a flood
@@ -26,7 +31,7 @@ from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome, Reason
 from inline.engine.table import ABSENT
 from inline.engine.tcp import reasons
-from inline.engine.tcp.challenge import Challenger, number_key, port_key
+from inline.engine.tcp.challenge import Challenger
 from inline.engine.tcp.clients import Clients
 from inline.engine.tcp.connection_rate import ConnectionRate
 from inline.engine.tcp.detector import Detector
@@ -35,6 +40,7 @@ from inline.engine.tcp.handshake import (
     KNOWN_GOOD,
     LATE_ANSWER,
     LATER_TRY,
+    MOVED_ANSWER,
     NO_WAY,
     PROBE,
     PROMPT_ANSWER,
@@ -44,7 +50,8 @@ from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.open_connections import OpenConnections
 from inline.engine.tcp.policy import ALWAYS, OFF, Policy
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
-from inline.engine.tcp.syn_cache import DroppedSyn, SynCache
+from inline.engine.tcp.sequence import after
+from inline.engine.tcp.syn_cache import DroppedSyn, SynCache, port_key, syn_key
 from inline.engine.tcp.target import CALM, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
@@ -57,6 +64,7 @@ PATIENT_EARLY_REPEATS: Final = 7  # the same. Apple's stack makes up to five
 WAYS: Final = {
     PROMPT_ANSWER: "it has answered its challenge",
     LATE_ANSWER: "it has answered its challenge",
+    MOVED_ANSWER: "it has answered its challenge, from another address",
     KNOWN_GOOD: "it is from a known-good client",
     PROBE: "it is one of the few strangers who are let in to see whether they finish",
 }
@@ -72,6 +80,7 @@ class Admission:
         self.clients = Clients(policy, context.journal)
         self.challenger = Challenger(context, policy)
         self.connection_rate = ConnectionRate(context, policy)
+        self._anywhere = context.seed  # stands for the address, in the key of a SYN that may have moved
         self._syn = DroppedSyn()  # reused, as the segment is
         self._detector = detector
         self._ipvs = ipvs
@@ -110,15 +119,17 @@ class Admission:
         return ACCEPTED, way
 
     def prefetch(self, segment: Segment, sequence: i64) -> None:
-        self.syn_cache.prefetch(self.challenger.syn_key(segment.source_key, sequence))
+        self.syn_cache.prefetch(syn_key(segment.source_key, sequence))
+        self.syn_cache.prefetch(syn_key(self._anywhere, sequence))
 
     def take_answer(self, segment: Segment, number: i64, now: i64) -> bool:
         """If a reset with this number answers a challenge, note that, and say so."""
-        syn, key = self._syn, number_key(segment.source_key, number)
-        if not (self.syn_cache.recall(key, syn, now) and syn.is_challenged):
+        sequence = after(number, self.challenger.distance(segment.source_key))
+        syn = self.recall(segment, sequence, now)
+        if syn is None or not syn.is_challenged:
             return False
         syn.is_answered = True
-        self.syn_cache.keep(key, syn, now)
+        self._keep(segment, sequence, now)
         # A firewall that randomises sequence numbers gives the next SYN a new one, but mostly the same port.
         self.syn_cache.mark(port_key(segment.source_key, segment.client_port), now)
         self.clients.open(segment.client_key)
@@ -127,7 +138,7 @@ class Admission:
 
     def recall(self, segment: Segment, sequence: i64, now: i64) -> DroppedSyn | None:
         """The SYN with this number, if it was dropped lately."""
-        key = self.challenger.syn_key(segment.source_key, sequence)
+        key = syn_key(segment.source_key, sequence)
         return self._syn if self.syn_cache.recall(key, self._syn, now) else None
 
     def refuse(self, segment: Segment, target: Target, reason: Reason, now: i64) -> Outcome:
@@ -140,7 +151,7 @@ class Admission:
         """A client that came in this way has proven real, so a flood must not push it out of `inline why`."""
         targets, client = self._detector.targets, segment.client
         target = targets.defender(segment, now) or targets.service(segment, now)
-        outcome = self.policy.outcome(reasons.SYN_CHALLENGE if way >= PROMPT_ANSWER else reasons.SYN_RETRY)
+        outcome = self.policy.outcome(reasons.SYN_CHALLENGE if way >= MOVED_ANSWER else reasons.SYN_RETRY)
         key = segment.source_key ^ target.key
         self._journal.history.note_proven(key, client, full_length(client), outcome, target.name(), now)
 
@@ -148,8 +159,11 @@ class Admission:
         self, segment: Segment, defender: Target | None, sequence: i64, is_hasty: bool, now: i64
     ) -> tuple[Outcome, i64]:
         target = self._detector.targets.service(segment, now) if defender is None else defender
-        syn, key = self._syn, self.challenger.syn_key(segment.source_key, sequence)
-        was_dropped = self.syn_cache.recall(key, syn, now)
+        syn, cache = self._syn, self.syn_cache
+        is_remembered = cache.recall(syn_key(segment.source_key, sequence), syn, now)
+        was_dropped = is_remembered or cache.recall(syn_key(self._anywhere, sequence), syn, now)
+        answered_elsewhere = syn.is_answered and not is_remembered
+        syn.is_answered &= is_remembered
         dropped_at = syn.tried_at
         is_early = was_dropped and now - dropped_at < SOONEST_REPEAT
         is_repeat = was_dropped and not is_early
@@ -164,6 +178,8 @@ class Admission:
         way: i64 = NO_WAY
         if client != ABSENT:
             way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
+        if way == NO_WAY and answered_elsewhere and target.has_room(MOVED_ANSWER, self.policy):
+            way = MOVED_ANSWER
         if way == NO_WAY and is_known and not is_hasty:
             way = self._way_by_trust(target, client, now)
         if way == NO_WAY and is_repeat:
@@ -179,13 +195,14 @@ class Admission:
                 # An answer admits one SYN, and a copy of that must wait as long as any repeat.
                 syn.tries, syn.tried_at, syn.early_repeats = max(syn.tries, 2), now, 0
                 syn.is_challenged = syn.is_answered = False
-                self.syn_cache.keep(key, syn, now)
+                self._keep(segment, sequence, now)
+                cache.forget(syn_key(self._anywhere, sequence))
             return ACCEPTED, way
         is_challenged = self._may_challenge(segment, now) and (
             is_repeat or is_known or self.challenger.spend(now)
         )
         syn.is_challenged |= is_challenged
-        self.syn_cache.keep(key, syn, now)
+        self._keep(segment, sequence, now)
         if is_repeat and syn.tries <= PATIENT_TRIES:
             self._detector.strike_off(segment, defender, dropped_at, now)
         if not is_early or syn.early_repeats > PATIENT_EARLY_REPEATS:
@@ -194,6 +211,11 @@ class Admission:
             self._journal.trace("it is answered with a challenge, to which a real client sends a reset")
             return self.refuse(segment, target, reasons.SYN_CHALLENGE, now), way
         return self.refuse(segment, target, reasons.HALF_OPEN if is_repeat else reasons.SYN_RETRY, now), way
+
+    def _keep(self, segment: Segment, sequence: i64, now: i64) -> None:
+        self.syn_cache.keep(syn_key(segment.source_key, sequence), self._syn, now)
+        if self._syn.is_challenged:
+            self.syn_cache.keep(syn_key(self._anywhere, sequence), self._syn, now)
 
     def _way_by_answer(
         self, segment: Segment, client: i64, was_dropped: bool, is_prompt: bool, now: i64
@@ -208,7 +230,7 @@ class Admission:
         return PROMPT_ANSWER if is_prompt else LATE_ANSWER
 
     def _way_by_trust(self, target: Target, client: i64, now: i64) -> i64:
-        if target.quota(KNOWN_GOOD, self.policy).is_full(self.policy.max_half_open):
+        if not target.has_room(KNOWN_GOOD, self.policy):
             self._journal.trace("the source is known-good, but so were too many that have not finished")
             return NO_WAY
         return KNOWN_GOOD if self.clients.spend_trust(client, now) else NO_WAY

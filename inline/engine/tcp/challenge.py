@@ -1,12 +1,16 @@
 """`syn_challenge`: a proof of address that costs one round trip, and leaves the connection itself alone.
 
-The challenge is a SYN-ACK that acknowledges the wrong number: one that is below the SYN's by a keyed amount.
-A real client must answer with a reset that carries that number, and stays in SYN-SENT (RFC 9293, 3.10.7.3).
-Linux then repeats its SYN within milliseconds. The amount is small enough to lie within the window that a
-stateful firewall in front of the client allows.
+The challenge is a bare ACK of the wrong number, as a server sends when it still holds an old connection on the
+same ports. A real client must answer with a reset that carries that number, and stays in SYN-SENT (RFC 9293,
+3.10.7.3). Linux then repeats its SYN within milliseconds.
 
-The SYN cache is keyed by the client's address and this number, so the SYN, its repeats and the reset all find
-one cell, whatever NAT has done to the ports or to the server's address.
+A middlebox must not take the challenge for the server's reply, or it would drop the real one. So the number is
+far below the SYN's, outside any window: pf then forgets the challenge, and sends the reset itself. And it is
+no SYN-ACK: conntrack lets an ACK through to a caller and learns nothing from it, whereas Linux 6.1 adopts a
+SYN-ACK's own number and options before it looks at what is acknowledged.
+
+How far below is a secret of each address. So a reset names the SYN that it answers, whatever DNAT has done to
+the server's address, and nobody can answer for an address whose packets they do not see.
 """
 
 from typing import Final, final
@@ -20,12 +24,13 @@ from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import after
 from inline.engine.ttl_set import TtlSet
 from inline.units import SECOND
+from inline.wire.challenge_ack import challenge_ack
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import TCP, Packet
 from inline.wire.siphash import siphash
-from inline.wire.syn_ack import syn_ack
 
-MAX_AMOUNT: Final = 60_000
+NEAREST: Final = 1 << 20
+FARTHEST: Final = 1 << 30
 LISTENING_SECONDS: Final = 30
 MAX_PUBLIC_SERVICES: Final = 4096
 
@@ -40,13 +45,10 @@ class Challenger:
         # A lease is too costly to build for each challenge.
         self._listening = TtlSet("tcp_public_services", MAX_PUBLIC_SERVICES, SECOND)
 
-    def number(self, source_key: u64, sequence: i64) -> i64:
-        """What the challenge to this SYN acknowledges."""
-        hashed = mix(mix(source_key ^ self._inner_secret, u64(sequence)), self._outer_secret)
-        return after(sequence, -1 - (i64(hashed >> 32) * MAX_AMOUNT >> 32))
-
-    def syn_key(self, source_key: u64, sequence: i64) -> u64:
-        return number_key(source_key, self.number(source_key, sequence))
+    def distance(self, source_key: u64) -> i64:
+        """How far below its SYN's number this address is challenged."""
+        hashed = mix(mix(source_key, self._inner_secret), self._outer_secret)
+        return NEAREST + (i64(hashed >> 32) * (FARTHEST - NEAREST) >> 32)
 
     def spend(self, now: i64) -> bool:
         """Whether `challenges_per_second` allows one more."""
@@ -61,18 +63,10 @@ class Challenger:
             self._listening.add(key, now)
             match = service_match(public, TCP, syn.destination_port)
             self._context.leases.ask(Lease(Action.QUEUE_RESETS, match, LISTENING_SECONDS), now)
-        return syn_ack(syn, self.number(source_key, syn.sequence))
+        return challenge_ack(syn, after(syn.sequence, -self.distance(source_key)))
 
 
 def secrets_of(seed: u64) -> tuple[u64, u64]:
     """Clients see a part of the hash that these key, so they must not lead back to the seed of the tables."""
     key = int(seed).to_bytes(16)
     return siphash(key, b"inner"), siphash(key, b"outer")
-
-
-def number_key(source_key: u64, number: i64) -> u64:
-    return mix(source_key, u64(number))
-
-
-def port_key(source_key: u64, client_port: i64) -> u64:
-    return mix(source_key, u64(client_port | 1 << 32))

@@ -64,9 +64,10 @@ KNOWN_GOOD: Final = 2
 SECOND_TRY: Final = 3
 THIRD_TRY: Final = 4
 LATER_TRY: Final = 5
-PROMPT_ANSWER: Final = 6
-LATE_ANSWER: Final = 7
-NO_WAY: Final = 8
+MOVED_ANSWER: Final = 6
+PROMPT_ANSWER: Final = 7
+LATE_ANSWER: Final = 8
+NO_WAY: Final = 9
 
 
 def next_phase(phase: i64, event: i64) -> i64:

@@ -13,6 +13,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.table import column
 from inline.units import SECOND
+from inline.wire.hashing import mix
 
 WAYS: Final = 4
 # From its top, a cell has a 31-bit fingerprint, a 24-bit time in units of 17 ms, two flags and two counts.
@@ -110,6 +111,14 @@ class SynCache:
             self._cells[at] = cell
         else:
             self._shared[at] = cell
+
+
+def syn_key(source_key: u64, sequence: i64) -> u64:
+    return mix(source_key, u64(sequence))
+
+
+def port_key(source_key: u64, client_port: i64) -> u64:
+    return mix(source_key, u64(client_port | 1 << 32))
 
 
 def buckets_for(size: int) -> int:

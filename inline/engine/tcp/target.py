@@ -31,7 +31,7 @@ from inline.engine.events import Event
 from inline.engine.floods.filter import Match
 from inline.engine.leases import service_match
 from inline.engine.tcp.asymmetric_route import Route
-from inline.engine.tcp.handshake import LATER_TRY, NO_WAY, PROBE, SECOND_TRY, parse_table
+from inline.engine.tcp.handshake import LATER_TRY, MOVED_ANSWER, NO_WAY, PROBE, SECOND_TRY, parse_table
 from inline.engine.tcp.offload import SynOffload
 from inline.engine.tcp.policy import LATE, LOST, OVERDUE, Policy
 from inline.units import SECOND
@@ -66,8 +66,8 @@ SCOPES: Final = 3
 
 # How many handshakes each way in may leave unfinished, in sixteenths of `max_half_open`. Probes come at half
 # of the pace that would fill theirs. Together that is the other half of a backlog of twice `max_half_open`.
-#                          direct, probe, known-good, second, third and later tries
-QUOTAS: Final = bytes((0, 4, 6, 4, 2, 2))
+#                          direct, probe, known-good, second, third and later tries, moved answers
+QUOTAS: Final = bytes((0, 4, 6, 4, 2, 2, 4))
 LARGE_PULSE: Final = 3  # times the limit
 ROUND_TRIP: Final = 3 * SECOND // 10  # most clients of a crowd are nearer than this
 PROXY_SAMPLE: Final = 16  # the chains queue one in this many of SYNPROXY's answers
@@ -197,7 +197,7 @@ class Target:
         self.unfinished.add(1)
         if way != NO_WAY:
             self.half_open.add(1)
-        if PROBE <= way <= LATER_TRY:
+        if PROBE <= way <= MOVED_ANSWER:
             self.quota(way, policy).half_open.add(1)
 
     def end(self, way: i64, began: i64) -> None:
@@ -205,13 +205,13 @@ class Target:
         self.unfinished.take(began)
         if way != NO_WAY:
             self.half_open.take(began)
-        if PROBE <= way <= LATER_TRY and self._quotas:
+        if PROBE <= way <= MOVED_ANSWER and self._quotas:
             self._quotas[way].half_open.take(began)
 
     def reward(self, way: i64, policy: Policy) -> None:
         """A handshake that came in this way has finished. Call before `end`."""
         self.finished.add(1)
-        if PROBE <= way <= LATER_TRY:
+        if PROBE <= way <= MOVED_ANSWER:
             self.quota(way, policy).widen(policy.max_half_open)
         if way == PROBE:
             self._probes.booked_until -= 2 * policy.probe_gap
@@ -223,19 +223,21 @@ class Target:
                 quota.advance(0, policy.memory, self.bucket << BUCKET_BITS)
         return self._quotas[way]
 
+    def has_room(self, way: i64, policy: Policy) -> bool:
+        return not self.quota(way, policy).is_full(policy.max_half_open)
+
     def way_for_repeat(self, tries: i64, policy: Policy) -> i64:
         """Later tries have quotas of their own, so a real client outlasts a flood that repeats itself."""
         limit = policy.max_half_open
         if self.phase != ATTACKED and not self._is_doubted and 2 * self.finished.total >= limit:
             return SECOND_TRY  # a crowd, which is finishing its handshakes
         for way in range(SECOND_TRY, min(SECOND_TRY + tries - 2, LATER_TRY) + 1):
-            if not self.quota(way, policy).is_full(limit):
+            if self.has_room(way, policy):
                 return way
         return NO_WAY
 
     def take_probe(self, policy: Policy, now: i64) -> bool:
-        is_full = self.quota(PROBE, policy).is_full(policy.max_half_open)
-        return not is_full and self._probes.allows(policy.probe_gap, policy.probe_burst, now)
+        return self.has_room(PROBE, policy) and self._probes.allows(policy.probe_gap, policy.probe_burst, now)
 
     def forgive_reset(self, policy: Policy, now: i64) -> bool:
         """Health checks come at a modest pace. Beyond it, a reset handshake stays unfinished."""

@@ -297,11 +297,12 @@ static __always_inline bool is_filtered(struct xdp_md *frame, const struct packe
 static __always_inline void note_answer(const struct settings *settings, __u64 source_key,
                                         const struct packet *reset, __u64 now)
 {
-    __u64 key = mix(source_key, reset->sequence);
-    struct entry entry = look(settings, key, now);
-    if (entry.notes & CHALLENGED) {
-        note(settings, key, (struct entry){entry.notes | ANSWERED, entry.seen_at}, now);
-        note(settings, port_key(source_key, reset->source_port), (struct entry){ANSWERED, now}, now);
+    __u32 sequence = reset->sequence + distance(settings, source_key);
+    struct dropped_syn syn = recall(settings, mix(source_key, sequence), now);
+    if (syn.flags & CHALLENGED) {
+        syn.flags |= ANSWERED;
+        keep(settings, source_key, sequence, syn, now);
+        store(settings, port_key(source_key, reset->source_port), MARK, now, now);
     }
 }
 
@@ -316,7 +317,7 @@ static __always_inline bool is_proven(__u64 key, __u64 now)
     return until && now < *until;
 }
 
-/* What `wire.syn_ack` builds. */
+/* What `wire.challenge_ack` builds. */
 static __always_inline int send_challenge(struct xdp_md *frame, const struct packet *syn, __u32 number)
 {
     struct tcphdr reply = {
@@ -325,7 +326,6 @@ static __always_inline int send_challenge(struct xdp_md *frame, const struct pac
         .seq = bpf_htonl(~number),
         .ack_seq = bpf_htonl(number),
         .doff = sizeof reply / 4,
-        .syn = 1,
         .ack = 1,
         .window = 0xFFFF,
     };
@@ -352,17 +352,21 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     if (is_proven(key_of(own, client), now) || listing(&spared, packet))
         return XDP_PASS;
 
-    __u32 number = challenge_number(own, source_key, packet->sequence);
-    __u64 key = mix(source_key, number);
-    struct entry last = look(own, key, now);
-    if (last.notes & ANSWERED ||
-        (!last.notes && look(own, port_key(source_key, packet->source_port), now).notes))
+    struct dropped_syn syn = recall(own, mix(source_key, packet->sequence), now);
+    if (!syn.tries) {
+        if (find(own, port_key(source_key, packet->source_port), now))
+            return XDP_PASS;
+        syn = recall(own, mix(own->seed, packet->sequence), now);
+    }
+    if (syn.flags & ANSWERED)
         return XDP_PASS;
-    bool is_early = last.notes && now - last.seen_at < SOONEST_REPEAT;
-    __u64 tries = (last.notes & TRIES) + (!is_early && (last.notes & TRIES) != TRIES);
-    bool is_repeat = tries > 1 && !is_early;
+    bool is_early = syn.tries && now - syn.tried_at < SOONEST_REPEAT, is_repeat = syn.tries && !is_early;
+    if (is_early)
+        syn.early_repeats += syn.early_repeats < MAX_COUNT;
+    else
+        syn.tries += syn.tries < MAX_COUNT, syn.tried_at = now;
     if (is_repeat) {
-        __u64 *booked = tries == 2 ? &tries_booked[1] : tries == 3 ? &tries_booked[2] : &tries_booked[3];
+        __u64 *booked = &tries_booked[syn.tries == 2 ? 1 : syn.tries == 3 ? 2 : 3];
         if (!service->may_challenge || allows(booked, REPEATS_PER_SECOND, now))
             return XDP_PASS;
     } else if (allows(&tries_booked[0], FIRST_SYNS_PER_SECOND, now)) {
@@ -371,14 +375,12 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
 
     bool challenges =
         service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
-    struct entry next = {(last.notes & ~TRIES) | tries | (challenges ? CHALLENGED : 0),
-                         is_early ? last.seen_at : now};
-    if (is_early && (last.notes & EARLY) != EARLY)
-        next.notes += ONE_EARLY;
-    note(own, key, next, now);
+    syn.flags |= challenges ? CHALLENGED : 0;
+    keep(own, source_key, packet->sequence, syn, now);
     count(challenges ? service->lease.answered : service->lease.dropped, packet);
     sample(frame, packet, service->lease.dropped, now);
-    return challenges ? send_challenge(frame, packet, number) : XDP_DROP;
+    return challenges ? send_challenge(frame, packet, packet->sequence - distance(own, source_key))
+                      : XDP_DROP;
 }
 
 /* A copy of a query that a worker is intercepting. */

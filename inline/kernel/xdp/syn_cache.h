@@ -6,17 +6,20 @@
 #define TIMES 0xFFFFFF
 #define LIFETIME (13 * SECOND / 2)
 #define SOONEST_REPEAT (3 * SECOND / 4)
-#define MAX_AMOUNT 60000
+#define NEAREST (1ULL << 20)
+#define FARTHEST (1ULL << 30)
+#define MAX_COUNT 7
+#define MARK 1
 
-enum { TRIES = 0x07, ONE_EARLY = 0x08, EARLY = 0x38, CHALLENGED = 0x40, ANSWERED = 0x80 };
+enum { CHALLENGED = 0x40, ANSWERED = 0x80 };
 
 struct bucket {
     __u64 cells[WAYS];
 };
 
-struct entry {
-    __u64 notes; /* 0 if nothing is remembered */
-    __u64 seen_at;
+struct dropped_syn {
+    __u64 tries; /* 0 if it is not remembered */
+    __u64 tried_at, early_repeats, flags;
 };
 
 struct {
@@ -38,11 +41,10 @@ static __always_inline __u64 port_key(__u64 source_key, __u16 port)
     return mix(source_key, port | 1ULL << 32);
 }
 
-static __always_inline __u32 challenge_number(const struct settings *settings, __u64 source_key,
-                                              __u32 sequence)
+static __always_inline __u32 distance(const struct settings *settings, __u64 source_key)
 {
-    __u64 hashed = mix(mix(source_key ^ settings->inner_secret, sequence), settings->outer_secret);
-    return sequence - 1 - ((hashed >> 32) * MAX_AMOUNT >> 32);
+    __u64 hashed = mix(mix(source_key, settings->inner_secret), settings->outer_secret);
+    return NEAREST + ((hashed >> 32) * (FARTHEST - NEAREST) >> 32);
 }
 
 static __always_inline struct bucket *bucket_of(const struct settings *settings, __u64 key)
@@ -56,20 +58,19 @@ static __always_inline __u64 age_of(__u64 cell, __u64 now)
     return ((now >> UNIT_BITS) - (cell >> 8)) & TIMES;
 }
 
-static __always_inline struct entry look(const struct settings *settings, __u64 key, __u64 now)
+static __always_inline __u64 find(const struct settings *settings, __u64 key, __u64 now)
 {
     struct bucket *bucket = bucket_of(settings, key);
     for (int way = 0; bucket && way < WAYS; way++) {
         __u64 cell = bucket->cells[way];
-        if (cell >> 32 == key >> 33) {
-            __u64 seen_at = ((now >> UNIT_BITS) - age_of(cell, now)) << UNIT_BITS;
-            return (struct entry){now - seen_at <= LIFETIME ? cell & 0xFF : 0, seen_at};
-        }
+        if (cell >> 32 == key >> 33)
+            return age_of(cell, now) << UNIT_BITS <= LIFETIME ? cell : 0;
     }
-    return (struct entry){};
+    return 0;
 }
 
-static __always_inline void note(const struct settings *settings, __u64 key, struct entry entry, __u64 now)
+static __always_inline void store(const struct settings *settings, __u64 key, __u64 low_byte, __u64 when,
+                                  __u64 now)
 {
     struct bucket *bucket = bucket_of(settings, key);
     if (!bucket)
@@ -82,5 +83,22 @@ static __always_inline void note(const struct settings *settings, __u64 key, str
         if (age > greatest)
             chosen = &bucket->cells[way], greatest = age;
     }
-    *chosen = key >> 33 << 32 | (entry.seen_at >> UNIT_BITS & TIMES) << 8 | entry.notes;
+    *chosen = key >> 33 << 32 | (when >> UNIT_BITS & TIMES) << 8 | low_byte;
+}
+
+static __always_inline struct dropped_syn recall(const struct settings *settings, __u64 key, __u64 now)
+{
+    __u64 cell = find(settings, key, now), tried_at = ((now >> UNIT_BITS) - age_of(cell, now)) << UNIT_BITS;
+    return (struct dropped_syn){cell & MAX_COUNT, tried_at, cell >> 3 & MAX_COUNT,
+                                cell & (CHALLENGED | ANSWERED)};
+}
+
+/* A challenged SYN is also kept by its number alone, for which the seed stands in as the address. */
+static __always_inline void keep(const struct settings *settings, __u64 source_key, __u32 sequence,
+                                 struct dropped_syn syn, __u64 now)
+{
+    __u64 low_byte = syn.flags | syn.early_repeats << 3 | syn.tries;
+    store(settings, mix(source_key, sequence), low_byte, syn.tried_at, now);
+    if (syn.flags & CHALLENGED)
+        store(settings, mix(settings->seed, sequence), low_byte, syn.tried_at, now);
 }

@@ -3,6 +3,7 @@
 from collections import Counter
 from ipaddress import ip_address
 from itertools import count
+from zlib import crc32
 
 import pytest
 
@@ -23,7 +24,7 @@ class Call:
 
     def __init__(self, client=CLIENT, port=40000, *, server_port=80, first=None, answer=5_000_000):
         self.client, self.server = (client, port), (server_for(client), server_port)
-        self.first, self.answer = 100_000 * port if first is None else first, answer
+        self.first, self.answer = crc32(repr(self.client).encode()) if first is None else first, answer
 
     def to_server(self, flags, sent=0, received=0, payload=b""):
         acknowledged = self.answer + 1 + received if "A" in flags else 0

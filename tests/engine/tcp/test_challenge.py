@@ -8,6 +8,7 @@ from inline.engine.guard import BEFORE_ROUTING
 from inline.engine.leases import Action, Lease
 from inline.lab.stamp import tcp
 from tests.engine.tcp.talk import CHALLENGE, RETRY, Call, Gateway, both_modes
+from tests.network.pf import Pf
 from tests.packets import CLIENT, CLIENT6, SERVER
 from tests.script import ACCEPT, drop, reported, rules_of, service
 
@@ -35,13 +36,13 @@ def answers(gateway, call):
 
 @pytest.mark.parametrize(("client", "layer"), [(CLIENT, IP), (CLIENT6, IPv6)])
 @pytest.mark.parametrize("first", [0, 2**32 - 1])
-def test_a_challenge_is_a_bare_syn_ack_whose_number_is_a_little_too_low(client, layer, first):
+def test_a_challenge_is_a_bare_ack_whose_number_is_far_too_low(client, layer, first):
     call = Call(client, first=first)
     built = challenge(flooded(), call)
     read = layer(built)
     assert ((read.src, read.sport), (read.dst, read.dport)) == (call.server, call.client)
-    assert (read[TCP].flags, read[TCP].options, len(read[TCP])) == ("SA", [], 20)
-    assert 1 <= (first - read[TCP].ack) % 2**32 <= 60_000 < read[TCP].window
+    assert (read[TCP].flags, read[TCP].options, len(read[TCP])) == ("A", [], 20)
+    assert 2**20 <= (first - read[TCP].ack) % 2**32 < 2**30
     del read[TCP].chksum, read.chksum
     assert bytes(read) == built
 
@@ -77,6 +78,44 @@ def test_a_firewall_may_change_the_port_or_the_number_of_the_next_syn(changed):
     gateway = flooded()
     answers(gateway, Call(first=7))
     gateway.connect(Call(**changed))
+
+
+def test_pf_answers_for_its_client_and_then_lets_the_real_server_in():
+    gateway, call, pf = flooded(), Call(), Pf()
+    pf.from_client(call.syn(), 0)
+    (), [reset] = pf.from_outside(challenge(gateway, call), 0)
+    assert gateway.send(reset) == ANSWER
+    gateway.wait(1)
+    gateway.connect(call)
+    assert pf.from_outside(call.syn_ack(), 0).onward
+
+
+def test_a_nat_may_give_the_next_syn_another_address_once_for_each_answer():
+    gateway = flooded()
+    answers(gateway, Call(first=7))
+    gateway.connect(Call("203.0.113.1", 50000, first=7))
+    assert gateway.send(Call("203.0.113.2", 50000, first=7).syn()) == CHALLENGE
+
+
+def test_a_syn_whose_answer_is_lost_beyond_such_a_nat_is_still_a_repeat():
+    gateway = flooded()
+    challenge(gateway, Call("203.0.113.1", first=7))
+    challenge(gateway, Call("203.0.113.2", first=7))
+    gateway.wait(1)
+    gateway.connect(Call("203.0.113.3", first=7))
+
+
+def test_one_real_host_cannot_answer_for_the_addresses_that_it_forges():
+    gateway = flooded()
+    gateway.offer(forged := gateway.strangers(50))
+    for call in forged:
+        own = Call(first=call.first)
+        gateway.passes(answer(call, challenge(gateway, own)))
+    forged = gateway.strangers(50)
+    for call in forged:
+        answers(gateway, Call(port=2000 + forged.index(call), first=call.first))
+    # They pass for one client's moves, within a quota, and their own repeats have proven nothing.
+    assert [gateway.offer(forged) for _ in range(2)] == [{ACCEPT: 4, CHALLENGE: 46}] * 2
 
 
 def test_a_client_that_never_hears_the_challenge_gets_in_by_repeating():

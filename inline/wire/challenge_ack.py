@@ -1,4 +1,4 @@
-"""Builds the SYN-ACK that challenges a SYN. It has no options, so no SYN or reply is smaller."""
+"""Builds the bare ACK that challenges a SYN. It has no options, so no SYN or reply is smaller."""
 
 from typing import Final
 
@@ -7,15 +7,15 @@ from mypy_extensions import i64, u32, u64
 
 from inline.wire.address import Address
 from inline.wire.fast import IPV4_HEADER, TCP_HEADER
-from inline.wire.packet import ACK, SYN, TCP, Packet
+from inline.wire.packet import ACK, TCP, Packet
 
 HOP_LIMIT: Final = 64
 DONT_FRAGMENT: Final = 0x4000
-WINDOW: Final = 0xFFFF  # a firewall before the client lets the answer out only if it falls in this window
+WINDOW: Final = 0xFFFF
 WORD: Final = 0xFFFF_FFFF
 
 
-def syn_ack(syn: Packet, acknowledgement: i64) -> bytes:
+def challenge_ack(syn: Packet, acknowledgement: i64) -> bytes:
     ends = _words(syn.destination, syn.version) + _words(syn.source, syn.version)
     if syn.version == 4:
         header = [0x4500 << 16 | IPV4_HEADER + TCP_HEADER, DONT_FRAGMENT, HOP_LIMIT << 24 | TCP << 16, *ends]
@@ -23,7 +23,7 @@ def syn_ack(syn: Packet, acknowledgement: i64) -> bytes:
     else:
         header = [6 << 28, TCP_HEADER << 16 | TCP << 8 | HOP_LIMIT, *ends]
     ports = int(syn.destination_port << 16 | syn.source_port)
-    flags = TCP_HEADER // 4 << 28 | (SYN | ACK) << 16 | WINDOW
+    flags = TCP_HEADER // 4 << 28 | ACK << 16 | WINDOW
     segment = [ports, int(acknowledgement ^ WORD), int(acknowledgement), flags]
     segment.append(_checksum(sum(ends) + TCP + TCP_HEADER + sum(segment)) << 16)
     out = BytesWriter()
