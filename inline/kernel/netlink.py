@@ -47,16 +47,16 @@ def netfilter_message(
 
 def ask_netfilter(request: bytes, step: int = 1) -> Iterator[tuple[int, Attributes]]:
     """The family and the attributes of one answer in `step`, up to an acknowledgement. Raises OSError."""
-    for body in islice(_answers(request), 0, None, step):
+    for body in islice(answers(request, NETLINK_NETFILTER), 0, None, step):
         yield body[0], attributes_of(body[4:])
 
 
-def _answers(request: bytes) -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netfilter:
-        netfilter.settimeout(TIMEOUT_SECONDS)
-        netfilter.send(request)
+def answers(request: bytes, subsystem: int) -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, subsystem) as kernel:
+        kernel.settimeout(TIMEOUT_SECONDS)
+        kernel.send(request)
         while True:
-            for kind, body in parts(netfilter.recv(READ_BYTES), MESSAGE):
+            for kind, body in parts(kernel.recv(READ_BYTES), MESSAGE):
                 if kind in (ERROR, DONE):
                     if code := -struct.unpack_from("=i", body)[0]:
                         raise OSError(code, os.strerror(code))

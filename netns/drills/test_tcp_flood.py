@@ -12,6 +12,7 @@ from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, addresses, parts, send
+from inline.lab.stamp import tcp
 from netns import forged
 from netns.syn_flood import (
     BACKLOG,
@@ -78,6 +79,18 @@ def test_behind_dnat_and_a_firewall_two_workers_challenge_strangers_from_the_pub
             challenges = [each for each in replies if len(parts(each)[2]) == 20]
             assert 0 < len(challenges) <= flood.sent
     assert arrivals.count() < 2 * (128 + 16)
+
+
+def test_no_challenge_goes_in_the_clear_where_an_ipsec_policy_would_encrypt(lab, run_inline, version):
+    server, (tunnelled, plain) = plan.SERVER.of(version), strangers(2, version)
+    tunnel = f"tmpl src {plan.GATEWAY_WAN.of(version)} dst {plan.CLIENT.of(version)} proto esp mode tunnel"
+    run_inline("[tcp]\nsyn_challenge = 3")
+    lab.gateway.run(f"ip xfrm policy add src {plan.SERVERS.of(version)} dst {tunnelled} dir out {tunnel}")
+    with Link(lab.client) as link:
+        for number, client in enumerate((tunnelled, plain)):
+            link.send(tcp((client, 2000), (server, 80), "S", number))
+        challenges = wait_for(link.take, "a challenge")
+    assert [str(ip_address(addresses(each)[1])) for each in challenges] == [plain]
 
 
 def test_two_workers_let_no_more_through_than_one_and_log_one_attack(lab, run_inline):

@@ -4,6 +4,7 @@ import socket
 import time
 from contextlib import suppress
 
+from inline.kernel import ipsec
 from inline.kernel.nfqueue.binding import BATCH
 from inline.kernel.nfqueue.mmsg import RawSender
 from inline.units import SECOND
@@ -22,6 +23,7 @@ class Replies:
         # These go back the way that their packet came: by its interface, to its sender's hardware address.
         # Conntrack knows no flow for them, so a firewall's OUTPUT chain would take them for invalid.
         self.returning: list[tuple[bytes, int, bytes]] = []
+        self._ipsec = ipsec.Policies()
         self._interfaces: dict[int, str] = {}
         self._link: socket.socket | None = None
         with suppress(OSError):
@@ -39,7 +41,7 @@ class Replies:
                 self.refused_until = time.monotonic_ns() + RETRY_NS
         self.waiting.clear()
         for datagram, index, hardware in self.returning:
-            if self._link and index:
+            if self._link and index and not self._ipsec.cover(datagram):
                 self._send_back(self._link, datagram, index, hardware)
         self.returning.clear()
 
