@@ -24,7 +24,7 @@ from inline.kernel.netlink import (
 
 SETTINGS = Path("/proc/sys/net/netfilter")
 GET, DELETE = 0x101, 0x102
-ORIGINAL_TUPLE, STATUS = 1, 3
+ORIGINAL_TUPLE, STATUS, ZONE = 1, 3, 18
 TUPLE_PROTOCOL, PROTOCOL_NUMBER = 2, 1
 ASSURED = 0x4
 # NAT, or SYNPROXY's change to the sequence numbers. Such a flow cannot be picked up again by its next packet.
@@ -43,6 +43,7 @@ class Flow(NamedTuple):
     family: int
     status: int
     ends: bytes  # as the kernel wrote them
+    zone: bytes  # the same; empty for the default zone, and for one that `ends` holds
 
     @property
     def is_tcp(self) -> bool:
@@ -102,8 +103,9 @@ def _assured_flows(step: int = 1) -> Generator[Flow, None, None]:
     request = netfilter_message(GET, DUMP, socket.AF_UNSPEC, attribute(STATUS, ASSURED.to_bytes(4)))
     for family, flow in ask_netfilter(request, step):
         if (status := int.from_bytes(flow[STATUS])) & ASSURED:  # an old kernel lists the others too
-            yield Flow(family, status, flow[ORIGINAL_TUPLE])
+            yield Flow(family, status, flow[ORIGINAL_TUPLE], flow.get(ZONE, b""))
 
 
 def _deletion(flow: Flow) -> bytes:
-    return netfilter_message(DELETE, 0, flow.family, attribute(ORIGINAL_TUPLE | NESTED, flow.ends))
+    zone = attribute(ZONE, flow.zone) if flow.zone else b""
+    return netfilter_message(DELETE, 0, flow.family, attribute(ORIGINAL_TUPLE | NESTED, flow.ends) + zone)

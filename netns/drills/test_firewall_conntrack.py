@@ -158,6 +158,15 @@ def test_a_table_crowded_with_answered_flows_gets_room_or_an_alarm(lab, monkeypa
     assert [alarm.kind for alarm in alarms] == ([] if is_ours else ["conntrack_full"])
 
 
+def test_flows_in_every_zone_are_evicted(lab):
+    flow = "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --sport 7 --dport 7 -t 120 -u SEEN_REPLY,ASSURED"
+    for zone in ("", "--zone 1", "--orig-zone 2"):
+        lab.gateway.run(f"conntrack {flow} {zone}")
+    with lab.gateway.entered():
+        assert conntrack_table.evict(10, {4}) == 3
+    assert lab.gateway.run("conntrack -L").stdout == ""
+
+
 @pytest.mark.parametrize(("unanswered", "left"), [(300, 350), (600, 400)])
 def test_answered_flows_count_wherever_the_kernel_lists_them(lab, monkeypatch, unanswered, left):
     """Evictions start at the front of the list, so a flood's newest flows gather there."""
