@@ -143,9 +143,9 @@ def _offered(rules: Rules) -> Iterator[Action]:
         yield Action.DROP_STRAYS
     if tcp.syn_proxy != Mode.OFF:
         yield from (Action.PROXY_SYNS, Action.CHECK_COOKIES)
-    if tcp.challenge_mode() != Mode.OFF:
+    if tcp.syn_challenge != Mode.OFF:
         yield Action.QUEUE_RESETS
-    if {tcp.syn_retry, tcp.challenge_mode()} != {Mode.OFF}:
+    if {tcp.syn_retry, tcp.syn_challenge} != {Mode.OFF}:
         yield Action.DROP_FIRST_SYNS
         if rules.xdp:
             yield from (Action.REFUSE_SYNS, Action.CHALLENGE_SYNS)

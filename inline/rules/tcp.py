@@ -86,17 +86,17 @@ class Timeouts(Section):
     established: Timeout = key(900, "After the handshake.")
     finwait: Timeout = key(120, "After the server closed its half.")
     closewait: Timeout = key(60, "After the client closed its half.")
-    lastack: Timeout = key(30, "In LAST_ACK, which IPVS's tables never enter.")
+    lastack: Timeout = key(30, "Does nothing: IPVS's tables never enter LAST_ACK.")
     timewait: Timeout = key(120, "After both halves closed.")
     close: Timeout = key(10, "After a reset.")
-    listen: Timeout = key(120, "In LISTEN, which IPVS's tables never enter.")
-    udp: Timeout = key(300, "Accepted for IPVS's sake; UDP is not tracked.")
-    icmp: Timeout = key(60, "Accepted for IPVS's sake; ICMP is not tracked.")
+    listen: Timeout = key(120, "Does nothing: IPVS's tables never enter LISTEN.")
+    udp: Timeout = key(300, "Does nothing: UDP is not tracked.")
+    icmp: Timeout = key(60, "Does nothing: ICMP is not tracked.")
 
     def warnings(self) -> Iterator[str]:
-        for name in ("udp", "icmp"):
+        for name in ("lastack", "listen", "udp", "icmp"):
             if name in self.model_fields_set:
-                yield f"tcp.timeouts.{name} has no effect, because Inline does not track {name.upper()}"
+                yield f"tcp.timeouts.{name} has no effect, because no entry is ever in that state"
 
 
 class TcpRules(Section):
@@ -161,6 +161,13 @@ class TcpRules(Section):
         return written_ports(ports)
 
     @model_validator(mode="after")
+    def _challenge_follows_retry(self) -> Self:
+        """A file that switches `syn_retry` off, and names no challenge, means that no SYN is dropped."""
+        if self.syn_retry is Mode.OFF and "syn_challenge" not in self.model_fields_set:
+            object.__setattr__(self, "syn_challenge", Mode.OFF)
+        return self
+
+    @model_validator(mode="after")
     def _levels_are_in_order(self) -> Self:
         if (self.calm_half_open or 0) > self.max_half_open:
             raise ValueError(
@@ -168,11 +175,6 @@ class TcpRules(Section):
                 " the level that ends a defence cannot be above the one that starts it"
             )
         return self
-
-    def challenge_mode(self) -> Mode:
-        """A file that switches `syn_retry` off, and names no challenge, means that no SYN is dropped."""
-        is_implied_off = self.syn_retry is Mode.OFF and "syn_challenge" not in self.model_fields_set
-        return Mode.OFF if is_implied_off else self.syn_challenge
 
     def warnings(self) -> Iterator[str]:
         if (self.amemthresh or 0) > self.max_table_size:

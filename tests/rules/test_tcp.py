@@ -33,10 +33,12 @@ def test_bad_values_say_what_is_allowed(line, said):
         parse_rules(f"[tcp]\n{line}")
 
 
-def test_all_twelve_timeouts_are_taken_and_the_untracked_two_warn():
+def test_all_twelve_timeouts_are_taken_and_the_four_that_do_nothing_warn():
     rules = parse_rules("[tcp.timeouts]\n" + "".join(f'{name} = "2m"\n' for name in Timeouts.model_fields))
     assert [seconds for _, seconds in rules.tcp.timeouts] == [120] * 12
     assert [warning.split()[0] for warning in rules.all_warnings()] == [
+        "tcp.timeouts.lastack",
+        "tcp.timeouts.listen",
         "tcp.timeouts.udp",
         "tcp.timeouts.icmp",
     ]

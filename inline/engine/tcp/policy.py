@@ -54,7 +54,7 @@ class Policy:
         self.syn_retry: i64 = tcp.syn_retry.value
         self.syn_retry_table_size = part(tcp.syn_retry_table_size)
         self.syn_proxy: i64 = tcp.syn_proxy.value
-        self.syn_challenge: i64 = tcp.challenge_mode().value
+        self.syn_challenge: i64 = tcp.syn_challenge.value
         self.challenges_per_second = part(tcp.challenges_per_second)
         self.modes = [self.syn_retry, self.syn_challenge, self.syn_proxy]
         self.defends = max(self.modes) != OFF

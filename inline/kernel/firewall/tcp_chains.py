@@ -217,7 +217,7 @@ def _plan_answers(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
     family = plan.family
     plan.add_set(CHALLENGING, "hash:ip,port", "timeout 0")
     addressed = [family.member(CHALLENGING, "dst,dst")]
-    if tcp.challenge_mode() == Mode.ALWAYS:  # not even the first client should have to wait for the set
+    if tcp.syn_challenge == Mode.ALWAYS:  # not even the first client should have to wait for the set
         hosts = (family.server("dst"), "-m addrtype --dst-type LOCAL")
         addressed += [f"{ports} {host}" for ports in port_matches("dports", tcp.ports) for host in hosts]
     reset = "-p tcp --tcp-flags RST RST -m conntrack --ctstate INVALID"

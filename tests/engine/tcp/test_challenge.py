@@ -176,4 +176,4 @@ def test_report_only_only_says_what_it_would_do():
     ("keys", "mode"), [("", 1), ("syn_retry = 0", 0), ("syn_retry = 0\nsyn_challenge = 'auto'", 1)]
 )
 def test_it_is_automatic_unless_an_older_file_switched_syn_retry_off(keys, mode):
-    assert rules_of(f"[tcp]\n{keys}").tcp.challenge_mode() == mode
+    assert rules_of(f"[tcp]\n{keys}").tcp.syn_challenge == mode
