@@ -127,6 +127,13 @@ class SlidingCounter:
         """Those that began no later than the bucket of this time."""
         return self._without_newest(min(self._bucket - time // self._width, self._span))
 
+    def age_of_oldest(self) -> i64:
+        """To within a bucket, and never too great."""
+        age = self._span - 1
+        while age > 0 and self.at(age) == 0:
+            age -= 1
+        return max(age - 1, 0) * self._width
+
     def heaviest_half_second(self) -> i64:
         """The most in two neighbouring buckets, which at the default width are half a second."""
         heaviest: i64 = 0

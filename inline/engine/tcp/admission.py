@@ -14,9 +14,9 @@ While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first wa
 If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
 has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
 
-An answer is a reset, so it ends the mapping of a NAT, which may give the next try another address. A challenged
-SYN is therefore also remembered by its number alone. Whoever answered for it may have forged that next try, so
-it cannot be charged to its own address.
+An answer is a reset, so it ends the mapping of a NAT, which may give the next try another address. A
+challenged SYN is therefore also remembered by its number alone. Whoever answered for it may have forged that
+next try, so it cannot be charged to its own address.
 
 A live host answers the challenges to SYNs that forge its address, and so could be made to spend its budget.
 It resets those handshakes too, so a reset refunds a prompt answer. Late ones are not refunded, or a flood

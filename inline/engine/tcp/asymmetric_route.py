@@ -36,6 +36,10 @@ class Route:
     def mark_one_way(self, now: i64) -> None:
         self.is_one_way, self._unseen_at = True, now
 
+    def is_two_way(self) -> bool:
+        """A quiet service is neither: it takes a reply to tell."""
+        return self.replied_at != LONG_AGO and not self.is_one_way
+
     def hides_replies(self, now: i64) -> bool:
         """Whether every reply goes around the gateway, and not just some."""
         return self.is_one_way and now - self.replied_at > LOST

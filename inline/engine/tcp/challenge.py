@@ -1,13 +1,13 @@
 """`syn_challenge`: a proof of address that costs one round trip, and leaves the connection itself alone.
 
-The challenge is a bare ACK of the wrong number, as a server sends when it still holds an old connection on the
-same ports. A real client must answer with a reset that carries that number, and stays in SYN-SENT (RFC 9293,
-3.10.7.3). Linux then repeats its SYN within milliseconds.
+The challenge is a bare ACK of the wrong number, as a server sends when it still holds an old connection on
+the same ports. A real client must answer with a reset that carries that number, and stays in SYN-SENT (RFC
+9293, 3.10.7.3). Linux then repeats its SYN within milliseconds.
 
-A middlebox must not take the challenge for the server's reply, or it would drop the real one. So the number is
-far below the SYN's, outside any window: pf then forgets the challenge, and sends the reset itself. And it is
-no SYN-ACK: conntrack lets an ACK through to a caller and learns nothing from it, whereas Linux 6.1 adopts a
-SYN-ACK's own number and options before it looks at what is acknowledged.
+A middlebox must not take the challenge for the server's reply, or it would drop the real one. So the number
+is far below the SYN's, outside any window: pf then forgets the challenge, and sends the reset itself. And it
+is no SYN-ACK: conntrack lets an ACK through to a caller and learns nothing from it, whereas Linux 6.1 adopts
+a SYN-ACK's own number and options before it looks at what is acknowledged.
 
 How far below is a secret of each address. So a reset names the SYN that it answers, whatever DNAT has done to
 the server's address, and nobody can answer for an address whose packets they do not see.

@@ -24,6 +24,7 @@ from inline.engine.tcp.handshake import NO_WAY
 from inline.engine.tcp.kernel_defences import KernelDefences
 from inline.engine.tcp.policy import TRIGGERED, Policy
 from inline.engine.tcp.segment import Segment
+from inline.engine.tcp.strays import Strays
 from inline.engine.tcp.target import (
     ALERT,
     ATTACKED,
@@ -70,7 +71,8 @@ class Detector:
         self.policy = policy
         self.targets = Targets(policy, context.seed)
         self._context = context
-        self.kernel = KernelDefences(context, policy, self.targets)
+        self.kernel = KernelDefences(context, policy)
+        self.strays = Strays(context, policy, self.targets)
         self.proxied_syns: i64 = 0
         self._journal = context.journal
         self._starts_alert = TRIGGERED in policy.modes
@@ -80,7 +82,7 @@ class Detector:
 
     def apply(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
-        self.targets.policy = self.kernel.policy = policy
+        self.targets.policy = self.kernel.policy = self.strays.policy = policy
         for old, new in zip(before.modes, policy.modes, strict=True):
             self._starts_alert |= new == TRIGGERED != old
 
@@ -161,6 +163,7 @@ class Detector:
             for _ in range(min(table.count(lane), REVIEWS_PER_TICK)):
                 if table.count(lane) > 0:
                     self._review(self.targets.at(table.oldest(lane), now), now)
+        self.strays.tick(now)
         if now - self._routes_announced_at >= ANNOUNCE_ROUTE_EVERY:
             self._routes_announced_at = now
             for target in self.targets.reviewed():
@@ -235,7 +238,6 @@ class Detector:
             finding = FLOOD if target.phase == ALERT and target.shows_flood(policy, now) else BUSY
         if finding == FLOOD or (finding == BUSY and target.phase == CALM):
             target.narrow_to_sample()
-        self.kernel.review_strays(target, now)
         self._step(target, finding, now)
         self._pass_on(target, shows_load, now)
 
@@ -258,6 +260,8 @@ class Detector:
         self.targets.file(target)
         if target.scope == SERVICE:
             self.kernel.switch(target, now)
+            if target.phase == ATTACKED and self.policy.defends:
+                self.strays.drop(target, now)
         if target.phase == CALM:
             self._end_attack(target, now)
         self._log_defence(target, now)

@@ -20,7 +20,7 @@ from inline.engine.tcp.tracker import Tracker
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.units import SECOND
-from inline.wire.address import Address, address_text, full_length, is_ipv4, prefix_of, same
+from inline.wire.address import Address, address_of, address_text, full_length, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import RST, SYN, Packet
 
@@ -101,10 +101,14 @@ class TcpGuard(Guard):
         self._tracker.admission.clients.restore(saved, now)
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
-        if count.lease.action is Action.DROP_STRAYS:
-            self._tracker.detector.kernel.charge_strays(count, since, now)
-        elif count.lease.action in offload.ACTIONS:
-            self._tracker.detector.kernel.charge_syns(count, since, now)
+        action, match, detector = count.lease.action, count.lease.match, self._tracker.detector
+        if match.to is None or count.packets == 0 or action not in (Action.DROP_STRAYS, *offload.ACTIONS):
+            return
+        service = self._targets.open(SERVICE, address_of(match.to[0]), match.ports[0][0], False, now)
+        if action is Action.DROP_STRAYS:
+            detector.strays.charge(service, count, since, now)
+        else:
+            detector.kernel.charge(service, count, since, now)
 
     def share_syn_cache(self, cells: memoryview) -> None:
         """From now on, keep the SYN cache where the kernel does."""

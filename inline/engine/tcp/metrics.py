@@ -40,7 +40,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         "alert": sum(each.phase != CALM for each in reviewed),
         "attacked": sum(each.phase == ATTACKED for each in reviewed),
         "proxied": sum(each.is_proxied for each in reviewed),
-        "stray_flood": sum(each.strays.attack is not None for each in reviewed),
+        "stray_flood": tracker.detector.strays.floods(),
         "asymmetric": sum(each.route.is_one_way for each in reviewed),
     }
     return [
@@ -57,7 +57,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         HANDSHAKES.sample(tracker.opened, "begun"),
         HANDSHAKES.sample(tracker.proven, "proven"),
         SWEPT.sample(connections.swept),
-        KERNEL_DROPS.sample(tracker.detector.kernel.dropped_strays, "drop_strays"),
+        KERNEL_DROPS.sample(tracker.detector.strays.dropped, "drop_strays"),
         KERNEL_DROPS.sample(tracker.detector.kernel.dropped_syns, "syn_retry"),
         KERNEL_DROPS.sample(tracker.detector.proxied_syns, "syn_proxy"),
         *_table("tcp_connections", connections.table, connections.evictions),

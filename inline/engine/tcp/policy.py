@@ -20,13 +20,6 @@ ALWAYS: Final = 3
 
 LEAST_UNSERVED: Final = 500  # SYNs a second; the Internet's scans alone send a /24 some tens
 LEAST_RESETS: Final = 100  # a second
-MOST_ADOPTIONS: Final = 10_000  # a second, which is as high as the kernel's limit goes
-
-
-def adoptions_per_second(tcp: TcpRules) -> int:
-    """While strays are dropped, this many with data still pass, in case conntrack has lost their flow."""
-    return min(tcp.strays_per_second or TcpRules().strays_per_second, MOST_ADOPTIONS)
-
 
 # How long a handshake has been unfinished.
 LATE: Final = 6 * SECOND // 10  # longer than nearly every round trip
@@ -77,7 +70,6 @@ class Policy:
         self.symmetric = tcp.symmetric
         self.drop_strays = tcp.drop_strays
         self.strays_per_second = part(tcp.strays_per_second)
-        self.adoptions_per_second: i64 = adoptions_per_second(tcp)
         self.max_open_per_client: i64 = tcp.max_open_per_client
         self.connections_per_second: i64 = tcp.connections_per_second
         self.connection_burst: i64 = max(tcp.connection_burst, tcp.connections_per_second)

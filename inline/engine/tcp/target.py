@@ -155,7 +155,7 @@ class Target:
         self.route = Route()
         self.is_proxied = False
         self.proxy_sampled_at: i64 = LONG_AGO
-        self.strays = Strays()
+        self.strays = SlidingCounter(buckets=8)
         self.offload: SynOffload | None = None  # while it is defended
         self._match: Match | None = None
 
@@ -326,24 +326,6 @@ class Target:
             if 4 * count > 3 * len(self._sample):
                 return address_text(client)
         return ""
-
-
-@final
-class Strays:
-    """A service's packets that belong to no connection."""
-
-    def __init__(self) -> None:
-        self.attack: AttackCounter | None = None
-        self.dropped_until: i64 = LONG_AGO
-        self.since: i64 = LONG_AGO
-        self._count: i64 = 0
-
-    def count(self, now: i64) -> i64:
-        """How many have come since `since`, which is at most a second ago."""
-        if now - self.since >= SECOND:
-            self.since, self._count = now, 0
-        self._count += 1
-        return self._count
 
 
 def subnet_length(address: Address) -> i64:

@@ -105,7 +105,7 @@ class Targets:
     def file(self, target: Target) -> None:
         """Make the target the newest of the lane that it now belongs in."""
         lane: i64 = SERVED if target.is_served else UNSERVED
-        if target.phase != CALM or target.strays.attack is not None:
+        if target.phase != CALM:
             lane = DEFENDED
         elif target.route.is_one_way or target.route.unseen.total > 0:
             lane = ONE_WAY

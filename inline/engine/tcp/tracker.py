@@ -58,7 +58,7 @@ class Tracker:
         return ACCEPTED
 
     def from_server(self, packet: Packet, segment: Segment, now: i64) -> None:
-        slot, service = self.connections.find(segment.key, now), segment.service
+        slot = self.connections.find(segment.key, now)
         if packet.flags & (SYN | ACK | RST) == SYN | ACK:
             service = self._targets.service(segment, now)
             if self.policy.syn_proxy and _has_no_window(packet):
@@ -72,9 +72,9 @@ class Tracker:
         elif slot != ABSENT:
             self._server_with_entry(packet, segment, slot, now)
         elif packet.flags & (RST | ACK) == RST:  # what a stray ACK or SYN-ACK draws from a server
-            self.detector.kernel.count_stray(segment, packet.size, now)
-        if service is not None:
-            service.route.replied_at = now
+            self.detector.strays.count(self._targets.service(segment, now), packet.size, now)
+        if segment.service is not None:
+            segment.service.route.replied_at = now
 
     def _client_syn(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         table = self.connections
@@ -177,7 +177,7 @@ class Tracker:
         syn_ack = segment.syn_ack_key(packet.acknowledgement)
         if packet.flags & (SYN | RST):
             if dropped is None:  # or else it is part of the SYN flood
-                self.detector.kernel.count_stray(segment, packet.size, now)
+                self.detector.strays.count(self._targets.service(segment, now), packet.size, now)
         elif packet.flags & ACK:
             if admission.syn_cache.holds(syn_ack, now):
                 admission.syn_cache.forget(syn_ack)

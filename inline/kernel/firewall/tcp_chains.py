@@ -5,7 +5,6 @@
 
 from inline.engine.leases import Action
 from inline.engine.tcp.allowed import ALLOWED_SAMPLE
-from inline.engine.tcp.policy import adoptions_per_second
 from inline.engine.tcp.segment import CLIENT_LENGTH
 from inline.engine.tcp.target import PROXY_SAMPLE
 from inline.kernel.drop_log import LOG_DROP
@@ -40,9 +39,11 @@ CHALLENGING = STEMS[Action.QUEUE_RESETS]
 PROXY = STEMS[Action.PROXY_SYNS]
 COOKIES = STEMS[Action.CHECK_COOKIES]
 RETRYING = STEMS[Action.DROP_FIRST_SYNS]
-CALLED = "called"  # the addresses and ports whose SYN the chains have dropped
-CALLED_SECONDS = 4
-KNOWN_ADOPTIONS_PER_SECOND = 5000  # ACKs of known clients whose flow conntrack has lost
+DROPPED = "dropped"  # the addresses and ports whose SYN or stray the chains have dropped
+DROPPED_SECONDS = 4
+ADOPTIONS_PER_SECOND = 5000  # of flows that conntrack has lost, by each of the ways back in
+REFUSED = "refused"  # flows that a server has said are none of its own
+REFUSED_SECONDS = 10
 KNOWN_SYNS_PER_SECOND = 200  # from one client; a flood that forges its address then joins the strangers
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
 FILLED_BY_RULE = filled_by_rule(buckets=32768)
@@ -57,6 +58,9 @@ NOT_SYN = "-p tcp ! --tcp-flags SYN,ACK,RST SYN"
 FLAGGED = "-p tcp ! --tcp-flags SYN,FIN,RST NONE"
 UNFLAGGED = "-p tcp --tcp-flags SYN,FIN,RST NONE"
 PLAIN_ACK = "-p tcp --tcp-flags SYN,FIN,RST,ACK ACK"
+DATA = "-p tcp --tcp-flags SYN,FIN,RST,PSH,ACK PSH,ACK"
+MID_STREAM = "-p tcp --tcp-flags SYN,RST,ACK ACK"
+BARE_RESET = "-p tcp --tcp-flags RST,ACK RST"
 FORGED_BY_PROXY = "-m addrtype ! --src-type LOCAL"
 # SYNPROXY's SYN-ACK has a zero window, which tells it from that of a server on this host. These classic BPF
 # programs load the window, after IPv4's header of any length or IPv6's of 40 bytes, and compare it with 0.
@@ -82,6 +86,8 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
     _plan_allowed(plan, rules)
     netmask = f" netmask {CLIENT_LENGTH}" if plan.family.version == 6 else ""
     plan.add_set(CLIENTS, "hash:ip", f"timeout 86400 {FILLED_BY_RULE}{netmask}")
+    if actions & {Action.DROP_STRAYS, Action.DROP_FIRST_SYNS}:
+        plan.add_set(DROPPED, "hash:ip,port", f"timeout {DROPPED_SECONDS} {filled_by_rule(buckets=131072)}")
     if Action.DROP_STRAYS in actions:
         _plan_strays(plan, tcp)
     if Action.QUEUE_RESETS in actions:
@@ -108,6 +114,10 @@ def drops_first_syns(rules: Rules) -> bool:
     return Action.DROP_FIRST_SYNS in offered(rules)
 
 
+def data_adoptions_per_second(tcp: TcpRules) -> int:
+    return min(tcp.strays_per_second or TcpRules().strays_per_second, ADOPTIONS_PER_SECOND)
+
+
 def _services(plan: Plan, tcp: TcpRules, side: Side) -> list[str]:
     ports = port_matches("dports" if side == "dst" else "sports", tcp.ports)
     return [f"-p tcp {match} {plan.family.server(side)}" for match in ports]
@@ -126,7 +136,7 @@ def _one_in(number: int, first: int = 0) -> str:
 
 def _from_known_client(plan: Plan) -> str:
     known = f"-m conntrack --ctstate NEW {plan.family.member(CLIENTS, 'src')}"
-    return f"{PLAIN_ACK} {known} {at_most(KNOWN_ADOPTIONS_PER_SECOND)}"
+    return f"{PLAIN_ACK} {known} {at_most(ADOPTIONS_PER_SECOND)}"
 
 
 def _at_most_for_each_client(plan: Plan, per_second: int) -> str:
@@ -142,13 +152,12 @@ def _plan_retry(plan: Plan) -> None:
     """This comes before conntrack, which costs more than all the rest, so the set has public addresses."""
     family = plan.family
     plan.add_set(RETRYING, "hash:ip,port", "timeout 0 counters")
-    plan.add_set(CALLED, "hash:ip,port", f"timeout {CALLED_SECONDS} {filled_by_rule(buckets=131072)}")
-    flooded, called = family.member(RETRYING, "dst,dst"), f"{family.set(CALLED)} src,src"
+    flooded, dropped = family.member(RETRYING, "dst,dst"), f"{family.set(DROPPED)} src,src"
     plan.add("raw", "PREROUTING", f"! -i lo {SYN} {flooded} ! --update-counters -j {RETRY}")
-    passing = (family.allowed("src"), family.member(CLIENTS, "src"), f"-m set --match-set {called}")
-    plan.add("raw", RETRY, *(f"{match} -j RETURN" for match in passing), f"-j SET --add-set {called}")
+    passing = (family.allowed("src"), family.member(CLIENTS, "src"), f"-m set --match-set {dropped}")
+    plan.add("raw", RETRY, *(f"{match} -j RETURN" for match in passing), f"-j SET --add-set {dropped}")
     # If the set had no room for it, its repeat would be dropped too.
-    plan.add("raw", RETRY, f"-m set ! --match-set {called} -j RETURN", LOG_DROP, f"{flooded} -j DROP")
+    plan.add("raw", RETRY, f"-m set ! --match-set {dropped} -j RETURN", LOG_DROP, f"{flooded} -j DROP")
 
 
 def _plan_queueing(plan: Plan, rules: Rules) -> None:
@@ -196,20 +205,32 @@ def _plan_allowed(plan: Plan, rules: Rules) -> None:
 
 
 def _plan_strays(plan: Plan, tcp: TcpRules) -> None:
+    """A connection that conntrack has lost, or never saw, is a stray until one of its packets gets through.
+
+    A known client's passes at once, and so does a trickle with data. Any other passes when it comes again, as
+    TCP's soon do. A flood may come again too. But then the server resets it, and that flow gets no second
+    chance.
+    """
+    family = plan.family
     plan.add_set(STRAYS, "hash:ip,port", "timeout 0 counters")
-    attacked = plan.family.member(STRAYS, "dst,dst")
+    plan.add_set(REFUSED, "hash:ip,port,ip", f"timeout {REFUSED_SECONDS} {FILLED_BY_RULE}")
+    attacked, dropped = family.member(STRAYS, "dst,dst"), f"{family.set(DROPPED)} src,src"
+    refused = f"{family.set(REFUSED)} src,src,dst"
     stray = f"{NOT_SYN} -m conntrack --ctstate INVALID,NEW {attacked} ! --update-counters"
     plan.add(JUDGING, TO_SERVER, f"{stray} -j {STRAY}")
-    # A connection that conntrack has lost, or never saw, is a stray until one of its packets gets through.
-    data = "-p tcp --tcp-flags SYN,FIN,RST,PSH,ACK PSH,ACK -m conntrack --ctstate NEW"
+    comes_again = f"-m set --match-set {dropped} -m set ! --match-set {refused}"
     plan.add(
         JUDGING,
         STRAY,
         f"{_from_known_client(plan)} -j RETURN",
-        f"{data} {at_most(adoptions_per_second(tcp))} -j RETURN",
+        f"{DATA} -m conntrack --ctstate NEW {at_most(data_adoptions_per_second(tcp))} -j RETURN",
+        f"{MID_STREAM} {comes_again} {at_most(ADOPTIONS_PER_SECOND)} -j RETURN",
+        f"-m set --match-set {refused} -j SET --add-set {refused} --exist",
+        f"{MID_STREAM} -j SET --add-set {dropped}",
         LOG_DROP,
         f"{attacked} -j DROP",
     )
+    plan.add(JUDGING, FROM_SERVER, f"{BARE_RESET} -j SET --add-set {family.set(REFUSED)} dst,dst,src")
 
 
 def _plan_answers(plan: Plan, rules: Rules, tcp: TcpRules) -> None:

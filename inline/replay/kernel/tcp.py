@@ -20,9 +20,15 @@ from inline.engine.tcp.segment import CLIENT_LENGTH
 from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
 from inline.engine.tcp.target import PROXY_SAMPLE
 from inline.engine.ttl_set import TtlSet
-from inline.kernel.firewall.tcp_chains import CALLED_SECONDS, KNOWN_ADOPTIONS_PER_SECOND
+from inline.kernel.firewall.tcp_chains import (
+    ADOPTIONS_PER_SECOND,
+    DROPPED_SECONDS,
+    REFUSED_SECONDS,
+    data_adoptions_per_second,
+)
 from inline.replay.kernel.leases import SimulatedLeases
 from inline.rules import Rules
+from inline.rules.tcp import TcpRules
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address
@@ -47,14 +53,11 @@ ASSURED: Final = 1
 class Conntrack:
     def __init__(self, policy: Policy) -> None:
         size = max(policy.max_table_size, MIN_FLOWS)
-        self.policy = policy
         self._table = Table(size, 2)
         self._phase = column(size)
         self._client_next = column(size)
         self._server_next = column(size)
         self._sent_invalid = column(size)
-        self._adoptions = gcra.Limiter()
-        self._known_adoptions = gcra.Limiter()
 
     def has_flow(self, key: u64) -> bool:
         return self._table.find(key) != ABSENT
@@ -69,19 +72,10 @@ class Conntrack:
         if slot != ABSENT and self._phase[slot] == CALLED:
             self._table.remove(slot)
 
-    def is_stray(self, packet: Packet, key: u64, is_known_good: bool, now: i64) -> bool:
-        """For a client's packet, while strays are being dropped."""
-        if packet.flags & (SYN | ACK | RST) == SYN:
-            return False
+    def is_stray(self, packet: Packet, key: u64) -> bool:
+        """For a client's packet that is no SYN."""
         slot = self._table.find(key)
-        if slot != ABSENT:
-            return not self._is_valid(packet, slot)
-        if packet.flags & (SYN | FIN | RST | ACK) != ACK:
-            return True
-        known_rate, rate = KNOWN_ADOPTIONS_PER_SECOND, self.policy.adoptions_per_second
-        if is_known_good and self._known_adoptions.allows(SECOND // known_rate, known_rate, now):
-            return False
-        return not (packet.flags & PSH and self._adoptions.allows(SECOND // rate, rate, now))
+        return slot == ABSENT or not self._is_valid(packet, slot)
 
     def queues_from_client(self, packet: Packet, key: u64) -> bool:
         flags, slot = packet.flags, self._table.find(key)
@@ -155,13 +149,19 @@ class TcpChains:
         self._policy = policy = Policy(rules, 1)
         self._conntrack = Conntrack(policy)
         self._clients = TtlSet("clients", MAX_SET, policy.known_good_timeout)
-        self._called = TtlSet("called", MAX_SET, CALLED_SECONDS * SECOND)
+        self._dropped = TtlSet("dropped", MAX_SET, DROPPED_SECONDS * SECOND)
+        self._refused = TtlSet("refused", MAX_SET, REFUSED_SECONDS * SECOND)
+        self._known_adoptions = gcra.Limiter()
+        self._data_adoptions = gcra.Limiter()
+        self._data_rate: i64 = 1
+        self._repeated_adoptions = gcra.Limiter()
         self._proxied: i64 = 0
         self._allowed_syns: i64 = 0
         self._allowed_acks: i64 = 0
 
     def apply(self, rules: Rules) -> None:
-        self._policy = self._conntrack.policy = Policy(rules, 1)
+        self._policy = Policy(rules, 1)
+        self._data_rate = data_adoptions_per_second(rules.tcp or TcpRules())
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         context = self._context
@@ -176,6 +176,8 @@ class TcpChains:
             return self._judge_allowed(packet, key, to_server, now)
         if to_server:
             return self._judge_from_client(packet, key, now)
+        if packet.flags & (RST | ACK) == RST:
+            self._refused.add(key, now)
         return self._queue(self._conntrack.queues_from_server(packet, key), now)
 
     def _judge_from_client(self, packet: Packet, key: u64, now: i64) -> Outcome:
@@ -222,7 +224,7 @@ class TcpChains:
         lease = self._leases.for_service(Action.DROP_STRAYS, packet.destination, packet.destination_port, now)
         if lease is None:
             return ACCEPTED
-        if not self._conntrack.is_stray(packet, key, self._clients.holds(self._client_key(packet), now), now):
+        if not self._conntrack.is_stray(packet, key) or self._adopts(packet, key, now):
             return ACCEPTED
         if packet.flags & RST and self._policy.syn_challenge != OFF:  # it is queued first, for an answer
             self._context.hook = BEFORE_ROUTING
@@ -234,16 +236,38 @@ class TcpChains:
         why = "it belongs to no connection, and while the attack lasts the kernel would drop it"
         return self._refuse(packet, reasons.STRAY, why, now)
 
+    def _adopts(self, stray: Packet, key: u64, now: i64) -> bool:
+        if stray.flags & (SYN | RST | ACK) != ACK:
+            return False
+        gap, burst = SECOND // ADOPTIONS_PER_SECOND, ADOPTIONS_PER_SECOND
+        is_new = not stray.flags & FIN and not self._conntrack.has_flow(key)
+        is_known = is_new and self._clients.holds(self._client_key(stray), now)
+        if is_known and self._known_adoptions.allows(gap, burst, now):
+            return True
+        rate = self._data_rate
+        if is_new and stray.flags & PSH and self._data_adoptions.allows(SECOND // rate, rate, now):
+            return True
+        if self._refused.holds(key, now):
+            self._refused.add(key, now)
+            return False
+        return self._comes_again(stray, now) and self._repeated_adoptions.allows(gap, burst, now)
+
+    def _comes_again(self, packet: Packet, now: i64) -> bool:
+        """If not, it is dropped, and is remembered so that the next one does."""
+        sender = mix(mix_address(self._context.seed, packet.source), u64(packet.source_port))
+        was_dropped = self._dropped.holds(sender, now)
+        if not was_dropped:
+            self._dropped.add(sender, now)
+        return was_dropped
+
     def _stand_in(self, syn: Packet, now: i64) -> Outcome:
         """What the kernel does with a SYN in a worker's place."""
         leases, server, port = self._leases, syn.destination, syn.destination_port
         lease = leases.for_service(Action.DROP_FIRST_SYNS, server, port, now)
-        if lease is not None and not self._clients.holds(self._client_key(syn), now):
-            caller = mix(mix_address(self._context.seed, syn.source), u64(syn.source_port))
-            if not self._called.holds(caller, now):
-                self._called.add(caller, now)
-                lease.count(syn.size)
-                return self._refuse(syn, reasons.SYN_RETRY, "the kernel drops a stranger's first SYN", now)
+        is_stranger = lease is not None and not self._clients.holds(self._client_key(syn), now)
+        if lease is not None and is_stranger and not self._comes_again(syn, now):
+            lease.count(syn.size)
+            return self._refuse(syn, reasons.SYN_RETRY, "the kernel drops a stranger's first SYN", now)
         if (
             self._policy.syn_proxy != ALWAYS
             and leases.for_service(Action.PROXY_SYNS, server, port, now) is None

@@ -32,6 +32,7 @@ class TestStrays:
         gateway = Gateway(strays_per_second=50)
         gateway.flood(3)
         gateway.engine.charge(Count(DROP_STRAYS, 900, 36_000), gateway.now)
+        gateway.wait(0.1)
         reports = gateway.engine.journal.take_attack_reports(gateway.now, at_once=True)
         assert [each.reasons for each in reports if each.kind == "stray_flood"] == [{"tcp_stray": 900}]
 
@@ -59,20 +60,62 @@ class TestStrays:
         verdicts = [gateway.send(call.blind("PA")) for call in gateway.strangers(100)]
         assert verdicts == [ACCEPT] * 20 + [STRAY] * 80
 
+    @pytest.mark.parametrize("flags", ["A", "PA", "FA"])
+    def test_any_connection_that_conntrack_has_lost_gets_in_by_repeating_itself(self, flags):
+        gateway = Gateway(live=False, strays_per_second=1)
+        gateway.flood(3)
+        gateway.passes(Call().blind("PA"))
+        lost = [call.to_server(flags) for call in gateway.strangers(100)]
+        assert {gateway.send(packet) for packet in lost} == {STRAY}
+        gateway.wait(0.2)
+        gateway.passes(*lost)
+
+    def test_one_that_the_server_has_reset_gets_no_second_chance(self):
+        gateway, forged = Gateway(live=False), Call()
+        gateway.flood(3)
+        assert [gateway.send(forged.ack()) for _ in range(2)] == [STRAY, ACCEPT]
+        gateway.passes(forged.to_client("R"))
+        for _ in range(15):
+            assert gateway.send(forged.ack()) == STRAY
+            gateway.flood(1)
+
+    @staticmethod
+    def strays(gateway, sign, seconds, rate):
+        for _ in range(seconds * 10):
+            gateway.passes(*map(sign, gateway.strangers(rate // 10)))
+            gateway.wait(0.1)
+
     @pytest.mark.parametrize(
         "sign",
         [lambda call: call.blind("R"), lambda call: call.blind("SA"), lambda call: call.to_client("R")],
     )
     def test_a_flood_of_them_is_an_attack_of_its_own(self, sign):
         gateway = Gateway(strays_per_second=50)
-        gateway.passes(*map(sign, gateway.strangers(50)))
+        gateway.connect(Call())
+        self.strays(gateway, sign, 3, 40)
         assert gateway.log() == []
-        for _ in range(3):
-            gateway.passes(*map(sign, gateway.strangers(6)))
-            assert gateway.engine.leases.take_unsent() == [DROP_STRAYS]
-            gateway.wait(6)
-        gateway.wait(11)
+        self.strays(gateway, sign, 2, 70)
+        assert gateway.engine.leases.take_unsent() == [Lease(Action.DROP_STRAYS, service(SERVER), 6)]
+        gateway.wait(12)
         assert gateway.log() == ["attack_started stray_flood", "attack_ended stray_flood"]
+
+    @pytest.mark.parametrize(("burst", "actions"), [(500, set()), (510, {Action.DROP_STRAYS})])
+    def test_one_burst_is_no_flood_unless_it_is_huge(self, burst, actions):
+        gateway = Gateway(strays_per_second=50)
+        gateway.connect(Call())
+        gateway.passes(*(call.to_server("R") for call in gateway.strangers(burst)))
+        gateway.wait(0.1)
+        assert (gateway.actions(), len(gateway.log())) == (actions, len(actions))
+
+    @pytest.mark.parametrize("flags", ["S", "R"])
+    @pytest.mark.parametrize("symmetric", ["false", "true"])
+    def test_none_is_dropped_until_replies_are_known_to_cross_the_gateway(self, flags, symmetric):
+        gateway = Gateway(strays_per_second=50, symmetric=symmetric)
+        for call in gateway.strangers(300):
+            gateway.send(call.blind(flags))
+            gateway.wait(0.01)
+        assert "attack_started" in gateway.log()[-1]
+        assert (Action.DROP_STRAYS in gateway.actions()) == (symmetric == "true")
 
     def test_connections_from_before_a_restart_are_not_a_flood(self):
         gateway = Gateway(strays_per_second=50)
