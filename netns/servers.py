@@ -161,7 +161,7 @@ def start_nginx(host, http=None, *, port=80, main=""):
     (folder / "nginx.conf").write_text(
         f"""
         daemon off; pid {folder}/nginx.pid; error_log stderr; {main}
-        events {{ worker_connections 1000; }}
+        events {{ worker_connections 4000; }}
         http {{
             access_log off;
             {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}

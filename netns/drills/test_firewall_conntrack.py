@@ -159,8 +159,8 @@ def test_a_table_crowded_with_answered_flows_gets_room_or_an_alarm(lab, monkeypa
 
 
 def test_flows_in_every_zone_are_evicted(lab):
-    flow = "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --sport 7 --dport 7 -t 120 -u SEEN_REPLY,ASSURED"
-    for zone in ("", "--zone 1", "--orig-zone 2"):
+    flow = "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --dport 7 -t 120 -u SEEN_REPLY,ASSURED"
+    for zone in ("--sport 1", "--sport 1 --zone 1", "--sport 2 --orig-zone 2"):
         lab.gateway.run(f"conntrack {flow} {zone}")
     with lab.gateway.entered():
         assert conntrack_table.evict(10, {4}) == 3

@@ -11,6 +11,7 @@ from inline.lab.host import wait_for
 from inline.lab.link import send
 from inline.lab.stamp import tcp
 from netns import forged
+from netns.middleboxes import route_replies_around
 from netns.syn_flood import REQUEST, Arrivals, retransmissions, start_server, strangers, visit
 
 RULES = "[tcp]\nmax_half_open = 32\nsecure_tcp = 3\n"
@@ -47,19 +48,6 @@ def assert_nothing_dropped(inline):
 
 def with_wrong_checksum(segment):
     return segment[:36] + bytes([segment[36] ^ 1]) + segment[37:]
-
-
-def route_replies_around(lab):
-    """A cable from the server straight to the client, which only replies use."""
-    far = f"/proc/self/fd/{lab.client.namespace}"
-    lab.server.run(f"ip link add back type veth peer name back netns {far}", pass_fds=[lab.client.namespace])
-    lab.client.run("ip link set back address 02:00:00:00:00:03 up")
-    lab.server.run("ip link set back up")
-    for hop, clients in (("169.254.0.1", "198.18.0.0/16"), ("fe80::99", "2001:db8:2::/48")):
-        lab.server.run(f"ip neighbour add {hop} lladdr 02:00:00:00:00:03 dev back nud permanent")
-        lab.server.run(f"ip route add {clients} via {hop} dev back onlink table local")
-    for host in (lab.client, lab.server):
-        host.run("ip link show back")
 
 
 def test_a_gigabyte_queues_under_20_packets(lab, run_inline, version):
