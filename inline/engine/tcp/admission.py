@@ -25,31 +25,31 @@ that repeats itself could pass for ever; their half of the budget can be spent, 
 
 from typing import Final, final
 
-from mypy_extensions import i64, u64
+from mypy_extensions import i64
 
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome, Reason
 from inline.engine.table import ABSENT
 from inline.engine.tcp import reasons
+from inline.engine.tcp.caps import ConnectionRate, OpenConnections
 from inline.engine.tcp.challenge import Challenger
 from inline.engine.tcp.clients import Clients
-from inline.engine.tcp.connection_rate import ConnectionRate
 from inline.engine.tcp.detector import Detector
-from inline.engine.tcp.handshake import (
+from inline.engine.tcp.ipvs_defences import IpvsDefences
+from inline.engine.tcp.policy import ALWAYS, OFF, Policy
+from inline.engine.tcp.room import (
     DIRECT,
     KNOWN_GOOD,
     LATE_ANSWER,
-    LATER_TRY,
     MOVED_ANSWER,
     NO_WAY,
     PROBE,
     PROMPT_ANSWER,
     SECOND_TRY,
+    Room,
+    way_of_try,
 )
-from inline.engine.tcp.ipvs_defences import IpvsDefences
-from inline.engine.tcp.open_connections import OpenConnections
-from inline.engine.tcp.policy import ALWAYS, OFF, Policy
-from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
+from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import after
 from inline.engine.tcp.syn_cache import DroppedSyn, SynCache, port_key, syn_key
 from inline.engine.tcp.target import CALM, Target
@@ -94,18 +94,16 @@ class Admission:
         self, segment: Segment, defender: Target | None, sequence: i64, now: i64
     ) -> tuple[Outcome, i64]:
         """The verdict on a SYN, and its way in."""
-        policy = self.policy
+        policy, cap = self.policy, self.policy.max_open_per_client
+        outcome = ACCEPTED
         if policy.connections_per_second > 0:
-            attempts = self.connection_rate.refuse(segment.client, now)
-            if attempts > 0:
-                return self._refuse_prefix(segment, attempts, now), NO_WAY
-        is_hasty = False
-        if policy.max_open_per_client > 0:
-            held, opening = self._held.count(segment.client_key, now)
-            if held >= policy.max_open_per_client:
-                return self._refuse_holder(segment, held, now), NO_WAY
-            # SYNs can be forged, so those that would overshoot the cap are only made to wait for the others.
-            is_hasty = held + opening >= policy.max_open_per_client
+            outcome = self.connection_rate.judge(segment, now)
+        if cap > 0 and outcome is ACCEPTED:
+            outcome = self._held.judge(segment, policy, self._journal, now)
+        if outcome is not ACCEPTED:
+            return outcome, NO_WAY
+        # SYNs can be forged, so those that would overshoot the cap are only made to wait for the others.
+        is_hasty = cap > 0 and self._held.could_overshoot(segment.client_key, cap, now)
         way: i64 = DIRECT
         # A SYN that is queued is bound for the server, so this also covers for a proxy that is not yet on.
         if is_hasty or policy.always_asks or (defender is not None and policy.defends):
@@ -159,7 +157,7 @@ class Admission:
         self, segment: Segment, defender: Target | None, sequence: i64, is_hasty: bool, now: i64
     ) -> tuple[Outcome, i64]:
         target = self._detector.targets.service(segment, now) if defender is None else defender
-        syn, cache = self._syn, self.syn_cache
+        syn, cache, room = self._syn, self.syn_cache, target.open_room(self.policy)
         is_remembered = cache.recall(syn_key(segment.source_key, sequence), syn, now)
         was_dropped = is_remembered or cache.recall(syn_key(self._anywhere, sequence), syn, now)
         answered_elsewhere = syn.is_answered and not is_remembered
@@ -178,16 +176,16 @@ class Admission:
         way: i64 = NO_WAY
         if client != ABSENT:
             way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
-        if way == NO_WAY and answered_elsewhere and target.has_room(MOVED_ANSWER, self.policy):
+        if way == NO_WAY and answered_elsewhere and not room.quotas[MOVED_ANSWER].is_full(self.policy):
             way = MOVED_ANSWER
         if way == NO_WAY and is_known and not is_hasty:
-            way = self._way_by_trust(target, client, now)
+            way = self._way_by_trust(room, client, now)
         if way == NO_WAY and is_repeat:
-            way = target.way_for_repeat(syn.tries, self.policy)
+            way = SECOND_TRY if target.is_crowd(self.policy) else room.way_for_repeat(syn.tries, self.policy)
         if way == NO_WAY and not is_hasty and self._may_probe(target, now):
-            way = PROBE if target.take_probe(self.policy, now) else NO_WAY
+            way = PROBE if room.take_probe(self.policy, now) else NO_WAY
         if self._journal.explaining:
-            self._explain(target, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
+            self._explain(room, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
 
         if way != NO_WAY:
             if was_dropped:
@@ -229,8 +227,8 @@ class Admission:
         self.syn_cache.forget(by_port)
         return PROMPT_ANSWER if is_prompt else LATE_ANSWER
 
-    def _way_by_trust(self, target: Target, client: i64, now: i64) -> i64:
-        if not target.has_room(KNOWN_GOOD, self.policy):
+    def _way_by_trust(self, room: Room, client: i64, now: i64) -> i64:
+        if room.quotas[KNOWN_GOOD].is_full(self.policy):
             self._journal.trace("the source is known-good, but so were too many that have not finished")
             return NO_WAY
         return KNOWN_GOOD if self.clients.spend_trust(client, now) else NO_WAY
@@ -254,7 +252,7 @@ class Admission:
         client = self.clients.find(segment)
         return self.clients.is_known_good(client, now) and self.clients.spend_trust(client, now)
 
-    def _explain(self, target: Target, way: i64, tries: i64, is_early: bool, waited: i64) -> None:
+    def _explain(self, room: Room, way: i64, tries: i64, is_early: bool, waited: i64) -> None:
         trace, gap = self._journal.trace, f"{waited / SECOND:.1f} s"
         if way in WAYS:
             trace(f"{WAYS[way]}, so it passes")
@@ -264,10 +262,8 @@ class Admission:
             trace(f"this SYN was dropped {gap} ago, which is too soon for a repeat to count")
         else:
             trace(f"this SYN was dropped {gap} ago; this is try {tries}")
-            quota = target.quota(
-                min(SECOND_TRY + tries - 2, LATER_TRY) if way == NO_WAY else way, self.policy
-            )
-            size, verdict = quota.size(self.policy.max_half_open), "refused" if way == NO_WAY else "admitted"
+            quota = room.quotas[way_of_try(tries) if way == NO_WAY else way]
+            size, verdict = quota.size(self.policy), "refused" if way == NO_WAY else "admitted"
             trace(f"{quota.half_open.total} such repeats are half-open, of {size} allowed: it is {verdict}")
 
     def _drop_one_in_n(self, segment: Segment, now: i64) -> Outcome:
@@ -280,26 +276,3 @@ class Admission:
         if not is_taken:
             return ACCEPTED
         return self.refuse(segment, self._detector.targets.service(segment, now), reasons.DROP_PACKET, now)
-
-    def _refuse_prefix(self, segment: Segment, attempts: i64, now: i64) -> Outcome:
-        rate, limit = self.connection_rate, self.policy.connections_per_second
-        key, length = rate.key_of(segment.client), rate.length_for(segment.client)
-        if self._journal.explaining:
-            self._journal.trace(
-                f"the client's /{length} has used its burst of {self.policy.connection_burst} connections,"
-                f" and earns {limit} a second; this is attempt {attempts} in this second"
-            )
-        return self._refuse_client(segment, reasons.CONNECTION_RATE, key, length, attempts, limit, now)
-
-    def _refuse_holder(self, segment: Segment, held: i64, now: i64) -> Outcome:
-        limit, length = self.policy.max_open_per_client, min(full_length(segment.client), CLIENT_LENGTH)
-        if self._journal.explaining:
-            self._journal.trace(f"the client's /{length} holds {held} connections, and may hold {limit}")
-        return self._refuse_client(segment, reasons.MAX_OPEN, segment.client_key, length, held, limit, now)
-
-    def _refuse_client(
-        self, segment: Segment, reason: Reason, key: u64, length: i64, level: i64, limit: i64, now: i64
-    ) -> Outcome:
-        outcome, subject = self.policy.outcome(reason), self._detector.targets.service(segment, now).name()
-        self._journal.history.note(key, segment.client, length, outcome, subject, level, limit, now)
-        return outcome

@@ -7,9 +7,9 @@ from mypy_extensions import i64
 from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.guard import Context
+from inline.engine.tcp.names import target_text
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.target import target_text
 from inline.units import SECOND
 from inline.wire.address import address_text, full_length
 from inline.wire.packet import ACK, FIN, RST, SYN, Packet

@@ -6,9 +6,10 @@ from mypy_extensions import i32, i64, u64
 
 from inline.engine.table import ABSENT, Table, column, narrow_column, wide_column
 from inline.engine.tcp import ipvs_states
-from inline.engine.tcp.handshake import CLOSED, DIRECT, OPEN
-from inline.engine.tcp.open_connections import OpenConnections
+from inline.engine.tcp.caps import OpenConnections
+from inline.engine.tcp.handshake import CLOSED, OPEN
 from inline.engine.tcp.policy import Policy
+from inline.engine.tcp.room import DIRECT
 from inline.engine.tcp.sequence import UNKNOWN
 from inline.engine.tcp.target import SCOPES
 from inline.units import SECOND

@@ -12,10 +12,11 @@ from inline.engine.table import ABSENT
 from inline.engine.tcp import offload
 from inline.engine.tcp.allowed import AllowedFlood
 from inline.engine.tcp.metrics import read_metrics
+from inline.engine.tcp.names import target_text
 from inline.engine.tcp.policy import OFF, Policy
 from inline.engine.tcp.reasons import CHALLENGE_ANSWER, STRAY
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
-from inline.engine.tcp.target import SERVICE, target_text
+from inline.engine.tcp.target import SERVICE
 from inline.engine.tcp.tracker import Tracker
 from inline.metrics import MetricSample
 from inline.rules import Rules
@@ -76,7 +77,7 @@ class TcpGuard(Guard):
         """The challenge to the SYN that was just judged, which now bears the address that the client used."""
         segment, now = self._segment, self._ticked
         defender = self._targets.defender(segment, now)
-        attack = None if defender is None else defender.attack
+        attack = None if defender is None else defender.alarm.counter
         if attack is not None and not attack.public_address and not same(packet.destination, segment.server):
             attack.public_address = address_text(packet.destination)
         return self._tracker.admission.challenger.challenge(packet, segment.source_key, now)
@@ -108,7 +109,7 @@ class TcpGuard(Guard):
         if action is Action.DROP_STRAYS:
             detector.strays.charge(service, count, since, now)
         else:
-            detector.kernel.charge(service, count, since, now)
+            detector.offload.charge(service, count, since, now)
 
     def share_syn_cache(self, cells: memoryview) -> None:
         """From now on, keep the SYN cache where the kernel does."""

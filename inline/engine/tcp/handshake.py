@@ -57,18 +57,6 @@ TABLE: Final = parse_table(
     PHASES,
 )
 
-# The ways in which a SYN gets in; `admission` says when each applies.
-DIRECT: Final = 0
-PROBE: Final = 1
-KNOWN_GOOD: Final = 2
-SECOND_TRY: Final = 3
-THIRD_TRY: Final = 4
-LATER_TRY: Final = 5
-MOVED_ANSWER: Final = 6
-PROMPT_ANSWER: Final = 7
-LATE_ANSWER: Final = 8
-NO_WAY: Final = 9
-
 
 def next_phase(phase: i64, event: i64) -> i64:
     return TABLE[phase * EVENTS + event]

@@ -39,7 +39,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
     conditions = {
         "alert": sum(each.phase != CALM for each in reviewed),
         "attacked": sum(each.phase == ATTACKED for each in reviewed),
-        "proxied": sum(each.is_proxied for each in reviewed),
+        "proxied": sum(each.is_proxied(tracker.policy) for each in reviewed),
         "stray_flood": tracker.detector.strays.floods(),
         "asymmetric": sum(each.route.is_one_way for each in reviewed),
     }
@@ -58,7 +58,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
         HANDSHAKES.sample(tracker.proven, "proven"),
         SWEPT.sample(connections.swept),
         KERNEL_DROPS.sample(tracker.detector.strays.dropped, "drop_strays"),
-        KERNEL_DROPS.sample(tracker.detector.kernel.dropped_syns, "syn_retry"),
+        KERNEL_DROPS.sample(tracker.detector.offload.dropped_first_syns, "syn_retry"),
         KERNEL_DROPS.sample(tracker.detector.proxied_syns, "syn_proxy"),
         *_table("tcp_connections", connections.table, connections.evictions),
         *_table("tcp_services", targets.table, targets.evictions),

@@ -1,7 +1,7 @@
-"""Has the kernel drop the first SYNs of strangers, for a service whose flood is too heavy to judge cheaply.
+"""Has the kernel take a flooded service's SYNs: all of them under `syn_proxy`, or else strangers' first ones.
 
-The kernel only ever takes `admission`'s first step. Known-good clients and repeats still come to the worker,
-which decides who gets in.
+Apart from the proxy, the kernel only ever takes `admission`'s first step. Known-good clients and repeats
+still come to the worker, which decides who gets in.
 
 | Action                      | Is asked for when the worker is behind, or | A stranger              |
 |-----------------------------|--------------------------------------------|-------------------------|
@@ -20,8 +20,11 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
-from inline.engine.floods.filter import Match
-from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease, Leases
+from inline.engine.guard import Context
+from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
+from inline.engine.tcp import reasons
+from inline.engine.tcp.policy import ALWAYS, OFF, Policy
+from inline.engine.tcp.target import ATTACKED, CALM, Target
 from inline.units import SECOND
 
 ACTIONS: Final = (Action.DROP_FIRST_SYNS, Action.REFUSE_SYNS, Action.CHALLENGE_SYNS)
@@ -31,6 +34,7 @@ LEAST: Final = 100
 HEAVY: Final = 1000
 VERY_HEAVY: Final = 40_000
 
+PROXY_SECONDS: Final = 6
 LEASE_SECONDS: Final = 3
 SHORTEST_MEASURE: Final = SECOND // 20
 FIRST_COUNT: Final = 7 * SECOND // 10  # by then, a lease that is at work has a count
@@ -57,32 +61,58 @@ class Effect:
 
 
 @final
-class SynOffload:
+class Offload:
+    def __init__(self, context: Context) -> None:
+        self.dropped_first_syns: i64 = 0
+        self._context = context
+        self._services: dict[int, ServiceOffload] = {}  # those that are defended, by their keys
+
+    def follow_phase(self, service: Target, policy: Policy, now: i64) -> None:
+        is_proxied, leases = service.is_proxied(policy), self._context.leases
+        if is_proxied and policy.syn_proxy != ALWAYS:
+            # Cookies are honoured for longer than they are issued, so no handshake is cut in half.
+            leases.ask(Lease(Action.CHECK_COOKIES, service.match(), 2 * PROXY_SECONDS), now)
+            leases.ask(Lease(Action.PROXY_SYNS, service.match(), PROXY_SECONDS), now)
+        if service.phase == CALM or is_proxied or not policy.defends:
+            self._services.pop(service.key, None)
+        elif service.key in self._services:
+            self._services[service.key].consider(policy, now)
+        else:
+            self._services[service.key] = ServiceOffload(self._context, service, now)
+
+    def charge(self, service: Target, count: Count, since: i64, now: i64) -> None:
+        if count.lease.action is Action.DROP_FIRST_SYNS:
+            self.dropped_first_syns += count.packets
+        offload, attack = self._services.get(service.key), service.alarm.counter
+        if offload is not None and attack is not None:
+            attack.add(count.packets, count.size, since, now)
+            attack.add_drops(count.packets, reasons.SYN_RETRY.name, True, since, now)
+            service.unfinished.add(offload.charge(count, now) // self._context.workers)
+
+
+@final
+class ServiceOffload:
     """One service's leases. Counts and rates are for all workers together."""
 
-    def __init__(self, leases: Leases, service: Match, workers: i64, now: i64) -> None:
-        self._leases = leases
+    def __init__(self, context: Context, service: Target, now: i64) -> None:
+        self._context = context
         self._service = service
-        self._workers = workers
-        self._judged: i64 = 0
-        self._repeats: i64 = 0  # since the last measure
-        self._measured: i64 = 0
+        self._match = service.match()
         self._measured_at = self._began = now
+        self._measured = self._judged()
         self._refusing = Effect()
         self._dropping_first = Effect()
+        service.repeats = 0
 
-    def count_judged(self) -> None:
-        self._judged += self._workers
-
-    def count_repeat(self) -> None:
-        self._repeats += self._workers
-
-    def consider(self, may_challenge: bool, is_attacked: bool, is_behind: bool, now: i64) -> None:
+    def consider(self, policy: Policy, now: i64) -> None:
         if now - self._measured_at < SHORTEST_MEASURE:
             return
-        rate = (self._judged - self._measured) * SECOND // (now - self._measured_at)
-        repeats_itself = 10 * self._repeats > self._judged - self._measured
-        self._measured, self._measured_at, self._repeats = self._judged, now, 0
+        service, judged = self._service, self._judged() - self._measured
+        rate = judged * SECOND // (now - self._measured_at)
+        repeats_itself = 10 * service.repeats * self._context.workers > judged
+        self._measured, self._measured_at, service.repeats = self._judged(), now, 0
+        may_challenge = policy.syn_challenge == ALWAYS or (policy.syn_challenge != OFF and service.is_served)
+        is_attacked, is_behind = service.phase == ATTACKED, self._context.is_behind
         is_urgent = is_behind and rate >= LEAST
         if is_urgent or (is_attacked and rate >= HEAVY):
             self._begin(Action.CHALLENGE_SYNS if may_challenge else Action.REFUSE_SYNS, now)
@@ -98,31 +128,34 @@ class SynOffload:
         action = count.lease.action
         effect = self._effect_of(action)
         if effect.since == LONG_AGO:  # an earlier worker asked for it
-            effect.begin(self._judged, now - COUNTED_EVERY)
+            effect.begin(self._judged(), now - COUNTED_EVERY)
             self._ask(action, now)
         effect.dropped, effect.counted_at = effect.dropped + count.packets, now
-        judged, elapsed = self._judged - effect.judged_before, now - effect.since
-        if elapsed < REVIEW or not self._leases.holds(action, self._service, now):
+        judged, elapsed = self._judged() - effect.judged_before, now - effect.since
+        if elapsed < REVIEW or not self._context.leases.holds(action, self._match, now):
             return 0
         surplus = effect.dropped - judged
         if surplus * SECOND >= effect.worthwhile * elapsed:
-            effect.begin(self._judged, now)
+            effect.begin(self._judged(), now)
             self._ask(action, now)
             return surplus
         effect.free_at = now + PAUSE if judged * SECOND >= HEAVY * elapsed else now
-        self._leases.withdraw(action, self._service)
+        self._context.leases.withdraw(action, self._match)
         return 0
+
+    def _judged(self) -> i64:
+        return self._service.judged * self._context.workers
 
     def _begin(self, action: Action, now: i64) -> bool:
         effect = self._effect_of(action)
-        if now < effect.free_at or action not in self._leases.offered:
+        if now < effect.free_at or action not in self._context.leases.offered:
             return False
-        effect.begin(self._judged, now)
+        effect.begin(self._judged(), now)
         self._ask(action, now)
         return True
 
     def _ask(self, action: Action, now: i64) -> None:
-        self._leases.ask(Lease(action, self._service, LEASE_SECONDS), now)
+        self._context.leases.ask(Lease(action, self._match, LEASE_SECONDS), now)
 
     def _effect_of(self, action: Action) -> Effect:
         return self._dropping_first if action is Action.DROP_FIRST_SYNS else self._refusing

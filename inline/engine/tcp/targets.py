@@ -13,9 +13,10 @@ from mypy_extensions import i64, u64
 
 from inline.engine.alarm import BUCKET_BITS
 from inline.engine.table import ABSENT, Table
+from inline.engine.tcp.names import subnet_length
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
-from inline.engine.tcp.target import CALM, HOST, NETWORK, SERVICE, Target, subnet_length
+from inline.engine.tcp.target import CALM, HOST, NETWORK, SERVICE, Target
 from inline.wire.address import Address, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address
 

@@ -14,13 +14,15 @@ from inline.engine.tcp import handshake, ipvs_states, reasons
 from inline.engine.tcp.admission import Admission
 from inline.engine.tcp.connections import Connections
 from inline.engine.tcp.detector import Detector
-from inline.engine.tcp.handshake import ANSWERED, CALLING, DIRECT, OPEN, UNSEEN, awaits_proof, is_half_open
+from inline.engine.tcp.handshake import ANSWERED, CALLING, OPEN, UNSEEN, awaits_proof, is_half_open
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
 from inline.engine.tcp.policy import Policy
+from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.target import SCOPES, SERVICE, Target
+from inline.units import SECOND
 from inline.wire.packet import ACK, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
@@ -99,10 +101,9 @@ class Tracker:
                 )
             elif outcome is ACCEPTED:
                 self._open(packet, segment, defender, way, now)
-        if defender is not None and defender.attack is not None:
-            defender.attack.count(packet.size, outcome, now)
-            if defender.offload is not None:
-                defender.offload.count_judged()
+        if defender is not None and defender.alarm.counter is not None:
+            defender.alarm.counter.count(packet.size, outcome, now)
+            defender.judged += 1
         return outcome
 
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:
@@ -165,10 +166,12 @@ class Tracker:
             return True  # an open connection's numbers are not followed, and to forget one harms nobody
         if packet.sequence != table.client_next[slot]:
             return False
-        if table.way[slot] == handshake.PROMPT_ANSWER:
-            table.way[slot] = handshake.LATE_ANSWER  # so that it is refunded once
+        if table.way[slot] == PROMPT_ANSWER:
+            table.way[slot] = LATE_ANSWER  # so that it is refunded once
             self.admission.clients.refund_answer(segment)
-        return self._targets.service(segment, now).forgive_reset(self.policy, now)
+        # Health checks come at a modest pace. Beyond it, a reset handshake stays unfinished.
+        rate = self.policy.resets_per_second
+        return self._targets.service(segment, now).resets.allows(SECOND // rate, rate, now)
 
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
         """A SYN reaches the server without an entry by fail-open or report-only, or in a recording."""
@@ -291,7 +294,7 @@ class Tracker:
         elif phase == OPEN:
             self._count_proof(segment, slot, now)
             self.admission.connection_rate.charge(segment.client, now)
-            if table.way[slot] >= handshake.SECOND_TRY:
+            if table.way[slot] >= SECOND_TRY:
                 self.admission.remember_delay(segment, table.way[slot], now)
 
     def _count(self, segment: Segment, defender: Target | None, slot: i64, now: i64) -> None:

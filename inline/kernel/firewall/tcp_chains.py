@@ -264,7 +264,7 @@ def _plan_proxy(plan: Plan, tcp: TcpRules) -> None:
         own_ack = f"{match} {FORGED_BY_PROXY} -m tcp --tcp-flags SYN,RST,ACK ACK"
         # The proxy's ACK has a wrong timestamp, for which Linux servers would make it wait a second.
         plan.add("mangle", "OUTPUT", f"{own_ack} -j TCPOPTSTRIP --strip-options timestamp")
-        # While it waited in a queue, the kernel would begin to shift the connection's numbers, and shift its.
+        # The proxy shifts the numbers of every packet after this ACK. Queued, the ACK would be shifted too.
         plan.add(JUDGING, "OUTPUT", f"{own_ack} -j RETURN")
         for hook in ("INPUT", "FORWARD"):
             plan.add(JUDGING, hook, f"! -i lo {match} {stranger} -j {SYNPROXY}")

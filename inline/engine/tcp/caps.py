@@ -1,0 +1,154 @@
+"""The caps on real hosts: `connections_per_second` for each prefix, and `max_open_per_client`.
+
+Only proven handshakes are charged, because anyone can forge a client's SYNs.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64, u64
+
+from inline.engine import gcra
+from inline.engine.guard import Context
+from inline.engine.journal import Journal
+from inline.engine.outcome import ACCEPTED, Outcome
+from inline.engine.table import ABSENT, Table, column
+from inline.engine.tcp.names import target_text
+from inline.engine.tcp.policy import Policy
+from inline.engine.tcp.reasons import CONNECTION_RATE, MAX_OPEN
+from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
+from inline.units import SECOND
+from inline.wire.address import Address, full_length, is_ipv4, prefix_of
+from inline.wire.hashing import mix_address
+
+MAX_PREFIXES: Final = 32_768
+MAX_DEBT: Final = 15 * SECOND  # beyond the burst, for handshakes that were all under way at once
+MAX_CLIENTS: Final = 65_536
+# Lanes. Forged SYNs make entries too, but only in the first.
+HOLDS_NONE: Final = 0
+HOLDS_SOME: Final = 1
+
+
+@final
+class OpenConnections:
+    def __init__(self) -> None:
+        self.table = Table(MAX_CLIENTS, 2)
+        self.evictions: i64 = 0
+        self._open = column(MAX_CLIENTS)
+        self._opening = column(MAX_CLIENTS)  # SYNs let through and not yet proven, since the time below
+        self._opening_since = column(MAX_CLIENTS)
+
+    def judge(self, segment: Segment, policy: Policy, journal: Journal, now: i64) -> Outcome:
+        slot, limit = self.table.find(segment.client_key), policy.max_open_per_client
+        if slot == ABSENT or self._open[slot] < limit:
+            return ACCEPTED
+        client, held, outcome = segment.client, self._open[slot], policy.outcome(MAX_OPEN)
+        length = min(full_length(client), CLIENT_LENGTH)
+        if journal.explaining:
+            journal.trace(f"the client's /{length} holds {held} connections, and may hold {limit}")
+        journal.history.note(
+            segment.client_key, client, length, outcome, _service_name(segment), held, limit, now
+        )
+        return outcome
+
+    def could_overshoot(self, client: u64, limit: i64, now: i64) -> bool:
+        """Whether it would reach the limit if those that it began within a second all finished."""
+        slot = self.table.find(client)
+        is_opening = slot != ABSENT and now - self._opening_since[slot] < SECOND
+        return is_opening and self._open[slot] + self._opening[slot] >= limit
+
+    def begin(self, client: u64, now: i64) -> None:
+        slot = self._slot(client)
+        if self._opening[slot] == 0 or now - self._opening_since[slot] >= SECOND:
+            self._opening[slot], self._opening_since[slot] = 0, now
+        self._opening[slot] += 1
+
+    def open(self, client: u64) -> None:
+        slot = self._slot(client)
+        self._open[slot] += 1
+        self._opening[slot] = max(self._opening[slot] - 1, 0)
+        self.table.touch(slot, HOLDS_SOME)
+
+    def close(self, client: u64) -> None:
+        slot = self.table.find(client)
+        if slot != ABSENT and self._open[slot] > 0:
+            self._open[slot] -= 1
+            if self._open[slot] == 0:
+                self.table.touch(slot, HOLDS_NONE)
+
+    def _slot(self, client: u64) -> i64:
+        table = self.table
+        slot = table.find(client)
+        if slot == ABSENT:
+            if table.is_full():
+                victim = table.expendable(HOLDS_NONE, HOLDS_SOME)
+                self.evictions += self._open[victim] > 0
+                table.remove(victim)
+            slot = table.insert(client, HOLDS_NONE)
+            self._open[slot] = self._opening[slot] = 0
+        return slot
+
+
+@final
+class ConnectionRate:
+    def __init__(self, context: Context, policy: Policy) -> None:
+        self.policy = policy
+        self.table = Table(MAX_PREFIXES)
+        self.evictions: i64 = 0
+        self._context = context
+        self._booked_until = column(MAX_PREFIXES)
+        self._second = column(MAX_PREFIXES)
+        self._attempts = column(MAX_PREFIXES)  # in that second
+
+    def _length_for(self, client: Address) -> i64:
+        return self.policy.ipv4_prefix_length if is_ipv4(client) else self.policy.ipv6_prefix_length
+
+    def _key_of(self, client: Address) -> u64:
+        return mix_address(self._context.seed ^ 2, prefix_of(client, self._length_for(client)))
+
+    def charge(self, client: Address, now: i64) -> None:
+        limit, meter = self.policy.connections_per_second, self._context.journal.meter
+        if limit == 0 and meter is None:
+            return
+        key = self._key_of(client)
+        slot = self.table.find(key)
+        if slot == ABSENT:
+            self.evictions += self.table.is_full() and self._booked_until[self.table.oldest()] > now
+            slot = self.table.insert(key)
+            self._booked_until[slot] = self._attempts[slot] = 0
+        if limit > 0:
+            gap = SECOND // limit
+            deepest = now + self.policy.connection_burst * gap + MAX_DEBT
+            self._booked_until[slot] = min(gcra.book(self._booked_until[slot], gap, now), deepest)
+        rate = self._count(slot, now)
+        if meter is not None:
+            meter.measure(CONNECTION_RATE, key, client, b"", rate, limit, now)
+
+    def judge(self, segment: Segment, now: i64) -> Outcome:
+        client, policy, journal = segment.client, self.policy, self._context.journal
+        key, limit = self._key_of(client), policy.connections_per_second
+        slot, gap = self.table.find(key), SECOND // limit
+        if slot == ABSENT or gcra.conforms(self._booked_until[slot], gap, policy.connection_burst, now):
+            return ACCEPTED
+        attempts, length, outcome = (
+            self._count(slot, now),
+            self._length_for(client),
+            policy.outcome(CONNECTION_RATE),
+        )
+        if journal.explaining:
+            journal.trace(
+                f"the client's /{length} has used its burst of {policy.connection_burst} connections,"
+                f" and earns {limit} a second; this is attempt {attempts} in this second"
+            )
+        journal.history.note(key, client, length, outcome, _service_name(segment), attempts, limit, now)
+        return outcome
+
+    def _count(self, slot: i64, now: i64) -> i64:
+        self.table.touch(slot)
+        if self._second[slot] != now // SECOND:
+            self._second[slot], self._attempts[slot] = now // SECOND, 0
+        self._attempts[slot] += 1
+        return self._attempts[slot]
+
+
+def _service_name(segment: Segment) -> str:
+    return target_text(segment.server, full_length(segment.server), segment.port)

@@ -1,0 +1,102 @@
+"""How many strangers a defended target has room for, by the way in that each takes.
+
+A backlog is twice `max_half_open`, and the SYNs that raise the alert fill one half. The other half is shared
+among the ways that a forger can take too. Each has a quota of its own, so a flood that fills one leaves the
+others open.
+
+Probes keep an alert from delaying strangers for longer than the flood lasts. A few strangers are let in with
+no proof, and each that finishes earns two more. In a flood nearly all probes are forged, so they stay a
+trickle. After it, they double with each round trip until every stranger is one.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from inline.engine import gcra
+from inline.engine.alarm import BUCKETS, SlidingCounter
+from inline.engine.tcp.policy import LATE, Policy
+
+# The ways in; `admission` says when each applies. From SECOND_TRY on, the client has been made to wait.
+DIRECT: Final = 0
+PROBE: Final = 1
+KNOWN_GOOD: Final = 2
+SECOND_TRY: Final = 3
+THIRD_TRY: Final = 4
+LATER_TRY: Final = 5
+MOVED_ANSWER: Final = 6
+PROMPT_ANSWER: Final = 7
+LATE_ANSWER: Final = 8
+NO_WAY: Final = 9
+
+# In sixteenths of `max_half_open`. Probes come at half of the pace that would fill theirs.
+QUOTAS: Final = {PROBE: 4, KNOWN_GOOD: 6, SECOND_TRY: 4, THIRD_TRY: 2, LATER_TRY: 2, MOVED_ANSWER: 4}
+
+
+@final
+class Quota:
+    """A cap on the half-open handshakes that came in one way.
+
+    Each that finishes widens it for a few seconds, so that real clients, however many, can be under way at
+    once. The widening is no use to a flood, because handshakes that are late are held to the plain cap.
+    """
+
+    def __init__(self, sixteenths: i64) -> None:
+        self.half_open = SlidingCounter()
+        self._sixteenths = sixteenths
+        self._earned: i64 = 0
+        self._late: i64 = 0
+
+    def size(self, policy: Policy) -> i64:
+        plain = (policy.max_half_open * self._sixteenths + 15) // 16
+        return plain if self._late >= plain else plain + self._earned
+
+    def is_full(self, policy: Policy) -> bool:
+        return self.half_open.total >= self.size(policy)
+
+    def widen(self, policy: Policy) -> None:
+        """Only while a quarter of it is in use, so that a flood finds no spare room saved up."""
+        if 4 * self.half_open.total >= self.size(policy):
+            self._earned += 1
+
+    def advance(self, buckets: i64, policy: Policy, now: i64) -> None:
+        self.half_open.advance(now, policy.memory)
+        self._late = self.half_open.older_than(LATE)
+        for _ in range(min(buckets, BUCKETS) if self._earned else 0):
+            self._earned = self._earned * 15 // 16
+
+
+@final
+class Room:
+    def __init__(self) -> None:
+        self.quotas = [Quota(QUOTAS.get(way, 0)) for way in range(NO_WAY + 1)]
+        self._probes = gcra.Limiter()
+
+    def advance(self, buckets: i64, policy: Policy, now: i64) -> None:
+        for quota in self.quotas:
+            quota.advance(buckets, policy, now)
+
+    def reward(self, way: i64, policy: Policy) -> None:
+        """A handshake that came in this way has finished, and is still counted."""
+        self.quotas[way].widen(policy)
+        if way == PROBE:
+            self._probes.booked_until -= 2 * policy.probe_gap
+
+    def way_for_repeat(self, tries: i64, policy: Policy) -> i64:
+        """A later try may use any earlier one's quota, so a real client outlasts a flood that repeats."""
+        for way in range(SECOND_TRY, way_of_try(tries) + 1):
+            if not self.quotas[way].is_full(policy):
+                return way
+        return NO_WAY
+
+    def take_probe(self, policy: Policy, now: i64) -> bool:
+        is_full = self.quotas[PROBE].is_full(policy)
+        return not is_full and self._probes.allows(policy.probe_gap, policy.probe_burst, now)
+
+    def limit_first_probes(self, most: i64, policy: Policy, now: i64) -> None:
+        spent = policy.probe_burst - most
+        self._probes.booked_until = max(self._probes.booked_until, now + spent * policy.probe_gap)
+
+
+def way_of_try(tries: i64) -> i64:
+    return min(SECOND_TRY + tries - 2, LATER_TRY)
