@@ -2,14 +2,16 @@
 
 While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first way that is open to it:
 
-| Way           | The SYN                               | Bounded by                                     |
-|---------------|---------------------------------------|------------------------------------------------|
-| PROMPT_ANSWER | came again at once, after its answer  | the client's budget for answers                |
-| LATE_ANSWER   | came again later, after its answer    | half of that budget                            |
-| MOVED_ANSWER  | came again from another address       | the target's quota                             |
-| KNOWN_GOOD    | is from a client that has connected   | the client's budget, and the target's quota    |
-| SECOND_TRY    | was dropped 0.75 to 6.5 s ago         | the target's quota; later tries have their own |
-| PROBE         | is lucky                              | the target's probes                            |
+| Way           | The SYN                                      | Bounded by                              |
+|---------------|----------------------------------------------|-----------------------------------------|
+| PROMPT_ANSWER | came again at once, after its answer         | the client's budget for answers         |
+| LATE_ANSWER   | came again later, after its answer           | half of that budget                     |
+| MOVED_ANSWER  | came again from another address              | a quota of the target's `room`          |
+| BYSTANDER     | is for a host that a network's flood spares  | a quota, while that host is idle        |
+| KNOWN_GOOD    | is from a client that has connected          | the client's budget, and a quota        |
+| SECOND_TRY    | was dropped 0.75 to 6.5 s ago                | a quota; later tries have their own     |
+| UNTRIED_PORT  | is a repeat, for a port that may yet be open | one for each port in 6.5 s              |
+| PROBE         | is lucky                                     | the target's probes                     |
 
 If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
 has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
@@ -38,6 +40,7 @@ from inline.engine.tcp.detector import Detector
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.policy import ALWAYS, OFF, Policy
 from inline.engine.tcp.room import (
+    BYSTANDER,
     DIRECT,
     KNOWN_GOOD,
     LATE_ANSWER,
@@ -46,13 +49,14 @@ from inline.engine.tcp.room import (
     PROBE,
     PROMPT_ANSWER,
     SECOND_TRY,
+    UNTRIED_PORT,
     Room,
     way_of_try,
 )
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import after
 from inline.engine.tcp.syn_cache import DroppedSyn, SynCache, port_key, syn_key
-from inline.engine.tcp.target import CALM, Target
+from inline.engine.tcp.target import CALM, HOST, NETWORK, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
 
@@ -66,6 +70,8 @@ WAYS: Final = {
     LATE_ANSWER: "it has answered its challenge",
     MOVED_ANSWER: "it has answered its challenge, from another address",
     KNOWN_GOOD: "it is from a known-good client",
+    BYSTANDER: "the flood in this network spares its host",
+    UNTRIED_PORT: "it is a repeat, and nobody has tried its port lately",
     PROBE: "it is one of the few strangers who are let in to see whether they finish",
 }
 
@@ -178,11 +184,13 @@ class Admission:
             way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
         if way == NO_WAY and answered_elsewhere and not room.quotas[MOVED_ANSWER].is_full(self.policy):
             way = MOVED_ANSWER
+        if way == NO_WAY and target.scope == NETWORK and not is_hasty and self._is_by_evidence(target, now):
+            way = BYSTANDER if self._is_bystander(segment, room, now) else NO_WAY
         if way == NO_WAY and is_known and not is_hasty:
             way = self._way_by_trust(room, client, now)
         if way == NO_WAY and is_repeat:
-            way = SECOND_TRY if target.is_crowd(self.policy) else room.way_for_repeat(syn.tries, self.policy)
-        if way == NO_WAY and not is_hasty and self._may_probe(target, now):
+            way = self._way_for_repeat(segment, target, room, now)
+        if way == NO_WAY and not is_hasty and self._is_by_evidence(target, now):
             way = PROBE if room.take_probe(self.policy, now) else NO_WAY
         if self._journal.explaining:
             self._explain(room, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
@@ -233,8 +241,28 @@ class Admission:
             return NO_WAY
         return KNOWN_GOOD if self.clients.spend_trust(client, now) else NO_WAY
 
-    def _may_probe(self, target: Target, now: i64) -> bool:
-        """Not while a defence is on by the operator's word, and not by evidence."""
+    def _is_bystander(self, segment: Segment, room: Room, now: i64) -> bool:
+        """An idle host looks like one that the flood has yet to reach, so those share a quota."""
+        is_idle = True
+        for target in (segment.service, self._detector.targets.around(segment, HOST, False, now)):
+            if target is not None and not target.is_untouched(self.policy):
+                return False
+            is_idle &= target is None or target.finished.total == 0
+        return not (is_idle and room.quotas[BYSTANDER].is_full(self.policy))
+
+    def _way_for_repeat(self, segment: Segment, target: Target, room: Room, now: i64) -> i64:
+        policy, port = self.policy, segment.service_key
+        way = SECOND_TRY if target.is_crowd(policy) else room.way_for_repeat(self._syn.tries, policy)
+        if way != NO_WAY or target.has_backlog():
+            return way
+        # One SYN, whoever sent it, shows whether a port is open. If it is, it leaves this target.
+        if self.syn_cache.holds(port, now) or not room.take_untried_port(policy, now):
+            return NO_WAY
+        self.syn_cache.mark(port, now)
+        return UNTRIED_PORT
+
+    def _is_by_evidence(self, target: Target, now: i64) -> bool:
+        """If the defence is on by the operator's word instead, nobody passes without proof."""
         return target.phase != CALM and not self.policy.always_asks and not self._detector.is_triggered(now)
 
     def _may_challenge(self, segment: Segment, now: i64) -> bool:

@@ -77,6 +77,8 @@ class Policy:
         self.ipv6_prefix_length: i64 = tcp.ipv6_prefix_length
 
         self.max_table_size = part(tcp.max_table_size)
+        # Were they all to stay half-open, they would fill an eighth of the table.
+        self.untried_ports_per_second: i64 = self.max_table_size * SECOND // (8 * self.memory) + 1
         self.amemthresh = part(tcp.max_table_size // 4 if tcp.amemthresh is None else tcp.amemthresh)
         self.am_droprate: i64 = tcp.am_droprate
         self.drop_entry: i64 = tcp.drop_entry.value

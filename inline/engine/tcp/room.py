@@ -16,21 +16,32 @@ from mypy_extensions import i64
 from inline.engine import gcra
 from inline.engine.alarm import BUCKETS, SlidingCounter
 from inline.engine.tcp.policy import LATE, Policy
+from inline.units import SECOND
 
 # The ways in; `admission` says when each applies. From SECOND_TRY on, the client has been made to wait.
 DIRECT: Final = 0
 PROBE: Final = 1
-KNOWN_GOOD: Final = 2
-SECOND_TRY: Final = 3
-THIRD_TRY: Final = 4
-LATER_TRY: Final = 5
-MOVED_ANSWER: Final = 6
-PROMPT_ANSWER: Final = 7
-LATE_ANSWER: Final = 8
-NO_WAY: Final = 9
+BYSTANDER: Final = 2
+KNOWN_GOOD: Final = 3
+SECOND_TRY: Final = 4
+THIRD_TRY: Final = 5
+LATER_TRY: Final = 6
+UNTRIED_PORT: Final = 7
+MOVED_ANSWER: Final = 8
+PROMPT_ANSWER: Final = 9
+LATE_ANSWER: Final = 10
+NO_WAY: Final = 11
 
 # In sixteenths of `max_half_open`. Probes come at half of the pace that would fill theirs.
-QUOTAS: Final = {PROBE: 4, KNOWN_GOOD: 6, SECOND_TRY: 4, THIRD_TRY: 2, LATER_TRY: 2, MOVED_ANSWER: 4}
+QUOTAS: Final = {
+    PROBE: 4,
+    BYSTANDER: 4,
+    KNOWN_GOOD: 6,
+    SECOND_TRY: 4,
+    THIRD_TRY: 2,
+    LATER_TRY: 2,
+    MOVED_ANSWER: 4,
+}
 
 
 @final
@@ -68,9 +79,11 @@ class Quota:
 
 @final
 class Room:
-    def __init__(self) -> None:
-        self.quotas = [Quota(QUOTAS.get(way, 0)) for way in range(NO_WAY + 1)]
+    def __init__(self, has_backlog: bool) -> None:
+        scale = 1 if has_backlog else 2
+        self.quotas = [Quota(scale * QUOTAS.get(way, 0)) for way in range(NO_WAY)]
         self._probes = gcra.Limiter()
+        self._untried_ports = gcra.Limiter()
 
     def advance(self, buckets: i64, policy: Policy, now: i64) -> None:
         for quota in self.quotas:
@@ -92,6 +105,10 @@ class Room:
     def take_probe(self, policy: Policy, now: i64) -> bool:
         is_full = self.quotas[PROBE].is_full(policy)
         return not is_full and self._probes.allows(policy.probe_gap, policy.probe_burst, now)
+
+    def take_untried_port(self, policy: Policy, now: i64) -> bool:
+        rate = policy.untried_ports_per_second
+        return self._untried_ports.allows(SECOND // rate, rate // 4 + 1, now)
 
     def limit_first_probes(self, most: i64, policy: Policy, now: i64) -> None:
         spent = policy.probe_burst - most

@@ -115,7 +115,7 @@ class Target:
     def open_room(self, policy: Policy) -> Room:
         room = self.room
         if room is None:
-            room = self.room = Room()
+            room = self.room = Room(self.has_backlog())
             room.advance(0, policy, self.bucket << BUCKET_BITS)
         return room
 
@@ -168,6 +168,14 @@ class Target:
             # Some of the limit is left if another worker raised the alert.
             self.open_room(policy).limit_first_probes(max(self._left_of_limit(policy), 0), policy, now)
 
+    def has_backlog(self) -> bool:
+        """Not a host or a network of ports that have never accepted a SYN."""
+        return self.scope == SERVICE or self.is_served
+
+    def is_untouched(self, policy: Policy) -> bool:
+        """Whether no more is unfinished than honest clients leave, so a flood nearby is not aimed here."""
+        return self.unfinished.total <= self.finished.total // 8 and not self.is_over_limit(policy)
+
     def is_proxied(self, policy: Policy) -> bool:
         can_proxy = self.scope == SERVICE and self.is_served and not self.route.is_one_way
         return can_proxy and self.phase != CALM and policy.syn_proxy != OFF
@@ -189,7 +197,7 @@ class Target:
         """The first-hand evidence for BUSY."""
         if self.phase == CALM:
             return self.is_over_limit(policy)
-        if self.scope != SERVICE and not self.is_served:
+        if not self.has_backlog():
             return 2 * self.unfinished.newer_than(SECOND) >= self.limit
         calm = policy.calm_half_open + self.limit - policy.max_half_open
         return self.half_open.total >= self.limit or self._unfinished_for(OVERDUE, policy, now) >= calm

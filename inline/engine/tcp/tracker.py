@@ -18,7 +18,7 @@ from inline.engine.tcp.handshake import ANSWERED, CALLING, OPEN, UNSEEN, awaits_
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
 from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY
+from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY, UNTRIED_PORT
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.target import SCOPES, SERVICE, Target
@@ -112,6 +112,7 @@ class Tracker:
         return (
             table.first[slot] == packet.sequence
             and table.state(slot) <= ipvs_states.ESTABLISHED
+            and table.way[slot] != UNTRIED_PORT
             and table.packets[slot] < MAX_OWN_SYNS
             and now - table.opened[slot] < self.policy.memory
         )

@@ -57,6 +57,34 @@ class TestHonestClients:
             gateway.passes(call.to_client("S", -1), call.to_server("SA", -1), call.to_server("R"))
         assert (gateway.log(), gateway.metric("inline_table_entries", "tcp_services")) == ([], 0)
 
+    @pytest.mark.parametrize("port", ["closed", "open"])
+    def test_a_flood_at_other_hosts_delays_nobody(self, port):
+        gateway, random = Gateway(ports='"all"', max_half_open=64), Random(1)
+        for _ in range(20):
+            hosts = (f"198.51.100.{random.randrange(100, 130)}" for _ in range(100))
+            calls = aimed(
+                gateway,
+                100,
+                lambda hosts=hosts: (next(hosts), 80 if port == "open" else random.randrange(1, 65536)),
+            )
+            gateway.offer(calls) if port == "open" else unanswered(gateway, calls)
+            gateway.wait(0.1)
+        assert attacks(gateway) == ["198.51.100.0/24"]
+        assert gateway.offer(gateway.strangers(80), finish=True) == {ACCEPT: 80}
+        assert gateway.offer(gateway.strangers(8)) == {ACCEPT: 8}
+
+    def test_a_port_that_nobody_has_called_is_reached_through_a_repeating_flood_at_its_host(self):
+        gateway, random, passed = Gateway(ports='"all"', max_table_size=65536), Random(1), []
+        calls = aimed(gateway, 700, lambda: (SERVER, random.randrange(1000, 65536)))
+        for _ in range(4):
+            passed.append(unanswered(gateway, calls[500 * bool(passed) :]))
+            gateway.wait(1)
+        assert passed[1] > 190 and passed[3] < 20  # each port is tried once
+        assert gateway.send(Call().syn()) == RETRY
+        gateway.wait(1)
+        gateway.connect(Call())
+        assert gateway.offer(gateway.strangers(20), finish=True) == {ACCEPT: 20}
+
     def test_a_crowd_that_the_flood_guard_reports_is_let_in(self):
         gateway = Gateway()
         gateway.connect(Call())
@@ -74,7 +102,10 @@ class TestOneAttackEach:
             calls = aimed(gateway, 150, lambda: (f"198.51.100.{random.randrange(2, 32)}", 80))
             passed += gateway.offer(calls)[ACCEPT]
             gateway.wait(0.1)
-        assert (attacks(gateway), passed) == (["198.51.100.0/24"], 64 + 1)
+        assert (attacks(gateway), passed) == (
+            ["198.51.100.0/24"],
+            64 + 1 + 3,
+        )  # a probe, and three idle hosts
 
     @pytest.mark.parametrize("are_refused", [False, True], ids=["silent", "closed"])
     def test_random_ports_of_one_host_which_leave_its_open_port_alone(self, are_refused):
