@@ -117,13 +117,12 @@ class AttackStore:
         try:
             with os.scandir(self.folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith(prefix) and OUR_NAME.fullmatch(entry.name):
-                        try:
-                            status = entry.stat()
-                        except FileNotFoundError:
-                            continue
-                        if status.st_mtime >= since:
-                            files.append((status.st_mtime, entry.path, status.st_size))
+                    try:
+                        status = entry.stat(follow_symlinks=False) if entry.name.startswith(prefix) else None
+                    except FileNotFoundError:
+                        continue
+                    if status and status.st_mtime >= since and OUR_NAME.fullmatch(entry.name):
+                        files.append((status.st_mtime, entry.path, status.st_size))
         except FileNotFoundError:
             return []
         except PermissionError:

@@ -127,15 +127,20 @@ def parse_network(value: Any) -> IPNetwork:
         return value
     if not isinstance(value, str) or "%" in value:
         raise ValueError
+    text = value.strip()
+    if text.startswith("["):
+        text = re.sub(r"^\[(.*:.*)](?=/|$)", r"\1", text)
     try:
-        written = ipaddress.ip_interface(re.sub(r"^\[(.*:.*)](?=/|$)", r"\1", value.strip()))
+        network = written = ipaddress.ip_network(text, strict=False)
     except ValueError:
         raise ValueError from None
-    if written.version == 6 and written.network.prefixlen >= 96 and (mapped := written.ipv4_mapped):
-        written = ipaddress.IPv4Interface((mapped, written.network.prefixlen - 96))
-    if written.ip != written.network.network_address:
-        check_subnet(str(written.ip), written.network)
-    return written.network
+    if written.version == 6 and written.prefixlen >= 96 and (mapped := written.network_address.ipv4_mapped):
+        network = ipaddress.IPv4Network((mapped, written.prefixlen - 96))
+    if network.prefixlen < SHORTEST_SUBNET[network.version]:
+        address = text.partition("/")[0]
+        if ipaddress.ip_address(address) != written.network_address:
+            check_subnet(address, network)
+    return network
 
 
 def check_subnet(address: str, network: IPNetwork) -> None:
