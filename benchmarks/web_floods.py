@@ -3,6 +3,7 @@
 It runs on loopback, and needs no root: python -m benchmarks.web_floods
 """
 
+import math
 import multiprocessing
 import random
 import resource
@@ -41,7 +42,7 @@ def flood():
                 visits.append(pool.submit(stack.get, Cookie=cookie))
         answers = [each.result() for each in bots]
     late = [got_in for at, got_in in answers if at > TARGET_SECONDS]
-    first = min(at for at, got_in in answers if not got_in)
+    first = min((at for at, got_in in answers if not got_in), default=math.inf)
     served = sum(each.result().is_origins for each in visits)
     rate = len(answers) / max(at for at, _ in answers)
     print(f"{rate:.0f} random URLs a second from {BOTS} addresses, at the default threshold")
@@ -99,9 +100,9 @@ def stalls():
             time.sleep(1)
         with longest_wait(stack, f"{len(lines)} lines of 7 kB, made of the words of {RULES:,} rules"):
             # The probe's own lines are counted too, so only a last one that fires shows that all were read.
-            last = f"1000.0 192.0.2.2 GET a.test GET / HTTP/1.1 {' '.join(words[0])}! | 200\n"
+            last = f"1000.0 198.18.0.2 GET a.test GET / HTTP/1.1 {' '.join(words[0])}! | 200\n"
             stack.write_log(*lines, last.encode())
-            stack.wait_for_status(403, "192.0.2.2")
+            stack.wait_for_status(403, "198.18.0.2")
         with longest_wait(stack, f"{EDITORS} logins at once"):
             assert set(pool.map(log_in, [stack] * EDITORS, range(EDITORS))) == {204}
         with ExitStack() as idle, longest_wait(stack, f"{IDLE:,} idle connections"):

@@ -104,6 +104,12 @@ def test_each_host_takes_the_nearest_password_and_an_unlisted_one_takes_no_sites
     assert [gate.guess("other", host=host).status for host in hosts] == [204, 401, 401, 401]
 
 
+def test_a_wildcards_password_does_not_open_another_sites_pages_by_its_www():
+    wider = f'[[http.site]]\nnames = ["*"]\nprotected_paths = ["/till"]\npassword_hash = "{OTHER_HASH}"'
+    gate = OfflineGate(protecting("/wp-admin", more=wider))
+    assert [gate.guess("other", host=host).status for host in ("www.example.test", "a.test")] == [401, 204]
+
+
 def test_other_names_bring_no_more_guesses():
     gate = OfflineGate(protecting("/wp-admin"))
     hosts = ["example.test", "www.example.test", "192.0.2.80"] * 2

@@ -93,7 +93,7 @@ def sites_by_name(http: HttpRules) -> dict[str, Site]:
     for name in {*listed, *map(twin, listed)} - {"*"}:
         own = for_host(listed, name) or listed[twin(name)]
         covering = [*_covering(listed, name), *([] if name in listed else _covering(listed, twin(name)))]
-        keeper = next((each for each in (own, *covering) if each.has_password), own)
+        keeper = next((each for each in covering if each.has_password), own)
         sites[name] = _protected_by(own, covering, keeper)
     rest = sites["*"] = listed.get("*") or Site(names=("*",))
     protecting = [site for site in http.site if site.protected_paths]
