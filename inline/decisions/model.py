@@ -10,12 +10,11 @@ from urllib.parse import unquote
 
 from inline.decisions.prefix import Prefix
 from inline.rules.decisions import MAX_SECONDS
-from inline.rules.http_values import HOST, ascii_host
+from inline.rules.http_values import HOST, MAX_HOST, ascii_host
 from inline.text import printable
 from inline.units import time_text
 
 MAX_TEXT = 200
-MAX_HOST = 253
 LAST_TIME = 32_503_680_000  # the year 3000
 ORIGIN = re.compile(r"[a-z_]{1,32}(:[\w.-]{1,64})?", re.ASCII)
 ONE_HOST = re.compile(r"([^*/:]+|\[.*\])(:[0-9]{1,5})?")

@@ -32,6 +32,7 @@ GROUP_SIZE = 250  # of regular expressions; RE2 limits their words, and holds up
 QUICK_STEPS = 2_500_000
 SYSLOG_PORT = 514
 MAX_LOGS = 64
+MAX_HOST = 253
 
 
 class StoredHash(NamedTuple):
@@ -77,6 +78,8 @@ def ascii_host(host: str) -> str:
     """A `bare_host` as browsers spell it. Python's own codec would turn ß into ss. Raises ValueError."""
     if host.isascii():
         return bare_host(host)
+    if len(host) > MAX_HOST:
+        raise ValueError  # before Punycode, whose cost is quadratic
     labels = bare_host(idna.uts46_remap(host, std3_rules=False)).split(".")
     return ".".join(each if each.isascii() else f"xn--{each.encode('punycode').decode()}" for each in labels)
 
@@ -147,7 +150,7 @@ def _host(value: Any) -> str:
     if written.count(":") > 1 and not written.startswith("["):
         written = f"[{ipaddress.IPv6Address(written)}]"
     host = ascii_host(written)
-    if len(host) > 253 or not HOST.fullmatch(host):
+    if len(host) > MAX_HOST or not HOST.fullmatch(host):
         raise ValueError
     return host
 

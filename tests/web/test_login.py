@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from inline.web.gate import login, password_checks
+from inline.web.gate import login, passwords
 from inline.web.gate.answers import Reason
 from inline.web.gate.passwords import hash_password, password_matches
 from tests.replay.files import inline
@@ -128,7 +128,7 @@ def slow_hash(monkeypatch):
         slow.checked.append(password)
         return slow.go.wait(30) and password_matches(password, stored)
 
-    monkeypatch.setattr(password_checks, "password_matches", matches)
+    monkeypatch.setattr(passwords, "password_matches", matches)
     monkeypatch.setattr(login, "WAIT_SECONDS", 0.01)
     yield slow
     slow.go.set()
@@ -151,7 +151,7 @@ def test_a_login_that_must_wait_is_told_to_and_asking_again_is_no_new_guess(slow
 
 
 def test_a_first_guess_goes_before_repeated_ones_and_a_full_queue_refuses_nobody(slow_hash, monkeypatch):
-    monkeypatch.setattr(password_checks, "MAX_CHECKS", 5)
+    monkeypatch.setattr(passwords, "MAX_CHECKS", 5)
     gate = protecting()
     for number in range(4):
         send(gate, f"wrong{number}", AWAY)
@@ -163,7 +163,7 @@ def test_a_first_guess_goes_before_repeated_ones_and_a_full_queue_refuses_nobody
 
 
 def test_a_guess_that_nobody_waits_for_is_not_checked(slow_hash, monkeypatch):
-    monkeypatch.setattr(password_checks, "ABANDONED_SECONDS", -1)
+    monkeypatch.setattr(passwords, "ABANDONED_SECONDS", -1)
     monkeypatch.setattr(login, "WAIT_SECONDS", 30)  # so that the check has had its turn
     assert send(protecting(), "wrong", AWAY).status == 202
     assert slow_hash.checked == []

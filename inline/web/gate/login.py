@@ -14,8 +14,7 @@ from inline.web.denial_references import denial
 from inline.web.gate.answers import NO_CACHE, Answer, Reason, grant, text
 from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
-from inline.web.gate.password_checks import Check
-from inline.web.gate.passwords import MAX_PASSWORD_BYTES
+from inline.web.gate.passwords import MAX_PASSWORD_BYTES, Check
 from inline.web.gate.request import PLAIN_HTTP, GateRequest, tokens_in
 from inline.web.gate.sites import Sites
 from inline.web.gate.state import GateState

@@ -18,7 +18,7 @@ from inline.decisions.model import FAILED_CHALLENGE
 from inline.rules.http import HttpRules, RuleDecision
 from inline.web.clients import Client, is_allowed
 from inline.web.floods import Floods
-from inline.web.gate.password_checks import PasswordChecks
+from inline.web.gate.passwords import PasswordChecks
 from inline.web.gate.request import GateRequest
 from inline.web.gate.urls import normal_path
 from inline.web.messages import MAX_TEXT, MessageBuffer, Penalty
