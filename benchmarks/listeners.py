@@ -12,6 +12,7 @@ from scapy.layers import dns  # noqa: F401  (so that Scapy dissects DNS)
 from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.queue import Queue
 
 LENGTH = 65536
@@ -73,7 +74,10 @@ class ScapyCallback:
 
 class InlineLoop:
     def __init__(self, number, whole, engine):
-        self._queue, self._engine = Queue(number, LENGTH, whole_datagrams=whole), engine
+        self._queue, self._engine = (
+            Queue([number], Limit(LENGTH, fail_open=True), whole_datagrams=whole),
+            engine,
+        )
 
     def drain(self):
         while self._queue.drain(self._engine):

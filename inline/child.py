@@ -6,16 +6,20 @@ are typed values that carry whole `Rules`. Everything that comes up is JSON of a
 reads hostile bytes with few privileges, and must not be able to make the supervisor run code.
 
 A child sends a beat every second or two, or more often, with whatever it has to tell. One that falls silent
-is killed, which frees its queue or its ports, and `keep_running` starts another.
+is killed, which frees its queue or its ports, and `keep_running` starts another. But a command may take
+long, with large rules or on a loaded host, and its next child would need as long. So a child raises a flag,
+an eventfd, while it carries out a command, and is then given up to `START_SECONDS`.
 """
 
 import asyncio
 import contextlib
+import io
 import itertools
 import json
 import logging
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
@@ -25,7 +29,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from inline.errors import InlineError
 from inline.text import printable
@@ -37,7 +41,7 @@ MAX_OFFERED_COMMANDS = 256
 MAX_UNSENT_COMMANDS = 50_000
 LAST_CHANCE_SECONDS = 0.25  # so that a pause of the supervisor is not blamed on the child
 PARTING_SECONDS = 2
-START_SECONDS = 60  # for the first command, while the child does its imports and is not yet watched
+START_SECONDS = 60  # for a command, the first of which waits for the child's imports
 # A child that keeps failing is restarted ever more slowly, until one has lasted this long.
 SETTLED_SECONDS = 5
 RESTART_DELAYS = (0, 0, 0, 0.5, 1, 2, 5)
@@ -67,7 +71,7 @@ class Role(Generic[BeatT]):
     """One kind of child, and how far it is trusted."""
 
     name: str
-    module: str  # run with one argument, the descriptor of its socket
+    module: str  # which makes a `Parent`
     parse_beat: Callable[[bytes], BeatT]  # raises ValueError
     hung_seconds: float
     max_bytes: int  # of one beat, or of all the pieces of one answer
@@ -81,26 +85,6 @@ class _Question:
     size: int = 0
 
 
-class Predecessor(NamedTuple):
-    """A child that the program before this one started, and left at work when it executed this one."""
-
-    pid: int
-    descriptors: list[int]  # our ends of its socket and pipes, without which it would end
-
-    async def stop(self) -> None:
-        """Let it finish what it holds, if it can do so promptly."""
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                deadline = time.monotonic() + PARTING_SECONDS
-                # Until it has been waited for, no other process can have its id.
-                if not os.waitpid(self.pid, os.WNOHANG)[0]:
-                    os.kill(self.pid, number)
-                while not os.waitpid(self.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
-                    await asyncio.sleep(0.002)
-        for descriptor in self.descriptors:
-            os.close(descriptor)
-
-
 class Child(Generic[BeatT]):
     """The supervisor's end."""
 
@@ -110,6 +94,7 @@ class Child(Generic[BeatT]):
         process: asyncio.subprocess.Process,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        busy_flag: io.FileIO,
     ) -> None:
         self.pid = process.pid
         self.on_beat: Callable[[BeatT], Awaitable[None]] | None = None
@@ -117,11 +102,11 @@ class Child(Generic[BeatT]):
         self._role = role
         self._process = process
         self._writer = writer
+        self._busy_flag = busy_flag
         self._unsent: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
         self._tickets = itertools.count(NO_TICKET + 1)
         self._questions: dict[int, _Question] = {}
         self._fault = ""
-        self._is_bequeathed = False
         self._is_watched = False
         self._is_handling_beat = False
         self._silence: asyncio.TimerHandle | None = None
@@ -134,20 +119,22 @@ class Child(Generic[BeatT]):
     async def spawn(cls, role: Role[BeatT]) -> Self:
         try:
             ours, theirs = socket.socketpair()
+            busy_flag = io.FileIO(os.eventfd(0))
+            descriptors = [theirs.fileno(), busy_flag.fileno()]
             with theirs:
                 process = await asyncio.create_subprocess_exec(
                     # -P: a root process must not import from whatever folder it was started in.
-                    *(sys.executable, "-P", "-m", role.module, str(theirs.fileno())),
+                    *(sys.executable, "-P", "-m", role.module, *map(str, descriptors)),
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.DEVNULL,
                     stderr=asyncio.subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=descriptors,
                     env=_environment(),
                     start_new_session=True,  # the terminal's signals are for the supervisor alone
                 )
         except OSError as error:
             raise InlineError(f"cannot start the {role.name}: {error.strerror}") from None
-        return cls(role, process, *await asyncio.open_connection(sock=ours))
+        return cls(role, process, *await asyncio.open_connection(sock=ours), busy_flag)
 
     @property
     def is_gone(self) -> bool:
@@ -202,16 +189,6 @@ class Child(Generic[BeatT]):
             self._is_watched = False
             self._time_silence()
 
-    def bequeath(self) -> Predecessor:
-        """Leave it at work for the next program. Keep this object, or asyncio will kill the child."""
-        self._is_bequeathed = True
-        for task in (self._receiving, self._sending, self._relaying):
-            task.cancel()
-        # asyncio offers no public way from a process to its pipes.
-        pipes = map(self._process._transport.get_pipe_transport, (0, 2))  # type: ignore[attr-defined]
-        ends = [self._writer.get_extra_info("socket"), *(pipe.get_extra_info("pipe") for pipe in pipes)]
-        return Predecessor(self.pid, [os.dup(end.fileno()) for end in ends])
-
     async def stop(self) -> None:
         """Let the child finish what it holds, if it can do so promptly."""
         self.signal(signal.SIGTERM)
@@ -220,18 +197,16 @@ class Child(Generic[BeatT]):
 
     async def reap(self) -> str:
         """Kill the child. Once this returns, its queue or ports are free. The result says how it ended."""
-        if self._is_bequeathed:
-            return "goes on"
         self.signal(signal.SIGKILL)
         self._writer.transport.abort()
+        self._busy_flag.close()
         self._sending.cancel()
         self._receiving.cancel()
         # Bounded, because a process that it forked could hold the pipes open for ever.
         waits = [asyncio.create_task(self._process.wait()), self._relaying]
         for late in (await asyncio.wait(waits, timeout=PARTING_SECONDS))[1]:
             late.cancel()
-        code = self._process.returncode or 0
-        return self._fault or (f"was ended by signal {-code}" if code < 0 else f"exited with status {code}")
+        return self._fault or ending(self._process.returncode or 0)
 
     def signal(self, number: signal.Signals) -> None:
         # Not Process.send_signal, which may reap the child behind asyncio's back and lose its status.
@@ -239,18 +214,31 @@ class Child(Generic[BeatT]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def _time_silence(self) -> None:
+    def _time_silence(self, so_far: float = 0) -> None:
         """Start afresh. The timer of a healthy child never fires, so watching wakes nobody."""
         if self._silence:
             self._silence.cancel()
         if self._is_watched and not self._is_handling_beat:
-            self._silence = asyncio.get_running_loop().call_later(
-                self._role.hung_seconds, self._give_last_chance
-            )
+            seconds = self._role.hung_seconds
+            self._silence = asyncio.get_running_loop().call_later(seconds, self._suspect, so_far + seconds)
 
-    def _give_last_chance(self) -> None:
-        fault = f"hung: it was silent for {self._role.hung_seconds:g} s, and has been killed"
-        self._silence = asyncio.get_running_loop().call_later(LAST_CHANCE_SECONDS, self._give_up, fault)
+    def _suspect(self, silent: float, is_last_chance: bool = False) -> None:
+        if silent < START_SECONDS and self._is_busy():
+            self._time_silence(silent)
+        elif is_last_chance:
+            self._give_up(f"hung: it was silent for {silent:g} s, and has been killed")
+        else:
+            call_later = asyncio.get_running_loop().call_later
+            self._silence = call_later(LAST_CHANCE_SECONDS, self._suspect, silent, True)
+
+    def _is_busy(self) -> bool:
+        """Whether it is in the middle of a command, and has not been stopped there."""
+        with contextlib.suppress(OSError, ValueError):  # it has ended
+            state = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+            flag = select.poll()
+            flag.register(self._busy_flag, select.POLLIN)
+            return state not in b"Tt" and bool(flag.poll(0))
+        return False
 
     def _give_up(self, fault: str) -> None:
         self.has_hung = True
@@ -326,6 +314,13 @@ class Child(Generic[BeatT]):
             await asyncio.sleep(0)
 
 
+def ending(code: int | None) -> str:
+    """How a process ended, given its `returncode`."""
+    if code is None:
+        return "stopped talking"
+    return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
 async def keep_running(
     child: Child[BeatT] | None,
     reap: Callable[[Child[BeatT]], Awaitable[None]],
@@ -352,7 +347,8 @@ async def keep_running(
 class Parent:
     """The child's end. Each method raises ConnectionError if the supervisor is gone."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self) -> None:
+        descriptor, self._busy_flag = map(int, sys.argv[1:])
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)
         self._incoming = bytearray()
@@ -376,7 +372,7 @@ class Parent:
         return socket.recv_fds(self._socket, 1, most)[1]
 
     def receive(self) -> Iterator[tuple[int, Any]]:
-        """The commands that have arrived whole, with their tickets."""
+        """The commands that have arrived whole, with their tickets. Finish each before taking the next."""
         with contextlib.suppress(BlockingIOError):
             if not (received := self._socket.recv(READ_BYTES, socket.MSG_DONTWAIT)):
                 raise ConnectionResetError
@@ -386,9 +382,11 @@ class Parent:
             end = HEADER.size + size
             if len(self._incoming) < end:
                 return
+            os.eventfd_write(self._busy_flag, 1)
             command = pickle.loads(self._incoming[HEADER.size : end])
             del self._incoming[:end]
             yield ticket, command
+            os.eventfd_read(self._busy_flag)
 
     def beat(self, beat: object) -> None:
         self._send(Frame.BEAT, NO_TICKET, beat)

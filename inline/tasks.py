@@ -22,6 +22,16 @@ def until_next(period: float) -> float:
     return period - time.monotonic() % period if 0 < period <= LONGEST_ALIGNED_SECONDS else period
 
 
+async def readable(descriptor: int) -> None:
+    """It is watched only while it is waited for, or the loop would spin until somebody read it."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
 def repeat(
     work: Callable[[], Awaitable[None]], seconds: float, wanted: asyncio.Event | None = None, rest: float = 0
 ) -> asyncio.Task[None]:

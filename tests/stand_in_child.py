@@ -2,7 +2,9 @@
 
 import os
 import select
+import signal
 import sys
+import time
 
 from inline.child import Parent
 
@@ -16,13 +18,18 @@ def apply(parent, ticket, command):
                 parent.answer(ticket, piece, more=number < len(pieces))
         case "refuse", reason:
             parent.refuse(ticket, reason)
+        case "sleep", seconds:
+            time.sleep(seconds)
+            parent.answer(ticket, "done")
+        case "stop", _:
+            os.kill(os.getpid(), signal.SIGSTOP)
         case "exit", last_words:
             print(last_words, file=sys.stderr, flush=True)
             os._exit(3)
 
 
 if __name__ == "__main__":
-    parent = Parent(int(sys.argv[1]))
+    parent = Parent()
     apply(parent, *parent.wait_for_command())
     for _ in range(10_000):
         if select.select([parent], [], [], 0.01)[0]:

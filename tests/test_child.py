@@ -70,6 +70,27 @@ def test_a_stopped_child_counts_as_hung_and_is_killed():
         os.kill(pid, 0)
 
 
+def test_a_slow_command_is_no_hang_whether_or_not_an_answer_is_awaited():
+    async def scene(child):
+        watching = asyncio.create_task(child.watch())
+        child.send(("sleep", 1))
+        answer = await child.ask(("sleep", 1), 60)
+        watching.cancel()
+        return answer
+
+    assert run(scene, hung_seconds=0.4) == ("done", "was ended by signal 9")
+
+
+@pytest.mark.parametrize(("command", "silent"), [(("stop", None), 0.3), (("sleep", 100), 0.6)])
+def test_a_command_that_is_stopped_or_never_ends_is_a_hang(monkeypatch, command, silent):
+    async def scene(child):
+        monkeypatch.setattr(supervision, "START_SECONDS", 0.5)
+        child.send(command)
+        await child.watch()
+
+    assert run(scene, hung_seconds=0.3)[1] == f"hung: it was silent for {silent} s, and has been killed"
+
+
 def test_time_that_the_supervisor_spends_on_a_beat_is_not_the_childs_silence():
     async def scene(child):
         busy = asyncio.Event()

@@ -69,27 +69,26 @@ def test_an_upgrade_leaves_no_gap(gateway):
     upgrade.join()
     assert max(flooded for flooded, _ in rounds) <= 10
     assert max(blocked for _, blocked in rounds) == 0
-    assert (main_pid(), unit("ActiveState")) == (pid, "active")
+    assert (main_pid(), unit("ActiveState"), unit("NRestarts")) == (ask("status")["pid"], "active", "0")
+    assert not Path(f"/proc/{pid}").exists()
     assert not workers & {each["pid"] for each in ask("status")["workers"]}
 
 
-def test_a_version_that_cannot_start_leaves_the_old_workers_at_work(gateway):
-    pid = main_pid()
+def test_a_version_that_cannot_start_leaves_the_old_one_at_work(gateway):
+    before = ask("status")
     site = next(Path("/usr/lib/inline/lib").glob("*/site-packages"))
-    dies = "import os, sys; 'inline.web.main' in sys.orig_argv and {} and os._exit(1)\n"
     try:
-        (site / "broken.pth").write_text(dies.format(True))
+        # The web process starts last, when the new daemon has the queues and the chains already.
+        (site / "broken.pth").write_text(
+            "import os, sys; 'inline.web.main' in sys.orig_argv and os._exit(1)\n"
+        )
         assert "the running one goes on" in run("inline restart", check=False)
-        (site / "broken.pth").write_text(dies.format(f"os.getppid() == {pid}"))
-        assert "failed after its rehearsal" in run("inline restart", check=False)
-        assert_limited(gateway, 40)
-        assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
-        assert "failed after its rehearsal" in run("systemctl status inline; inline status", check=False)
     finally:
         (site / "broken.pth").unlink()
-    starts = log().count(" is ready")
-    wait_for(lambda: log().count(" is ready") > starts, "the next try")
-    assert (main_pid(), unit("NRestarts")) == (pid, "0")
+    assert_limited(gateway, 40)
+    assert answered(gateway, plan.SERVER.v4, source=BLOCKED, count=1) == 0
+    assert [each["pid"] for each in ask("status")["workers"]] == [each["pid"] for each in before["workers"]]
+    assert (main_pid(), unit("ActiveState"), unit("NRestarts")) == (before["pid"], "active", "0")
 
 
 def test_the_watchdog_replaces_a_hung_daemon(gateway):

@@ -9,7 +9,7 @@ from inline.daemon.control_client import ask
 from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError, InlineError
 
-# A little more than the daemon gives the new version's rehearsal.
+# A little more than any daemon gives the new version.
 PATIENCE_SECONDS = 330
 POLL_SECONDS = 0.1
 
@@ -21,9 +21,7 @@ def command(rules: RulesOption = None, as_json: JsonOption = False) -> None:
         before = ask(state_dir, "restart", patience=PATIENCE_SECONDS)
     except BadInputError:
         raise InlineError("the running daemon is too old to restart itself; stop it, and start it") from None
-    status = _wait_for_successor(state_dir, before["pid"])
-    if "failure" in status:
-        raise InlineError(status["failure"])
+    status = _wait_for_new_daemon(state_dir, before["pid"])
     version, rules_version = status["version"], status["rules"]["version"]
     if as_json:
         print_json({"version": version, "previous_version": before["version"], "rules": rules_version})
@@ -31,15 +29,15 @@ def command(rules: RulesOption = None, as_json: JsonOption = False) -> None:
         print(f"Restarted: Inline {version} (was {before['version']}), rules {rules_version}.")
 
 
-def _wait_for_successor(state_dir: Path, pid: int) -> dict[str, Any]:
+def _wait_for_new_daemon(state_dir: Path, pid: int) -> dict[str, Any]:
+    """0.2.0 answers first, and only then becomes the new version, under the same process id."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            # Only the new daemon answers this, and not before it is ready.
             return ask(state_dir, "restarted", patience=PATIENCE_SECONDS)
         except InlineError:
             if _has_ended(pid):
-                raise InlineError("the new version failed after its rehearsal; its log says why") from None
+                raise InlineError("the new version has ended; its log says why, so start Inline") from None
             if time.monotonic() > deadline:
                 raise
         time.sleep(POLL_SECONDS)

@@ -24,14 +24,13 @@ def command(
 ) -> None:
     """Install the chains and judge traffic. SIGTERM removes them; SIGHUP reloads the rules."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    from inline.daemon.reload import Overrides, load_rules_file
-    from inline.daemon.restart import Inheritance
-    from inline.daemon.standby import standing_by
+    from inline.daemon import restart
 
-    inheritance = Inheritance.take_from(os.environ)
-    with standing_by(inheritance, rules and rules.absolute()):
+    old = restart.find_old_daemon(os.environ)
+    with restart.reporting_to(old):
+        from inline.daemon.reload import Overrides, load_rules_file
+
         overrides = Overrides(tuple(map(server_network, server or ())), report_only)
         loaded, seconds = load_rules_file(rules_path(rules), overrides), trial_seconds(confirm)
         from inline.daemon.supervisor import run_daemon
-
-        run_daemon(loaded, overrides, parser.value, seconds, inheritance)
+    run_daemon(loaded, overrides, parser.value, seconds, old)

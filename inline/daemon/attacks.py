@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 
 from inline.attacks import words
 from inline.attacks.merger import MAX_RESUMABLE, Change, Merger
@@ -72,6 +73,9 @@ class AttackService:
             if attack.ended is None:
                 self._take_over(attack)
             self._merger.remember(attack)
+        self._start_tasks()
+
+    def _start_tasks(self) -> None:
         self._tasks |= {
             repeat(self._tick, 3600, self._busy, rest=0.2),
             repeat(self._save, 3600, self._to_save, rest=0.5),
@@ -83,22 +87,30 @@ class AttackService:
         self._to_prune.set()
         await self.receivers.apply(rules.notify, report_only=rules.only_reports(rules.floods))
 
-    async def stop(self, *, for_good: bool = True) -> None:
-        """Otherwise the attacks stay open in the store, for the next daemon to carry on."""
+    async def pause(self) -> None:
+        """Leave the attacks open in the store, for the next daemon to carry on."""
         async with self._saving:  # a write that is cancelled would go on in its thread
             for task in self._tasks:
                 task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if for_good:
-            self._note(self._merger.finish())
-            self._end_interrupted(float("inf"))
         self._unsaved |= {each.id: each for each in self._merger.under_way()}
         for attack, _ in self._interrupted.values():
-            attack.ended, self._unsaved[attack.id] = None, attack
+            self._unsaved[attack.id] = replace(attack, ended=None)
         try:
             await self._save()
         except InlineError as error:
             log.error("%s", error)
+
+    def resume(self) -> None:
+        self._changed(attack for attack, _ in self._interrupted.values())
+        self._start_tasks()
+
+    async def stop(self, *, for_good: bool = True) -> None:
+        """Otherwise it has been paused, and another daemon has the store."""
+        if for_good:
+            self._note(self._merger.finish())
+            self._end_interrupted(float("inf"))
+            await self.pause()
         await self.receivers.close(PARTING_SECONDS)
 
     def receive(self, worker: str, reports: list[AttackReport]) -> None:

@@ -65,9 +65,7 @@ class NamespaceClaim:
 
 
 class ControlServer:
-    def __init__(self, state_dir: Path, handlers: Mapping[str, Handler], refusal: str = "") -> None:
-        """A `refusal` is the answer to every command that has no handler."""
-        self._refusal = refusal
+    def __init__(self, state_dir: Path, handlers: Mapping[str, Handler]) -> None:
         self._state_dir = state_dir
         self._handlers = handlers
         self._server: asyncio.Server | None = None
@@ -91,6 +89,7 @@ class ControlServer:
             with contextlib.suppress(OSError):
                 (self._state_dir / SOCKET_NAME).unlink()
             self._server.close()
+        self._server = self._diskless = None
 
     async def keep_open(self) -> None:
         """Open the socket if a full disk prevented it, or if somebody has deleted it."""
@@ -144,8 +143,6 @@ class ControlServer:
             name, arguments = str(parsed["command"]), dict(parsed.get("arguments", {}))
         except (ValueError, TypeError, KeyError):
             raise BadInputError('a request is one line: {"command": NAME, "arguments": {...}}') from None
-        if name not in self._handlers and self._refusal:
-            raise InlineError(self._refusal)
         if name not in self._handlers:
             raise BadInputError(f"the daemon has no command {printable(name)}; is it an older version?")
         try:

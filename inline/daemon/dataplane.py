@@ -15,7 +15,7 @@ from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
 from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
-from inline.daemon.restart import LEASE_SECONDS, Inheritance
+from inline.daemon.restart import PAUSED_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
 from inline.daemon.worker_messages import Beat, ReceiveSamples
 from inline.daemon.worker_slot import WorkerSlot
@@ -87,34 +87,34 @@ class Dataplane:
             tuple[str, ...], tuple[float, float]
         ] = {}  # the chains' last count, and their sum
 
-    async def start(self, inheritance: Inheritance | None) -> None:
-        now = inheritance.saved_at if inheritance else time.monotonic()
-        await asyncio.to_thread(self.pool.saved.load, now, Boot.current())
-        if inheritance:
-            self.pool.inherit(inheritance)
-            self.xdp.links.held = inheritance.xdp_links
+    async def start(self, inheritance: Inheritance) -> None:
+        await asyncio.to_thread(self.pool.saved.load, inheritance.saved_at, Boot.current())
+        self.xdp.links.held = inheritance.xdp_links
         await self.apply(self._rules)
 
-    async def rehearse(self, inheritance: Inheritance) -> None:
-        """Fail as `start` would, while the old daemon is at work. Chains that the kernel takes stay."""
-        self.pool.inherit(inheritance)
-        balanced = ipvs.services()
-        firewall = Firewall(await self.pool.rehearse(director.for_director(self._rules, balanced)))
-        await self._fit(firewall, firewall.rules, balanced)
-        await asyncio.to_thread(firewall.install)
-
-    async def bequeath(self, inheritance: Inheritance) -> None:
-        """In place of `stop`: leave everything at work, for the program that this one will execute."""
-        await self.pool.bequeath(inheritance)
-        inheritance.xdp_links = self.xdp.links.held
+    async def pause(self) -> Inheritance:
+        """Leave all at work, but unattended, while a new daemon starts."""
+        await self.pool.pause()
         for step in (
-            self.leases.prolong(LEASE_SECONDS),
+            self.leases.prolong(PAUSED_SECONDS),
             self.pool.saved.write(),
         ):
             try:
                 await step
             except InlineError as error:
                 log.error("%s", error)
+        return Inheritance(queues=self.pool.queues(), xdp_links=self.xdp.links.held)
+
+    async def resume(self) -> None:
+        """The new daemon has failed, so take back the queues, the XDP links and the chains."""
+        await self.pool.resume()
+        self.xdp.links.reclaim()
+        await self.apply(self._rules)
+
+    async def leave(self) -> None:
+        """In place of `stop`, once the new daemon has taken over."""
+        await self.pool.leave()
+        await self.xdp.stop()
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""

@@ -7,6 +7,7 @@ connection and sets no timeout, so idle connections could take all the daemon's 
 import asyncio
 import contextlib
 import os
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from http import HTTPStatus
 
@@ -86,12 +87,16 @@ class _Endpoint:
         return head.encode() + (b"" if method == b"HEAD" else body)
 
 
-@contextlib.asynccontextmanager
-async def serving_metrics(listen: Endpoint, gather: Gather) -> AsyncIterator[None]:
+def listen_for_scrapes(listen: Endpoint) -> socket.socket:
     try:
-        server = await asyncio.start_server(_Endpoint(gather).serve, *listen, limit=MAX_REQUEST_BYTES)
+        return socket.create_server(listen, family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else "this host has no such address"
         raise InlineError(f"metrics.listen: cannot listen on {listen}: {cause}") from None
-    with contextlib.closing(server):
+
+
+@contextlib.asynccontextmanager
+async def serving_metrics(listen: Endpoint, gather: Gather) -> AsyncIterator[None]:
+    serve, listener = _Endpoint(gather).serve, listen_for_scrapes(listen)
+    with contextlib.closing(await asyncio.start_server(serve, sock=listener, limit=MAX_REQUEST_BYTES)):
         yield

@@ -4,29 +4,32 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import signal
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
-from inline.daemon.restart import Inheritance
+from inline.daemon.restart import Inheritance, OldDaemon
 from inline.daemon.saved_state import SavedState
-from inline.daemon.stats import WorkerMetrics
+from inline.daemon.stats import Shortfall, WorkerMetrics
 from inline.daemon.worker_messages import (
     WORKER,
     Apply,
     Beat,
     Command,
     GetCounts,
+    Ping,
     ReceivePeerUpdates,
+    Release,
+    Resume,
     SetTracking,
     Start,
     TakeOver,
     WorkerProcess,
 )
-from inline.daemon.worker_slot import WorkerSlot, open_queue
+from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
 from inline.kernel.firewall.install import queue_numbers
 from inline.kernel.firewall.steering import SAMPLING_GUARD
@@ -37,7 +40,9 @@ from inline.rules import Rules
 
 ANSWER_SECONDS = 0.5
 # Packets wait this long for a lost worker's successor. After that, new ones follow `fail_open`.
-HANDOVER_SECONDS = 0.5
+HOLD_SECONDS = 0.5
+RESUME_TRIES = 20
+RESUME_PAUSE_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -58,63 +63,69 @@ class WorkerPool:
         self.saved = SavedState(rules.gateway.state_dir.absolute())
         self._metrics = WorkerMetrics()
         self._keepers: dict[WorkerSlot, asyncio.Task[None]] = {}
-        self._handovers: dict[WorkerSlot, asyncio.TimerHandle] = {}
-        self._inheritance = Inheritance()
-        self._spare: WorkerProcess | None = None
-        self._dns_is_tracked = True
+        self._hold_timers: dict[WorkerSlot, asyncio.TimerHandle] = {}
+        self._old: tuple[OldDaemon, Inheritance] | None = None
+        self._spares: list[WorkerProcess] = []
+        self._host_uses_conntrack = True
         self._syn_cache: SharedCache | None = None
 
-    def inherit(self, inheritance: Inheritance) -> None:
-        """Each queue will be taken over from the worker that has it now."""
-        self._inheritance = inheritance
-
     async def start(self, rules: Rules) -> None:
-        """Bind every queue that these rules need and that is not bound yet; on a fault, none of them.
-
-        A worker that has replaced an inherited one stays all the same, since there is no going back.
-        """
-        inherited = set(self._inheritance.children)
+        """Bind every queue that these rules need and that is not bound yet; on a fault, none of them."""
         bound = {slot.queue for slot in self.slots}
         slots = [slot for slot in _slots_for(rules) if slot.queue not in bound]
         results = await asyncio.gather(*(self._fill(slot, rules) for slot in slots), return_exceptions=True)
-        faults = [result for result in results if isinstance(result, BaseException)]
-        kept = [slot for slot in slots if not faults or (slot.process and slot.name in inherited)]
-        await asyncio.gather(*(self._release(slot) for slot in slots if slot not in kept))
-        self.slots += kept
-        self._keepers |= {slot: asyncio.create_task(self._keep(slot)) for slot in kept}
-        if faults:
+        if faults := [result for result in results if isinstance(result, BaseException)]:
+            await asyncio.gather(*map(self._close, slots))
             raise faults[0]
+        self.slots += slots
+        self._start_keeping(slots)
 
-    async def rehearse(self, rules: Rules) -> Rules:
-        """Fail as `start` would, but take no queue.
+    @contextlib.contextmanager
+    def taking_over(self, old: OldDaemon | None, inheritance: Inheritance) -> Iterator[None]:
+        """Within this, `start` takes each queue from the old daemon's worker."""
+        self._old = (old, inheritance) if old else None
+        yield
+        self._old = None
+        for descriptor in inheritance.queues.values():  # the new rules have no use for these
+            os.close(descriptor)
 
-        Returns the rules as near as the old workers can serve them: with no more workers than there are, and
-        failing open if they have a guard that no worker runs yet.
-        """
-        slots = _slots_for(rules)
-        for slot in {slot.kind: slot for slot in slots}.values():
-            await (await self._prepare(slot, rules)).reap()
-        queued = [slot for slot in slots if slot.kind != SAMPLING_GUARD]
-        added = [slot for slot in queued if slot.queue not in self._inheritance.queues]
-        for slot in added:
-            open_queue(slot.kind, slot.queue, rules.gateway, None).close()
-        running = Counter(slot.kind for slot in queued if slot not in added)
-        has_new_guard = any(slot.kind not in running for slot in added)
-        workers, fail_open = max(running.values(), default=1), rules.gateway.fail_open or has_new_guard
-        return rules.but(gateway=rules.gateway.but(workers=workers, fail_open=fail_open))
+    async def require_healthy(self) -> None:
+        """Raises InlineError if any worker has failed so far."""
+        answers = await self.ask_all(Ping(), START_SECONDS)
+        for slot in self.slots:
+            if slot not in answers or slot.restarts.total():
+                raise InlineError(f"worker {slot.name} failed at once; the log may say why")
 
-    async def bequeath(self, inheritance: Inheritance) -> None:
-        """Leave the workers at work and the queues bound, for the program that this one will execute."""
+    async def pause(self) -> None:
+        """Replace no worker, because a new daemon is about to."""
         await self._stop_keeping(self.slots)
-        if self._spare:
-            await self._spare.reap()
-        inheritance.queues |= self.queues()
-        inheritance.saved_at = time.monotonic()
-        inheritance.children |= {slot.name: slot.process.bequeath() for slot in self.slots if slot.process}
+        for slot in list(self._hold_timers):
+            self._stop_holding(slot)
+
+    async def release(self, name: str) -> None:
+        """That worker stops reading. One that does not say so in time is killed, and replaced by `resume`."""
+        for slot in self.slots:
+            if slot.name == name and slot.process:
+                try:
+                    await slot.process.ask(Release(), WORKER.hung_seconds)
+                except ChildGoneError:
+                    await slot.process.reap()
+
+    async def resume(self) -> None:
+        await asyncio.gather(*map(self._resume, self.slots))
+        self._start_keeping(self.slots)
+
+    async def leave(self) -> None:
+        """The new daemon has the queues now, and the defences that our workers knew of have not ended."""
+        for slot in self.slots:
+            if slot.process:
+                await slot.process.reap()
+            slot.close()
+        await self._reap_spares()
 
     def queues(self) -> dict[int, int]:
         """The descriptor of each bound queue."""
-        return {slot.queue: slot.binding.fileno() for slot in self.slots if slot.binding}
+        return {slot.queue: slot.link.fileno() for slot in self.slots if slot.link}
 
     def activity(self) -> int:
         """Grows with every packet that a worker takes from a queue. A sample has no verdict to miss."""
@@ -137,31 +148,33 @@ class WorkerPool:
             try:
                 await self._fill(slot, self._rules)
             finally:
-                self._keepers[slot] = asyncio.create_task(self._keep(slot))
+                self._start_keeping([slot])
 
-    def set_tracking(self, dns_is_tracked: bool) -> None:
-        self._dns_is_tracked = dns_is_tracked
+    def set_tracking(self, host_uses_conntrack: bool) -> None:
+        self._host_uses_conntrack = host_uses_conntrack
         for slot in self.slots:
             if slot.process:
-                slot.process.send(SetTracking(dns_is_tracked))
+                slot.process.send(SetTracking(host_uses_conntrack))
 
     async def stop_slots(self, slots: list[WorkerSlot]) -> None:
         self.slots = [slot for slot in self.slots if slot not in slots]
         await self._stop_keeping(slots)
-        await asyncio.gather(*map(self._release, slots))
-        if not self.slots and (spare := self._spare):
-            self._spare = None
-            await spare.reap()
+        await asyncio.gather(*map(self._close, slots))
+        if not self.slots:
+            await self._reap_spares()
 
     async def stop(self) -> None:
         await self.stop_slots(self.slots)
 
+    async def add_spares(self, rules: Rules) -> None:
+        """One for each worker of these rules. Returns once they have done their imports."""
+        self._spares += await asyncio.gather(*(_spawn() for _ in _slots_for(rules)))
+
     async def keep_a_spare(self) -> None:
         """A process that has done its imports takes over a queue in a fraction of the time."""
-        if self.slots and (self._spare is None or self._spare.is_gone):
-            if dead := self._spare:
-                await dead.reap()
-            self._spare = await Child.spawn(WORKER)
+        if self.slots and all(spare.is_gone for spare in self._spares):
+            await self._reap_spares()
+            self._spares.append(await _spawn())
 
     async def ask_all(self, command: Command, within: float = ANSWER_SECONDS) -> dict[WorkerSlot, Any]:
         """The answers of those who gave one in time."""
@@ -196,12 +209,30 @@ class WorkerPool:
         return samples
 
     async def _send_rules(self, slot: WorkerSlot) -> None:
-        if slot.binding:
-            slot.binding.set_fail_open(self._rules.gateway.fail_open)
-        # One that does not answer is replaced, and its successor starts with these rules.
-        with contextlib.suppress(ChildGoneError):
-            if slot.process:
-                await slot.process.ask(Apply(slot.share_of(self._rules)), WORKER.hung_seconds)
+        if slot.process:
+            # One that hangs is replaced, and its successor starts with these rules.
+            with contextlib.suppress(ChildGoneError):
+                await slot.process.ask(Apply(slot.share_of(self._rules)), START_SECONDS)
+        elif slot not in self._hold_timers:
+            slot.stop_holding(self._rules.gateway.fail_open)
+
+    async def _resume(self, slot: WorkerSlot) -> None:
+        """A worker that binds for itself is refused until the killed daemon's worker has quite ended."""
+        slot.shortfall = Shortfall()  # that worker's packets were judged, though not by ours
+        if process := slot.process:
+            for _ in range(RESUME_TRIES):
+                with contextlib.suppress(InlineError):
+                    await process.ask(Resume(), WORKER.hung_seconds)
+                    return
+                if process.is_gone:
+                    return
+                await asyncio.sleep(RESUME_PAUSE_SECONDS)
+            process.signal(signal.SIGKILL)
+
+    def _start_keeping(self, slots: list[WorkerSlot]) -> None:
+        for slot in slots:
+            reap, replace = functools.partial(self._reap, slot), functools.partial(self._replace, slot)
+            self._keepers[slot] = asyncio.create_task(keep_running(slot.process, reap, replace))
 
     async def _stop_keeping(self, slots: list[WorkerSlot]) -> None:
         keepers = [self._keepers.pop(slot) for slot in slots]
@@ -209,46 +240,46 @@ class WorkerPool:
             keeper.cancel()
         await asyncio.gather(*keepers, return_exceptions=True)
 
-    async def _prepare(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
-        """A process that has built the slot's engine, and waits for the queue."""
-        spare, self._spare = self._spare, None
-        process = spare if spare and not spare.is_gone else await Child.spawn(WORKER)
-        process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
-        is_inherited = slot.name in self._inheritance.children
-        saved = self.saved.entries(
-            slot.kind, self._inheritance.saved_at if is_inherited else time.monotonic()
-        )
-        start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
-        async with _starting(slot, process):
-            await process.ask(start, START_SECONDS)
-        return process
+    async def _reap_spares(self) -> None:
+        while self._spares:
+            await self._spares.pop().reap()
 
     async def _fill(self, slot: WorkerSlot, rules: Rules) -> WorkerProcess:
-        process = await self._prepare(slot, rules)
+        """The engine is built first, so that packets wait only while the queue itself changes hands."""
+        old, inheritance = self._old if self._old and slot not in self.slots else (None, Inheritance())
+        spare = self._spares.pop() if self._spares and not self._spares[-1].is_gone else None
+        process = spare or await Child.spawn(WORKER)
+        process.signal(signal.SIGCONT)  # whatever stopped the last worker may have stopped the spare too
         process.on_beat = functools.partial(self._receive_beat, slot)
-        async with _starting(slot, process):
-            # As late as can be, because from here packets wait until the new worker reads them.
-            await self._inheritance.retire(slot.name)
+        saved = self.saved.entries(slot.kind, inheritance.saved_at)
+        start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
+        async with _starting(f"worker {slot.name}", process):
+            await process.ask(start, START_SECONDS)
             if slot.process:
                 await self.poll(with_metrics=True)
                 await slot.process.stop()
                 self._vacate(slot)
-            if slot.kind != SAMPLING_GUARD and slot.binding is None:
-                inherited = self._inheritance.queues.pop(slot.queue, None)
-                slot.binding = open_queue(slot.kind, slot.queue, rules.gateway, inherited)
-            cache = self._syn_cache if slot.kind == "tcp" else None
-            process.share([*([slot.binding.fileno()] if slot.binding else []), *(cache[:1] if cache else [])])
-            await process.ask(TakeOver(cache.size if cache else 0), START_SECONDS)
-        if handover := self._handovers.pop(slot, None):
-            handover.cancel()
-        slot.set_length(rules.gateway.queue_length)
+            async with old.releasing(slot.name) if old else contextlib.nullcontext():
+                if slot.link is None:
+                    slot.bind(rules.gateway.fail_open, inheritance.queues.pop(slot.queue, None))
+                await self._give_queue(slot, process)
         slot.process = process
-        self.set_tracking(self._dns_is_tracked)
+        process.send(SetTracking(self._host_uses_conntrack))
         return process
 
-    async def _keep(self, slot: WorkerSlot) -> None:
-        reap, replace = functools.partial(self._reap, slot), functools.partial(self._replace, slot)
-        await keep_running(slot.process, reap, replace)
+    async def _give_queue(self, slot: WorkerSlot, process: WorkerProcess) -> None:
+        if self._parser == "scapy":  # netfilterqueue binds for itself
+            slot.close()
+        cache = self._syn_cache if slot.kind == "tcp" else None
+        process.share([*([slot.link.fileno()] if slot.link else []), *(cache[:1] if cache else [])])
+        self._cancel_hold_timer(slot)  # or it could undo the length that the worker sets
+        try:
+            await process.ask(TakeOver(cache.size if cache else 0), START_SECONDS)
+            await process.ask(Ping(), START_SECONDS)
+        except InlineError:
+            if slot in self.slots:
+                self._stop_holding(slot)
+            raise
 
     async def _replace(self, slot: WorkerSlot) -> WorkerProcess:
         rules = self._rules
@@ -263,19 +294,23 @@ class WorkerPool:
 
     async def _reap(self, slot: WorkerSlot, process: WorkerProcess) -> None:
         slot.restarts["hung" if process.has_hung else "crashed"] += 1
-        self._handovers[slot] = asyncio.get_running_loop().call_later(HANDOVER_SECONDS, self._give_up, slot)
+        loop = asyncio.get_running_loop()
+        self._hold_timers[slot] = loop.call_later(HOLD_SECONDS, self._stop_holding, slot)
         process.on_beat = None
         self._vacate(slot)
         ending = await asyncio.shield(process.reap())
         log.error("worker %s (process %d) %s; starting another", slot.name, process.pid, ending)
 
-    def _give_up(self, slot: WorkerSlot) -> None:
-        if slot.binding:
-            slot.binding.set_fail_open(self._rules.gateway.fail_open)  # the strangers' queue may not have
-        slot.set_length(0)
+    def _stop_holding(self, slot: WorkerSlot) -> None:
+        self._cancel_hold_timer(slot)
+        slot.stop_holding(self._rules.gateway.fail_open)
 
-    async def _release(self, slot: WorkerSlot) -> None:
-        self._handovers.pop(slot, None)
+    def _cancel_hold_timer(self, slot: WorkerSlot) -> None:
+        if timer := self._hold_timers.pop(slot, None):
+            timer.cancel()
+
+    async def _close(self, slot: WorkerSlot) -> None:
+        self._cancel_hold_timer(slot)
         if slot.process:
             await slot.process.stop()
         self._vacate(slot)
@@ -301,15 +336,22 @@ def _slots_for(rules: Rules) -> list[WorkerSlot]:
     return [WorkerSlot(kind, index, queue) for kind, queues in numbers for index, queue in enumerate(queues)]
 
 
+async def _spawn() -> WorkerProcess:
+    process = await Child.spawn(WORKER)
+    async with _starting("a worker", process):
+        await process.ask(Ping(), START_SECONDS)
+    return process
+
+
 @contextlib.asynccontextmanager
-async def _starting(slot: WorkerSlot, process: WorkerProcess) -> AsyncIterator[None]:
+async def _starting(name: str, process: WorkerProcess) -> AsyncIterator[None]:
     """Whatever goes wrong, the process is not left behind."""
     try:
         yield
     except BaseException as error:
         await process.reap()
         if isinstance(error, ChildGoneError):
-            raise InlineError(f"worker {slot.name} did not start: {error}") from None
+            raise InlineError(f"{name} did not start: {error}") from None
         raise
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -14,12 +15,11 @@ from inline import __version__
 from inline.daemon import restart
 from inline.daemon.control_server import ControlServer, NamespaceClaim
 from inline.daemon.dataplane import Dataplane
-from inline.daemon.health import Health, RunningMark
+from inline.daemon.health import LINGER_SECONDS, Health, RunningMark
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
 from inline.daemon.reload import LoadedRules, Overrides, Reloader
-from inline.daemon.restart import WEB_PROCESS, Inheritance
-from inline.daemon.standby import failure_text
+from inline.daemon.restart import NewDaemon, OldDaemon
 from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
 from inline.decisions.service import DecisionService
@@ -28,7 +28,6 @@ from inline.kernel import privileges
 from inline.kernel.privileges import Capability
 from inline.rules import Rules
 from inline.tasks import repeat
-from inline.web import service as web_service
 from inline.web.service import WebService
 
 STOP_SECONDS = 10
@@ -37,29 +36,31 @@ log = logging.getLogger(__name__)
 
 
 def run_daemon(
-    loaded: LoadedRules,
-    overrides: Overrides,
-    parser: str,
-    confirm: float | None,
-    inheritance: Inheritance | None,
+    loaded: LoadedRules, overrides: Overrides, parser: str, confirm: float | None, old: OldDaemon | None
 ) -> None:
     if not privileges.holds(Capability.NET_ADMIN):
         raise InlineError("`inline run` needs root, or CAP_NET_ADMIN and CAP_NET_RAW; try sudo")
     with logging_to(sys.stderr.fileno()) as bounded_log:
-        supervisor = Supervisor(loaded, overrides, parser, bounded_log)
-        if inheritance and inheritance.is_rehearsal:
-            asyncio.run(supervisor.rehearse(inheritance))
-        else:
-            asyncio.run(supervisor.run(None if inheritance else confirm, inheritance))
-    if supervisor.bequest:
-        restart.execute(supervisor.bequest)
+        with restart.reporting_to(old):
+            supervisor = Supervisor(loaded, overrides, parser, bounded_log, old)
+        new = asyncio.run(supervisor.run(None if old else confirm))
+    if new:
+        del supervisor
+        gc.collect()  # this process may stay for long, and needs none of its tables
+        new.exit_after_it()
 
 
 class Supervisor:
     def __init__(
-        self, loaded: LoadedRules, overrides: Overrides, parser: str, bounded_log: BoundedLog
+        self,
+        loaded: LoadedRules,
+        overrides: Overrides,
+        parser: str,
+        bounded_log: BoundedLog,
+        old: OldDaemon | None,
     ) -> None:
-        self._notifier = Notifier(os.environ)
+        self._old = old
+        self._notifier = Notifier(os.environ, is_main=old is None or old.has_ended)
         self._reloader = Reloader(loaded, overrides, self._apply, self._notifier)
         self._decisions = DecisionService(loaded.rules)
         self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
@@ -67,6 +68,7 @@ class Supervisor:
         self._web = WebService(loaded.rules, self._decisions)
         self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
+        self._health = Health(self._dataplane, self._decisions, self._web)
         self._state_dir = loaded.rules.gateway.state_dir.absolute()
         self._running_mark = RunningMark(self._state_dir)
         self._control = ControlServer(
@@ -87,145 +89,163 @@ class Supervisor:
                 "filters_changed": self._reload_filters,
             },
         )
-        self.bequest: Inheritance | None = None  # set once a restart has been rehearsed
-        self._bequeathed_web: object = None
+        self._ports = contextlib.AsyncExitStack()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._new: NewDaemon | None = None  # while it starts, and once it has taken over
+        self._is_replaced = False
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._hung_up = asyncio.Event()
         self._parting_error: InlineError | None = None
 
-    async def run(self, confirm: float | None, inheritance: Inheritance | None) -> None:
+    async def run(self, confirm: float | None) -> NewDaemon | None:
+        """Until it is stopped, or until a new daemon has taken over."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop)
-        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._stopping.set)
         loop.add_signal_handler(signal.SIGHUP, self._hung_up.set)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, restart.SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, restart.SIGNALS)  # 0.2.0 leaves them blocked
         async with contextlib.AsyncExitStack() as started:
-            # In a restart, systemd's watchdog is running already.
-            showing_life = repeat(self._notifier.alive, 1) if inheritance else None
-            try:
-                await self._start(started, inheritance)
-            except Exception as error:
-                if inheritance:
-                    self._hand_back(inheritance, error)
-                raise
+            started.callback(repeat(self._feed_watchdog, 1).cancel)
+            with restart.reporting_to(self._old):
+                await self._start(started)
             if confirm:
                 self._reloader.start_trial(confirm, None)
-            tasks = [*self._start_tasks(), showing_life or repeat(self._notifier.alive, 1)]
+            self._start_tasks()
+            if self._old:
+                await self._old.gone()
             self._say_ready()
             self._running_mark.set(self._dataplane.faults)
             self._ready.set()
             await self._stopping.wait()
-            if not self.bequest:
-                self._notifier.stopping()
-                # Held to the end, so that no reload or repair puts back what is being removed.
-                await self._reloader.changing.acquire()
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            self._running_mark.remove()
-            if not self.bequest:
-                self._report_stop()
-        if not self.bequest:
-            log.info("stopped; the chains are removed")
+            if not self._is_replaced:
+                await self._begin_to_stop()
+        if self._is_replaced:
+            return self._new
+        log.info("stopped; the chains are removed")
         if self._parting_error:
             raise self._parting_error
+        return None
 
-    async def rehearse(self, inheritance: Inheritance) -> None:
-        """Fail as a start would, but leave the queues and the ports to the daemon that is running."""
-        rules = self._reloader.loaded.rules
-        if str(self._state_dir) != inheritance.state_dir:
-            raise InlineError("gateway.state_dir: changing it needs a stop and a start")
-        if rules.metrics and str(rules.metrics.listen) != inheritance.metrics_listen:
-            async with serving_metrics(rules.metrics.listen, self._status.scrape):
-                pass
-        await web_service.rehearse(rules)
-        await self._dataplane.rehearse(inheritance)
-
-    async def _start(self, started: contextlib.AsyncExitStack, inheritance: Inheritance | None) -> None:
+    async def _start(self, started: contextlib.AsyncExitStack) -> None:
         """Whatever can show that another daemon is here comes before the first change to the kernel."""
-        rules = self._reloader.loaded.rules
+        old, dataplane = self._old, self._dataplane
         async with self._reloader.changing:
-            started.enter_context(NamespaceClaim(self._whereabouts))
-            await started.enter_async_context(self._control)
-            if rules.metrics:
-                await started.enter_async_context(serving_metrics(rules.metrics.listen, self._status.scrape))
-            await self._dataplane.attacks.start()
+            if old:
+                if old.state_dir != self._state_dir:
+                    raise InlineError("gateway.state_dir: changing it needs a stop and a start")
+                await dataplane.pool.add_spares(self._reloader.loaded.rules)
+            inheritance = await old.pause(self._reloader.loaded.rules) if old else restart.Inheritance()
+            started.push_async_callback(self._ports.aclose)
+            await self._open_ports()
+            await dataplane.attacks.start()
             started.push_async_callback(_without_fail, self._stop_attacks)
             started.push_async_callback(self._stop_dataplane)
-            if inheritance:
-                inheritance.set_inheritable(False)
-            await self._dataplane.start(inheritance)
+            with dataplane.pool.taking_over(old, inheritance):
+                await dataplane.start(inheritance)
             await self._decisions.start()
             started.push_async_callback(_without_fail, self._decisions.stop)
             await self._web.start()
-            started.push_async_callback(_without_fail, self._stop_web)
-            if inheritance:
-                await inheritance.retire_the_rest()
+            started.push_async_callback(_without_fail, self._web.stop)
+            if old and not old.has_ended:
+                await dataplane.pool.require_healthy()
+                if self._stopping.is_set():
+                    raise InlineError("it was told to stop")
+            if old:
+                await old.finish()
+                self._notifier.is_main = True
 
-    def _hand_back(self, inheritance: Inheritance, error: Exception) -> None:
-        """Leave every child at work, old or new, for `standby`."""
-        if not inheritance.is_retry:
-            self._dataplane.faults.report("restart_failed", failure_text(error))
-        self._bequeath(inheritance)
-        if self._stopping.is_set():
-            self._stop()
+    async def _open_ports(self) -> None:
+        self._ports.enter_context(NamespaceClaim(self._whereabouts))
+        await self._ports.enter_async_context(self._control)
+        if metrics := self._reloader.loaded.rules.metrics:
+            await self._ports.enter_async_context(serving_metrics(metrics.listen, self._status.scrape))
 
-    def _bequeath(self, inheritance: Inheritance) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, restart.SIGNALS)
-        self.bequest = inheritance
-
-    def _stop(self) -> None:
-        if self.bequest:  # it is too late to stop, so the signal is left pending for the next program
-            signal.raise_signal(signal.SIGTERM)
-        self._stopping.set()
-
-    async def _stop_web(self) -> None:
-        if self.bequest and (process := self._web.process):
-            self._bequeathed_web = process
-            self.bequest.children[WEB_PROCESS] = process.bequeath()
-        await self._web.stop()
+    async def _begin_to_stop(self) -> None:
+        self._notifier.stopping()
+        if self._new:
+            self._new.interrupt()
+        # Held to the end, so that no reload or repair puts back what is being removed.
+        await self._reloader.changing.acquire()
+        await self._stop_tasks()
+        self._running_mark.remove()
+        cause = ", because `inline confirm` did not follow in time" if self._parting_error else ""
+        self._dataplane.faults.report("stopped", f"the daemon is stopping{cause}, so nothing is protected")
 
     async def _stop_dataplane(self) -> None:
-        if not self.bequest:
+        if self._is_replaced:
+            await self._dataplane.leave()
+        else:
             await self._dataplane.stop()
-        elif self._ready.is_set():
-            await self._dataplane.bequeath(self.bequest)
-        else:  # it may not know yet what is in the kernel, and so leaves that alone
-            await self._dataplane.pool.bequeath(self.bequest)
 
     async def _stop_attacks(self) -> None:
-        await self._dataplane.attacks.stop(for_good=not self.bequest)
+        await self._dataplane.attacks.stop(for_good=not self._is_replaced)
 
     async def _restart(self) -> dict[str, Any]:
         await self._ready.wait()
-        metrics = self._reloader.loaded.rules.metrics
-        async with contextlib.AsyncExitStack() as held:
-            await held.enter_async_context(self._reloader.changing)
-            if self._reloader.is_on_trial:
-                raise InlineError(
-                    "the rules are on trial; run `inline confirm`, or wait until they are undone"
-                )
-            listen, queues = str(metrics.listen) if metrics else "", self._dataplane.pool.queues()
-            try:
-                await restart.rehearse(Inheritance(str(self._state_dir), listen, queues, is_rehearsal=True))
-            except InlineError as error:
-                log.error("restart failed, so this version goes on: %s", " ".join(str(error).splitlines()))
-                raise InlineError(
-                    f"the installed version cannot start, so the running one goes on:\n{error}"
-                ) from None
-            if self._stopping.is_set():
-                raise InlineError("Inline is stopping")
-            held.pop_all()  # to the end, so that no repair takes the new version's chains for damage
-        log.info("restarting")
-        self._notifier.reloading()
-        self._bequeath(Inheritance(str(self._state_dir)))
-        self._stopping.set()
+        if self._new or self._stopping.is_set():
+            raise InlineError("Inline is stopping, or restarting already")
+        self._require_confirmed()
+        waiter = self._old.waiter if self._old else None
+        try:
+            self._new = NewDaemon(restart.command_line(), self._state_dir, waiter)
+            log.info("restarting: process %d is to take over", self._new.pid)
+            await self._give_way_to(self._new)
+        except InlineError as error:
+            cause = " ".join(str(error).splitlines())
+            detail = f"the installed version did not start, so this one goes on: {cause}"
+            self._dataplane.faults.clear("restart_failed")  # so that each try's cause is told
+            self._dataplane.faults.report("restart_failed", detail, seconds=LINGER_SECONDS)
+            raise InlineError(
+                f"the installed version cannot start, so the running one goes on:\n{error}"
+            ) from None
+        finally:
+            self._new = self._new if self._is_replaced else None
         return {"pid": os.getpid(), "version": __version__}
 
+    async def _give_way_to(self, new: NewDaemon) -> None:
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(new.kill)
+            await new.prepared()
+            # Held to the end, so that no repair takes the new version's chains for damage.
+            await on_failure.enter_async_context(self._reloader.changing)
+            self._require_confirmed()
+            on_failure.push_async_callback(self._resume)
+            on_failure.push_async_callback(new.kill)  # first, so that its ports and queues are free
+            await new.take_over(await self._pause(), self._dataplane.pool.release)
+            if self._stopping.is_set():
+                raise InlineError("Inline is stopping")
+            on_failure.pop_all()
+        self._is_replaced = True
+        self._running_mark.remove()
+        self._notifier.give_way_to(new.pid)
+        new.let_go()
+        self._stopping.set()
+
+    def _require_confirmed(self) -> None:
+        if self._reloader.is_on_trial:
+            raise InlineError("the rules are on trial; run `inline confirm`, or wait until they are undone")
+
+    async def _pause(self) -> restart.Inheritance:
+        """Stop all that two daemons cannot do at once. The decisions and the web layer go on."""
+        await self._stop_tasks()
+        await self._dataplane.attacks.pause()
+        inheritance = await self._dataplane.pause()
+        await self._ports.aclose()
+        return inheritance
+
+    async def _resume(self) -> None:
+        """Each step is tried whatever became of the others, and the periodic tasks try again."""
+        self._dataplane.attacks.resume()
+        for step in (self._dataplane.resume, self._decisions.resync, self._open_ports):
+            try:
+                await step()
+            except InlineError as error:
+                log.error("%s", error)
+        self._start_tasks()
+
     async def _restarted(self) -> dict[str, Any]:
-        if self.bequest:
-            raise InlineError("the restart is still under way")
+        """Only a daemon that is at work answers this. 0.2.0 answers `restart` before it has done so."""
         await self._ready.wait()
         return await self._status.status()
 
@@ -242,15 +262,15 @@ class Supervisor:
         await self._decisions.apply(rules)
         await self._dataplane.attacks.apply(rules)
 
-    def _start_tasks(self) -> list[asyncio.Task[None]]:
-        return [
+    def _start_tasks(self) -> None:
+        self._tasks = [
             *self._dataplane.leases.start_tasks(),
             repeat(self._dataplane.xdp.keep_attached, 1),
             repeat(self._dataplane.relay_xdp_samples, 1),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._status.poll_metrics, 1),
-            repeat(Health(self._dataplane, self._decisions, self._web).check, 1),
+            repeat(self._health.check, 1),
             repeat(self._dataplane.pool.keep_a_spare, 1),
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 4),
@@ -259,6 +279,15 @@ class Supervisor:
             repeat(self._dataplane.check_for_bypass, 1),
             repeat(self._dataplane.count_if_busy, 2),
         ]
+
+    async def _stop_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    async def _feed_watchdog(self) -> None:
+        if self._old or self._ready.is_set():  # in a restart, it is running already
+            await self._notifier.alive()
 
     async def _reload_on_hangup(self) -> None:
         await self._hung_up.wait()
@@ -293,10 +322,6 @@ class Supervisor:
         async with self._reloader.changing:
             await self._dataplane.reload_filters()
         return await self._list_filters()
-
-    def _report_stop(self) -> None:
-        cause = ", because `inline confirm` did not follow in time" if self._parting_error else ""
-        self._dataplane.faults.report("stopped", f"the daemon is stopping{cause}, so nothing is protected")
 
     def _whereabouts(self) -> dict[str, str]:
         return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}

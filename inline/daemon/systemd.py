@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 
 class Notifier:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], is_main: bool = True) -> None:
+        self.is_main = is_main  # systemd listens only to the service's main process
         address = environment.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         meant_for_us = environment.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
@@ -23,11 +24,15 @@ class Notifier:
     def stopping(self) -> None:
         self._send("STOPPING=1")
 
+    def give_way_to(self, pid: int) -> None:
+        self._send(f"MAINPID={pid}")
+        self.is_main = False
+
     async def alive(self) -> None:
         if self._watched:
             self._send("WATCHDOG=1")
 
     def _send(self, *lines: str) -> None:
-        if self._address:
+        if self._address and self.is_main:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)

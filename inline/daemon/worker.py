@@ -16,8 +16,7 @@ import time
 from typing import Any
 
 from inline.child import Parent
-from inline.daemon.backlog import Backlog, Limit
-from inline.daemon.overload import SHORT_QUEUE, Overload
+from inline.daemon.overload import Overload
 from inline.daemon.packet_sampler import Sampler
 from inline.daemon.stats import Turns
 from inline.daemon.worker_messages import (
@@ -29,26 +28,31 @@ from inline.daemon.worker_messages import (
     GetEpisodes,
     GetHeaviest,
     GetPackets,
+    Ping,
     ReceivePeerUpdates,
     ReceiveSamples,
+    Release,
+    Resume,
     SetTracking,
     Start,
 )
-from inline.daemon.worker_slot import open_queue
+from inline.daemon.worker_slot import queues_of
 from inline.engine.engine import Engine
 from inline.engine.events import Saved
+from inline.engine.guards import GUARDS
 from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.kernel.enforcer import offered
-from inline.kernel.firewall.tcp_chains import drops_first_syns
 from inline.kernel.nflog import PacketLog
-from inline.kernel.nfqueue.binding import BATCH
+from inline.kernel.nfqueue.binding import Limit
+from inline.kernel.nfqueue.callback_queue import CallbackQueue
 from inline.kernel.nfqueue.counters import worker_counters
-from inline.kernel.nfqueue.queue import Queue
+from inline.kernel.nfqueue.queue import BATCH, BaseQueue, Queue
 from inline.kernel.privileges import Capability
 from inline.units import MILLISECOND, SECOND
 from inline.wire.address import address_of
+from inline.wire.packet import UDP
 
 TICK_NS = SECOND // 10
 # With no packet for a while, it wakes less often, so that an idle gateway costs next to nothing.
@@ -57,37 +61,31 @@ IDLE_TICK_NS = SECOND
 LAST_DRAIN_NS = SECOND // 2
 # Waking costs as much as judging ten packets. So in a flood the next ones gather for a moment.
 GATHER_SECONDS = 0.0005
-ROOM_TO_GATHER = 1024  # packets
 
 
 class Worker:
-    def __init__(self, parent: Parent, start: Start, engine: Engine, descriptors: list[int]) -> None:
+    def __init__(self, parent: Parent, start: Start, engine: Engine, queue: BaseQueue | PacketLog) -> None:
         self._parent = parent
         self._number = start.queue
-        self._rules = start.rules
         self._engine = engine
-        self._may_gather = bool(descriptors) and start.rules.gateway.queue_length >= ROOM_TO_GATHER
-        self._queue: Queue | PacketLog = (
-            open_queue(start.kind, start.queue, start.rules.gateway, *descriptors)
-            if descriptors
-            else PacketLog()
-        )
-        self._sampler = Sampler(self._queue)
+        self._queue = queue
+        self._poll = select.poll()
+        self._poll.register(queue, select.POLLIN)
+        self._poll.register(parent, select.POLLIN)
+        self._sampler = Sampler(queue)
         self._turns = Turns(time.thread_time_ns())
-        self._overload = Overload()
-        self._is_overloaded = False
-        self._backlog = Backlog()
-        self._strangers_limit: Limit | None = None
-        self._active_at = time.monotonic_ns()
-        self._started_at = time.monotonic_ns()
+        self._overload = Overload(start.rules, has_strangers=len(queues_of(start.kind, start.queue)) > 1)
+        self._active_at = self._started_at = time.monotonic_ns()
+        self._is_released = False
         self._stopping = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._stop_soon)
+        self._limit_queues(time.monotonic_ns())
         try:
             self._loop()
             deadline = time.monotonic_ns() + LAST_DRAIN_NS
-            while self._queue.drain(self._engine) and time.monotonic_ns() < deadline:
+            while self._drain() and time.monotonic_ns() < deadline:
                 pass
         finally:
             self._queue.close()
@@ -96,30 +94,27 @@ class Worker:
         self._stopping = True
 
     def _loop(self) -> None:
-        engine, queue, parent = self._engine, self._queue, self._parent
-        poll = select.poll()
-        poll.register(queue, select.POLLIN)
-        poll.register(parent, select.POLLIN)
+        engine, parent = self._engine, self._parent
         ticked_at = time.monotonic_ns()
         wait_ms = waited = judged = 0
         while not self._stopping:
             asleep_at = time.monotonic_ns()
-            if 0 < judged < BATCH and engine.journal.attacks and self._may_gather and not self._is_overloaded:
+            if 0 < judged < BATCH and engine.journal.attacks and self._overload.may_gather(asleep_at):
                 time.sleep(GATHER_SECONDS)
-            ready, judged = poll.poll(wait_ms), 0
+            ready, judged = self._poll.poll(wait_ms), 0
             waited += time.monotonic_ns() - asleep_at
             for descriptor, _ in ready:
                 if descriptor == parent.fileno():
                     for ticket, command in parent.receive():
                         self._apply(ticket, command)
                 else:
-                    judged = queue.drain(engine)
+                    judged = self._drain()
                     self._active_at = time.monotonic_ns()
             now = time.monotonic_ns()
-            if isinstance(queue, Queue) and queue.has_strangers:
-                self._backlog.end_turn(queue.has_more(), queue.received, time.thread_time_ns(), now)
-                if queue.has_more() or self._strangers_limit is None:
-                    self._limit_strangers(queue, now)
+            if isinstance(queue := self._queue, BaseQueue):
+                self._overload.end_turn(queue.full_batches, queue.received, time.thread_time_ns(), now)
+                if queue.full_batches:
+                    self._limit_queues(now)
             interval = TICK_NS if now - self._active_at < IDLE_AFTER_NS else IDLE_TICK_NS
             # On multiples of the interval, where the supervisor is awake anyway.
             if ticked := now // interval > ticked_at // interval:
@@ -129,39 +124,30 @@ class Worker:
             wait_ms = 5 if has_unsent else (interval - now % interval) // MILLISECOND + 1
             self._turns.end(time.thread_time_ns(), now)
 
-    def _limit_strangers(self, queue: Queue, now: int) -> None:
-        limit = self._backlog.limit(self._queue_length(), now)
-        if limit != self._strangers_limit:
-            self._strangers_limit = limit
-            fail_open = self._rules.gateway.fail_open
-            # The answers to a flood that passes would fill the other queue.
-            queue.set_length(limit.length if fail_open and not limit.is_closed else self._queue_length())
-            is_closed = limit.is_closed and drops_first_syns(self._rules)
-            queue.limit_strangers(limit.length, fail_open and not is_closed)
+    def _drain(self) -> int:
+        if self._is_released:
+            return 0
+        if isinstance(self._queue, PacketLog):
+            return self._queue.drain(self._engine)
+        return self._queue.drain(self._engine, self._overload.most_replies)
 
-    def _queue_length(self) -> int:
-        length = self._rules.gateway.queue_length
-        return min(SHORT_QUEUE, length) if self._is_overloaded else length
+    def _limit_queues(self, now: int) -> None:
+        if isinstance(self._queue, BaseQueue) and not self._is_released:
+            self._queue.set_limits(self._overload.limits(now))
 
     def _tick(self, elapsed: int, waited: int, now: int) -> None:
-        self._engine.context.is_behind = self._backlog.is_behind
-        self._engine.tick(now)
+        queue, overload = self._queue, self._overload
         self._sampler.collect(now)
-        queue, gateway = self._queue, self._rules.gateway
-        if not isinstance(queue, Queue):  # no packet waits for the reader of a sample
+        if self._is_released:  # the guards would take the quiet for the end of every flood
             return
-        if self._backlog.is_strained(now) and (counters := worker_counters().get(self._number)):
-            self._backlog.tick(elapsed, counters.dropped_queue_full)
-        if queue.has_strangers:
-            self._limit_strangers(queue, now)
-        is_overloaded = self._overload.holds(
-            elapsed, waited, queue.has_local_packets and gateway.fail_open, now
-        )
-        queue.has_local_packets = False
-        if is_overloaded != self._is_overloaded:
-            self._is_overloaded = is_overloaded
-            queue.set_length(self._queue_length())
-            self._strangers_limit = None
+        self._engine.context.is_behind = overload.is_behind
+        self._engine.tick(now)
+        if overload.may_overflow(now) and (counters := worker_counters().get(self._number)):
+            overload.note_overflow(elapsed, counters.dropped_queue_full)
+        if isinstance(queue, BaseQueue) and queue.has_local_packets:
+            queue.has_local_packets = False
+            overload.note_local_packets(elapsed, waited, now)
+        self._limit_queues(now)
 
     def _send(self, beat_is_due: bool) -> bool:
         """Whether more is waiting to be sent. While nobody reads, it waits in the capped journal."""
@@ -188,11 +174,24 @@ class Worker:
         engine, now = self._engine, time.monotonic_ns()
         answer: object = None
         match command:
+            case Release() if not self._is_released:
+                self._poll.unregister(self._queue)
+                self._queue.detach()
+                self._is_released = True
+            case Resume() if self._is_released:
+                try:
+                    self._queue.attach()
+                except InlineError as error:
+                    self._parent.refuse(ticket, str(error))
+                    return
+                self._poll.register(self._queue, select.POLLIN)
+                self._is_released = False
             case Apply(rules):
                 engine.apply(rules)
-                self._rules, self._strangers_limit = rules, None
-            case SetTracking(dns_is_tracked) if isinstance(self._queue, Queue):
-                self._queue.dns_is_tracked = dns_is_tracked
+                self._overload.apply(rules)
+                self._limit_queues(now)
+            case SetTracking(host_uses_conntrack) if isinstance(self._queue, BaseQueue):
+                self._queue.host_uses_conntrack = host_uses_conntrack
             case ReceivePeerUpdates(updates):
                 for update in updates:
                     engine.receive(update, now)
@@ -242,8 +241,24 @@ def _build_engine(start: Start) -> Engine:
     return engine
 
 
+def _open_queue(start: Start, descriptors: list[int]) -> BaseQueue | PacketLog:
+    numbers, gateway = queues_of(start.kind, start.queue), start.rules.gateway
+    limit, whole_datagrams = (
+        Limit(gateway.queue_length, gateway.fail_open),
+        GUARDS[start.kind].protocol == UDP,
+    )
+    if not numbers:
+        return PacketLog()
+    if descriptors:
+        return Queue(numbers, limit, whole_datagrams, *descriptors)
+    return CallbackQueue(numbers, limit, whole_datagrams)
+
+
 def serve(parent: Parent) -> None:
     ticket, start = parent.wait_for_command()
+    if isinstance(start, Ping):
+        parent.answer(ticket)
+        ticket, start = parent.wait_for_command()
     try:
         engine = _build_engine(start)
         parent.answer(ticket)
@@ -253,7 +268,7 @@ def serve(parent: Parent) -> None:
             guard.share_syn_cache(
                 memoryview(mmap.mmap(descriptors.pop(), take_over.syn_cache_size)).cast("q")
             )
-        worker = Worker(parent, start, engine, descriptors)
+        worker = Worker(parent, start, engine, _open_queue(start, descriptors))
     except MemoryError:
         parent.refuse(ticket, "no memory for the tables; lower max_table_size")
     except InlineError as error:
@@ -273,7 +288,7 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.set_blocking(sys.stderr.fileno(), False)
     with contextlib.suppress(ConnectionError):
-        serve(Parent(int(sys.argv[1])))
+        serve(Parent())
 
 
 if __name__ == "__main__":

@@ -15,8 +15,12 @@ from inline.rules import Rules
 from inline.rules.values import IPNetwork
 
 
+class Ping(NamedTuple):
+    """Answered by a spare once it has done its imports, and by a worker between two turns."""
+
+
 class Start(NamedTuple):
-    """The first command, with which a spare process builds the engine for one queue."""
+    """The command with which a spare process builds the engine for one queue."""
 
     kind: str
     queue: int
@@ -27,9 +31,17 @@ class Start(NamedTuple):
 
 
 class TakeOver(NamedTuple):
-    """The second command, which follows the queue's socket: start reading it."""
+    """Follows `Start` and the queue's socket: start reading it."""
 
     syn_cache_size: int = 0  # in bytes, if the descriptor of the XDP program's SYN cache came too
+
+
+class Release(NamedTuple):
+    """Stop reading the queue, so that a new daemon's worker can."""
+
+
+class Resume(NamedTuple):
+    """That daemon has failed, so read it again."""
 
 
 class Apply(NamedTuple):
@@ -37,7 +49,7 @@ class Apply(NamedTuple):
 
 
 class SetTracking(NamedTuple):
-    dns_is_tracked: bool
+    host_uses_conntrack: bool
 
 
 class ReceivePeerUpdates(NamedTuple):
@@ -79,7 +91,10 @@ class GetPackets(NamedTuple):
 
 
 Command = (
-    Apply
+    Ping
+    | Release
+    | Resume
+    | Apply
     | SetTracking
     | ReceivePeerUpdates
     | Charge

@@ -5,6 +5,7 @@ to the next, packets wait for it. Were the queue free for even a moment, a flood
 and fill a server's backlog for many seconds.
 """
 
+import socket
 from collections import Counter
 from typing import Any
 
@@ -13,11 +14,10 @@ from inline.daemon.worker_messages import Charge, WorkerProcess
 from inline.engine.guards import GUARDS
 from inline.engine.leases import Count
 from inline.kernel.firewall.steering import SAMPLING_GUARD, STRANGERS_OFFSET
+from inline.kernel.nfqueue import binding
 from inline.kernel.nfqueue.counters import QueueCounters
-from inline.kernel.nfqueue.queue import Queue
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
-from inline.rules.gateway import GatewayRules
 from inline.wire.packet import UDP
 
 WORKER_UP = gauge("inline_worker_up", "1 while the worker is judging packets.", "worker")
@@ -42,11 +42,11 @@ UNJUDGED = counter(
 )
 
 
-def open_queue(kind: str, number: int, gateway: GatewayRules, descriptor: int | None) -> Queue:
-    """Bind the queue, or with a `descriptor`, share one that is bound."""
-    is_udp = GUARDS[kind].protocol == UDP
-    strangers = None if is_udp else number + STRANGERS_OFFSET
-    return Queue(number, gateway.queue_length, gateway.fail_open, is_udp, descriptor, strangers)
+def queues_of(kind: str, number: int) -> list[int]:
+    """A TCP worker has a second queue, for strangers' SYNs. The flood guard reads a log, and has none."""
+    if kind == SAMPLING_GUARD:
+        return []
+    return [number] if GUARDS[kind].protocol == UDP else [number, number + STRANGERS_OFFSET]
 
 
 class WorkerSlot:
@@ -54,7 +54,7 @@ class WorkerSlot:
         self.kind = kind
         self.name = f"{kind}-{index}"
         self.queue = queue
-        self.binding: Queue | None = None  # never read here
+        self.link: socket.socket | None = None  # never read here
         self.process: WorkerProcess | None = None  # only while it is judging
         self.received = 0  # by the present process
         self.restarts = Counter(crashed=0, hung=0)
@@ -86,7 +86,7 @@ class WorkerSlot:
             self._kernel_drops["socket_full"].read(counters.dropped_socket_full)
 
     def count_unjudged(self, packets: int, fail_open: bool) -> None:
-        """Even where queues fail open, `Backlog` drops for a moment."""
+        """Even where queues fail open, `Overload` drops for a moment."""
         refused = sum(each.total for each in self._kernel_drops.values()) - self.unjudged["dropped"]
         dropped = min(max(refused, 0), packets) if fail_open else packets
         self.unjudged.update(passed=packets - dropped, dropped=dropped)
@@ -99,14 +99,23 @@ class WorkerSlot:
         self._received_earlier += self.received
         self.process, self.received = None, 0
 
-    def set_length(self, length: int) -> None:
-        if self.binding:
-            self.binding.set_length(length)
+    def bind(self, fail_open: bool, inherited: int | None) -> None:
+        """A worker will set the queues up."""
+        if inherited is not None:
+            self.link = socket.socket(fileno=inherited)
+        elif numbers := queues_of(self.kind, self.queue):
+            self.link = binding.bind(numbers, binding.Limit(0, fail_open))
+
+    def stop_holding(self, fail_open: bool) -> None:
+        """No more packets are to wait for a worker."""
+        for number in queues_of(self.kind, self.queue):
+            if self.link:
+                binding.set_limit(self.link, number, binding.Limit(0, fail_open))
 
     def close(self) -> None:
-        if self.binding:
-            self.binding.close()
-            self.binding = None
+        if self.link:
+            self.link.close()
+            self.link = None
 
     def metrics(self, rules: Rules) -> list[MetricSample]:
         of_process = [

@@ -7,7 +7,7 @@ from typing import final
 from librt.vecs import vec
 from mypy_extensions import i64, u64
 
-from inline.wire.address import Address, address_of
+from inline.wire.address import MAPPED, Address
 
 
 @final
@@ -18,10 +18,13 @@ class AddressSet:
         by_version: dict[int, list[tuple[int, int]]] = {4: [], 6: []}
         for network in networks:
             first = int(network.network_address)
-            by_version[network.version].append((first, first + network.num_addresses - 1))
+            by_version[network.version].append(
+                (first, first + (1 << network.max_prefixlen - network.prefixlen) - 1)
+            )
         words: list[int] = []
+        mapped: int = MAPPED
         for first, last in merged(by_version[4]):
-            words += [*address_of(ipaddress.IPv4Address(first)), *address_of(ipaddress.IPv4Address(last))]
+            words += [0, mapped | first, 0, mapped | last]
         self._first_ipv6: i64 = len(words) // 4
         for first, last in merged(by_version[6]):
             words += [*divmod(first, 1 << 64), *divmod(last, 1 << 64)]

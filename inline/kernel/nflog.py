@@ -63,6 +63,13 @@ class PacketLog:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    def attach(self) -> None:
+        self._socket = bind(GROUP, SAMPLED_BYTES)
+
+    def detach(self) -> None:
+        """Only one socket can have the group."""
+        self._socket.close()
+
     def drain(self, engine: Engine) -> int:
         """Show the engine what is waiting, for one short turn, and return how many packets that was."""
         before = self.received

@@ -8,6 +8,7 @@ from enum import IntEnum
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
 PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
 CAPABILITY_BITS = 64
@@ -37,6 +38,11 @@ def keep_only(*kept: Capability) -> None:
 def die_with_parent() -> None:
     """SIGKILL ends even a stopped process, which would never see its socket close."""
     _check(_prctl(PR_SET_PDEATHSIG, signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, and not init's."""
+    _check(_prctl(PR_SET_CHILD_SUBREAPER, 1))
 
 
 def name_process(name: str) -> None:

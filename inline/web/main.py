@@ -22,7 +22,7 @@ from inline.decisions.prefix import Prefix
 from inline.errors import InlineError
 from inline.kernel import privileges
 from inline.rules.values import Endpoint
-from inline.tasks import until_next
+from inline.tasks import readable, until_next
 from inline.web.clients import trusted_proxies
 from inline.web.commands import Apply, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
@@ -71,7 +71,7 @@ class WebProcess:
 
     async def receive_commands(self, parent: Parent) -> None:
         while True:
-            await _readable(parent)
+            await readable(parent.fileno())
             for ticket, command in parent.receive():
                 match command:
                     case MirrorDecisions(added, removed):
@@ -182,14 +182,6 @@ class WebProcess:
         return UNTRUSTED
 
 
-async def _readable(parent: Parent) -> None:
-    """Watched only while it is waited for, or the loop would spin during a reload."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(parent, readable.set)
-    await readable.wait()
-    loop.remove_reader(parent)
-
-
 def _bind(endpoint: Endpoint, key: str) -> socket.socket:
     """Not yet listening, so nginx is refused at once until the decisions have arrived."""
     try:
@@ -251,7 +243,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     sys.setswitchinterval(SWITCH_SECONDS)
     with contextlib.suppress(ConnectionError):
-        asyncio.run(_serve(Parent(int(sys.argv[1]))))
+        asyncio.run(_serve(Parent()))
 
 
 if __name__ == "__main__":

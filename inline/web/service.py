@@ -87,10 +87,6 @@ class WebService:
         if layer:
             await layer.stop()
 
-    @property
-    def process(self) -> Child[Message] | None:
-        return self._layer.child if self._layer else None
-
     def metrics(self) -> list[MetricSample]:
         return self._layer.metrics() if self._layer else []
 
@@ -131,16 +127,6 @@ class WebService:
         self._ended_denials += (each for each in removed if each.type.refuses)
         if self._layer and self._layer.child:
             self._layer.child.send(MirrorDecisions(added, removed))
-
-
-async def rehearse(rules: Rules) -> None:
-    """Fail as a start would. The process binds its ports, and never listens on them."""
-    if rules.http:
-        setup, child = prepare(rules, rules.http), await Child.spawn(WEB)
-        try:
-            await child.ask(Apply(pickle.dumps(setup)), START_SECONDS)
-        finally:
-            await child.reap()
 
 
 class _Layer:

@@ -13,6 +13,7 @@ import pytest
 
 from inline.cli._render import status_lines
 from inline.daemon.control_client import ask
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
 from inline.lab.gateway import INLINE, Inline
@@ -184,7 +185,7 @@ def test_each_fault_at_the_start_gets_one_line_and_changes_nothing(lab):
     assert "needs root" in refusal(gateway, path, "setpriv", "--bounding-set=-net_admin")
     with gateway.listen("127.0.0.1", 9153):
         assert "cannot listen on 127.0.0.1:9153: Address already in use" in refusal(gateway, path)
-    with gateway.entered(), contextlib.closing(Queue(5300, 16)):
+    with gateway.entered(), contextlib.closing(Queue([5300], Limit(16, fail_open=True))):
         assert "5300" in refusal(gateway, path)
     assert ruleset(gateway) == before
 

@@ -1,6 +1,8 @@
 """Inline's own failures, each amid a transfer and streams of lookups."""
 
 import math
+import os
+import time
 
 import pytest
 
@@ -100,6 +102,26 @@ def test_many_reloads_lose_nothing_and_let_nothing_through(lab, times):
     assert scene.inline.metric("inline_reloads_total", result="applied") == times
     assert scene.inline.metric("inline_unjudged_packets_total") == 0
     assert faults.worker_pids(scene.inline) == pids
+
+
+@pytest.mark.long
+def test_a_reload_that_takes_the_workers_long_kills_none(lab, run_inline, tmp_path, monkeypatch):
+    """As with 10,000 servers on a loaded host."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        "if 'inline.daemon.worker' in sys.orig_argv:\n"
+        "    from inline.daemon.overload import Overload\n"
+        "    apply = Overload.apply\n"
+        "    Overload.apply = lambda self, rules: (time.sleep(4 * rules.report_only), apply(self, rules))\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    inline = run_inline("[dns]\n[tcp]")
+    workers = faults.worker_pids(inline)
+    inline.write_rules("report_only = true\n[dns]\n[tcp]")
+    began = time.monotonic()
+    inline.cli("reload")
+    assert time.monotonic() - began > 4
+    assert faults.worker_pids(inline) == workers
 
 
 def test_bad_reload_keeps_the_old_rules(lab):

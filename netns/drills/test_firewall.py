@@ -12,6 +12,7 @@ from inline.errors import InlineError
 from inline.kernel import tools
 from inline.kernel.firewall import iptables
 from inline.kernel.firewall.install import Condition, remove_firewall
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
@@ -115,7 +116,7 @@ def test_the_operators_drops_hold(lab, state):
         if state == "running":
             stack.enter_context(Reader(lab.gateway))
         if state == "overloaded":
-            stack.enter_context(closing(Queue(DNS_QUEUE, 1)))
+            stack.enter_context(closing(Queue([DNS_QUEUE], Limit(1, fail_open=True))))
             assert lost(lab.client, lab.server, plan.SERVER.v4)
             assert queue_counters()[DNS_QUEUE].waiting == 1
         for client, server in zip(plan.CLIENT, plan.SERVER, strict=True):

@@ -14,6 +14,7 @@ from inline.errors import InlineError
 from inline.kernel import conntrack_table
 from inline.kernel.enforcer import offered
 from inline.kernel.firewall.install import Condition
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
@@ -119,7 +120,7 @@ def test_two_queries_that_wait_in_the_queue_together_are_both_answered(lab, vers
     engine = Engine(install(lab, RULES).rules, offered=offered)
     pair = [dns.message.make_query("www.example.test", kind) for kind in ("A", "AAAA")]
     with lab.gateway.entered():
-        queue = Queue(DNS_QUEUE, 64)
+        queue = Queue([DNS_QUEUE], Limit(64, fail_open=True))
 
     def release_both():
         with lab.gateway.entered():

@@ -10,6 +10,7 @@ from inline.cli import firewall
 from inline.kernel import tools
 from inline.kernel.doctor import examine, network
 from inline.kernel.firewall import saved_rulesets
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab.gateway import INLINE, Inline
 from netns.chains import DNS_QUEUE, install, rules_of, ruleset, take_away_string_match
@@ -87,7 +88,7 @@ def test_with_nat_it_advises_on_conntrack_until_the_advice_is_taken(lab, monkeyp
 
 
 def test_it_tells_a_taken_queue_from_a_dead_inline_and_a_live_one(lab):
-    with lab.gateway.entered(), closing(Queue(DNS_QUEUE, 8)):
+    with lab.gateway.entered(), closing(Queue([DNS_QUEUE], Limit(8, fail_open=True))):
         assert "another program holds queue 5300" in faults(lab)["queues"].detail
         install(lab)
         assert not faults(lab)

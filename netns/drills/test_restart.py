@@ -3,17 +3,21 @@
 import os
 import signal
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
-from inline.daemon.control_client import ask
+from inline import __version__
+from inline.daemon.control_client import CREDENTIALS, ask
 from inline.errors import InlineError
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.queue import Queue
 from inline.lab import plan
-from inline.lab.gateway import Inline
+from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood
 from inline.lab.traffic.generate import flood_packets
@@ -25,6 +29,9 @@ from netns.syn_flood import Arrivals, start_server, strangers, syn_flood, visit
 BLOCKED = "203.0.113.99"
 DROPPED, NUMBERED = 5, 7  # columns of the kernel's list of queues
 GATE = ("127.0.0.1", 8081)
+HTTP = f"[http]\nlisten = '127.0.0.1:{GATE[1]}'"
+REPOSITORY = Path(__file__).parents[2]
+VERSION_0_2_0 = "2fe49a2"
 
 
 @contextmanager
@@ -64,13 +71,44 @@ def wait_for_defence(lab, inline, client):
     wait_for(lambda: visit(lab.client, [client], patience=0.5).served, "a returning client to get in", 90)
 
 
-@pytest.mark.parametrize("rate", [1000, pytest.param(10_000, marks=pytest.mark.long)])
-def test_a_restart_in_a_flood_leaves_no_gap(lab, run_inline, rate):
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder that comes first on the Python path of every daemon."""
+    (tmp_path / "site").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")
+    return tmp_path / "site"
+
+
+def install(site, version):
+    """Make `inline` the code of a commit, or with None, the code that is being tested."""
+    source = REPOSITORY
+    if version:
+        source = site.with_name(version)
+        archive = subprocess.check_output(["git", "-C", REPOSITORY, "archive", version, "inline"])
+        source.mkdir()
+        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    (site / "inline").unlink(missing_ok=True)
+    (site / "inline").symlink_to(source / "inline")
+
+
+@pytest.mark.parametrize(
+    ("rate", "old_version"),
+    [
+        (1000, None),
+        pytest.param(10_000, None, marks=pytest.mark.long),
+        pytest.param(1000, VERSION_0_2_0, marks=pytest.mark.long, id="from 0.2.0"),
+    ],
+)
+def test_a_restart_in_a_flood_leaves_no_gap(lab, site, rate, old_version):
     start_server(lab.server, backlog=4096)
     before, arrivals, clients = ruleset(lab.gateway), Arrivals(lab.server), strangers(20, 4)
-    inline = run_inline(f"[tcp]\n[http]\nlisten = '127.0.0.1:{GATE[1]}'")
+    install(site, old_version)
+    inline = Inline(lab.gateway, "[tcp]\n" + HTTP).start()
     inline.cli("decisions", "add", BLOCKED, "--type", "block")
     assert len(visit(lab.client, clients).served) == len(clients)
+    faults.wait_for_spare(inline)
+    install(site, None)
     good = inline.rules_path.read_text()
     inline.rules_path.write_text(good.replace("[tcp]", "[tcp]\nportz = 1"))
     with pytest.raises(InlineError, match=r"the running one goes on:\n.*tcp.portz"):
@@ -86,7 +124,7 @@ def test_a_restart_in_a_flood_leaves_no_gap(lab, run_inline, rate):
             lambda: len(visit(lab.client, [BLOCKED], patience=0.1).served),
             lambda: gate_answers(lab),
         ) as (returning, blocked, gate):
-            assert "Restarted" in inline.cli("restart").stdout
+            restarted = inline.json("restart")
         arrived, queued = arrivals.count() - arrived, queued_so_far(lab) - queued
         print(f"{arrived} of about {queued} SYNs passed; {sum(returning)} visits by returning clients")
         # The defence lets a trickle in at any time, which is only under 1% of a fast flood.
@@ -97,7 +135,11 @@ def test_a_restart_in_a_flood_leaves_no_gap(lab, run_inline, rate):
             attack["id"]
         ]
     wait_for(lambda: sent_to_queue(inline) <= queued_so_far(lab), "no packet to have passed a queue", 20)
-    assert (status(inline)["pid"], status(inline)["faults"]) == (inline.process.pid, [])
+    versions = "0.2.0" if old_version else __version__, __version__
+    assert (restarted["previous_version"], restarted["version"]) == versions
+    # 0.2.0 becomes the new version. Later ones start it, and the first process stays to wait for it.
+    daemons = [inline.process.pid] if old_version else faults.children(inline.process.pid)
+    assert ([status(inline)["pid"]], status(inline)["faults"]) == (daemons, [])
     assert inline.stop() == 0
     assert (ruleset(lab.gateway), bound_queues(lab.gateway)) == (before, [])
 
@@ -115,77 +157,93 @@ def queued_so_far(lab):
 
 
 @pytest.mark.long
-def test_each_reason_not_to_start_is_found_in_the_rehearsal(lab, tmp_path, monkeypatch):
-    take_away_string_match(tmp_path, monkeypatch)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+@pytest.mark.parametrize("old_version", [None, VERSION_0_2_0], ids=["this version", "from 0.2.0"])
+def test_each_reason_not_to_start_leaves_the_old_daemon_as_it_was(lab, site, monkeypatch, old_version):
+    take_away_string_match(site, monkeypatch)
+    install(site, old_version)
     inline = Inline(lab.gateway, "[tcp]").start()
-    workers, chains = worker_pids(inline), ruleset(lab.gateway)
+    faults.wait_for_spare(inline)
+    install(site, None)
+    workers, chains = worker_pids(inline), rules_in_kernel(lab)
 
     def refusal(rules):
         inline.write_rules(rules)
         with pytest.raises(InlineError, match="the running one goes on") as caught:
             ask(inline.state_dir, "restart")
-        assert (worker_pids(inline), ruleset(lab.gateway)) == (workers, chains)
+        assert (worker_pids(inline), rules_in_kernel(lab)) == (workers, chains)
         return str(caught.value)
 
     with lab.gateway.listen(*GATE):
-        assert "Address already in use" in refusal(f"[tcp]\n[http]\nlisten = '127.0.0.1:{GATE[1]}'")
-    with lab.gateway.entered(), closing(Queue(5401, 16)):
+        assert "Address already in use" in refusal("[tcp]\n" + HTTP)
+    with lab.gateway.entered(), closing(Queue([5401], Limit(16, fail_open=True))):
         assert "queue 5401 is in use" in refusal("gateway.workers = 2\n[tcp]")
     assert "no `absent` extension" in refusal("[tcp]\n[dns]\nresponses_per_second = 5")
-    (tmp_path / "typer.py").write_text("raise ImportError('half installed')")
+    (site / "netfilterqueue.py").write_text("raise ImportError('half installed')")
+    refusal("[tcp]")
+    (site / "prometheus_client.py").write_text("raise ImportError('half installed')")
     assert "half installed" in refusal("[tcp]")
 
 
-# Ends one kind of process, or spoils an import, in the daemon itself and not in its rehearsal.
+def rules_in_kernel(lab):
+    """A set that only a failed version wanted stays, empty and unused, until Inline stops."""
+    return [
+        sorted(line for line in lab.gateway.run(tool).stdout.splitlines() if line.startswith("-A"))
+        for tool in ("iptables-save", "ip6tables-save")
+    ]
+
+
+# Makes every process that starts from now on do something else where it would call one function.
 SABOTAGE = """
-import os, pathlib, sys
-pid, module = pathlib.Path(__file__).with_name("victim").read_text().split()
-if int(pid) == os.getpid() and module.endswith("supervisor"):
-    sys.modules[module] = None
-elif int(pid) == os.getppid() and module in sys.orig_argv:
-    os._exit(1)
+import importlib, os, signal, sys, time
+if {process!r} in sys.orig_argv:
+    module, owner, name = {function!r}.rsplit(".", 2)
+    setattr(getattr(importlib.import_module(module), owner), name, lambda *_: {action})
 """
+KILLED, HANGS = "os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(100)"
+FAILURES = {
+    "a worker cannot start": ("inline.daemon.worker", "inline.child.Parent.wait_for_descriptors", "1/0"),
+    "a worker dies at its first turn": ("inline.daemon.worker", "inline.child.Parent.receive", KILLED),
+    "a worker hangs with the queue": ("inline.daemon.worker", "inline.child.Parent.receive", HANGS),
+    "it hangs with a queue unread": ("run", "inline.child.Child.share", HANGS),
+    "it is killed with a queue unread": ("run", "inline.child.Child.share", KILLED),
+    "the chains are refused": ("run", "inline.kernel.firewall.install.Firewall.install", "1/0"),
+    "the web process dies": ("inline.web.main", "inline.child.Parent.wait_for_command", KILLED),
+    "it is killed at the last step": ("run", "inline.daemon.restart.RunningDaemon.finish", KILLED),
+}
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    "victims",
-    [
-        ["web.main"],
-        pytest.param(["daemon.supervisor", "daemon.worker", "web.main"], marks=pytest.mark.long),
-    ],
+    "failures",
+    [["it is killed at the last step"], pytest.param(list(FAILURES), marks=pytest.mark.long)],
     ids=["late", "each"],
 )
-def test_a_version_that_fails_after_its_rehearsal_leaves_the_workers_at_work(
-    lab, tmp_path, monkeypatch, victims
-):
-    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
-    (tmp_path / "victim").write_text("0 nobody")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_a_new_version_that_fails_leaves_the_old_one_fully_at_work(lab, site, failures):
     start_server(lab.server)
     before = ruleset(lab.gateway)
     # These rules drop every second SYN, for as long as a worker judges.
-    inline = Inline(
-        lab.gateway, f"[tcp]\ndrop_packet = 3\nam_droprate = 2\n[http]\nlisten = '127.0.0.1:{GATE[1]}'"
-    )
-    inline.start()
+    inline = Inline(lab.gateway, "[tcp]\ndrop_packet = 3\nam_droprate = 2\n[floods]\n" + HTTP).start()
+    faults.wait_for_spare(inline)
+    workers, chains = worker_pids(inline), rules_in_kernel(lab)
+    inline.write_rules("gateway.workers = 2\n[tcp]\nports = [80, 81]\n[floods]\n" + HTTP)
 
-    def fail(victim):
-        (tmp_path / "victim").write_text(f"{inline.process.pid} inline.{victim}")
-        assert "failed after its rehearsal" in inline.cli("restart", check=False).stderr
-        with pytest.raises(InlineError, match="the workers go on"):
-            ask(inline.state_dir, "status")
+    for failure in failures:
+        process, function, action = FAILURES[failure]
+        sabotage = SABOTAGE.format(process=process, function=function, action=action)
+        (site / "sitecustomize.py").write_text(sabotage)
+        with pytest.raises(InlineError, match="the running one goes on") as caught:
+            ask(inline.state_dir, "restart")
+        print(f"{failure}: {caught.value}")
+        assert (worker_pids(inline), rules_in_kernel(lab)) == (workers, chains)
         served = visit(lab.client, strangers(10, 4), patience=30).served
         assert len(served) == 10
         assert sum(bool(each.retransmissions) for each in served) >= 5
         assert gate_answers(lab)
+        assert [each["kind"] for each in status(inline)["faults"]] == ["restart_failed"]
+        assert inline.metric("inline_unjudged_packets_total") == 0
 
-    for victim in victims[:-1]:
-        fail(victim)
-    if victims[:-1]:
-        (tmp_path / "victim").write_text("0 nobody")
-        wait_for(lambda: inline.process.log.count(" is ready") == 2, "the next try", 120)
-    fail(victims[-1])
+    inline.cli("decisions", "add", BLOCKED, "--type", "block")
+    assert not visit(lab.client, [BLOCKED], patience=0.3).served
     children = faults.children(inline.process.pid)
     assert inline.stop() == 0
     assert (ruleset(lab.gateway), bound_queues(lab.gateway)) == (before, [])
@@ -193,26 +251,49 @@ def test_a_version_that_fails_after_its_rehearsal_leaves_the_workers_at_work(
 
 
 @pytest.mark.long
-def test_a_restart_takes_new_workers_keeps_filters_and_tells_systemd(lab, run_inline, monkeypatch):
+def test_a_restart_takes_new_workers_and_keeps_filters_and_the_first_process_stands_for_it(lab, run_inline):
+    rules = "[dns]\n[floods]\npackets_per_second = 500"
+    inline = run_inline("gateway.workers = 2\n" + rules)
+    lab.server.run("iptables -A INPUT -p udp --sport 123 -j DROP")
+    with Flood(lab.client, list(flood_packets("ntp-reflection", 2000)), rate=3000, seconds=100):
+        wait_for(lambda: inline.metric("inline_filtered_packets_total") > 3000, "a filter")
+        arrived = lab.server.run("iptables -nvxL INPUT 1").stdout
+        for workers in (1, 3):
+            inline.write_rules(f"gateway.workers = {workers}\n" + rules)
+            inline.cli("restart")
+            assert sorted(bound_queues(lab.gateway)) == list(range(5300, 5300 + workers))
+            assert answered(lab.client, lab.server, plan.SERVER.v4)
+        assert lab.server.run("iptables -nvxL INPUT 1").stdout == arrived
+    daemon = status(inline)["pid"]
+    wait_for(lambda: faults.children(inline.process.pid) == [daemon], "the second daemon to end")
+    inline.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: "reloaded" in inline.process.log, "a reload")
+    inline.process.kill()
+    wait_for(lambda: faults.state_of(daemon) == "Z" and not bound_queues(lab.gateway), "the daemon to die")
+
+
+@pytest.mark.long
+def test_systemd_is_told_of_the_new_process_and_hears_only_from_its_main_one(lab, monkeypatch):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         systemd.bind(str(lab.folder / "notify"))
         systemd.settimeout(60)
+
+        def hear():
+            message, ((*_, credentials),), *_ = systemd.recvmsg(200, 100)
+            return CREDENTIALS.unpack(credentials)[0], message.split()[0].decode()
+
         monkeypatch.setenv("NOTIFY_SOCKET", str(lab.folder / "notify"))
-        rules = "[dns]\n[floods]\npackets_per_second = 500"
-        inline = run_inline("gateway.workers = 2\n" + rules)
-        lab.server.run("iptables -A INPUT -p udp --sport 123 -j DROP")
-        with Flood(lab.client, list(flood_packets("ntp-reflection", 2000)), rate=3000, seconds=100):
-            wait_for(lambda: inline.metric("inline_filtered_packets_total") > 3000, "a filter")
-            arrived = lab.server.run("iptables -nvxL INPUT 1").stdout
-            for workers in (1, 3):
-                inline.write_rules(f"gateway.workers = {workers}\n" + rules)
-                inline.cli("restart")
-                assert sorted(bound_queues(lab.gateway)) == list(range(5300, 5300 + workers))
-                assert answered(lab.client, lab.server, plan.SERVER.v4)
-            assert lab.server.run("iptables -nvxL INPUT 1").stdout == arrived
-        assert inline.stop() == 0
-        heard = [systemd.recv(200).split()[0].decode() for _ in range(6)]
-    assert heard == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
+        inline = Inline(lab.gateway, "[dns]")
+        as_systemd = ("sh", "-c", 'SYSTEMD_EXEC_PID=$$ exec "$@"', "sh")
+        first = lab.gateway.start(*as_systemd, *INLINE, "run", "--rules", inline.rules_path)
+        assert hear() == (first.pid, "READY=1")
+        inline.cli("restart")
+        second = status(inline)["pid"]
+        assert first.wait(20) == 0
+        os.kill(second, signal.SIGTERM)
+        heard = [hear() for _ in range(3)]
+    assert heard == [(first.pid, f"MAINPID={second}"), (second, "READY=1"), (second, "STOPPING=1")]
 
 
 @pytest.mark.long

@@ -9,7 +9,6 @@ import http.client
 import os
 import select
 import ssl
-import sys
 import time
 from contextlib import suppress
 
@@ -100,7 +99,7 @@ def main() -> None:
     privileges.die_with_parent()
     os.nice(10)
     with suppress(ConnectionError):
-        _serve(Parent(int(sys.argv[1])))
+        _serve(Parent())
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from inline.kernel.firewall.install import Firewall, queue_numbers
 from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import FIRST_QUEUE, is_inline_queue
 from inline.kernel.nflog import PacketLog
+from inline.kernel.nfqueue.binding import Limit
 from inline.kernel.nfqueue.counters import queue_counters
 from inline.kernel.nfqueue.queue import Queue
 from inline.kernel.privileges import Capability, holds
@@ -88,7 +89,7 @@ def _rehearse(rules: Rules, balanced: ipvs.Services) -> Finding:
         firewall.install()
         if rules.floods or rules.filter:
             _rehearse_filters(rules)
-        with closing(Queue(FIRST_QUEUE["dns"], rules.gateway.queue_length)):
+        with closing(Queue([FIRST_QUEUE["dns"]], Limit(rules.gateway.queue_length, fail_open=True))):
             return ok(
                 f"Linux {os.uname().release} took the chains, the sets and a queue in a scratch namespace"
             )

@@ -96,6 +96,14 @@ class Firewall:
         self.notes = [note for plan in plans for note in _notes(self.rules, plan, found[plan.family])]
         self._install_fragment_table()
 
+    def try_out(self) -> None:
+        """Fail as `install` would if the kernel cannot take the chains, but leave those that it has."""
+        require_proxy_can_work(self.rules)
+        for family in iptables.families():
+            found, plan = iptables.read(family), plan_for_host(self.rules, family, self.balanced)
+            ipset.create(sets_of(plan))
+            iptables.try_out(family, found, self._wanted(plan, found))
+
     def check(self) -> Condition:
         with suppress(InlineError):
             if self._plans and self._read_listed() == self._listed:

@@ -133,3 +133,9 @@ def write(family: Family, found: Ruleset, wanted: dict[str, Chains]) -> None:
                         nftables.delete_rule(rule)
     if changes := script(found, wanted):
         run(f"{family.tool}-restore", "--noflush", "--counters", "--wait", LOCK_WAIT_SECONDS, script=changes)
+
+
+def try_out(family: Family, found: Ruleset, wanted: dict[str, Chains]) -> None:
+    """Fail as `write` would, and change nothing."""
+    if changes := script(found, wanted):
+        run(f"{family.tool}-restore", "--test", "--noflush", "--counters", script=changes)

@@ -1,99 +1,70 @@
-"""Owns a queue through netfilterqueue, and reads its socket many messages at a time."""
+"""Binds queues to a netlink socket, and sets them up. The kernel frees them with the socket's last copy."""
 
-import ctypes
-import errno
-import os
 import socket
-import warnings
+from collections.abc import Sequence
 from contextlib import suppress
-
-from netfilterqueue import COPY_NONE, NetfilterQueue
+from typing import NamedTuple
 
 from inline.errors import InlineError
+from inline.kernel.netlink import NETLINK_NETFILTER, READ_BYTES
 from inline.kernel.nfqueue import messages
 from inline.kernel.nfqueue.counters import queue_counters
-from inline.kernel.nfqueue.mmsg import LIBC, Header, Message, Span, address_in_memory
 from inline.kernel.privileges import Capability, holds
 
-BATCH = 64
-# Room for a message's other attributes. The odd cache line keeps the slots out of each other's cache sets.
-METADATA = 1024 + 64
+WHOLE_DATAGRAM = 65536
+HEADERS = 2048  # more than a link's MTU, so extension headers cannot push TCP's out of the copy
 BUFFER_PER_PACKET = 2048  # the kernel doubles it
+SO_RCVBUFFORCE = 33
 
 
-class Binding:
-    def __init__(self, number: int, length: int, copy_range: int, descriptor: int | None) -> None:
-        """With a `descriptor`, it shares the socket of a queue that another process has bound."""
-        self._number = number
-        self._copy_range = copy_range
-        self._owner = None
-        if descriptor is None:
-            self._owner = _bind(number, length)
-            descriptor = os.dup(self._owner.get_fd())
-        self.socket = socket.socket(fileno=descriptor)
-        self.socket.setblocking(False)
-        self.slot_size = copy_range + METADATA
-        # The kernel writes into this, though it is `bytes`: compiled code reads that type fastest. Only
-        # copies of its parts are ever kept.
-        self.slots = bytes(BATCH * self.slot_size)
-        base = address_in_memory(self.slots)
-        self._spans = [Span(base + slot * self.slot_size, self.slot_size) for slot in range(BATCH)]
-        headers = [Header(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
-        self._messages = (Message * BATCH)(*[Message(header) for header in headers])
-        self._recvmmsg = LIBC.recvmmsg
-        self._descriptor = self.socket.fileno()
+class Limit(NamedTuple):
+    """So many packets may wait in a queue. Those beyond pass if it fails open, and are dropped if not."""
 
-    def add_queue(self, number: int, length: int) -> None:
-        """Bind one more queue to the socket, unless it is bound there already. It goes with the socket."""
-        if (bound := queue_counters().get(number)) and bound.owner != self.socket.getsockname()[0]:
-            self.close()
-            raise InlineError(_why_not(number))
-        if not bound:
-            self.socket.send(messages.bind(number) + messages.set_length(number, length))
-
-    def configure(self, number: int, flags: int) -> None:
-        self.socket.send(messages.configure(number, flags, self._copy_range))
-
-    def receive(self) -> int:
-        """Fill the first slots with one message each, and return how many."""
-        for _ in range(2):
-            count: int = self._recvmmsg(self._descriptor, self._messages, BATCH, 0, None)
-            if count >= 0:
-                return count
-            code = ctypes.get_errno()
-            if code in (errno.EAGAIN, errno.EINTR):
-                break
-            if code != errno.ENOBUFS:  # after an overflow, what the buffer holds is still good
-                raise OSError(code, os.strerror(code))
-        return 0
-
-    def close(self) -> None:
-        # The binding's own unbind waits for a reply that a full socket loses, so ours goes first.
-        # A shared queue needs neither: the kernel frees it with the last copy of its socket.
-        with suppress(OSError):
-            if self._owner:
-                self.socket.send(messages.unbind(self._number))
-        self.socket.close()
-        self._owner = None
+    length: int
+    fail_open: bool
 
 
-def _bind(number: int, length: int) -> NetfilterQueue:
+def bind(numbers: Sequence[int], first_limit: Limit) -> socket.socket:
+    """The queues share the socket, so their packets keep their order, but each overflows alone."""
+    link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_NETFILTER)
+    for number in numbers:
+        link.send(messages.bind(number))
+        # No packet comes before copies are asked for, so only a refusal can be waiting.
+        with suppress(BlockingIOError):
+            link.recv(READ_BYTES)
+            link.close()
+            raise refusal(number)
+    for number in numbers:
+        set_limit(link, number, first_limit)
+        link.send(messages.copy_packets(number, HEADERS))  # until then the kernel drops them all
+    return link
+
+
+def configure(link: socket.socket, number: int, length: int, whole_datagrams: bool) -> None:
+    """Ask for copies of whole datagrams, as DNS needs, or else of what TCP needs."""
+    buffer = max(length, 256) * BUFFER_PER_PACKET
     try:
-        owner = NetfilterQueue()
-        with warnings.catch_warnings(action="ignore"):  # of a smaller buffer, which shows as losses
-            # No packet is sent until `configure`, so none can get between the binding and its replies.
-            buffer = max(length, 256) * BUFFER_PER_PACKET
-            owner.bind(number, lambda packet: packet.accept(), length, COPY_NONE, sock_len=buffer)
-    except OSError:
-        raise InlineError(_why_not(number)) from None
-    os.set_inheritable(owner.get_fd(), False)
-    return owner
+        link.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, buffer)
+    except PermissionError:  # in a user namespace, where a smaller buffer shows as losses
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+    if whole_datagrams:  # and so no GSO, with which several of them can arrive as one
+        link.send(messages.copy_packets(number, WHOLE_DATAGRAM))
+    else:
+        link.send(messages.set_flag(number, messages.GSO, True) + messages.copy_packets(number, HEADERS))
+        # Challenges leave from the address that the client used. Not every kernel can say which that was.
+        link.send(messages.set_flag(number, messages.WITH_CONNTRACK, True))
 
 
-def _why_not(number: int) -> str:
+def set_limit(link: socket.socket, number: int, limit: Limit) -> None:
+    """Packets that are already waiting stay."""
+    fail_open = messages.set_flag(number, messages.FAIL_OPEN, limit.fail_open)
+    link.send(messages.set_length(number, limit.length) + fail_open)
+
+
+def refusal(number: int) -> InlineError:
     """The kernel answers EPERM both for a queue in use and for missing privilege."""
     if not holds(Capability.NET_ADMIN):
-        return f"binding queue {number} needs root, or CAP_NET_ADMIN"
+        return InlineError(f"binding queue {number} needs root, or CAP_NET_ADMIN")
     if bound := queue_counters().get(number):
-        return f"queue {number} is in use by another program (netlink port {bound.owner})"
-    return f"the kernel refused queue {number}; is the nfnetlink_queue module available?"
+        return InlineError(f"queue {number} is in use by another program (netlink port {bound.owner})")
+    return InlineError(f"the kernel refused queue {number}; is the nfnetlink_queue module available?")

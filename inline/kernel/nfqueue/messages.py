@@ -83,10 +83,10 @@ def find_inside(data: bytes, outer: i64, kind: i64) -> i64:
     return find_attribute(data, outer + 4, outer + host16(data, outer), kind)
 
 
-def original_destination(data: bytes, conntrack: i64) -> tuple[Address, i64]:
+def original_destination(data: bytes, conntrack: i64) -> tuple[Address, int]:
     """The address and the port that a TCP packet bore before DNAT, from its CONNTRACK attribute."""
     original = find_inside(data, conntrack, ORIGINAL_TUPLE)
-    port = i64(
+    port = int(
         read_u16_be(data, find_inside(data, find_inside(data, original, TUPLE_PORTS), DESTINATION_PORT) + 4)
     )
     addresses = find_inside(data, original, TUPLE_ADDRESSES)
@@ -126,17 +126,16 @@ def write_verdict(out: BytesWriter, queue: i64, verdict: i64, packet_id: i64, re
             out.append(0)
 
 
-def configure(queue: int, flags: int, copy_range: int) -> bytes:
-    copy_packet = 2
-    mode = attribute(2, struct.pack("!IB", copy_range, copy_packet))
-    mask = attribute(4, struct.pack("!I", FAIL_OPEN | GSO))
-    return _config(queue, mode + mask + attribute(5, struct.pack("!I", flags)))
+def copy_packets(queue: int, copy_range: int) -> bytes:
+    whole_packet = 2
+    return _config(queue, attribute(2, struct.pack("!IB", copy_range, whole_packet)))
 
 
-def ask_for_conntrack(queue: int) -> bytes:
-    """A message of its own, because a kernel that cannot do this refuses all of it."""
-    flag = struct.pack("!I", WITH_CONNTRACK)
-    return _config(queue, attribute(4, flag) + attribute(5, flag))
+def set_flag(queue: int, flag: int, is_on: bool) -> bytes:
+    """A message for each, because a kernel that lacks one refuses all of the message."""
+    return _config(
+        queue, attribute(4, struct.pack("!I", flag)) + attribute(5, struct.pack("!I", flag * is_on))
+    )
 
 
 def set_length(queue: int, length: int) -> bytes:

@@ -1,6 +1,8 @@
 """recvmmsg and sendmmsg, which Python's sockets lack."""
 
 import ctypes
+import errno
+import os
 import socket
 import struct
 
@@ -32,6 +34,34 @@ class Message(ctypes.Structure):
 
 def address_in_memory(data: bytes) -> int:
     return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+class Receiver:
+    """Reads up to `most` messages in one call, each into a slot of its own."""
+
+    def __init__(self, link: socket.socket, slot_size: int, most: int) -> None:
+        # The kernel writes into this, though it is `bytes`: compiled code reads that type fastest. Only
+        # copies of its parts are ever kept.
+        self.slots = bytes(most * slot_size)
+        base = address_in_memory(self.slots)
+        self._spans = [Span(base + slot * slot_size, slot_size) for slot in range(most)]
+        headers = [Header(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
+        messages = (Message * most)(*[Message(header) for header in headers])
+        self._arguments = link.fileno(), messages, most, int(socket.MSG_DONTWAIT), None
+        self._recvmmsg = LIBC.recvmmsg
+
+    def receive(self) -> int:
+        """Fill the first slots, and return how many. Never blocks."""
+        for _ in range(2):
+            count: int = self._recvmmsg(*self._arguments)
+            if count >= 0:
+                return count
+            code = ctypes.get_errno()
+            if code in (errno.EAGAIN, errno.EINTR):
+                break
+            if code != errno.ENOBUFS:  # after an overflow, what the buffer holds is still good
+                raise OSError(code, os.strerror(code))
+        return 0
 
 
 class RawSender:

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 
 from inline.kernel import ipsec
-from inline.kernel.nfqueue.binding import BATCH
 from inline.kernel.nfqueue.mmsg import RawSender
 from inline.units import SECOND
 
@@ -17,7 +16,7 @@ RETRY_NS = 10 * SECOND
 class Replies:
     """Open it before giving up CAP_NET_RAW. A reply that cannot be sent leaves a plain drop."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         self.waiting: list[bytes] = []  # until the verdicts of their batch are in
         self.refused_until = 0  # one of those could not be sent, as where the firewall's OUTPUT drops all
         # These go back the way that their packet came: by its interface, to its sender's hardware address.
@@ -31,7 +30,7 @@ class Replies:
         self._senders: dict[int, RawSender] = {}
         for version, family in FAMILIES.items():
             with suppress(OSError):
-                self._senders[version] = RawSender(family, BATCH)
+                self._senders[version] = RawSender(family, most)
 
     def send(self) -> None:
         for version in FAMILIES:

@@ -54,6 +54,10 @@ class Links:
                 problems[name] = str(error)
         self._program, self.problems = program, problems
 
+    def reclaim(self) -> None:
+        """Another process has had the links, so the next `fit` puts our program back on them."""
+        self._program, self._tried = None, {}
+
     def close(self) -> None:
         self._tried, self.problems = {}, {}
         while self.held:
