@@ -117,10 +117,10 @@ def repeated(syns, each_second, times):
     ]
 
 
-def syn_flood(lab, version, *, rate=RATE, times=1, server=plan.SERVER, seconds=60):
+def syn_flood(lab, version, *, rate=RATE, times=1, server=plan.SERVER, seconds=60, cycle=CYCLE_SECONDS):
     """`rate` counts the repeats too."""
     each_second = rate // times
-    syns = _forged_syns(each_second * (CYCLE_SECONDS + times), server.of(version))
+    syns = _forged_syns(each_second * (cycle + times), server.of(version))
     return Flood(lab.client, repeated(syns, each_second, times), rate=rate, seconds=seconds)
 
 

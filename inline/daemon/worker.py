@@ -243,10 +243,8 @@ def _build_engine(start: Start) -> Engine:
 
 def _open_queue(start: Start, descriptors: list[int]) -> BaseQueue | PacketLog:
     numbers, gateway = queues_of(start.kind, start.queue), start.rules.gateway
-    limit, whole_datagrams = (
-        Limit(gateway.queue_length, gateway.fail_open),
-        GUARDS[start.kind].protocol == UDP,
-    )
+    limit = Limit(gateway.queue_length, gateway.fail_open)
+    whole_datagrams = GUARDS[start.kind].protocol == UDP
     if not numbers:
         return PacketLog()
     if descriptors:

@@ -115,7 +115,8 @@ def test_a_restart_in_a_flood_leaves_no_gap(lab, site, rate, old_version):
         ask(inline.state_dir, "restart")
     inline.rules_path.write_text(good)
 
-    with syn_flood(lab, 4, rate=rate, seconds=110):
+    # The SYNs that came before the defence would pass again as retransmissions, so none comes round soon.
+    with syn_flood(lab, 4, rate=rate, seconds=110, cycle=30):
         wait_for_defence(lab, inline, clients[0])
         old, (attack,) = faults.children(inline.process.pid), status(inline)["attacks"]
         arrived, queued = arrivals.count(), queued_so_far(lab)
