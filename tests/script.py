@@ -73,9 +73,9 @@ class Script:
             self._ticked += TICK
             self.front.tick(self._ticked)
 
-    def judge(self, now, packet):
+    def judge(self, now, packet, *hook):
         self.wait_until(now)
-        return repr(self.front.judge(packet, 0, len(packet), now))
+        return repr(self.front.judge(packet, 0, len(packet), now, *hook))
 
     def explain(self, now, packet):
         """The verdict, and its steps in words."""

@@ -32,12 +32,12 @@ NEVER_LIMITED = ("allowed_syn_flood",)
 log = logging.getLogger(__name__)
 
 
-class Investigator:
+class EvidenceCollector:
     def __init__(self) -> None:
         self._drop_log: DropLog | None = None
         self._drops: dict[object, Copies] = {}  # for each capture under way
 
-    async def investigate(self, attack: Attack, slot: WorkerSlot, rules: Rules) -> None:
+    async def add_evidence(self, attack: Attack, slot: WorkerSlot, rules: Rules) -> None:
         await asyncio.gather(_find_public_address(attack), self._capture(attack, slot, rules))
 
     async def _capture(self, attack: Attack, slot: WorkerSlot, rules: Rules) -> None:

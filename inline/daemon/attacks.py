@@ -42,15 +42,15 @@ SAVING = gauge("inline_attack_store_up", "0 while the records of attacks cannot 
 
 log = logging.getLogger(__name__)
 
-Investigate = Callable[[str, Attack], Awaitable[None]]
+AddEvidence = Callable[[str, Attack], Awaitable[None]]
 
 
 class AttackService:
-    def __init__(self, rules: Rules, investigate: Investigate) -> None:
-        """`investigate` adds to a new attack what only the kernel and the worker that saw it can tell."""
+    def __init__(self, rules: Rules, add_evidence: AddEvidence) -> None:
+        """`add_evidence` adds to a new attack what only the kernel and the worker that saw it can tell."""
         self.receivers = Receivers()
         self._rules = rules
-        self._investigate = investigate
+        self._add_evidence = add_evidence
         self._merger = Merger()
         self._store = AttackStore(rules.gateway.state_dir)
         self._settling: dict[str, float] = {}  # when each new attack is to be announced
@@ -215,7 +215,7 @@ class AttackService:
 
     async def _look_into(self, worker: str, attack: Attack) -> None:
         try:
-            await self._investigate(worker, attack)
+            await self._add_evidence(worker, attack)
         except InlineError as error:
             log.error("%s", error)
         if whole := next((each for each in self.recent() if each.id == attack.merged_into), None):

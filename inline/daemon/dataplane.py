@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from inline.attacks.record import Attack
-from inline.daemon.attack_evidence import Investigator
+from inline.daemon.attack_evidence import EvidenceCollector
 from inline.daemon.attacks import AttackService
 from inline.daemon.bypass_watch import BypassWatch
 from inline.daemon.enforce import Enforcement
@@ -58,7 +58,7 @@ class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
         self.xdp = XdpService()
         self.manual = ManualFilters(rules.gateway.state_dir)
-        self.attacks = AttackService(rules, self._investigate)
+        self.attacks = AttackService(rules, self._add_evidence)
         self.faults = Faults(self.attacks.fault)
         self.leases = Enforcement(
             rules, self.faults, [SetWriter(), FilterWriter(), FragmentFilters()], [self.xdp]
@@ -72,7 +72,7 @@ class Dataplane:
         self._balanced: ipvs.Services = frozenset()
         self._ipvs_due = 0.0
         self._allowed = allowed
-        self._investigator = Investigator()
+        self._evidence = EvidenceCollector()
         self._tables = KernelTables(self.faults)
         self._bypass_watch = BypassWatch(self.faults)
         self._firewall: Firewall | None = None
@@ -300,6 +300,6 @@ class Dataplane:
             self.events.receive(slot, event)
         self.attacks.receive(slot.name, beat.attacks)
 
-    async def _investigate(self, worker: str, attack: Attack) -> None:
+    async def _add_evidence(self, worker: str, attack: Attack) -> None:
         if slot := next((each for each in self.pool.slots if each.name == worker), None):
-            await self._investigator.investigate(attack, slot, self._rules)
+            await self._evidence.add_evidence(attack, slot, self._rules)

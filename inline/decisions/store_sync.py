@@ -103,7 +103,7 @@ class StoreSync:
 
     def _note_for_log(self, changes: Changes) -> None:
         now = self._clock.now()
-        for decision, who, action in _deeds(changes, now):
+        for decision, who, action in _log_entries(changes, now):
             is_traffic = decision.automatic and action != "deleted"
             section = (
                 Section.FEEDS
@@ -133,7 +133,7 @@ class StoreSync:
         return result
 
 
-def _deeds(changes: Changes, now: float) -> Iterator[tuple[Decision, str, str]]:
+def _log_entries(changes: Changes, now: float) -> Iterator[tuple[Decision, str, str]]:
     """Who did what to which decision, for the changes that no command has logged already."""
     for key, record in changes.written.items():
         decision = record.decision

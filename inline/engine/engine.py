@@ -19,7 +19,7 @@ from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.fast import FastReader
 from inline.wire.hashing import table_seed
-from inline.wire.packet import Packet, Reader
+from inline.wire.packet import FORWARDED, Packet, Reader
 
 FAULT: Final = Reason("internal_error", "", "Inline failed to judge the packet, so it passed.")
 VERDICT_COUNTS: Final = counter(
@@ -84,16 +84,17 @@ class Engine:
                 self.guards[name].protocol = GUARDS[name].protocol
         self._in_order = list(self.guards.values())
 
-    def judge(self, data: bytes, start: i64, end: i64, now: i64) -> Outcome:
+    def judge(self, data: bytes, start: i64, end: i64, now: i64, hook: i64 = FORWARDED) -> Outcome:
         """Judge the IP datagram at `data[start:end]`. Never raises: a bug must not become an outage."""
         try:
             self.reader.read(self.packet, data, start, end)
-            return self.judge_packet(now)
+            return self.judge_packet(now, hook)
         except Exception as error:
             return self.fault(error, data, start, end, now)
 
-    def judge_packet(self, now: i64) -> Outcome:
+    def judge_packet(self, now: i64, hook: i64 = FORWARDED) -> Outcome:
         """Judge `packet`, which has been read."""
+        self.packet.hook = hook
         outcome = ACCEPTED
         for guard in self._in_order:
             if guard.protocol == self.packet.protocol:

@@ -21,11 +21,6 @@ UNRELATED: Final = 0
 TO_SERVER: Final = 1
 FROM_SERVER: Final = 2
 
-# Where the kernel queued a packet, by netfilter's numbers.
-BEFORE_ROUTING: Final = 0
-FORWARDED: Final = 2
-FROM_GATEWAY: Final = 3
-
 
 @final
 class Context:
@@ -38,7 +33,6 @@ class Context:
         self.counts_every_packet = False  # true if the flood guard is told of each, besides its sample
         self.drops_arrive = False  # true of a recording, whose hosts got what is now dropped
         self.epoch: i64 = 0  # added to `now` it gives Unix time, which cookies carry
-        self.hook: i64 = FORWARDED  # of the packet that is being judged
         self.can_reply = True  # false while this host refuses to send what a guard builds
         self.is_behind = False  # packets come faster than this engine can judge them
         self.journal = Journal()

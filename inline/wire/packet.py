@@ -28,6 +28,11 @@ REFERRAL: Final = 3
 ERROR: Final = 4
 CATEGORIES: Final = ("response", "nodata", "nxdomain", "referral", "error")
 
+# Where the kernel queued a packet, by netfilter's numbers.
+BEFORE_ROUTING: Final = 0
+FORWARDED: Final = 2
+FROM_GATEWAY: Final = 3
+
 
 @final
 class Message:
@@ -94,6 +99,7 @@ class Packet:
         self.flags: i64 = 0
         self.sequence: i64 = 0
         self.acknowledgement: i64 = 0
+        self.hook: i64 = FORWARDED  # no reader can tell, so `Engine.judge` is told
         self.dns_is_read = False
         self.dns = Message()
 

@@ -216,7 +216,7 @@ class FloodGuard(Guard):
                 self.context.journal.record(Event(now, "fault", "too_many_floods", name, detail))
             return
         flood = self._open(target, now)
-        self._hand_over_samples(flood, pace, now)
+        self._claim_samples(flood, pace, now)
         flood.rate.clear()
         flood.rate.include(rate, now)
         for part in parts:
@@ -234,7 +234,7 @@ class FloodGuard(Guard):
         self._floods.append(flood)
         return flood
 
-    def _hand_over_samples(self, flood: Flood, pace: float, now: i64) -> None:
+    def _claim_samples(self, flood: Flood, pace: float, now: i64) -> None:
         """The target's samples since the flood began are the flood's. Older ones are the usual."""
         own = [each for each in self._recent if flood.target.holds(each.destination)]
         level = max(pace / 2, self._policy.harmless_rate(flood.is_network) / 10)

@@ -5,7 +5,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.events import PeerUpdate, Saved
-from inline.engine.guard import BEFORE_ROUTING, TO_SERVER, UNRELATED, Context, Guard
+from inline.engine.guard import TO_SERVER, UNRELATED, Context, Guard
 from inline.engine.leases import Action, Count
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
@@ -23,7 +23,7 @@ from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import Address, address_of, address_text, full_length, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import RST, SYN, Packet
+from inline.wire.packet import BEFORE_ROUTING, RST, SYN, Packet
 
 TICK: Final = SECOND // 10
 EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
@@ -124,7 +124,7 @@ class TcpGuard(Guard):
         if self._tracker.admission.take_answer(self._segment, packet.sequence, now):
             return self._policy.outcome(CHALLENGE_ANSWER)
         # To accept a packet that was queued this early would take it past the operator's own rules.
-        return STRAY.dropped if self.context.hook == BEFORE_ROUTING else ACCEPTED
+        return STRAY.dropped if packet.hook == BEFORE_ROUTING else ACCEPTED
 
     def _is_known_the_other_way(self, packet: Packet, to_server: bool) -> bool:
         """Between two protected hosts the direction is a guess, unless the handshake was seen."""

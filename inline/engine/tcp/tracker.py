@@ -7,7 +7,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.guard import FROM_GATEWAY, Context
+from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
 from inline.engine.tcp import handshake, ipvs_states, reasons
@@ -23,7 +23,7 @@ from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.target import SCOPES, SERVICE, Target
 from inline.units import SECOND
-from inline.wire.packet import ACK, RST, SYN, Packet
+from inline.wire.packet import ACK, FROM_GATEWAY, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
 MAX_OWN_SYNS: Final = 8  # more than any stack sends while a handshake still counts
@@ -81,7 +81,7 @@ class Tracker:
     def _client_syn(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         table = self.connections
         # SYNPROXY calls the server once a client has returned its cookie, which it relays in this field.
-        if self._context.hook == FROM_GATEWAY and packet.acknowledgement != 0 and self.policy.syn_proxy:
+        if packet.hook == FROM_GATEWAY and packet.acknowledgement != 0 and self.policy.syn_proxy:
             self._prove_untracked(packet, segment, now)
             return ACCEPTED
         defender = self.detector.defender(segment, now)

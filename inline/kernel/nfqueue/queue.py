@@ -8,7 +8,6 @@ from librt.strings import BytesWriter, read_u16_be, read_u32_be
 from mypy_extensions import i64, mypyc_attr
 
 from inline.engine.engine import Engine
-from inline.engine.guard import FROM_GATEWAY
 from inline.engine.outcome import DROP, SLIP, Outcome
 from inline.engine.tcp.reasons import SYN_CHALLENGE
 from inline.kernel.nfqueue import binding, messages
@@ -25,6 +24,7 @@ from inline.kernel.nfqueue.messages import (
 )
 from inline.kernel.nfqueue.mmsg import Receiver
 from inline.kernel.nfqueue.replies import Replies
+from inline.wire.packet import FROM_GATEWAY
 from inline.wire.slip import is_judged
 
 BATCH: Final = 64
@@ -118,8 +118,7 @@ class BaseQueue:
             self._replies_due -= 1
         elif hook == FROM_GATEWAY:
             self.has_local_packets = True
-        engine.context.hook = hook
-        outcome = engine.judge(data, start, end, now)
+        outcome = engine.judge(data, start, end, now, hook)
         if self._sample_packets > 0 and self._sample_bytes > 0:
             self._sample_packets -= 1
             self._sample_bytes -= end - start

@@ -9,7 +9,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine import gcra
 from inline.engine.engine import Engine
-from inline.engine.guard import BEFORE_ROUTING, FORWARDED, TO_SERVER, UNRELATED
+from inline.engine.guard import TO_SERVER, UNRELATED
 from inline.engine.leases import Action
 from inline.engine.outcome import ACCEPTED, DROP, Outcome, Reason
 from inline.engine.table import ABSENT, Table, column
@@ -32,7 +32,7 @@ from inline.rules.tcp import TcpRules
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import ACK, FIN, RST, SYN, Packet
+from inline.wire.packet import ACK, BEFORE_ROUTING, FIN, RST, SYN, Packet
 
 MAX_SET: Final = 1 << 18
 PSH: Final = 0x08
@@ -227,9 +227,7 @@ class TcpChains:
         if not self._conntrack.is_stray(packet, key) or self._adopts(packet, key, now):
             return ACCEPTED
         if packet.flags & RST and self._policy.syn_challenge != OFF:  # it is queued first, for an answer
-            self._context.hook = BEFORE_ROUTING
-            outcome = self._engine.judge_packet(now)
-            self._context.hook = FORWARDED
+            outcome = self._engine.judge_packet(now, BEFORE_ROUTING)
             if outcome is not reasons.STRAY.dropped:
                 return outcome
         lease.count(packet.size)

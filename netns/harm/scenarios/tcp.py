@@ -31,7 +31,7 @@ SERVER = plan.SERVER.v4
 TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ, TCP_SEND_QUEUE = 19, 20, 21, 2  # to choose a sequence number
 
 
-def bites(inline, what="defence on"):
+def wait_for_log(inline, what="defence on"):
     if inline:
         wait_for(lambda: what in inline.process.log, what)
 
@@ -51,7 +51,7 @@ def crowding(lab, returning, *, port=80):
 
 def wait_for_full_quotas(inline):
     """Until the flood's third tries are coming."""
-    bites(inline)
+    wait_for_log(inline)
     time.sleep(2.2 if inline else 0)
 
 
@@ -96,7 +96,7 @@ def one_pulse(lab, protect):
     inline = protect(RULES)
     send(lab.client, forged.segments(300))
     visits = visit(lab.client, strangers(50, 4), over=0.5)
-    bites(inline)
+    wait_for_log(inline)
     return counted(visits, 0.9)
 
 
@@ -109,7 +109,7 @@ def one_64_that_earns_trust(lab, protect):
     visit(lab.client, returning + hostile, over=0.5)
     lab.client.run("ip6tables -w -t raw -A PREROUTING -d 2001:db8:3::/64 -j DROP")
     with Flood(lab.client, forging(hostile, 10_000, server), rate=2000, seconds=20):
-        bites(inline)
+        wait_for_log(inline)
         time.sleep(1)
         return counted(visit(lab.client, returning, over=1), 3)
 
@@ -145,7 +145,7 @@ def forged_resets(lab, protect):
         Flood(lab.client, forged.segments(8000), rate=1000, seconds=20),
         Flood(lab.client, resets, rate=2000, seconds=20),
     ):
-        bites(inline, "attack started")
+        wait_for_log(inline, "attack started")
         return counted(visit(lab.client, strangers(80, 4), over=1), 0.9)
 
 
@@ -170,7 +170,7 @@ def decoys_around_a_server(lab, protect):
         for _ in range(9000)
     ]
     with Flood(lab.client, [tcp(*each, "S", random.getrandbits(32)) for each in ends], rate=2000, seconds=20):
-        bites(inline, "attack started")
+        wait_for_log(inline, "attack started")
         visits = visit(lab.client, strangers(80, 4), over=1)
     return round(visits.at_once() * 80), 80
 
@@ -182,7 +182,7 @@ def abandoned_syns(lab, protect):
     inline = protect(RULES + "syn_challenge = 0")
     send(lab.client, forged.segments(300, plan.SERVER.v6), rate=750)
     served = [len(visit(lab.client, strangers(1, 6), patience=0.2).served) for _ in range(160)]
-    bites(inline)
+    wait_for_log(inline)
     assert not inline or "attack started" not in inline.process.log
     return sum(served), len(served)
 
@@ -223,7 +223,7 @@ def early_repeats(lab, protect):
         return False
 
     with Flood(lab.client, forged.segments(8000), rate=1000, seconds=20), ThreadPoolExecutor(20) as pool:
-        bites(inline)
+        wait_for_log(inline)
         return sum(pool.map(connects, strangers(20, 4))), 20
 
 
@@ -275,7 +275,7 @@ def strangers_past_a_slow_worker(lab, protect, flood):
     start_server(lab.server, cookies=True)
     inline = protect(RULES + 'ports = "all"', "--parser", "scapy")
     with Flood(lab.client, flood, rate=20_000, seconds=20):
-        bites(inline)
+        wait_for_log(inline)
         return counted(visit(lab.client, strangers(80, 4), over=4, patience=5), 5)
 
 

@@ -68,8 +68,8 @@ class Gateway(Script):
         self.now += sec(seconds)
         self.wait_until(self.now)
 
-    def send(self, packet):
-        return self.judge(self.now, packet)
+    def send(self, packet, *hook):
+        return self.judge(self.now, packet, *hook)
 
     def passes(self, *packets):
         assert [self.send(packet) for packet in packets] == [ACCEPT] * len(packets)

@@ -4,9 +4,9 @@ import pytest
 from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
 
-from inline.engine.guard import BEFORE_ROUTING
 from inline.engine.leases import Action, Lease
 from inline.lab.stamp import tcp
+from inline.wire.packet import BEFORE_ROUTING
 from tests.engine.tcp.talk import CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.network.pf import Pf
 from tests.packets import CLIENT, CLIENT6, SERVER
@@ -65,9 +65,8 @@ def test_the_answer_counts_at_any_public_address_and_other_early_resets_go_no_fu
     gateway, call = flooded(), Call()
     sent = challenge(gateway, call)
     assert gateway.engine.leases.take_unsent() == [Lease(Action.QUEUE_RESETS, service(SERVER), 30)]
-    gateway.engine.context.hook = BEFORE_ROUTING
-    assert gateway.send(answer(call, sent, 1, to=("203.0.113.80", 8080))) == drop("tcp_stray")
-    assert gateway.send(answer(call, sent, to=("203.0.113.80", 8080))) == ANSWER
+    assert gateway.send(answer(call, sent, 1, to=("203.0.113.80", 8080)), BEFORE_ROUTING) == drop("tcp_stray")
+    assert gateway.send(answer(call, sent, to=("203.0.113.80", 8080)), BEFORE_ROUTING) == ANSWER
     gateway.connect(call)
 
 
