@@ -60,8 +60,8 @@ class Lease(NamedTuple):
     action: Action
     match: Match
     seconds: int  # 0 ends it now
-    limit: int = 0  # these four are a filter's
-    retry_limit: int = 0
+    limit: int = 0  # packets a second that still pass: of a filter, or of each try of refused SYNs
+    retry_limit: int = 0  # these three are a filter's
     origin: Origin = "automatic"
     reason: str = ""
     public: IPNetwork | None = None  # `match.to` before DNAT, if the guard has seen that

@@ -119,6 +119,9 @@ class TcpRules(Section):
         " Left out, it is off if `syn_retry` is.",
     )
     challenges_per_second: Rate = key(5000, "Challenges to the first SYNs of strangers; 0 is none.")
+    spare_syns_per_second: Rate = key(
+        10_000, "Repeats that may pass beyond `max_half_open`, while the server answers them all; 0 is none."
+    )
     syn_retry_table_size: Size = key(
         1_048_576, "Dropped SYNs remembered, at 8 bytes each. Allow for two seconds of flood.", restart=True
     )

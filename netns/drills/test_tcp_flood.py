@@ -19,6 +19,7 @@ from netns.syn_flood import (
     Arrivals,
     behind_a_firewall,
     fetch,
+    repeated,
     start_server,
     strangers,
     syn_flood,
@@ -79,6 +80,21 @@ def test_behind_dnat_and_a_firewall_two_workers_challenge_strangers_from_the_pub
             challenges = [each for each in replies if len(parts(each)[2]) == 20]
             assert 0 < len(challenges) <= flood.sent
     assert arrivals.count() < 2 * (128 + 16)
+
+
+@pytest.mark.parametrize("place", ["behind DNAT", "on the gateway"])
+def test_a_server_without_cookies_gets_back_the_room_that_spare_syns_took(lab, run_inline, place):
+    host = lab.server if place == "behind DNAT" else lab.gateway
+    start_server(host, backlog=64)
+    server = behind_a_firewall(lab).v4 if host is lab.server else plan.GATEWAY_LAN.v4
+    inline = run_inline("[tcp]\nmax_half_open = 32")
+
+    def held():
+        return host.run("ss -Htn state syn-recv").stdout.count("\n")
+
+    with Flood(lab.client, repeated(forged.segments(2000, server), 200, 2), rate=400, seconds=30):
+        wait_for(lambda: inline.metric("inline_verdicts_total", reason="tcp_abandoned") > 10, "resets")
+        wait_for(lambda: held() <= 32 + 8 + 4, "the alert's, the quota's and the probes' alone to be left", 4)
 
 
 def test_no_challenge_goes_in_the_clear_where_an_ipsec_policy_would_encrypt(lab, run_inline, version):

@@ -19,9 +19,9 @@ from inline.lab.link import Flood, Link, addresses, parts, send
 from inline.lab.network import Lab
 from inline.lab.stamp import address_in, echo_request, fragments, packed, port_unreachable, tcp, udp
 from inline.rules import Rules
-from inline.wire.challenge_ack import challenge_ack
 from inline.wire.fast import FastReader
-from inline.wire.packet import Packet
+from inline.wire.packet import ACK, Packet
+from inline.wire.tcp_reply import tcp_reply
 from netns import forged
 from netns.probes import running
 from netns.syn_flood import Arrivals, behind_a_firewall, start_server, strangers, visit
@@ -127,7 +127,9 @@ def expect_challenges(trunk, syns, tags):
             FastReader().read(packet, syn, 0, len(syn))
             number = int.from_bytes(reply[-12:-8])
             assert 2**20 <= (packet.sequence - number) % 2**32 < 2**30
-            assert reply == frame(challenge_ack(packet, number), tags, HOST_MAC + GATEWAY_MAC)
+            assert reply == frame(
+                tcp_reply(packet, ACK, number ^ 0xFFFF_FFFF, number), tags, HOST_MAC + GATEWAY_MAC
+            )
     assert not replies
 
 

@@ -3,8 +3,8 @@
 import struct
 from collections import OrderedDict
 
-from inline.engine.outcome import ACCEPT
-from inline.engine.tcp.reasons import SYN_CHALLENGE
+from inline.engine.outcome import ACCEPT, ACCEPTED
+from inline.engine.tcp.reasons import ABANDONED, SYN_CHALLENGE
 from inline.units import SECOND
 from inline.wire.packet import ACK, RST, SYN
 from tests.network.network import tcp
@@ -13,6 +13,7 @@ from tests.network.pf import Pf
 MIDDLEBOXES = ("no middlebox", "pf", "a firewall that lets no reset out", "a NAT with 16 addresses")
 REPEATS = (1, 1, 1, 1, 2, 4)  # Linux's waits between SYNs
 HALF_OPEN_SECONDS = 60
+LAST_REPEAT = 12  # in seconds from the start; a network runs on for as long as anything is due
 ROUND_TRIP = 0.04
 
 
@@ -40,7 +41,9 @@ class Server:
         if outcome.verdict != ACCEPT or not self._has_room(client):
             return None
         answer = tcp(self.end, client, SYN | ACK, 7 * sequence, sequence + 1)
-        return answer if self._is_one_way or network.passes(answer) else None
+        if client in self._half_open and network.seconds < LAST_REPEAT:
+            network.after(1, self._repeat, client, answer)
+        return answer if self._sends(client, answer) else None
 
     def finish(self, client, sequence):
         """Whether the handshake's last ACK arrives."""
@@ -48,6 +51,16 @@ class Server:
         if arrives:
             self._half_open.pop(client, None)
         return arrives
+
+    def _repeat(self, client, answer):
+        if client in self._half_open:
+            self._sends(client, answer)
+
+    def _sends(self, client, answer):
+        outcome = ACCEPTED if self._is_one_way else self._network.judge(answer)
+        if outcome is ABANDONED.dropped:
+            self._half_open.pop(client, None)
+        return outcome.verdict == ACCEPT
 
     def _has_room(self, client):
         now, held = self._network.seconds, self._half_open

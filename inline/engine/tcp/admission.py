@@ -11,6 +11,7 @@ While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first wa
 | KNOWN_GOOD    | is from a client that has connected          | the client's budget, and a quota        |
 | SECOND_TRY    | was dropped 0.75 to 6.5 s ago                | a quota; later tries have their own     |
 | UNTRIED_PORT  | is a repeat, for a port that may yet be open | one for each port in 6.5 s              |
+| SPARE         | is a repeat, for a server that is coping     | the server's answers                    |
 | PROBE         | is lucky                                     | the target's probes                     |
 
 If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
@@ -49,6 +50,7 @@ from inline.engine.tcp.room import (
     PROBE,
     PROMPT_ANSWER,
     SECOND_TRY,
+    SPARE,
     UNTRIED_PORT,
     Room,
     way_of_try,
@@ -72,6 +74,7 @@ WAYS: Final = {
     KNOWN_GOOD: "it is from a known-good client",
     BYSTANDER: "the flood in this network spares its host",
     UNTRIED_PORT: "it is a repeat, and nobody has tried its port lately",
+    SPARE: "it is a repeat, and the server answers all that it is given",
     PROBE: "it is one of the few strangers who are let in to see whether they finish",
 }
 
@@ -253,8 +256,10 @@ class Admission:
     def _way_for_repeat(self, segment: Segment, target: Target, room: Room, now: i64) -> i64:
         policy, port = self.policy, segment.service_key
         way = SECOND_TRY if target.is_crowd(policy) else room.way_for_repeat(self._syn.tries, policy)
-        if way != NO_WAY or target.has_backlog():
+        if way != NO_WAY:
             return way
+        if target.has_backlog():
+            return SPARE if target.is_served and room.spares.take(policy, now) else NO_WAY
         # One SYN, whoever sent it, shows whether a port is open. If it is, it leaves this target.
         if self.syn_cache.holds(port, now) or not room.take_untried_port(policy, now):
             return NO_WAY

@@ -21,13 +21,13 @@ from inline.engine import gcra
 from inline.engine.guard import Context
 from inline.engine.leases import Action, Lease, service_match
 from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.sequence import after
+from inline.engine.tcp.sequence import WRAP, after
 from inline.engine.ttl_set import TtlSet
 from inline.units import SECOND
-from inline.wire.challenge_ack import challenge_ack
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import TCP, Packet
+from inline.wire.packet import ACK, TCP, Packet
 from inline.wire.siphash import siphash
+from inline.wire.tcp_reply import tcp_reply
 
 NEAREST: Final = 1 << 20
 FARTHEST: Final = 1 << 30
@@ -63,7 +63,8 @@ class Challenger:
             self._listening.add(key, now)
             match = service_match(public, TCP, syn.destination_port)
             self._context.leases.ask(Lease(Action.QUEUE_RESETS, match, LISTENING_SECONDS), now)
-        return challenge_ack(syn, after(syn.sequence, -self.distance(source_key)))
+        number = after(syn.sequence, -self.distance(source_key))
+        return tcp_reply(syn, ACK, number ^ WRAP, number)
 
 
 def secrets_of(seed: u64) -> tuple[u64, u64]:

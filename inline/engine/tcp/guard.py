@@ -23,7 +23,8 @@ from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import Address, address_of, address_text, full_length, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
-from inline.wire.packet import BEFORE_ROUTING, RST, SYN, Packet
+from inline.wire.packet import ACK, BEFORE_ROUTING, RST, SYN, Packet
+from inline.wire.tcp_reply import tcp_reply
 
 TICK: Final = SECOND // 10
 EXPIRIES_PER_TICK: Final = 16_384  # about a millisecond's work
@@ -70,11 +71,12 @@ class TcpGuard(Guard):
             return ACCEPTED
         if to_server:
             return self._tracker.from_client(packet, segment, now)
-        self._tracker.from_server(packet, segment, now)
-        return ACCEPTED
+        return self._tracker.from_server(packet, segment, now)
 
     def reply(self, packet: Packet) -> bytes:
-        """The challenge to the SYN that was just judged, which now bears the address that the client used."""
+        """The reset to a SYN-ACK, or the challenge to a SYN, which now bears the address that was called."""
+        if packet.flags & ACK:
+            return tcp_reply(packet, RST, packet.acknowledgement, 0)
         segment, now = self._segment, self._ticked
         defender = self._targets.defender(segment, now)
         attack = None if defender is None else defender.alarm.counter

@@ -33,6 +33,9 @@ ACTIONS: Final = (Action.DROP_FIRST_SYNS, Action.REFUSE_SYNS, Action.CHALLENGE_S
 LEAST: Final = 100
 HEAVY: Final = 1000
 VERY_HEAVY: Final = 40_000
+# What still comes to the workers under REFUSE_SYNS: first SYNs, for their probes, and each later try.
+FIRST_SYNS: Final = 50
+REPEATS: Final = 250
 
 PROXY_SECONDS: Final = 6
 LEASE_SECONDS: Final = 3
@@ -155,7 +158,11 @@ class ServiceOffload:
         return True
 
     def _ask(self, action: Action, now: i64) -> None:
-        self._context.leases.ask(Lease(action, self._match, LEASE_SECONDS), now)
+        """Far more repeats than the spares of now must reach the worker, or they could not grow."""
+        room = self._service.room
+        spares = 0 if room is None else room.spares.per_second() * self._context.workers
+        limit = 0 if action is Action.DROP_FIRST_SYNS else REPEATS + 8 * spares
+        self._context.leases.ask(Lease(action, self._match, LEASE_SECONDS, limit), now)
 
     def _effect_of(self, action: Action) -> Effect:
         return self._dropping_first if action is Action.DROP_FIRST_SYNS else self._refusing

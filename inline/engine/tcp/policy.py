@@ -49,6 +49,7 @@ class Policy:
         self.syn_proxy: i64 = tcp.syn_proxy.value
         self.syn_challenge: i64 = tcp.syn_challenge.value
         self.challenges_per_second = part(tcp.challenges_per_second)
+        self.spares_per_second = part(tcp.spare_syns_per_second)
         self.modes = [self.syn_retry, self.syn_challenge, self.syn_proxy]
         self.defends = max(self.modes) != OFF
         self.always_asks = self.syn_retry == ALWAYS or self.syn_challenge == ALWAYS

@@ -14,6 +14,11 @@ CHALLENGE_ANSWER: Final = Reason(
 HALF_OPEN: Final = Reason(
     "tcp_half_open", "tcp.max_half_open", "The SYN was repeated, but so were too many that never finished."
 )
+ABANDONED: Final = Reason(
+    "tcp_abandoned",
+    "tcp.max_half_open",
+    "The server repeats its answer to a SYN that was let in beyond the quotas, and is sent a reset.",
+)
 SYN_PROXY: Final = Reason(
     "tcp_syn_proxy", "tcp.syn_proxy", "The kernel answers the SYN in the server's place."
 )

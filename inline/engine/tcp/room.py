@@ -14,7 +14,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine import gcra
-from inline.engine.alarm import BUCKETS, SlidingCounter
+from inline.engine.alarm import BUCKET_BITS, BUCKETS, LONG_AGO, SlidingCounter
 from inline.engine.tcp.policy import LATE, Policy
 from inline.units import SECOND
 
@@ -27,10 +27,11 @@ SECOND_TRY: Final = 4
 THIRD_TRY: Final = 5
 LATER_TRY: Final = 6
 UNTRIED_PORT: Final = 7
-MOVED_ANSWER: Final = 8
-PROMPT_ANSWER: Final = 9
-LATE_ANSWER: Final = 10
-NO_WAY: Final = 11
+SPARE: Final = 8
+MOVED_ANSWER: Final = 9
+PROMPT_ANSWER: Final = 10
+LATE_ANSWER: Final = 11
+NO_WAY: Final = 12
 
 # In sixteenths of `max_half_open`. Probes come at half of the pace that would fill theirs.
 QUOTAS: Final = {
@@ -42,6 +43,8 @@ QUOTAS: Final = {
     LATER_TRY: 2,
     MOVED_ANSWER: 4,
 }
+FIRST_SPARES: Final = 2  # in a bucket
+SPARE_PAUSE: Final = 60 * SECOND
 
 
 @final
@@ -78,14 +81,58 @@ class Quota:
 
 
 @final
+class Spares:
+    """Repeats beyond the quotas, for as long as the server answers them all, as one with cookies does.
+
+    Only a full backlog shows whether a server has cookies, so this must find the limit without holding it.
+    Each bucket may have twice as many as were answered in the last, as in TCP's slow start, and only a few
+    may await their answers at once. When several get none, there are no more for a while. And `tracker`
+    resets each that the server still holds after a second, so the backlog is already emptying as it fills.
+    """
+
+    def __init__(self) -> None:
+        self._given = SlidingCounter(buckets=4)
+        self._unanswered = SlidingCounter(buckets=4)
+        self._paused_until: i64 = LONG_AGO
+
+    def per_second(self) -> i64:
+        return self._answered() * SECOND >> BUCKET_BITS
+
+    def take(self, policy: Policy, now: i64) -> bool:
+        if now < self._paused_until:
+            return False
+        allowed = min(FIRST_SPARES + 2 * self._answered(), (policy.spares_per_second + 3) // 4)
+        if self._given.at(0) >= allowed or self._unanswered.total >= FIRST_SPARES + allowed // 4:
+            return False
+        self._given.add(1)
+        self._unanswered.add(1)
+        return True
+
+    def count_answer(self, began: i64) -> None:
+        self._unanswered.take(began)
+
+    def advance(self, now: i64) -> None:
+        self._given.advance(now)
+        self._unanswered.advance(now)
+        # Those of two buckets ago have had their time. A link may lose a few.
+        if self._unanswered.at(2) > 1 + self._given.at(2) // 16:
+            self._paused_until = now + SPARE_PAUSE
+
+    def _answered(self) -> i64:
+        return self._given.at(1) - self._unanswered.at(1)
+
+
+@final
 class Room:
     def __init__(self, has_backlog: bool) -> None:
         scale = 1 if has_backlog else 2
         self.quotas = [Quota(scale * QUOTAS.get(way, 0)) for way in range(NO_WAY)]
+        self.spares = Spares()
         self._probes = gcra.Limiter()
         self._untried_ports = gcra.Limiter()
 
     def advance(self, buckets: i64, policy: Policy, now: i64) -> None:
+        self.spares.advance(now)
         for quota in self.quotas:
             quota.advance(buckets, policy, now)
 

@@ -18,7 +18,7 @@ from inline.engine.tcp.handshake import ANSWERED, CALLING, OPEN, UNSEEN, awaits_
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
 from inline.engine.tcp.policy import Policy
-from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY, UNTRIED_PORT
+from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY, SPARE, UNTRIED_PORT
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
 from inline.engine.tcp.target import SCOPES, SERVICE, Target
@@ -59,13 +59,16 @@ class Tracker:
             self._client_with_entry(packet, segment, slot, now)
         return ACCEPTED
 
-    def from_server(self, packet: Packet, segment: Segment, now: i64) -> None:
+    def from_server(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         slot = self.connections.find(segment.key, now)
         if packet.flags & (SYN | ACK | RST) == SYN | ACK:
             service = self._targets.service(segment, now)
             if self.policy.syn_proxy and _has_no_window(packet):
                 self.detector.count_proxy_answer(service, now)
-                return
+                return ACCEPTED
+            if slot != ABSENT and self._is_abandoned(slot):
+                self.connections.remove(slot)  # it still counts as unfinished
+                return reasons.ABANDONED.dropped
             self._server_syn_ack(packet, segment, service, slot, now)
         elif packet.flags & (SYN | ACK | RST) == SYN:
             slot = self.connections.open(segment.key, now)
@@ -77,6 +80,7 @@ class Tracker:
             self.detector.strays.count(self._targets.service(segment, now), packet.size, now)
         if segment.service is not None:
             segment.service.route.replied_at = now
+        return ACCEPTED
 
     def _client_syn(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         table = self.connections
@@ -190,8 +194,8 @@ class Tracker:
                     admission.connection_rate.charge(segment.client, now)
                 self._prove_untracked(packet, segment, now)
                 return
-            cannot_react = self.policy.only_reports or self._context.drops_arrive
-            if cannot_react and service is not None and service.route.is_one_way and dropped is not None:
+            is_one_way = service is not None and service.route.is_one_way
+            if dropped is not None and is_one_way and not self._do_drops_hold():
                 self._strike_off(segment, dropped.tried_at, now)
         self._journal.trace("the connection has no entry, and needs none to pass")
 
@@ -215,6 +219,21 @@ class Tracker:
         self._count_proof(segment, slot, now)
         self._step(slot, IN + ON_ACK, now)
 
+    def _do_drops_hold(self) -> bool:
+        return not (self.policy.only_reports or self._context.drops_arrive)
+
+    def _is_abandoned(self, slot: i64) -> bool:
+        """Whether a SYN-ACK is the second to a spare SYN. A real client would have finished by now."""
+        table = self.connections
+        return table.way[slot] == SPARE and table.phase[slot] == ANSWERED and self._do_drops_hold()
+
+    def _count_spare_answer(self, slot: i64, now: i64) -> None:
+        for scope in range(SCOPES):
+            counted_by = self.connections.counted_by(slot, scope)
+            room = None if counted_by == ABSENT else self._targets.at(counted_by, now).room
+            if room is not None:
+                room.spares.count_answer(self.connections.opened[slot])
+
     def _server_syn_ack(self, packet: Packet, segment: Segment, service: Target, slot: i64, now: i64) -> None:
         table = self.connections
         if slot == ABSENT or not self._acknowledges_syn(packet, slot):
@@ -229,6 +248,8 @@ class Tracker:
         if not awaits_proof(table.phase[slot]):
             return  # a late copy, of a SYN-ACK that was already acknowledged
         self.detector.mark_served(service, now)
+        if table.way[slot] == SPARE and table.phase[slot] == CALLING:
+            self._count_spare_answer(slot, now)
         self._advance(segment, slot, handshake.SYN_ACK, now)
         if table.server_next[slot] != end_of(packet):
             table.earlier_answer[slot] = table.server_next[slot]

@@ -14,7 +14,7 @@ from netfilterqueue import COPY_NONE, NetfilterQueue
 from inline.engine.engine import Engine
 from inline.engine.outcome import DROP, SLIP
 from inline.kernel.nfqueue import binding, messages
-from inline.kernel.nfqueue.queue import BATCH, CHALLENGED, BaseQueue
+from inline.kernel.nfqueue.queue import BATCH, CHALLENGED, RESET, BaseQueue
 
 ETHERNET_ADDRESS_BYTES = 6
 
@@ -71,8 +71,11 @@ class CallbackQueue(BaseQueue):
     def _on_packet(self, packet: Any) -> None:
         (engine, now), datagram = self._batch, packet.get_payload()
         outcome = self.judge(engine, datagram, 0, len(datagram), packet.hook, now)
+        sender = (packet.get_hw() or b"")[:ETHERNET_ADDRESS_BYTES]
         if outcome is CHALLENGED:
-            self.challenge(engine, None, packet.indev, (packet.get_hw() or b"")[:ETHERNET_ADDRESS_BYTES])
+            self.challenge(engine, None, packet.indev, sender)
+        elif outcome is RESET:
+            self.reset(engine, packet.indev, sender)
         if outcome.verdict == SLIP and (replacement := self.slip(engine)):
             packet.set_payload(replacement)
             packet.accept()

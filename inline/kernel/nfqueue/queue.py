@@ -9,7 +9,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from inline.engine.engine import Engine
 from inline.engine.outcome import DROP, SLIP, Outcome
-from inline.engine.tcp.reasons import SYN_CHALLENGE
+from inline.engine.tcp.reasons import ABANDONED, SYN_CHALLENGE
 from inline.kernel.nfqueue import binding, messages
 from inline.kernel.nfqueue.before_dnat import Endpoint, PublicServices
 from inline.kernel.nfqueue.binding import Limit
@@ -34,6 +34,7 @@ TURN_NS: Final = 2_000_000
 MAX_SAMPLE_BYTES: Final = 16 << 20
 NO_RUN: Final = -1
 CHALLENGED: Final = SYN_CHALLENGE.dropped
+RESET: Final = ABANDONED.dropped
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -139,6 +140,13 @@ class BaseQueue:
         self._replies_left -= 1
         self._replies.returning.append((engine.reply(), interface, hardware))
 
+    def reset(self, engine: Engine, interface: i64, hardware: bytes) -> None:
+        """Answer the SYN-ACK just judged. One from a server on this host came by no interface."""
+        if interface:
+            self._replies.returning.append((engine.reply(), interface, hardware))
+        else:
+            self._replies.waiting.append(engine.reply())
+
     def slip(self, engine: Engine) -> bytes:
         """What goes on in place of the packet just judged; empty if nothing does."""
         if replacement := engine.replacement():
@@ -216,4 +224,7 @@ class Queue(BaseQueue):
             public = None if conntrack == ABSENT else messages.original_destination(data, conntrack)
             interface, hardware = messages.last_hop(data, at, payload)
             self.challenge(engine, public, interface, hardware)
+        elif outcome is RESET:
+            interface, hardware = messages.last_hop(data, at, payload)
+            self.reset(engine, interface, hardware)
         return outcome.verdict

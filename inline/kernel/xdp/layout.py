@@ -9,12 +9,15 @@ from inline.engine.dns.offload import LONGEST_QUERY
 from inline.engine.floods.filter import Range
 from inline.engine.leases import Answer
 from inline.engine.tcp.challenge import secrets_of
+from inline.engine.tcp.offload import FIRST_SYNS
 from inline.rules.values import IPNetwork
 from inline.wire.address import ALL, MAPPED, address_of
 from inline.wire.dns import HEADER_SIZE
 from inline.wire.hashing import table_seed
 
 MAX_ROWS = 64
+QUERIES_PER_SECOND = 8  # of each question go on, to show whether its response is still limited
+SAMPLES_PER_SECOND = 100
 FOR_EVER = int(ALL)
 BLOCKED, FIRST_FREE_COUNTER = 0, 1
 
@@ -22,6 +25,7 @@ INDEX = struct.Struct("=I")
 NUMBER = struct.Struct("=Q")
 COUNT = struct.Struct("=QQ")
 LEASE = struct.Struct("=QII")
+SERVICE = struct.Struct("=II24x")
 SAMPLE = struct.Struct("=QIII128s4x")
 ROW = struct.Struct("=9QI6H5B3x")
 QUESTION = struct.Struct("=QIH?x" + 3 * f"{LONGEST_QUERY}s")
@@ -67,7 +71,8 @@ class Sample(NamedTuple):
 
 def settings(seed: int, buckets: int, challenges_per_second: int) -> bytes:
     """`seed` is the one that the workers' engines are given."""
-    return struct.pack("=5Q", table_seed(seed), *secrets_of(table_seed(seed)), buckets, challenges_per_second)
+    rates = challenges_per_second, FIRST_SYNS, QUERIES_PER_SECOND, SAMPLES_PER_SECOND
+    return struct.pack("=8Q", table_seed(seed), *secrets_of(table_seed(seed)), buckets, *rates)
 
 
 def prefix(version: int, first: int, length: int) -> bytes:

@@ -184,7 +184,8 @@ class Maps:
             names.update(own)
             if self._services.get((map_name, key)) != each:
                 lease = LEASE.pack(_deadline_of(each, now), *map(self.counters.index_of, own))
-                rest = layout.question(answer) if answer else NUMBER.pack(action is Action.CHALLENGE_SYNS)
+                syns = layout.SERVICE.pack(action is Action.CHALLENGE_SYNS, each.lease.limit)
+                rest = layout.question(answer) if answer else syns
                 self._maps[map_name].put(key, lease + rest)
         self._services = wanted
         return names

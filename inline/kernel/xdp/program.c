@@ -24,16 +24,12 @@
 #define MAX_ROWS 64
 #define QUERY_WORDS 16
 #define SLIP_COUNTERS 65536
-#define QUERIES_PER_SECOND 8 /* of each question go on, to show whether its response is still limited */
 #define SAMPLED_BYTES 128
-#define SAMPLES_PER_SECOND 100
-/* SYNs that go on to the worker: first ones, of which it makes its probes, and each try of the repeats. */
-#define FIRST_SYNS_PER_SECOND 50
-#define REPEATS_PER_SECOND 250
-#define TRIES_APART 4 /* the fourth and later tries share a limit */
+#define TRIES_APART 3 /* the second try, the third, and all later ones */
 
 struct settings {
-    __u64 seed, inner_secret, outer_secret, buckets, challenges_per_second;
+    __u64 seed, inner_secret, outer_secret, buckets;
+    __u64 challenges_per_second, first_syns_per_second, queries_per_second, samples_per_second;
 };
 
 #include "packet.h"
@@ -57,7 +53,8 @@ struct lease {
 
 struct service {
     struct lease lease;
-    __u64 may_challenge;
+    __u32 may_challenge, repeats_per_second;
+    __u64 repeats_booked[TRIES_APART];
 };
 
 struct question_key {
@@ -129,7 +126,7 @@ struct {
 
 static const __u32 ONLY = 0;
 /* Cores race for these, which lets a few more through and does no harm. */
-__u64 samples_booked, challenges_booked, tries_booked[TRIES_APART];
+__u64 samples_booked, challenges_booked, first_syns_booked;
 
 /* As `engine.gcra`, with a burst of a quarter of a second. */
 static __always_inline bool allows(__u64 *booked_until, __u64 per_second, __u64 now)
@@ -154,11 +151,12 @@ static __always_inline void count(__u32 counter, const struct packet *packet)
 static __always_inline void sample(struct xdp_md *frame, const struct packet *packet, __u32 counter,
                                    __u64 now)
 {
+    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
     __u32 *weight = bpf_map_lookup_elem(&unsampled, &ONLY);
-    if (!weight)
+    if (!own || !weight)
         return;
     ++*weight;
-    if (!allows(&samples_booked, SAMPLES_PER_SECOND, now))
+    if (!allows(&samples_booked, own->samples_per_second, now))
         return;
     struct sample copy = {.at = now, .counter = counter, .weight = *weight};
     __u32 *word = (void *)(long)frame->data + (packet->ip_at & 0x1F);
@@ -317,7 +315,7 @@ static __always_inline bool is_proven(__u64 key, __u64 now)
     return until && now < *until;
 }
 
-/* What `wire.challenge_ack` builds. */
+/* What `wire.tcp_reply` builds. */
 static __always_inline int send_challenge(struct xdp_md *frame, const struct packet *syn, __u32 number)
 {
     struct tcphdr reply = {
@@ -336,7 +334,7 @@ static __always_inline int send_challenge(struct xdp_md *frame, const struct pac
 static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *packet)
 {
     struct endpoint endpoint = {packet->destination, packet->version, packet->port};
-    const struct service *service = bpf_map_lookup_elem(&services, &endpoint);
+    struct service *service = bpf_map_lookup_elem(&services, &endpoint);
     if (!service)
         return XDP_PASS;
     const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
@@ -366,10 +364,10 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     else
         syn.tries += syn.tries < MAX_COUNT, syn.tried_at = now;
     if (is_repeat) {
-        __u64 *booked = &tries_booked[syn.tries == 2 ? 1 : syn.tries == 3 ? 2 : 3];
-        if (!service->may_challenge || allows(booked, REPEATS_PER_SECOND, now))
+        __u64 *booked = &service->repeats_booked[syn.tries == 2 ? 0 : syn.tries == 3 ? 1 : 2];
+        if (!service->may_challenge || allows(booked, service->repeats_per_second, now))
             return XDP_PASS;
-    } else if (allows(&tries_booked[0], FIRST_SYNS_PER_SECOND, now)) {
+    } else if (allows(&first_syns_booked, own->first_syns_per_second, now)) {
         return XDP_PASS;
     }
 
@@ -405,7 +403,7 @@ static __always_inline int judge_udp(struct xdp_md *frame, const struct packet *
         return XDP_PASS;
     __u64 source_key = key_of(own, packet->source);
     if (is_proven(source_key, now) || listing(&spared, packet) ||
-        allows(&question->booked_until, QUERIES_PER_SECOND, now))
+        allows(&question->booked_until, own->queries_per_second, now))
         return XDP_PASS;
 
     __u32 index = question->slips_by_client ? (source_key + question->lease.dropped) % SLIP_COUNTERS

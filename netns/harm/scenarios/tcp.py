@@ -11,7 +11,7 @@ from inline.lab.host import wait_for
 from inline.lab.link import Flood, send
 from inline.lab.stamp import address_in, tcp
 from inline.lab.traffic.generate import flood_packets
-from netns import forged
+from netns import forged, middleboxes
 from netns.harm.scenario import Kind, scenario
 from netns.syn_flood import (
     REQUEST,
@@ -70,7 +70,7 @@ def repeating_flood(lab, protect):
 def repeating_flood_and_deaf_clients(lab, protect):
     """The same flood, and clients whose firewall eats the challenge; they wait up to 4 s"""
     start_server(lab.server, cookies=True)
-    lab.client.iptables("-A OUTPUT -p tcp --tcp-flags RST RST -j DROP")
+    middleboxes.no_resets(lab.client)
     inline, returning = protect(RULES), strangers(40, 4)
     visit(lab.client, returning)
     with crowding(lab, returning):
@@ -128,8 +128,7 @@ def challenges_used_up(lab, protect):
 def strict_firewall_at_the_client(lab, protect):
     """A repeating flood, and clients whose firewall drops what conntrack calls invalid"""
     start_server(lab.server, cookies=True)
-    for chain in ("INPUT", "OUTPUT"):
-        lab.client.iptables(f"-A {chain} -m conntrack --ctstate INVALID -j DROP")
+    middleboxes.strict_conntrack(lab.client)
     inline = protect(RULES)
     with Flood(lab.client, repeated(forged.segments(6000), 500, 3), rate=1500, seconds=20):
         wait_for_full_quotas(inline)

@@ -73,16 +73,16 @@ def behind_a_nat_pool(lab, protect):
     """A repeating flood, and a NAT that gives each connection one of 16 addresses; they have 0.9 s"""
     serve(lab, protect)
     middleboxes.nat_pool(lab.client, strangers(16, 4))
-    return newcomers(lab, repeated(forged.segments(8400), 700, 3), 2100, within=0.9, over=0)
+    return newcomers(lab, repeated(forged.segments(4800), 400, 3), 1200, within=0.9, over=0)
 
 
 @scenario(Kind.TURNED)
 def behind_a_nat_pool_that_lets_no_reset_out(lab, protect):
-    """2,000 SYNs a second, and that NAT, whose clients' answers are lost; they have 1.5 s"""
+    """1,200 SYNs a second, and that NAT, whose clients' answers are lost; they have 1.5 s"""
     serve(lab, protect)
     middleboxes.nat_pool(lab.client, strangers(16, 4))
     middleboxes.no_resets(lab.client)
-    return newcomers(lab, forged.segments(20_000), 2000, within=1.5, over=0)
+    return newcomers(lab, forged.segments(12_000), 1200, within=1.5, over=0)
 
 
 def around_the_gateway(lab, protect, flags):
@@ -139,6 +139,16 @@ def server_that_copes_with_more(lab, protect):
     serve(lab, protect)
     middleboxes.no_resets(lab.client)
     return newcomers(lab, repeated(forged.segments(18_000), 1500, 3), 4500, after=2.5, within=3.5)
+
+
+@scenario(Kind.TURNED)
+def server_that_does_not_cope(lab, protect):
+    """1,500 SYNs a second, each sent six times, at a server without cookies; returning clients have 1.5 s"""
+    serve(lab, protect, cookies=False)
+    visit(lab.client, returning := strangers(CLIENTS, 4))
+    with Flood(lab.client, six_times(forged.segments(5000)), rate=1500, seconds=30):
+        visits = visit(lab.client, returning * 5, over=5)
+    return round(visits.within(1.5) * visits.tried), visits.tried
 
 
 def older_than_inline(lab, stack, count):

@@ -53,11 +53,12 @@ class Call:
 
 
 class Gateway(Script):
-    """An engine with small tables and, unless they are asked for, no challenges. The test moves its clock."""
+    """An engine with small tables and, unless they are asked for, no challenges or spares."""
 
     def __init__(self, more="", *, live=True, workers=1, parser="fast", **keys):
         lines = "".join(
-            f"{name} = {value}\n" for name, value in (SMALL | {"syn_challenge": 0} | keys).items()
+            f"{name} = {value}\n"
+            for name, value in (SMALL | {"syn_challenge": 0, "spare_syns_per_second": 0} | keys).items()
         )
         super().__init__(f"[tcp]\n{lines}{more}", live, parser=parser, workers=workers)
         self.now = 0

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.engine.tcp.talk import Call, Gateway
-from tests.script import ACCEPT
+from tests.script import ACCEPT, drop
 
 FLAGS = ["S", "S", "S", "SA", "SA", "A", "A", "PA", "FA", "F", "R", "RA", "SF", "SR", ""]
 
@@ -15,7 +15,13 @@ def test_random_packets_under_random_rules(seed):
     random = Random(seed)
     defences = ("syn_retry", "syn_challenge", "syn_proxy", "drop_entry", "drop_packet", "secure_tcp")
     keys = {name: random.randrange(4) for name in defences}
-    keys |= {"max_table_size": 16, "max_half_open": 4, "strays_per_second": 3, "hold": 1}
+    keys |= {
+        "max_table_size": 16,
+        "max_half_open": 4,
+        "strays_per_second": 3,
+        "hold": 1,
+        "spare_syns_per_second": 100,
+    }
     keys |= {
         "connections_per_second": seed % 3,
         "connection_burst": 2,
@@ -35,5 +41,7 @@ def test_random_packets_under_random_rules(seed):
         explained.wait(pause)
         verdict = plain.send(packet)
         assert explained.explain(plain.now, packet)[0] == verdict
-        assert verdict == ACCEPT or (verdict.startswith("drop(tcp_") and not is_reply)
+        assert verdict in (ACCEPT, drop("tcp_abandoned")) or (
+            verdict.startswith("drop(tcp_") and not is_reply
+        )
     assert sum(plain.states().values()) <= 16

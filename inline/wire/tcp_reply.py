@@ -1,4 +1,4 @@
-"""Builds the bare ACK that challenges a SYN. It has no options, so no SYN or reply is smaller."""
+"""Builds a challenge or a reset. It has no options, so it is never larger than what it answers."""
 
 from typing import Final
 
@@ -7,7 +7,7 @@ from mypy_extensions import i64, u32, u64
 
 from inline.wire.address import Address
 from inline.wire.fast import IPV4_HEADER, TCP_HEADER
-from inline.wire.packet import ACK, TCP, Packet
+from inline.wire.packet import TCP, Packet
 
 HOP_LIMIT: Final = 64
 DONT_FRAGMENT: Final = 0x4000
@@ -15,16 +15,15 @@ WINDOW: Final = 0xFFFF
 WORD: Final = 0xFFFF_FFFF
 
 
-def challenge_ack(syn: Packet, acknowledgement: i64) -> bytes:
-    ends = _words(syn.destination, syn.version) + _words(syn.source, syn.version)
-    if syn.version == 4:
+def tcp_reply(packet: Packet, flags: i64, sequence: i64, acknowledgement: i64) -> bytes:
+    ends = _words(packet.destination, packet.version) + _words(packet.source, packet.version)
+    if packet.version == 4:
         header = [0x4500 << 16 | IPV4_HEADER + TCP_HEADER, DONT_FRAGMENT, HOP_LIMIT << 24 | TCP << 16, *ends]
         header[2] |= _checksum(sum(header))
     else:
         header = [6 << 28, TCP_HEADER << 16 | TCP << 8 | HOP_LIMIT, *ends]
-    ports = int(syn.destination_port << 16 | syn.source_port)
-    flags = TCP_HEADER // 4 << 28 | ACK << 16 | WINDOW
-    segment = [ports, int(acknowledgement ^ WORD), int(acknowledgement), flags]
+    ports = int(packet.destination_port << 16 | packet.source_port)
+    segment = [ports, int(sequence), int(acknowledgement), int(TCP_HEADER // 4 << 28 | flags << 16 | WINDOW)]
     segment.append(_checksum(sum(ends) + TCP + TCP_HEADER + sum(segment)) << 16)
     out = BytesWriter()
     for word in header + segment:
