@@ -12,7 +12,6 @@ from inline.engine.guard import Context
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT, Table, column
-from inline.engine.tcp.names import target_text
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.reasons import CONNECTION_RATE, MAX_OPEN
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
@@ -46,7 +45,7 @@ class OpenConnections:
         if journal.explaining:
             journal.trace(f"the client's /{length} holds {held} connections, and may hold {limit}")
         journal.history.note(
-            segment.client_key, client, length, outcome, _service_name(segment), held, limit, now
+            segment.client_key, client, length, outcome, segment.service_name(), held, limit, now
         )
         return outcome
 
@@ -139,7 +138,7 @@ class ConnectionRate:
                 f"the client's /{length} has used its burst of {policy.connection_burst} connections,"
                 f" and earns {limit} a second; this is attempt {attempts} in this second"
             )
-        journal.history.note(key, client, length, outcome, _service_name(segment), attempts, limit, now)
+        journal.history.note(key, client, length, outcome, segment.service_name(), attempts, limit, now)
         return outcome
 
     def _count(self, slot: i64, now: i64) -> i64:
@@ -148,7 +147,3 @@ class ConnectionRate:
             self._second[slot], self._attempts[slot] = now // SECOND, 0
         self._attempts[slot] += 1
         return self._attempts[slot]
-
-
-def _service_name(segment: Segment) -> str:
-    return target_text(segment.server, full_length(segment.server), segment.port)

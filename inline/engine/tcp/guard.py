@@ -12,7 +12,6 @@ from inline.engine.table import ABSENT
 from inline.engine.tcp import offload
 from inline.engine.tcp.allowed import AllowedFlood
 from inline.engine.tcp.metrics import read_metrics
-from inline.engine.tcp.names import target_text
 from inline.engine.tcp.policy import OFF, Policy
 from inline.engine.tcp.reasons import CHALLENGE_ANSWER, STRAY
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
@@ -21,7 +20,7 @@ from inline.engine.tcp.tracker import Tracker
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.units import SECOND
-from inline.wire.address import Address, address_of, address_text, full_length, is_ipv4, prefix_of, same
+from inline.wire.address import Address, address_of, address_text, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import ACK, BEFORE_ROUTING, RST, SYN, Packet
 from inline.wire.tcp_reply import tcp_reply
@@ -154,8 +153,7 @@ class TcpGuard(Guard):
 
     def _introduce(self, to_server: bool, now: i64) -> None:
         segment, trace = self._segment, self.context.journal.trace
-        client = address_text(segment.client)
-        service = target_text(segment.server, full_length(segment.server), segment.port)
+        client, service = address_text(segment.client), segment.service_name()
         trace(
             f"TCP from {client} to the service {service}" if to_server else f"TCP from {service} to {client}"
         )

@@ -4,8 +4,9 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.tcp.names import target_text
 from inline.engine.tcp.target import Target
-from inline.wire.address import Address
+from inline.wire.address import Address, full_length
 from inline.wire.hashing import mix
 
 CLIENT_LENGTH: Final = 64  # an IPv6 host can take any address of its /64, so that is one client
@@ -23,6 +24,9 @@ class Segment:
         self.service_key: u64 = 0
         self.service: Target | None = None  # if it has an entry
         self.key: u64 = 0  # of the connection
+
+    def service_name(self) -> str:
+        return target_text(self.server, full_length(self.server), self.port)
 
     def syn_ack_key(self, acknowledgement: i64) -> u64:
         return mix(self.key, u64(acknowledgement | 1 << 32))
