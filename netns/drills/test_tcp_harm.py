@@ -94,6 +94,13 @@ def test_ports_used_again_ecn_fast_open_and_24_at_once(lab, run_inline, version)
     assert_nothing_dropped(inline)
 
 
+def test_the_kernel_trusts_a_client_for_as_long_as_the_workers_do(lab, run_inline):
+    start_server(lab.server)
+    run_inline(RULES + "known_good_timeout = 50")
+    assert visit(lab.client, strangers(1, 4)).served
+    assert 40 <= int(lab.gateway.run("ipset save inline-clients4").stdout.split()[-1]) <= 50
+
+
 def test_connections_outlive_a_restart_and_an_attack_after_it(lab, run_inline):
     start_server(lab.server)
     inline = run_inline(RULES)

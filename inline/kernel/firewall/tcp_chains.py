@@ -47,7 +47,7 @@ REFUSED_SECONDS = 10
 KNOWN_SYNS_PER_SECOND = 200  # from one client; a flood that forges its address then joins the strangers
 SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
 FILLED_BY_RULE = filled_by_rule(buckets=32768)
-CLIENTS = "clients"  # those that have finished a handshake within a day
+CLIENTS = "clients"  # those that have finished a handshake within `known_good_timeout`
 LISTED = "tcp-allowed"  # the allow list of the rules file, which the workers know too
 # A label and not a connmark, which other rules copy to the packet and route by.
 HANDSHAKE_SEEN = "-m connlabel --label 101"
@@ -85,7 +85,7 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
     )
     _plan_allowed(plan, rules)
     netmask = f" netmask {CLIENT_LENGTH}" if plan.family.version == 6 else ""
-    plan.add_set(CLIENTS, "hash:ip", f"timeout 86400 {FILLED_BY_RULE}{netmask}")
+    plan.add_set(CLIENTS, "hash:ip", f"timeout 86400 {FILLED_BY_RULE}{netmask}")  # the rule overrides it
     if actions & {Action.DROP_STRAYS, Action.DROP_FIRST_SYNS}:
         plan.add_set(DROPPED, "hash:ip,port", f"timeout {DROPPED_SECONDS} {filled_by_rule(buckets=131072)}")
     if Action.DROP_STRAYS in actions:
@@ -94,7 +94,7 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_answers(plan, rules, tcp)
     if drops_first_syns(rules):
         _plan_retry(plan)
-    _plan_queueing(plan, rules)
+    _plan_queueing(plan, rules, tcp)
 
 
 def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
@@ -160,9 +160,10 @@ def _plan_retry(plan: Plan) -> None:
     plan.add("raw", RETRY, f"-m set ! --match-set {dropped} -j RETURN", LOG_DROP, f"{flooded} -j DROP")
 
 
-def _plan_queueing(plan: Plan, rules: Rules) -> None:
+def _plan_queueing(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
     """Queue SYN, FIN and RST, and the ACK that finishes a handshake. The rest stays in the kernel."""
     from_client, seen = f"-j {queue_chain('tcp', 'src')}", f"{plan.family.set(SEEN)} src,src,dst"
+    clients = f"{plan.family.set(CLIENTS)} src"
     plan.add_set(SEEN, "hash:ip,port,ip", f"timeout 10 {FILLED_BY_RULE}")
     known = f"{plan.family.member(CLIENTS, 'src')} {_at_most_for_each_client(plan, KNOWN_SYNS_PER_SECOND)}"
     plan.add(JUDGING, OPENING, f"-j SET --del-set {seen}", f"{known} -g {queue_chain('tcp', 'src')}")
@@ -172,7 +173,7 @@ def _plan_queueing(plan: Plan, rules: Rules) -> None:
         TO_SERVER,
         f"{SYN} -g {OPENING}",
         f"{FLAGGED} {from_client}",
-        f"{ASSURED} -j SET --add-set {plan.family.set(CLIENTS)} src --exist",
+        f"{ASSURED} -j SET --add-set {clients} --exist --timeout {tcp.known_good_timeout}",
         f"{ASSURED} {HANDSHAKE_SEEN} --set {from_client}",
         f"{PLAIN_ACK} -m conntrack --ctstate INVALID -m set ! --match-set {seen} -j {INVALID}",
     )
