@@ -9,6 +9,7 @@ from netfilterqueue import NetfilterQueue
 
 from inline.lab import plan
 from inline.lab.link import Link
+from netns.syn_flood import strangers
 from tests.network.pf import Pf
 
 LONGEST_SECONDS = 120
@@ -45,6 +46,7 @@ def pf(host):
         try:
             yield
         finally:
+            host.iptables("-F")
             done.set()
             thread.join()
             for key in selector.get_map().values():
@@ -66,6 +68,17 @@ def strict_conntrack(host):
 def no_resets(host):
     """So the clients can prove themselves only by repeating their SYN."""
     host.iptables("-A OUTPUT -p tcp --tcp-flags RST RST -j DROP")
+
+
+def each_in_turn(host):
+    """Sets up each middlebox that should answer a challenge, and yields a stranger who is behind it."""
+    for set_up in (strict_conntrack, lambda host: nat_pool(host, strangers(16, 4))):
+        set_up(host)
+        yield strangers(1, 4)[0]
+        for table in ("filter", "nat"):
+            host.iptables(f"-t {table} -F")
+    with pf(host):
+        yield strangers(1, 4)[0]
 
 
 def route_replies_around(lab):

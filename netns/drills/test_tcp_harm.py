@@ -10,13 +10,12 @@ from inline.lab import plan
 from inline.lab.host import wait_for
 from inline.lab.link import send
 from inline.lab.stamp import tcp
-from netns import forged
-from netns.middleboxes import route_replies_around
+from netns import forged, middleboxes
 from netns.syn_flood import REQUEST, Arrivals, retransmissions, start_server, strangers, visit
 
 RULES = "[tcp]\nmax_half_open = 32\nsecure_tcp = 3\n"
 MEBIBYTE = bytes(1 << 20)
-SYN_DATA_WAS_TAKEN = 32  # among the options of struct tcp_info
+ECN, SYN_DATA_WAS_TAKEN = 8, 32  # among the options of struct tcp_info
 
 
 def new_socket(host, version):
@@ -94,6 +93,44 @@ def test_ports_used_again_ecn_fast_open_and_24_at_once(lab, run_inline, version)
     assert_nothing_dropped(inline)
 
 
+def test_a_challenge_is_answered_and_leaves_no_trace_behind_conntrack_a_nat_pool_and_pf(lab, run_inline):
+    inline = run_inline("[tcp]\nsyn_challenge = 3")
+    with lab.server.listen("::", 443) as listener:
+        for number, stranger in enumerate(middleboxes.each_in_turn(lab.client), 1):
+            with (
+                lab.client.connect(plan.SERVER.v4, 443, source=stranger) as client,
+                listener.accept()[0] as server,
+            ):
+                assert retransmissions(client) == 1
+                transfer(server, client, 1)
+            wait_for(
+                lambda number=number: (
+                    inline.metric("inline_verdicts_total", reason="tcp_challenge_answer") == number
+                ),
+                "the answer",
+                5,
+            )
+
+
+def test_only_the_connection_that_was_challenged_goes_without_ecn_and_fast_open(lab, run_inline):
+    """Linux leaves both out of a repeated SYN, whatever became of the first."""
+    for host in (lab.client, lab.server):
+        host.sysctl("net.ipv4.tcp_ecn", 1)
+        host.sysctl("net.ipv4.tcp_fastopen", 3)
+    start_server(lab.server, listen="fastopen=16")
+    run_inline("[tcp]\nsyn_challenge = 3")
+    agreed = []
+    for _ in range(3):
+        with new_socket(lab.client, 4) as sock:
+            sock.setblocking(True)
+            sock.sendto(REQUEST, socket.MSG_FASTOPEN, (plan.SERVER.v4, 80))
+            assert read_all(sock).endswith(b"hello\n")
+            agreed.append(
+                sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5] & (ECN | SYN_DATA_WAS_TAKEN)
+            )
+    assert agreed[1:] == [ECN, ECN | SYN_DATA_WAS_TAKEN]  # the second asks for the cookie
+
+
 def test_the_kernel_trusts_a_client_for_as_long_as_the_workers_do(lab, run_inline):
     start_server(lab.server)
     run_inline(RULES + "known_good_timeout = 50")
@@ -119,7 +156,7 @@ def test_connections_outlive_a_restart_and_an_attack_after_it(lab, run_inline):
 
 def test_replies_routed_around_the_gateway(lab, run_inline, version):
     start_server(lab.server)
-    route_replies_around(lab)
+    middleboxes.route_replies_around(lab)
     arrivals, inline = Arrivals(lab.server), run_inline(RULES + "syn_proxy = 1")
     assert visit(lab.client, strangers(100, version), over=1).at_once() == 1
     wait_for(lambda: inline.metric("inline_tcp_services", condition="asymmetric"), "the route to be found")
