@@ -24,6 +24,7 @@ from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.sequence import WRAP, after
 from inline.engine.ttl_set import TtlSet
 from inline.units import SECOND
+from inline.wire.address import Address
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import ACK, TCP, Packet
 from inline.wire.siphash import siphash
@@ -55,16 +56,17 @@ class Challenger:
         rate = self.policy.challenges_per_second
         return rate > 0 and self._limiter.allows(SECOND // rate, (rate + 3) // 4, now)
 
-    def challenge(self, syn: Packet, source_key: u64, now: i64) -> bytes:
-        """`syn` is addressed as the client sent it. The answer will come there, before any DNAT."""
-        public = syn.destination
-        key = mix(mix_address(self._context.seed, public), u64(syn.destination_port))
-        if not self._listening.holds(key, now):
-            self._listening.add(key, now)
-            match = service_match(public, TCP, syn.destination_port)
-            self._context.leases.ask(Lease(Action.QUEUE_RESETS, match, LISTENING_SECONDS), now)
+    def challenge(self, syn: Packet, source_key: u64) -> bytes:
         number = after(syn.sequence, -self.distance(source_key))
         return tcp_reply(syn, ACK, number ^ WRAP, number)
+
+    def listen(self, public: Address, port: i64, now: i64) -> None:
+        """Have resets queued before DNAT and the firewall, which would lose an answer."""
+        key = mix(mix_address(self._context.seed, public), u64(port))
+        if not self._listening.holds(key, now):
+            self._listening.add(key, now)
+            match = service_match(public, TCP, port)
+            self._context.leases.ask(Lease(Action.QUEUE_RESETS, match, LISTENING_SECONDS), now)
 
 
 def secrets_of(seed: u64) -> tuple[u64, u64]:

@@ -81,7 +81,11 @@ class TcpGuard(Guard):
         attack = None if defender is None else defender.alarm.counter
         if attack is not None and not attack.public_address and not same(packet.destination, segment.server):
             attack.public_address = address_text(packet.destination)
-        return self._tracker.admission.challenger.challenge(packet, segment.source_key, now)
+        challenger = self._tracker.admission.challenger
+        # On a one-way route real resets are invalid too, and no DNAT or stateful rule loses an answer.
+        if segment.service is None or not segment.service.route.is_one_way:
+            challenger.listen(packet.destination, packet.destination_port, now)
+        return challenger.challenge(packet, segment.source_key)
 
     def tick(self, now: i64) -> None:
         # A late tick must not make the next one later.

@@ -45,7 +45,7 @@ ADOPTIONS_PER_SECOND = 5000  # of flows that conntrack has lost, by each of the 
 REFUSED = "refused"  # flows that a server has said are none of its own
 REFUSED_SECONDS = 10
 KNOWN_SYNS_PER_SECOND = 200  # from one client; a flood that forges its address then joins the strangers
-SEEN = "seen"  # flows that have sent a packet which conntrack calls invalid
+SEEN = "seen"  # flows that have sent an ACK which conntrack does not follow
 FILLED_BY_RULE = filled_by_rule(buckets=32768)
 CLIENTS = "clients"  # those that have finished a handshake within `known_good_timeout`
 LISTED = "tcp-allowed"  # the allow list of the rules file, which the workers know too
@@ -175,9 +175,9 @@ def _plan_queueing(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
         f"{FLAGGED} {from_client}",
         f"{ASSURED} -j SET --add-set {clients} --exist --timeout {tcp.known_good_timeout}",
         f"{ASSURED} {HANDSHAKE_SEEN} --set {from_client}",
-        f"{PLAIN_ACK} -m conntrack --ctstate INVALID -m set ! --match-set {seen} -j {INVALID}",
+        f"{PLAIN_ACK} -m conntrack --ctstate INVALID,UNTRACKED -m set ! --match-set {seen} -j {INVALID}",
     )
-    # Where replies go around the gateway, conntrack calls every ACK invalid. The engine needs the first.
+    # Conntrack follows no handshake under NOTRACK, or with replies around it. The engine needs the first ACK.
     plan.add(JUDGING, INVALID, f"-j SET --add-set {seen}", from_client)
     to_client = f"-j {queue_chain('tcp', 'dst')}"
     plan.add(

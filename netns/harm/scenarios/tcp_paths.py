@@ -151,6 +151,15 @@ def server_that_does_not_cope(lab, protect):
     return round(visits.within(1.5) * visits.tried), visits.tried
 
 
+@scenario(Kind.MISTAKEN)
+def untracked_service(lab, protect):
+    """A proxy opens 600 connections in 3 s to a port under a NOTRACK rule; each must connect at once"""
+    for end in ("--dport", "--sport"):
+        lab.gateway.iptables(f"-t raw -A PREROUTING -p tcp {end} 80 -j CT --notrack")
+    serve(lab, protect)
+    return round(visit(lab.client, strangers(1, 4) * 600, over=3).at_once() * 600), 600
+
+
 def older_than_inline(lab, stack, count):
     """Until Inline starts, the gateway has no rule that makes conntrack follow these."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)

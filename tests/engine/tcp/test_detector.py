@@ -200,6 +200,13 @@ class TestRepliesAroundTheGateway:
         gateway.passes(call.syn(), call.ack(), call.to_server("PA", payload=b"GET"), call.to_server("FA", 3))
         assert (gateway.log()[1:], gateway.actions()) == (ATTACK, set())
 
+    def test_challenges_take_no_reset_from_its_connections(self):
+        gateway = Gateway(syn_challenge=1)
+        self.connect_unseen(gateway, 5)
+        gateway.wait(2)
+        assert [gateway.send(each.syn()) for each in gateway.strangers(17)][-1] == CHALLENGE
+        assert gateway.engine.reply() and gateway.actions() == set()
+
     def test_silence_is_not_taken_for_it(self):
         gateway = Gateway()
         for call in gateway.strangers(100):
