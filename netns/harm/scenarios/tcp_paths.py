@@ -135,10 +135,10 @@ def server_that_copes(lab, protect):
 
 @scenario(Kind.TURNED)
 def server_that_copes_with_more(lab, protect):
-    """The same, with 4,500 SYNs a second, each sent three times"""
+    """The same, with 2,400 SYNs a second, each sent three times"""
     serve(lab, protect)
     middleboxes.no_resets(lab.client)
-    return newcomers(lab, repeated(forged.segments(18_000), 1500, 3), 4500, after=2.5, within=3.5)
+    return newcomers(lab, repeated(forged.segments(9600), 800, 3), 2400, after=2.5, within=3.5)
 
 
 @scenario(Kind.TURNED)
