@@ -67,7 +67,7 @@ ANSWER_BUDGET: Final = 64
 PATIENT_TRIES: Final = 3  # beyond these, each try counts as one more unfinished handshake
 PATIENT_EARLY_REPEATS: Final = 7  # the same. Apple's stack makes up to five
 
-WAYS: Final = {
+EXPLANATIONS: Final = {
     PROMPT_ANSWER: "it has answered its challenge",
     LATE_ANSWER: "it has answered its challenge",
     MOVED_ANSWER: "it has answered its challenge, from another address",
@@ -287,8 +287,8 @@ class Admission:
 
     def _explain(self, room: Room, way: i64, tries: i64, is_early: bool, waited: i64) -> None:
         trace, gap = self._journal.trace, f"{waited / SECOND:.1f} s"
-        if way in WAYS:
-            trace(f"{WAYS[way]}, so it passes")
+        if way in EXPLANATIONS:
+            trace(f"{EXPLANATIONS[way]}, so it passes")
         elif waited < 0:
             trace("strangers must prove themselves, and this SYN is new: it must come again")
         elif is_early:

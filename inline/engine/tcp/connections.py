@@ -45,7 +45,7 @@ class Connections:
         self.policy = policy
         self.table = Table(size, ipvs_states.STATE_COUNT)
         self.held = OpenConnections()
-        self.phase = column(size)  # of the handshake
+        self.stage = column(size)  # of the handshake
         self.way = column(size)  # by which its SYN came in
         self._counted_by = narrow_column(size * SCOPES)  # the slots of targets
         self._holder = wide_column(size)  # the client that it counts against, while it is OPEN; or 0
@@ -53,7 +53,7 @@ class Connections:
         self.first = column(size)  # the client's initial sequence number
         self.client_next = column(size)
         self.server_next = column(size)
-        self.earlier_answer = column(size)  # a server that uses cookies may answer twice, differently
+        self.earlier_reply = column(size)  # a server that uses cookies may answer twice, differently
         self.packets = column(size)  # from the client; 0 marks a free slot
         self._touched = column(size)
         self.evictions: i64 = 0
@@ -87,18 +87,18 @@ class Connections:
         self.way[slot] = DIRECT
         self.opened[slot] = self._touched[slot] = now
         self.first[slot] = self.client_next[slot] = UNKNOWN
-        self.server_next[slot] = self.earlier_answer[slot] = UNKNOWN
+        self.server_next[slot] = self.earlier_reply[slot] = UNKNOWN
         self.packets[slot] = 1
         return slot
 
-    def enter(self, slot: i64, phase: i64) -> None:
-        self.phase[slot] = phase
+    def enter(self, slot: i64, stage: i64) -> None:
+        self.stage[slot] = stage
         if self._holder[slot] != 0:
             self.held.close(self._holder[slot])
             self._holder[slot] = 0
 
     def hold(self, slot: i64, client: u64) -> None:
-        """The handshake is proven, so the connection is this client's until it leaves the phase."""
+        """The handshake is proven, so the connection is this client's until it leaves the stage."""
         self.enter(slot, OPEN)
         if self.policy.max_open_per_client > 0:
             self._holder[slot] = client

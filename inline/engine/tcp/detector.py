@@ -114,7 +114,7 @@ class Detector:
             defender.end(NO_WAY, began)
             defender.repeats += 1
 
-    def count_proxy_answer(self, service: Target, now: i64) -> None:
+    def count_proxy_reply(self, service: Target, now: i64) -> None:
         service.unfinished.add(PROXY_SAMPLE)
         service.proxy_sampled_at = now
         self.proxied_syns += PROXY_SAMPLE

@@ -3,10 +3,10 @@
 IPVS's tables read only flags, which anyone can forge. The events here are decided by sequence numbers, so a
 packet moves a handshake forward only if its sender has seen the packet before it.
 
-| Phase    | What has happened                                        | It counts as                      |
+| Stage    | What has happened                                        | It counts as                      |
 |----------|----------------------------------------------------------|-----------------------------------|
 | CALLING  | the SYN was let through                                  | half-open                         |
-| ANSWERED | the server sent its SYN-ACK                              | half-open                         |
+| REPLIED  | the server sent its SYN-ACK                              | half-open                         |
 | RESET    | the client then sent a reset, as a health check does     | nothing                           |
 | UNSEEN   | the client acknowledged a reply that did not come by     | a sign that replies go around     |
 | OPEN     | the client acknowledged the server's number: the *proof* | one of the client's connections   |
@@ -20,9 +20,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
-PHASES: Final = ("CALLING", "ANSWERED", "RESET", "UNSEEN", "OPEN", "CLOSED")
+STAGES: Final = ("CALLING", "REPLIED", "RESET", "UNSEEN", "OPEN", "CLOSED")
 CALLING: Final = 0
-ANSWERED: Final = 1
+REPLIED: Final = 1
 RESET: Final = 2
 UNSEEN: Final = 3
 OPEN: Final = 4
@@ -47,24 +47,24 @@ def parse_table(grid: str, names: tuple[str, ...]) -> bytes:
 TABLE: Final = parse_table(
     """
                 SYN_ACK   PROOF  BLIND_ACK  CLIENT_RESET  SERVER_CLOSE  SERVER_OTHER
-    CALLING     ANSWERED  .      UNSEEN     .             CLOSED        .
-    ANSWERED    .         OPEN   .          RESET         CLOSED        .
-    RESET       ANSWERED  OPEN   .          .             CLOSED        .
-    UNSEEN      ANSWERED  .      .          .             CLOSED        CALLING
+    CALLING     REPLIED   .      UNSEEN     .             CLOSED        .
+    REPLIED     .         OPEN   .          RESET         CLOSED        .
+    RESET       REPLIED   OPEN   .          .             CLOSED        .
+    UNSEEN      REPLIED   .      .          .             CLOSED        CALLING
     OPEN        .         .      .          CLOSED        CLOSED        .
     CLOSED      .         .      .          .             .             .
     """,
-    PHASES,
+    STAGES,
 )
 
 
-def next_phase(phase: i64, event: i64) -> i64:
-    return TABLE[phase * EVENTS + event]
+def next_stage(stage: i64, event: i64) -> i64:
+    return TABLE[stage * EVENTS + event]
 
 
-def is_half_open(phase: i64) -> bool:
-    return phase <= ANSWERED
+def is_half_open(stage: i64) -> bool:
+    return stage <= REPLIED
 
 
-def awaits_proof(phase: i64) -> bool:
-    return phase < OPEN
+def awaits_proof(stage: i64) -> bool:
+    return stage < OPEN

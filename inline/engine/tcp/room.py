@@ -92,34 +92,34 @@ class Spares:
 
     def __init__(self) -> None:
         self._given = SlidingCounter(buckets=4)
-        self._unanswered = SlidingCounter(buckets=4)
+        self._unreplied = SlidingCounter(buckets=4)
         self._paused_until: i64 = LONG_AGO
 
     def per_second(self) -> i64:
-        return self._answered() * SECOND >> BUCKET_BITS
+        return self._replied() * SECOND >> BUCKET_BITS
 
     def take(self, policy: Policy, now: i64) -> bool:
         if now < self._paused_until:
             return False
-        allowed = min(FIRST_SPARES + 2 * self._answered(), (policy.spares_per_second + 3) // 4)
-        if self._given.at(0) >= allowed or self._unanswered.total >= FIRST_SPARES + allowed // 4:
+        allowed = min(FIRST_SPARES + 2 * self._replied(), (policy.spares_per_second + 3) // 4)
+        if self._given.at(0) >= allowed or self._unreplied.total >= FIRST_SPARES + allowed // 4:
             return False
         self._given.add(1)
-        self._unanswered.add(1)
+        self._unreplied.add(1)
         return True
 
-    def count_answer(self, began: i64) -> None:
-        self._unanswered.take(began)
+    def count_reply(self, began: i64) -> None:
+        self._unreplied.take(began)
 
     def advance(self, now: i64) -> None:
         self._given.advance(now)
-        self._unanswered.advance(now)
+        self._unreplied.advance(now)
         # Those of two buckets ago have had their time. A link may lose a few.
-        if self._unanswered.at(2) > 1 + self._given.at(2) // 16:
+        if self._unreplied.at(2) > 1 + self._given.at(2) // 16:
             self._paused_until = now + SPARE_PAUSE
 
-    def _answered(self) -> i64:
-        return self._given.at(1) - self._unanswered.at(1)
+    def _replied(self) -> i64:
+        return self._given.at(1) - self._unreplied.at(1)
 
 
 @final

@@ -15,7 +15,7 @@ from inline.engine.table import column
 from inline.units import SECOND
 from inline.wire.hashing import mix
 
-WAYS: Final = 4
+CELLS: Final = 4  # in a bucket
 # From its top, a cell has a 31-bit fingerprint, a 24-bit time in units of 17 ms, two flags and two counts.
 UNIT_BITS: Final = 24
 TIMES: Final = (1 << 24) - 1
@@ -42,17 +42,17 @@ class DroppedSyn:
 class SynCache:
     def __init__(self, size: i64) -> None:
         buckets = buckets_for(size)
-        self._cells = column(buckets * WAYS)
+        self._cells = column(buckets * CELLS)
         self._mask = u64(buckets - 1)
         self._shared: memoryview | None = None
         self._prefetched: i64 = 0
 
     def share(self, cells: memoryview) -> None:
-        self._shared, self._mask, self._cells = cells, u64(len(cells) // WAYS - 1), column(0)
+        self._shared, self._mask, self._cells = cells, u64(len(cells) // CELLS - 1), column(0)
 
     def prefetch(self, key: u64) -> None:
         """Cache misses are most of a SYN's cost. Started early, this one overlaps the other tables'."""
-        self._prefetched = self._read(i64(key & self._mask) * WAYS)
+        self._prefetched = self._read(i64(key & self._mask) * CELLS)
 
     def recall(self, key: u64, syn: DroppedSyn, now: i64) -> bool:
         """Fill `syn` with what is remembered, and return whether anything is."""
@@ -74,25 +74,25 @@ class SynCache:
         return self._find(key, now) != 0
 
     def forget(self, key: u64) -> None:
-        first = i64(key & self._mask) * WAYS
-        for at in range(first, first + WAYS):
+        first = i64(key & self._mask) * CELLS
+        for at in range(first, first + CELLS):
             if self._read(at) >> 32 == i64(key >> 33):
                 self._write(at, 0)
 
     def _find(self, key: u64, now: i64) -> i64:
         """The key's cell, or 0."""
-        first = i64(key & self._mask) * WAYS
-        for at in range(first, first + WAYS):
+        first = i64(key & self._mask) * CELLS
+        for at in range(first, first + CELLS):
             cell = self._read(at)
             if cell >> 32 == i64(key >> 33):
                 return cell if now - _time_of(cell, now) <= LIFETIME else 0
         return 0
 
     def _store(self, key: u64, low_byte: i64, when: i64, now: i64) -> None:
-        first, fingerprint = i64(key & self._mask) * WAYS, i64(key >> 33)
+        first, fingerprint = i64(key & self._mask) * CELLS, i64(key >> 33)
         chosen = first
         greatest: i64 = -1
-        for at in range(first, first + WAYS):
+        for at in range(first, first + CELLS):
             cell = self._read(at)
             if cell >> 32 == fingerprint:
                 chosen = at
@@ -122,7 +122,7 @@ def port_key(source_key: u64, client_port: i64) -> u64:
 
 
 def buckets_for(size: int) -> int:
-    return 1 << max(size // WAYS - 1, 0).bit_length()
+    return 1 << max(size // CELLS - 1, 0).bit_length()
 
 
 def _age(cell: i64, now: i64) -> i64:

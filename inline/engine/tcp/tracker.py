@@ -14,7 +14,7 @@ from inline.engine.tcp import handshake, ipvs_states, reasons
 from inline.engine.tcp.admission import Admission
 from inline.engine.tcp.connections import Connections
 from inline.engine.tcp.detector import Detector
-from inline.engine.tcp.handshake import ANSWERED, CALLING, OPEN, UNSEEN, awaits_proof, is_half_open
+from inline.engine.tcp.handshake import CALLING, OPEN, REPLIED, UNSEEN, awaits_proof, is_half_open
 from inline.engine.tcp.ipvs_defences import IpvsDefences
 from inline.engine.tcp.ipvs_states import IN, ON_ACK, ON_FIN, ON_RST, ON_SYN, ONLY, OUT
 from inline.engine.tcp.policy import Policy
@@ -64,7 +64,7 @@ class Tracker:
         if packet.flags & (SYN | ACK | RST) == SYN | ACK:
             service = self._targets.service(segment, now)
             if self.policy.syn_proxy and _has_no_window(packet):
-                self.detector.count_proxy_answer(service, now)
+                self.detector.count_proxy_reply(service, now)
                 return ACCEPTED
             if slot != ABSENT and self._is_abandoned(slot):
                 self.connections.remove(slot)  # it still counts as unfinished
@@ -123,13 +123,13 @@ class Tracker:
 
     def _is_established(self, slot: i64) -> bool:
         table = self.connections
-        return table.state(slot) == ipvs_states.ESTABLISHED and not awaits_proof(table.phase[slot])
+        return table.state(slot) == ipvs_states.ESTABLISHED and not awaits_proof(table.stage[slot])
 
     def _open(self, packet: Packet, segment: Segment, defender: Target | None, way: i64, now: i64) -> None:
         table = self.connections
         slot = table.open(segment.key, now)
         table.first[slot], table.client_next[slot] = packet.sequence, end_of(packet)
-        table.phase[slot], table.way[slot] = CALLING, way
+        table.stage[slot], table.way[slot] = CALLING, way
         self._count(segment, defender, slot, now)
         if self.policy.max_open_per_client > 0:
             table.held.begin(segment.client_key, now)
@@ -142,7 +142,7 @@ class Tracker:
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table, event = self.connections, ipvs_states.event_of(packet.flags)
-        if awaits_proof(table.phase[slot]) and packet.flags & (SYN | ACK) == ACK:
+        if awaits_proof(table.stage[slot]) and packet.flags & (SYN | ACK) == ACK:
             if self._is_proof(packet, slot):
                 self._advance(segment, slot, handshake.PROOF, now)
                 # IPVS's secure table waits for the server's next packet, which is not queued. This stands in.
@@ -159,7 +159,7 @@ class Tracker:
 
     def _is_proof(self, packet: Packet, slot: i64) -> bool:
         table, number = self.connections, packet.acknowledgement
-        if number == table.server_next[slot] or number == table.earlier_answer[slot]:
+        if number == table.server_next[slot] or number == table.earlier_reply[slot]:
             return True
         # After Fast Open the server may send data at once, and the first ACK to arrive may cover it.
         took_data = table.client_next[slot] != after(table.first[slot], 1)
@@ -167,7 +167,7 @@ class Tracker:
 
     def _is_believable_reset(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> bool:
         table = self.connections
-        if table.phase[slot] != ANSWERED:
+        if table.stage[slot] != REPLIED:
             return True  # an open connection's numbers are not followed, and to forget one harms nobody
         if packet.sequence != table.client_next[slot]:
             return False
@@ -225,19 +225,19 @@ class Tracker:
     def _is_abandoned(self, slot: i64) -> bool:
         """Whether a SYN-ACK is the second to a spare SYN. A real client would have finished by now."""
         table = self.connections
-        return table.way[slot] == SPARE and table.phase[slot] == ANSWERED and self._do_drops_hold()
+        return table.way[slot] == SPARE and table.stage[slot] == REPLIED and self._do_drops_hold()
 
-    def _count_spare_answer(self, slot: i64, now: i64) -> None:
+    def _count_spare_reply(self, slot: i64, now: i64) -> None:
         for scope in range(SCOPES):
             counted_by = self.connections.counted_by(slot, scope)
             room = None if counted_by == ABSENT else self._targets.at(counted_by, now).room
             if room is not None:
-                room.spares.count_answer(self.connections.opened[slot])
+                room.spares.count_reply(self.connections.opened[slot])
 
     def _server_syn_ack(self, packet: Packet, segment: Segment, service: Target, slot: i64, now: i64) -> None:
         table = self.connections
         if slot == ABSENT or not self._acknowledges_syn(packet, slot):
-            if slot != ABSENT and not awaits_proof(table.phase[slot]):
+            if slot != ABSENT and not awaits_proof(table.stage[slot]):
                 table.remove(slot)  # its ports are in use again
             self.detector.mark_served(service, now)
             self.admission.syn_cache.mark(segment.syn_ack_key(end_of(packet)), now)
@@ -245,14 +245,14 @@ class Tracker:
                 "it answers a SYN that made no entry; the client's ACK can still prove the handshake"
             )
             return
-        if not awaits_proof(table.phase[slot]):
+        if not awaits_proof(table.stage[slot]):
             return  # a late copy, of a SYN-ACK that was already acknowledged
         self.detector.mark_served(service, now)
-        if table.way[slot] == SPARE and table.phase[slot] == CALLING:
-            self._count_spare_answer(slot, now)
+        if table.way[slot] == SPARE and table.stage[slot] == CALLING:
+            self._count_spare_reply(slot, now)
         self._advance(segment, slot, handshake.SYN_ACK, now)
         if table.server_next[slot] != end_of(packet):
-            table.earlier_answer[slot] = table.server_next[slot]
+            table.earlier_reply[slot] = table.server_next[slot]
             table.server_next[slot] = end_of(packet)
         table.client_next[slot] = packet.acknowledgement
         self._step(slot, OUT + ON_SYN, now)
@@ -266,12 +266,12 @@ class Tracker:
 
     def _server_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
         table, event = self.connections, ipvs_states.event_of(packet.flags)
-        if event == ON_RST and awaits_proof(table.phase[slot]):
+        if event == ON_RST and awaits_proof(table.stage[slot]):
             # A blind ACK draws a reset too, yet the half-open connection stays in the server's backlog.
             fits = self._acknowledges_syn(packet, slot) or packet.sequence == table.server_next[slot]
         else:
             fits = _fits(packet, table.server_next[slot], table.client_next[slot])
-        closes = event != ON_ACK and (fits or table.phase[slot] == OPEN)
+        closes = event != ON_ACK and (fits or table.stage[slot] == OPEN)
         self._advance(segment, slot, handshake.SERVER_CLOSE if closes else handshake.SERVER_OTHER, now)
         if event == ON_ACK:
             return
@@ -284,36 +284,36 @@ class Tracker:
         self._step(slot, OUT + event, now)
 
     def _advance(self, segment: Segment, slot: i64, event: i64, now: i64) -> None:
-        """Take a step through the handshake's table: leave the old phase's count, and enter the new one's."""
+        """Take a step through the handshake's table: leave the old stage's count, and enter the new one's."""
         table = self.connections
-        before = table.phase[slot]
-        phase = handshake.next_phase(before, event)
-        if phase == before:
+        before = table.stage[slot]
+        stage = handshake.next_stage(before, event)
+        if stage == before:
             return
-        if before == CALLING and phase == ANSWERED and self._is_counted_as_served(slot, now):
-            table.phase[slot] = phase
+        if before == CALLING and stage == REPLIED and self._is_counted_as_served(slot, now):
+            table.stage[slot] = stage
             return
         service = self._targets.service(segment, now)
         # Either the reply took another route, or this ACK is blind and the reply will give it away.
-        is_trusted = phase == UNSEEN and (
+        is_trusted = stage == UNSEEN and (
             service.route.is_one_way or now - service.route.replied_at > self.policy.memory
         )
         if is_half_open(before):
             self._uncount(
-                slot, phase == OPEN or is_trusted, before == CALLING and phase == handshake.CLOSED, now
+                slot, stage == OPEN or is_trusted, before == CALLING and stage == handshake.CLOSED, now
             )
         elif before == UNSEEN:
             service.route.unseen.take(table.opened[slot])
-        table.enter(slot, phase)
-        if is_half_open(phase):
+        table.enter(slot, stage)
+        if is_half_open(stage):
             table.opened[slot] = now
             self._count(segment, self._targets.defender(segment, now), slot, now)
-        elif phase == UNSEEN:
+        elif stage == UNSEEN:
             self._journal.trace("no reply was seen, so the handshake counts as finished unless one turns up")
             table.opened[slot] = now
             service.route.unseen.add(1)
             self._targets.file(service)
-        elif phase == OPEN:
+        elif stage == OPEN:
             self._count_proof(segment, slot, now)
             self.admission.connection_rate.charge(segment.client, now)
             if table.way[slot] >= SECOND_TRY:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from inline.engine.leases import Action, Lease
-from inline.engine.tcp.syn_cache import WAYS
+from inline.engine.tcp.syn_cache import CELLS
 from inline.kernel.enforcer import Dropped, Growth, Held
 from inline.kernel.xdp import layout
 from inline.kernel.xdp.layout import (
@@ -127,7 +127,7 @@ class Maps:
         """The program's drops are added to `by_reason` as they are read."""
         self.program, self.asks_conntrack, self._buckets = loaded
         self._maps = self.program.maps
-        self.syn_cache = SharedCache(self._maps["syn_cache"].descriptor, self._buckets * WAYS * NUMBER.size)
+        self.syn_cache = SharedCache(self._maps["syn_cache"].descriptor, self._buckets * CELLS * NUMBER.size)
         self.counters = Counters(self._maps["counters"], by_reason)
         self._blocked, self._spared = PrefixList(self._maps["blocked"]), PrefixList(self._maps["spared"])
         self._has_filters = False

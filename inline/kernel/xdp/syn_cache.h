@@ -1,7 +1,7 @@
 /* The memory of dropped SYNs. The workers map the same cells, so this must agree with `wire.hashing` and
    with `engine.tcp`'s `syn_cache`, `challenge` and `admission`, which explain it. */
 
-#define WAYS 4
+#define CELLS 4
 #define UNIT_BITS 24
 #define TIMES 0xFFFFFF
 #define LIFETIME (13 * SECOND / 2)
@@ -14,7 +14,7 @@
 enum { CHALLENGED = 0x40, ANSWERED = 0x80 };
 
 struct bucket {
-    __u64 cells[WAYS];
+    __u64 cells[CELLS];
 };
 
 struct dropped_syn {
@@ -61,8 +61,8 @@ static __always_inline __u64 age_of(__u64 cell, __u64 now)
 static __always_inline __u64 find(const struct settings *settings, __u64 key, __u64 now)
 {
     struct bucket *bucket = bucket_of(settings, key);
-    for (int way = 0; bucket && way < WAYS; way++) {
-        __u64 cell = bucket->cells[way];
+    for (int at = 0; bucket && at < CELLS; at++) {
+        __u64 cell = bucket->cells[at];
         if (cell >> 32 == key >> 33)
             return age_of(cell, now) << UNIT_BITS <= LIFETIME ? cell : 0;
     }
@@ -76,12 +76,12 @@ static __always_inline void store(const struct settings *settings, __u64 key, __
     if (!bucket)
         return;
     __u64 *chosen = bucket->cells, greatest = 0;
-    for (int way = 0; way < WAYS; way++) {
-        __u64 cell = bucket->cells[way], age = cell ? age_of(cell, now) : TIMES;
+    for (int at = 0; at < CELLS; at++) {
+        __u64 cell = bucket->cells[at], age = cell ? age_of(cell, now) : TIMES;
         if (cell >> 32 == key >> 33)
             age = TIMES + 1;
         if (age > greatest)
-            chosen = &bucket->cells[way], greatest = age;
+            chosen = &bucket->cells[at], greatest = age;
     }
     *chosen = key >> 33 << 32 | (when >> UNIT_BITS & TIMES) << 8 | low_byte;
 }
