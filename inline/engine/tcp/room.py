@@ -44,6 +44,7 @@ QUOTAS: Final = {
     MOVED_ANSWER: 4,
 }
 FIRST_SPARES: Final = 2  # in a bucket
+REPLY_BUCKETS: Final = 6  # by then a reply has come, even through a long queue
 SPARE_PAUSE: Final = 60 * SECOND
 
 
@@ -91,8 +92,8 @@ class Spares:
     """
 
     def __init__(self) -> None:
-        self._given = SlidingCounter(buckets=4)
-        self._unreplied = SlidingCounter(buckets=4)
+        self._given = SlidingCounter(buckets=8)
+        self._unreplied = SlidingCounter(buckets=8)
         self._paused_until: i64 = LONG_AGO
 
     def per_second(self) -> i64:
@@ -114,8 +115,8 @@ class Spares:
     def advance(self, now: i64) -> None:
         self._given.advance(now)
         self._unreplied.advance(now)
-        # Those of two buckets ago have had their time. A link may lose a few.
-        if self._unreplied.at(2) > 1 + self._given.at(2) // 16:
+        lost_by_the_link = 1 + self._given.at(REPLY_BUCKETS) // 16
+        if self._unreplied.at(REPLY_BUCKETS) > lost_by_the_link:
             self._paused_until = now + SPARE_PAUSE
 
     def _replied(self) -> i64:

@@ -113,10 +113,11 @@ class Tracker:
     def _repeats_own_syn(self, packet: Packet, slot: i64, now: i64) -> bool:
         """The exemption is short, or a flood could live in the table."""
         table = self.connections
+        if table.stage[slot] == CALLING and table.way[slot] in (UNTRIED_PORT, SPARE):
+            return False  # it was let in to see whether the server replies, and the server has not
         return (
             table.first[slot] == packet.sequence
             and table.state(slot) <= ipvs_states.ESTABLISHED
-            and table.way[slot] != UNTRIED_PORT
             and table.packets[slot] < MAX_OWN_SYNS
             and now - table.opened[slot] < self.policy.memory
         )

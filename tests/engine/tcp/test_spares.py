@@ -81,6 +81,20 @@ def test_without_cookies_the_backlog_is_full_for_one_moment_and_gets_little_more
     assert server.full_for <= 0.5 and server.given - given < 50
 
 
+def test_replies_that_wait_in_a_long_queue_are_not_taken_for_silence():
+    gateway = Gateway(**SPARES)
+    gateway.offer(flood := gateway.strangers(100))
+    gateway.wait(1)
+    spares = [call for call in flood[16:] if gateway.send(call.syn()) == ACCEPT][4:]
+    gateway.wait(1)
+    gateway.passes(*(call.syn_ack() for call in spares))
+    gateway.wait(2)
+    assert (len(spares), gateway.offer(flood[50:])[ACCEPT]) == (
+        2,
+        2 + 2,
+    )  # the third tries' quota, and spares
+
+
 @pytest.mark.parametrize("keys", [{}, {"report_only": "true"}, {"live": False}])
 def test_the_reset_has_the_clients_number_and_is_not_for_a_server_that_gets_every_syn_anyway(keys):
     gateway = Gateway(**SPARES, **keys)
