@@ -83,7 +83,7 @@ class Offload:
         match = service_match(query.destination, UDP, query.destination_port)
         match = match._replace(source=self._prefix_of(client))
         message = query.data[query.transport_at + UDP_HEADER : query.end]
-        slip = foreseen_slip(query, question.flags)[query.transport_at + UDP_HEADER :]
+        slip = foreseen_slip(query, question.flags)[query.transport_at - query.start + UDP_HEADER :]
         is_taken = self._leases.holds(Action.ANSWER_QUERIES, match, client.now)
         if is_taken or not len(slip) == len(message) <= LONGEST_QUERY:
             return
