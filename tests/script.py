@@ -75,7 +75,8 @@ class Script:
 
     def judge(self, now, packet, *hook):
         self.wait_until(now)
-        return repr(self.front.judge(packet, 0, len(packet), now, *hook))
+        # As in a queue's batch or a capture, the packet is not at the start of its buffer.
+        return repr(self.front.judge(bytes(7) + packet, 7, 7 + len(packet), now, *hook))
 
     def explain(self, now, packet):
         """The verdict, and its steps in words."""
