@@ -25,6 +25,7 @@ from netns import faults
 from netns.chains import answered, ruleset, take_away_string_match
 from netns.faults import bound_queues, status, worker_pids
 from netns.syn_flood import Arrivals, start_server, strangers, syn_flood, visit
+from netns.xdp import InlineWithXdp, program_on
 
 BLOCKED = "203.0.113.99"
 DROPPED, NUMBERED = 5, 7  # columns of the kernel's list of queues
@@ -200,6 +201,16 @@ if {process!r} in sys.orig_argv:
     module, owner, name = {function!r}.rsplit(".", 2)
     setattr(getattr(importlib.import_module(module), owner), name, lambda *_: {action})
 """
+OTHER_RULES = f"""
+gateway.workers = 2
+decisions.block = ["{strangers(1, 4)[0]}"]
+[tcp]
+ports = [80, 81]
+[floods]
+[[filter]]
+to = "{plan.SERVER.v4}"
+protocol = "tcp"
+"""
 KILLED, HANGS = "os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(100)"
 FAILURES = {
     "a worker cannot start": ("inline.daemon.worker", "inline.child.Parent.wait_for_descriptors", "1/0"),
@@ -211,6 +222,10 @@ FAILURES = {
     "the web process dies": ("inline.web.main", "inline.child.Parent.wait_for_command", KILLED),
     "it is killed at the last step": ("run", "inline.daemon.restart.RunningDaemon.finish", KILLED),
 }
+
+
+def sabotage(site, process, function, action):
+    (site / "sitecustomize.py").write_text(SABOTAGE.format(process=process, function=function, action=action))
 
 
 @pytest.mark.timeout(300)
@@ -226,12 +241,10 @@ def test_a_new_version_that_fails_leaves_the_old_one_fully_at_work(lab, site, fa
     inline = Inline(lab.gateway, "[tcp]\ndrop_packet = 3\nam_droprate = 2\n[floods]\n" + HTTP).start()
     faults.wait_for_spare(inline)
     workers, chains = worker_pids(inline), rules_in_kernel(lab)
-    inline.write_rules("gateway.workers = 2\n[tcp]\nports = [80, 81]\n[floods]\n" + HTTP)
+    inline.write_rules(OTHER_RULES + HTTP)
 
     for failure in failures:
-        process, function, action = FAILURES[failure]
-        sabotage = SABOTAGE.format(process=process, function=function, action=action)
-        (site / "sitecustomize.py").write_text(sabotage)
+        sabotage(site, *FAILURES[failure])
         with pytest.raises(InlineError, match="the running one goes on") as caught:
             ask(inline.state_dir, "restart")
         print(f"{failure}: {caught.value}")
@@ -247,6 +260,36 @@ def test_a_new_version_that_fails_leaves_the_old_one_fully_at_work(lab, site, fa
     assert not visit(lab.client, [BLOCKED], patience=0.3).served
     children = faults.children(inline.process.pid)
     assert inline.stop() == 0
+    assert (ruleset(lab.gateway), bound_queues(lab.gateway)) == (before, [])
+    assert {faults.state_of(pid) for pid in children} == {"Z"}
+
+
+@pytest.mark.long
+def test_after_a_failure_in_a_flood_the_old_daemon_has_its_xdp_program_its_filter_and_its_attack(lab, site):
+    inline = InlineWithXdp(lab.gateway, "[floods]\npackets_per_second = 500").start()
+    program = program_on(lab.gateway)
+    lab.server.run("iptables -A INPUT -p udp --sport 123 -j DROP")
+    with Flood(lab.client, list(flood_packets("ntp-reflection", 2000)), rate=3000, seconds=100):
+        wait_for(lambda: inline.metric("inline_filtered_packets_total") > 3000, "a filter")
+        arrived, (attack,) = lab.server.run("iptables -nvxL INPUT 1").stdout, status(inline)["attacks"]
+        sabotage(site, *FAILURES["it is killed at the last step"])
+        assert "the running one goes on" in inline.cli("restart", check=False).stderr
+        wait_for(lambda: program_on(lab.gateway) == program, "the old program")
+        filtered = inline.metric("inline_filtered_packets_total")
+        wait_for(lambda: inline.metric("inline_filtered_packets_total") > filtered + 15_000, "five seconds")
+        assert lab.server.run("iptables -nvxL INPUT 1").stdout == arrived
+        assert [(each["id"], each["ended"]) for each in inline.json("attacks")] == [(attack["id"], None)]
+
+
+@pytest.mark.long
+def test_a_stop_in_the_middle_of_a_restart_leaves_nothing(lab, site):
+    before, inline = ruleset(lab.gateway), Inline(lab.gateway, "[tcp]").start()
+    hangs = "(print('hanging', flush=True), time.sleep(100))"
+    sabotage(site, "run", "inline.daemon.restart.RunningDaemon.finish", hangs)
+    restart = lab.gateway.start(*INLINE, "restart", "--rules", inline.rules_path)
+    wait_for(lambda: "hanging" in inline.process.log, "the new daemon to have it all")
+    children = faults.children(inline.process.pid)
+    assert (inline.stop(), restart.wait(20)) == (0, 1)
     assert (ruleset(lab.gateway), bound_queues(lab.gateway)) == (before, [])
     assert {faults.state_of(pid) for pid in children} == {"Z"}
 

@@ -37,7 +37,7 @@ class FilterWriter:
 
     def fit(self, rules: Rules) -> None:
         for each in self._families:
-            each.servers, each.has_nat = rules.gateway.servers, None
+            each.servers, each.has_nat, each.is_known = rules.gateway.servers, None, False
 
     def takes(self, lease: Lease) -> bool:
         return lease.action is Action.FILTER and not lease.match.fragments
@@ -64,6 +64,7 @@ class _FamilyWriter:
         self.family = family
         self.servers: Sequence[IPNetwork] = ()
         self.has_nat: bool | None = None  # until a filter needs it known
+        self.is_known = False  # what the kernel holds; a new daemon that failed may have left its own filters
         self._written: Chains = {}  # in our words
         self._saved: Chains = {}  # the same chains in iptables-save's
         self._growth = Growth[str]()  # of each chain's last rule
@@ -75,7 +76,7 @@ class _FamilyWriter:
         if filters and self.has_nat is None:
             self.has_nat = uses_nat(self.family)
         wanted = filter_chains(filters, self.family, self.servers, has_nat=bool(self.has_nat))
-        if wanted == self._written == NO_FILTERS:
+        if self.is_known and wanted == self._written == NO_FILTERS:
             return []
         table = self._read()
         missing = [chain for chain in NO_FILTERS if chain not in table.chains]
@@ -84,7 +85,7 @@ class _FamilyWriter:
             timed = {each.id: each.expires for each in own if each.expires and not each.is_automatic}
             with self._timers.only(timed, now):
                 self._write(table, {chain: specs for chain, specs in wanted.items() if chain not in missing})
-            self._written = wanted
+            self._written, self.is_known = wanted, True
             self._renew([each for each in own if each.is_automatic], now)
         dropped, self._dropped = self._dropped, []
         return dropped
