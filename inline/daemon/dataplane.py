@@ -20,6 +20,7 @@ from inline.daemon.saved_state import Boot
 from inline.daemon.worker_messages import Beat, ReceiveSamples
 from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.xdp import XdpService
+from inline.engine.floods.flood import SAVED_FLOOD
 from inline.errors import InlineError
 from inline.filters.store import ManualFilters, operators_filters
 from inline.kernel import ipvs
@@ -47,6 +48,7 @@ SET_CHECK_SECONDS = 3.5
 SERVICES_READ_PER_SECOND = 200
 
 XDP_SAMPLE_SECONDS = 0.25
+CHOOSING_SECONDS = 1.5
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
 INTACT = gauge("inline_firewall_intact", "0 while the chains are damaged and cannot be put back.")
@@ -91,6 +93,17 @@ class Dataplane:
         await asyncio.to_thread(self.pool.saved.load, inheritance.saved_at, Boot.current())
         self.xdp.links.held = inheritance.xdp_links
         await self.apply(self._rules)
+
+    async def replace_old_leases(self, inheritance: Inheritance) -> None:
+        """The last step of taking over. The flood guard chooses its filters afresh, from what the chains see.
+
+        They see nothing that the old XDP program drops, so the guard's time starts only now that it is gone.
+        """
+        saved = self.pool.saved.entries(SAMPLING_GUARD, inheritance.saved_at)
+        if any(topic == SAVED_FLOOD for topic, *_ in saved):
+            await asyncio.sleep(CHOOSING_SECONDS)
+        self.leases.is_writing = True
+        await self._apply_leases()
 
     async def pause(self) -> Inheritance:
         """Leave all at work, but unattended, while a new daemon starts."""

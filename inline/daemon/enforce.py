@@ -80,6 +80,7 @@ class Enforcement:
         verdicts = [each for kind in KINDS.values() for each in (kind.drops, kind.answers) if each]
         verdicts += [("accept", "filter"), *(("drop", reason) for reason in FILTER_DROPS.values())]
         self.verdicts = Counter(dict.fromkeys(verdicts, 0))
+        self.is_writing = True  # false while an old daemon's leases are to stay in the kernel
         self._rules, self._offered = rules, offered(rules)
         self._faults = faults
         self._links = [*(Link(each, False) for each in caches), *(Link(each, True) for each in writers)]
@@ -192,7 +193,8 @@ class Enforcement:
 
     async def _sync(self, link: Link) -> None:
         # Shielded, since a write that is cancelled would go on in its thread with the lock let go.
-        await asyncio.shield(self._write(link))
+        if self.is_writing:
+            await asyncio.shield(self._write(link))
 
     async def _write(self, link: Link) -> None:
         async with link.writing:

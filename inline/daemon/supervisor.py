@@ -134,6 +134,7 @@ class Supervisor:
             if old:
                 if old.state_dir != self._state_dir:
                     raise InlineError("gateway.state_dir: changing it needs a stop and a start")
+                dataplane.leases.is_writing = False
                 await dataplane.pool.add_spares(self._reloader.loaded.rules)
             inheritance = await old.pause(self._reloader.loaded.rules) if old else restart.Inheritance()
             started.push_async_callback(self._ports.aclose)
@@ -147,11 +148,12 @@ class Supervisor:
             started.push_async_callback(_without_fail, self._decisions.stop)
             await self._web.start()
             started.push_async_callback(_without_fail, self._web.stop)
-            if old and not old.has_ended:
-                await dataplane.pool.require_healthy()
-                if self._stopping.is_set():
-                    raise InlineError("it was told to stop")
             if old:
+                await dataplane.replace_old_leases(inheritance)
+                if not old.has_ended:  # so it can still go on in our place
+                    await dataplane.pool.require_healthy()
+                    if self._stopping.is_set():
+                        raise InlineError("it was told to stop")
                 await old.finish()
                 self._notifier.is_main = True
 

@@ -265,19 +265,26 @@ def test_a_new_version_that_fails_leaves_the_old_one_fully_at_work(lab, site, fa
 
 
 @pytest.mark.long
-def test_after_a_failure_in_a_flood_the_old_daemon_has_its_xdp_program_its_filter_and_its_attack(lab, site):
+def test_with_xdp_neither_a_failed_restart_nor_a_good_one_lets_a_reflection_pass(lab, site):
     inline = InlineWithXdp(lab.gateway, "[floods]\npackets_per_second = 500").start()
     program = program_on(lab.gateway)
     lab.server.run("iptables -A INPUT -p udp --sport 123 -j DROP")
     with Flood(lab.client, list(flood_packets("ntp-reflection", 2000)), rate=3000, seconds=100):
         wait_for(lambda: inline.metric("inline_filtered_packets_total") > 3000, "a filter")
         arrived, (attack,) = lab.server.run("iptables -nvxL INPUT 1").stdout, status(inline)["attacks"]
+
+        def assert_all_is_filtered():
+            enough = inline.metric("inline_filtered_packets_total") + 25_000  # for longer than a lease lasts
+            wait_for(lambda: inline.metric("inline_filtered_packets_total") > enough, "more to be filtered")
+            assert lab.server.run("iptables -nvxL INPUT 1").stdout == arrived
+
         sabotage(site, *FAILURES["it is killed at the last step"])
         assert "the running one goes on" in inline.cli("restart", check=False).stderr
         wait_for(lambda: program_on(lab.gateway) == program, "the old program")
-        filtered = inline.metric("inline_filtered_packets_total")
-        wait_for(lambda: inline.metric("inline_filtered_packets_total") > filtered + 15_000, "five seconds")
-        assert lab.server.run("iptables -nvxL INPUT 1").stdout == arrived
+        assert_all_is_filtered()
+        (site / "sitecustomize.py").unlink()
+        inline.cli("restart")
+        assert_all_is_filtered()
         assert [(each["id"], each["ended"]) for each in inline.json("attacks")] == [(attack["id"], None)]
 
 
