@@ -302,9 +302,13 @@ def test_a_stop_in_the_middle_of_a_restart_leaves_nothing(lab, site):
 
 
 @pytest.mark.long
-def test_a_restart_takes_new_workers_and_keeps_filters_and_the_first_process_stands_for_it(lab, run_inline):
+@pytest.mark.parametrize("old_version", [None, VERSION_0_2_0], ids=["this version", "from 0.2.0"])
+def test_restarts_take_new_workers_keep_filters_and_pass_signals_on(lab, site, old_version):
     rules = "[dns]\n[floods]\npackets_per_second = 500"
-    inline = run_inline("gateway.workers = 2\n" + rules)
+    install(site, old_version)
+    inline = Inline(lab.gateway, "gateway.workers = 2\n" + rules).start()
+    faults.wait_for_spare(inline)
+    install(site, None)
     lab.server.run("iptables -A INPUT -p udp --sport 123 -j DROP")
     with Flood(lab.client, list(flood_packets("ntp-reflection", 2000)), rate=3000, seconds=100):
         wait_for(lambda: inline.metric("inline_filtered_packets_total") > 3000, "a filter")
