@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
@@ -168,13 +168,14 @@ class WorkerPool:
 
     async def add_spares(self, rules: Rules) -> None:
         """One for each worker of these rules. Returns once they have done their imports."""
-        self._spares += await asyncio.gather(*(_spawn() for _ in _slots_for(rules)))
+        self._spares += [await Child.spawn(WORKER) for _ in _slots_for(rules)]
+        await asyncio.gather(*(spare.ask(Ping(), START_SECONDS) for spare in self._spares))
 
     async def keep_a_spare(self) -> None:
         """A process that has done its imports takes over a queue in a fraction of the time."""
         if self.slots and all(spare.is_gone for spare in self._spares):
             await self._reap_spares()
-            self._spares.append(await _spawn())
+            self._spares.append(await Child.spawn(WORKER))
 
     async def ask_all(self, command: Command, within: float = ANSWER_SECONDS) -> dict[WorkerSlot, Any]:
         """The answers of those who gave one in time."""
@@ -253,7 +254,7 @@ class WorkerPool:
         process.on_beat = functools.partial(self._receive_beat, slot)
         saved = self.saved.entries(slot.kind, inheritance.saved_at)
         start = Start(slot.kind, slot.queue, slot.share_of(rules), self.saved.seed, self._parser, saved)
-        async with _starting(f"worker {slot.name}", process):
+        try:
             await process.ask(start, START_SECONDS)
             if slot.process:
                 await self.poll(with_metrics=True)
@@ -263,6 +264,11 @@ class WorkerPool:
                 if slot.link is None:
                     slot.bind(rules.gateway.fail_open, inheritance.queues.pop(slot.queue, None))
                 await self._give_queue(slot, process)
+        except BaseException as error:
+            await process.reap()
+            if isinstance(error, ChildGoneError):
+                raise InlineError(f"worker {slot.name} did not start: {error}") from None
+            raise
         slot.process = process
         process.send(SetTracking(self._host_uses_conntrack))
         return process
@@ -334,25 +340,6 @@ class WorkerPool:
 def _slots_for(rules: Rules) -> list[WorkerSlot]:
     numbers = queue_numbers(rules).items()
     return [WorkerSlot(kind, index, queue) for kind, queues in numbers for index, queue in enumerate(queues)]
-
-
-async def _spawn() -> WorkerProcess:
-    process = await Child.spawn(WORKER)
-    async with _starting("a worker", process):
-        await process.ask(Ping(), START_SECONDS)
-    return process
-
-
-@contextlib.asynccontextmanager
-async def _starting(name: str, process: WorkerProcess) -> AsyncIterator[None]:
-    """Whatever goes wrong, the process is not left behind."""
-    try:
-        yield
-    except BaseException as error:
-        await process.reap()
-        if isinstance(error, ChildGoneError):
-            raise InlineError(f"{name} did not start: {error}") from None
-        raise
 
 
 def _as_samples(rows: Iterable[tuple[str, list[str], float]]) -> list[MetricSample]:
