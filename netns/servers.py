@@ -10,6 +10,7 @@ import dns.message
 from inline.lab import plan
 from netns.zones import SIGNED, UNSIGNED, write_zones
 
+SLOW_CAPACITY = 150
 BEHIND_DNSDIST = 5353
 
 
@@ -47,6 +48,14 @@ def start_bind(host, *, port=53, signed=False, limit=None, options="", zone_opti
     return _serving(
         host, host.start(_program("named", folder), "-g", "-n1", "-c", folder / "named.conf"), zones, port
     )
+
+
+def start_slow_bind(host):
+    """BIND, as if it could take only `SLOW_CAPACITY` UDP queries a second on any machine."""
+    start_bind(host)
+    queries = "-A INPUT -p udp --dport 53 -m length --length 49:65535"  # not the emptied ones
+    host.iptables(f"{queries} -m limit --limit {SLOW_CAPACITY}/s --limit-burst 40 -j ACCEPT")
+    host.iptables(f"{queries} -j DROP")
 
 
 def start_nsd(host, *, signed=False, limit=None, cookie_secret=None):

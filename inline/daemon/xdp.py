@@ -17,7 +17,7 @@ from inline.daemon.saved_state import Entry, SavedState
 from inline.decisions.ipset_sync import Expiries
 from inline.decisions.model import DecisionType
 from inline.decisions.prefix import Prefix
-from inline.engine.dns.resolvers import PROVEN_TOPIC
+from inline.engine.dns.known import PROVEN_TOPIC
 from inline.engine.events import Saved
 from inline.engine.leases import Action, Lease
 from inline.engine.tcp.clients import KNOWN_GOOD_TOPIC

@@ -74,11 +74,8 @@ class Journal:
             reports += [counter.report(now + SECOND if at_once else now) for counter in self.attacks.values()]
         return reports
 
-    def has_room_for_peers(self) -> bool:
-        return len(self._peer_updates) < MAX_UNCOLLECTED
-
     def announce(self, news: PeerUpdate) -> None:
-        if self.has_room_for_peers():
+        if len(self._peer_updates) < MAX_UNCOLLECTED:
             self._peer_updates.append(news)
 
     def save(self, entry: Saved) -> None:

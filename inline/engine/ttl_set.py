@@ -4,6 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.alarm import LONG_AGO
 from inline.engine.table import ABSENT, Table, column
 from inline.metrics import MetricSample, table_metrics
 
@@ -29,6 +30,11 @@ class TtlSet:
     def holds(self, key: u64, now: i64) -> bool:
         slot = self._table.find(key)
         return slot != ABSENT and now < self._expires[slot]
+
+    def added_at(self, key: u64) -> i64:
+        """When it was last added."""
+        slot = self._table.find(key)
+        return LONG_AGO if slot == ABSENT else self._expires[slot] - self._lifetime
 
     def add(self, key: u64, now: i64, valued: bool = False) -> bool:
         """Returns whether the key is new. One that is added again becomes valued."""

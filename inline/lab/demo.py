@@ -162,5 +162,4 @@ def render(comparisons: list[Comparison]) -> Iterator[str]:
     yield from columns((*headings, "Honest served"), rows)
     yield ""
     yield "A flood's victim is the server. An attack through the server hits the addresses that it forges."
-    yield "Response limits spare the victim. To keep DNS floods from the server too, set"
-    yield "dns.requests_per_second or dns.nxdomain_surge_per_second."
+    yield "Response limits spare the victim. Random names are kept from a server once it falls behind."

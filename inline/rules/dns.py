@@ -86,7 +86,7 @@ class Limits(Section):
         "For each account, as BIND does; or for each client, and with no drop up to 10 times a limit.",
     )
     nxdomain_surge_per_second: Rate = key(
-        0, "NXDOMAINs from one zone, to anyone, at which unknown clients' queries for unknown names stop."
+        0, "NXDOMAINs from one zone at which unknown names are rationed, even if the server keeps up."
     )
     surge_action: Annotated[SurgeAction, one_of(SurgeAction)] = key(
         SurgeAction.SLIP, "What those queries get: a truncated reply, or nothing."
@@ -119,7 +119,7 @@ class DnsRules(Limits):
     drop_unsolicited: Flag = key(False, "Drop responses sent to a protected host that did not ask.")
     offload: Flag = key(
         True,
-        "Stop early what would be limited anyway: queries before the server, prefixes in the kernel.",
+        "Stop floods early: one question or random names before the server, prefixes in the kernel.",
     )
     zone: tuple[Zone, ...] = key((), "Limits for particular zones, as `[[dns.zone]]` tables.")
 

@@ -14,7 +14,6 @@ ECHOED_FLAGS: Final = 0x7910  # opcode, RD and CD
 EDNS_SIZE: Final = 1232
 CLIENT_COOKIE: Final = 8
 BARE_OPT: Final = 11  # bytes
-HOP_LIMIT: Final = 64
 # By this the chains know a slip that has had its verdict, and do not queue it. It is no system's default.
 JUDGED_HOP_LIMIT: Final = 83
 DONT_FRAGMENT: Final = 0x4000
@@ -53,16 +52,7 @@ def truncated_response(packet: Packet) -> bytes:
 
 def truncated_reply(query: Packet) -> bytes:
     """A truncated reply to a query, as if from its server. It is never longer than the query."""
-    return _reply(query, flags_of(query) & ECHOED_FLAGS | QR, HOP_LIMIT)
-
-
-def foreseen_slip(query: Packet, response_flags: i64) -> bytes:
-    """What `truncated_response` would make of a response with these flags, to a query with no cookie."""
-    return _reply(query, response_flags, JUDGED_HOP_LIMIT)
-
-
-def is_judged(reply: bytes) -> bool:
-    return reply[8 if reply[0] >> 4 == 4 else 7] == JUDGED_HOP_LIMIT
+    return foreseen_slip(query, flags_of(query) & ECHOED_FLAGS | QR)
 
 
 def emptied_query(query: Packet) -> bytes:
@@ -75,15 +65,16 @@ def emptied_query(query: Packet) -> bytes:
     return out.getvalue()
 
 
-def _reply(query: Packet, flags: i64, hop_limit: i64) -> bytes:
+def foreseen_slip(query: Packet, flags: i64) -> bytes:
+    """What `truncated_response` would make of a response with these flags, to a query with no cookie."""
     data, start, message = query.data, query.start, query.dns
     header = query.transport_at + UDP_HEADER
     out = BytesWriter()
     if query.version == 4:
-        _write_words(out, [0x4500, 0, 0, DONT_FRAGMENT, hop_limit << 8 | UDP, 0])
+        _write_words(out, [0x4500, 0, 0, DONT_FRAGMENT, JUDGED_HOP_LIMIT << 8 | UDP, 0])
         out.write(data[start + 16 : start + 20] + data[start + 12 : start + 16])
     else:
-        _write_words(out, [0x6000, 0, 0, UDP << 8 | hop_limit])
+        _write_words(out, [0x6000, 0, 0, UDP << 8 | JUDGED_HOP_LIMIT])
         out.write(data[start + 24 : start + 40] + data[start + 8 : start + 24])
     transport: i64 = len(out)
     _write_words(out, [query.destination_port, query.source_port, 0, 0])

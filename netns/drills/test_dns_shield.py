@@ -11,8 +11,9 @@ from inline.lab.link import Flood, Link, send
 from inline.lab.stamp import udp
 from inline.lab.traffic import messages
 from netns import forged
-from netns.lookups import BYSTANDER, NEIGHBOUR, ask
-from netns.servers import dig, start_bind, start_knot, start_unbound
+from netns.lookups import BYSTANDER, NEIGHBOUR, ask, look_up
+from netns.servers import SLOW_CAPACITY, dig, start_bind, start_knot, start_slow_bind, start_unbound
+from netns.victim import SHIPPED
 
 
 @pytest.mark.parametrize("behind_dnat", [False, True], ids=["routed", "dnat"])
@@ -54,6 +55,35 @@ def test_random_names_from_everywhere_stop_at_the_gateway(lab, run_inline, behin
                 )
 
             wait_for(is_trusted, "the handshake to vouch for the client")
+
+
+def test_random_names_that_a_server_cannot_keep_up_with_are_stopped_unasked(lab, run_inline):
+    start_slow_bind(lab.server)
+    for chain in ("FORWARD", "OUTPUT"):
+        lab.gateway.iptables(f"-P {chain} DROP")
+        lab.gateway.iptables(f"-A {chain} -m conntrack --ctstate DNAT -j ACCEPT")
+    lab.gateway.iptables("-A OUTPUT -o lo -j ACCEPT")
+    public, inline = lab.dnat(53).v4, run_inline(SHIPPED)
+    assert ask(lab.client, "www.example.test", "A", BYSTANDER.v4, public).answer
+    strangers = [f"198.18.{network}.7" for network in range(40)]
+    queries = forged.queries(4000, "????????.example.test", "A", public)
+    with Flood(lab.client, queries, rate=4 * SLOW_CAPACITY, seconds=100):
+        wait_for(lambda: inline.metric("inline_verdicts_total", reason="dns_nxdomain_surge"), "the surge")
+        habits = {"rate": 50, "tries": 2, "timeout": 1}
+        assert look_up(lab.client, strangers, "www.example.test", "A", public, **habits) == 40
+        assert look_up(lab.client, strangers, "host{}.example.test", "A", public, follow=True, **habits) == 40
+        [attack] = wait_for(lambda: inline.json("status")["attacks"], "the attack to be named")
+    assert (attack["kind"], attack["target"]) == ("nxdomain_surge", "example.test")
+
+
+def test_a_reflection_at_an_exempt_prefix_is_named(lab, run_inline):
+    start_bind(lab.server)
+    inline = run_inline("dns = { responses_per_second = 5, exempt = ['198.19.0.0/24'] }")
+    queries = forged.queries(100, "large.example.test", "TXT", sources="198.19.0.0/24")
+    with Flood(lab.client, queries, rate=400, seconds=100):
+        [attack] = wait_for(lambda: inline.json("status")["attacks"], "the attack to be named")
+        assert "NOT STOPPED: it is in dns.exempt" in str(attack)
+    assert inline.metric("inline_verdicts_total", verdict="accept") == inline.metric("inline_verdicts_total")
 
 
 @pytest.mark.long

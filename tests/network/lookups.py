@@ -3,7 +3,8 @@
 import struct
 
 from inline.engine.outcome import ACCEPT, SLIP
-from tests.network.network import Capacity, udp
+from inline.wire.packet import ACK, RST, SYN
+from tests.network.network import Capacity, tcp, udp
 
 RETRIES = {"never": (), "as a resolver does": (0.4, 0.8, 1.6)}
 ZONE = b"\7example\4test\0"
@@ -18,20 +19,34 @@ class NameServer:
         self._capacity = capacity and Capacity(network, capacity)
         self._answer_size = answer_size
 
-    def answers(self, client, label, exists=True):
-        """A slip counts, since a real client follows it to TCP."""
+    def answers(self, client, label, exists=True, is_real=False):
+        """A real client follows a slip to TCP, whose handshake the gateway sees."""
+        verdict = self._verdict(client, label, exists)
+        if verdict == SLIP and is_real:
+            handshake = [
+                tcp(client, self.end, SYN, 1),
+                tcp(self.end, client, SYN | ACK, 1, 2),
+                tcp(client, self.end, ACK, 2, 2),
+            ]
+            is_open = all(self._network.judge(each).verdict == ACCEPT for each in handshake)
+            self._network.judge(tcp(self.end, client, RST, 2))
+            return is_open
+        return verdict == ACCEPT
+
+    def _verdict(self, client, label, exists):
+        """None if the server loses the query."""
         network, question = self._network, bytes([len(label)]) + label + ZONE + TXT
         query = struct.pack("!6H", client[1], 0, 1, 0, 0, 0) + question
         verdict = network.judge(udp(client, self.end, len(query), query)).verdict
         if verdict != ACCEPT or (self._capacity and not self._capacity.takes()):
-            return verdict == SLIP
+            return None if verdict == ACCEPT else verdict
         if exists:
             text = label.ljust(self._answer_size, b".")
             record = b"\xc0\x0c" + TXT + struct.pack("!IH", 300, len(text)) + text
             response = struct.pack("!6H", client[1], 0x8400, 1, 1, 0, 0) + question + record
         else:
             response = struct.pack("!6H", client[1], 0x8403, 1, 0, 1, 0) + question + ZONE + SOA
-        return network.judge(udp(self.end, client, len(response), response)).verdict in (ACCEPT, SLIP)
+        return network.judge(udp(self.end, client, len(response), response)).verdict
 
 
 def resolvers(network, name, server, load, *, addresses, names, missing=0.0, retries="never"):
@@ -46,7 +61,7 @@ def resolvers(network, name, server, load, *, addresses, names, missing=0.0, ret
         )
 
     def attempt(client, label, exists, waits):
-        if server.answers(client, label, exists):
+        if server.answers(client, label, exists, is_real=True):
             network.served[name] += 1
         elif waits:
             network.after(waits[0], attempt, client, label, exists, waits[1:])

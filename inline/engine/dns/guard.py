@@ -7,19 +7,14 @@ from mypy_extensions import i64, u64
 from inline.engine.dns import offload
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
-from inline.engine.dns.intercept import Interceptor, Question
+from inline.engine.dns.intercept import Interceptor, LimitedQuestion
+from inline.engine.dns.known import Resolvers
 from inline.engine.dns.offload import Offload, OffloadedQuestion, OffloadedTotal
-from inline.engine.dns.policy import Allowance, Policy, Settings
-from inline.engine.dns.rate_limiter import Client, RateLimiter
-from inline.engine.dns.resolvers import Resolvers
-from inline.engine.dns.responses import (
-    account_category,
-    amplifies,
-    charge_beyond_bind,
-    charge_category,
-)
+from inline.engine.dns.policy import WATCHED_SIZE, Allowance, DnsPolicy, Settings
+from inline.engine.dns.rate_limiter import DnsClient, RateLimiter
+from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
 from inline.engine.dns.surge import Surge
-from inline.engine.dns.unsolicited import Questions
+from inline.engine.dns.unsolicited import SentQueries
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate, Saved
 from inline.engine.guard import Context, Guard
 from inline.engine.leases import Action, Count
@@ -32,7 +27,7 @@ from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.dns import QUERY
 from inline.wire.packet import CATEGORIES, ERROR, NXDOMAIN, Packet
-from inline.wire.slip import can_slip, emptied_query, foreseen_slip, truncated_reply, truncated_response
+from inline.wire.slip import amplifies, can_slip, emptied_query, truncated_response
 
 RESPONSES: Final = counter(
     "inline_dns_responses_total",
@@ -68,12 +63,11 @@ class DnsGuard(Guard):
         self._limiter = RateLimiter(context, capacity, self._resolvers)
         self._cookies = Cookies(context, side_capacity)
         self._surge = Surge(context, side_capacity, self._resolvers)
-        self._questions = Questions(context, side_capacity)
+        self._questions = SentQueries(context, side_capacity)
         self._flood_detector = FloodDetector(context.journal)
         self._offload = Offload(context, self._limiter.accounts)
         self._interceptor = Interceptor(context)
         self._intercepts = Action.QUEUE_QUERIES in context.leases.offered
-        self._foreseen: Question | None = None  # the last query's, if it was intercepted
         self.intercepted: i64 = 0
         self._responses = column(len(CATEGORIES))
         self._responses_exceeded = column(len(CATEGORIES))
@@ -109,8 +103,8 @@ class DnsGuard(Guard):
         return truncated_response(packet) if packet.dns.is_response else b""
 
     def reply(self, packet: Packet) -> bytes:
-        foreseen = self._foreseen
-        return truncated_reply(packet) if foreseen is None else foreseen_slip(packet, foreseen.flags)
+        client = self._client(packet.source, self._settings.for_name(packet.dns.name), 0)
+        return self._interceptor.slip_for(packet, client)
 
     def placeholder(self, packet: Packet) -> bytes:
         return emptied_query(packet)
@@ -118,18 +112,18 @@ class DnsGuard(Guard):
     def tick(self, now: i64) -> None:
         self._flood_detector.tick(now)
         self._surge.tick(now)
+        self._interceptor.tick(now)
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == PROVEN_CLIENT:
             self._resolvers.prove((u64(update.values[0]), u64(update.values[1])), now)
-        elif self._settings.watches_surges:
+        else:
             self._surge.receive(update, now)
 
     def restore(self, saved: Saved, now: i64) -> None:
         """A `dns_flood` needs nothing saved: its accounts are in debt again after one allowance."""
         self._resolvers.restore(saved, now)
-        if self._settings.watches_surges:
-            self._surge.restore(saved, now)
+        self._surge.restore(saved, now)
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
         """Debit what the kernel dropped for an account. An earlier worker's accounts are gone."""
@@ -159,64 +153,90 @@ class DnsGuard(Guard):
         return samples + self._surge.metrics() + self._questions.metrics() + self._interceptor.metrics()
 
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
-        message = packet.dns
+        message, settings = packet.dns, self._settings
+        category, policy = account_category(message), settings.for_name(message.name)
         if self._is_exempt(packet.destination, packet.version):
+            is_allowed = self.context.allowed.holds(packet.destination, packet.version)
+            if packet.size >= WATCHED_SIZE and not is_allowed:
+                self._judge_by_twin(packet, category, policy.exempt, now)
             return ACCEPTED
         self._responses[message.category] += 1
-        category = account_category(message)
-        policy = self._settings.for_name(message.name)
-        if policy.surge.rate:
-            self._surge.note_response(packet, category, self._settings, policy, now)
-        vouched = self._settings.exempts_cookies and self._cookies.vouch_for_response(packet, now)
-        client = self._client(packet.destination, policy, now)
+        self._surge.note_response(packet, category, settings, policy, now)
+        vouched = settings.exempts_cookies and self._cookies.vouch_for_response(packet, now)
         if vouched and category != ERROR:  # BIND limits errors to such clients too
             self._vouched += 1
             outcome = self._spared("its query had a valid server cookie")
-        elif self._interceptor.take_owed_slip(packet, now) and _may_slip(packet, category):
-            outcome = policy.by_category[category].reason.slipped
+        elif settings.own.holds(packet.destination, packet.version):
+            self.context.journal.trace("the client is a protected host, so only large responses count")
+            outcome = self._judge_by_twin(packet, category, policy.own, now)
         else:
-            outcome = self._charge_response(client, packet, category)
-            if self._offload.has_questions and outcome.verdict == ACCEPT and not message.malformed:
-                self._offload.end_question(packet, client)
-            if outcome.verdict != ACCEPT:
-                self._note_limited(client, packet, category, outcome)
-            elif outcome is ACCEPTED and policy.wide and self._counts_widely(client, packet):
-                client = self._client(client.address, policy.wide, now)
-                outcome = self._charge_response(client, packet, category)
+            outcome = self._judge_by_policy(packet, category, policy, now)
         if outcome is not ACCEPTED:
             self._responses_exceeded[message.category] += 1
-            self._flood_detector.count(packet.source, client, packet.size, outcome)
-        if self._settings.exempts_cookies and outcome.verdict <= SLIP:
+        if settings.exempts_cookies and outcome.verdict <= SLIP:
             self._cookies.learn(packet, vouched, now)
         return outcome
 
-    def _judge_query(self, packet: Packet, now: i64) -> Outcome:
-        message, settings = packet.dns, self._settings
-        self._foreseen = None
-        if self._is_exempt(packet.source, packet.version):
+    def _judge_by_policy(self, response: Packet, category: i64, policy: DnsPolicy, now: i64) -> Outcome:
+        client = self._client(response.destination, policy, now)
+        if self._interceptor.take_owed_slip(response, now) and _may_slip(response, category):
+            return self._counted(response, category, client, policy.by_category[category].reason.slipped)
+        outcome = self._charge_response(client, response, category)
+        if outcome.verdict != ACCEPT:
+            self._note_limited(client, response, category, outcome)
+        elif self._offload.has_questions and not response.dns.malformed:
+            self._offload.end_question(response, client)
+        wide = policy.wide if outcome is ACCEPTED and _is_large(response) else None
+        if wide is not None and not self._resolvers.is_proven(client.address, now):
+            return self._judge_by_twin(response, category, wide, now)
+        return self._counted(response, category, client, outcome)
+
+    def _judge_by_twin(self, response: Packet, category: i64, twin: DnsPolicy | None, now: i64) -> Outcome:
+        if twin is None or not _is_large(response):
             return ACCEPTED
-        if settings.exempts_cookies and self._cookies.vouch_for_query(packet, settings.cookie_secrets, now):
-            self._resolvers.prove(packet.source, now)
-            return self._spared("it has a valid server cookie")
-        policy = self._settings.for_name(message.name)
-        client = self._client(packet.source, policy, now)
-        outcome = self._charge_total(packet.destination, client, packet, policy.requests, 1)
+        client = self._client(response.destination, twin, now)
+        return self._counted(response, category, client, self._charge_response(client, response, category))
+
+    def _counted(self, response: Packet, category: i64, client: DnsClient, outcome: Outcome) -> Outcome:
+        message = response.dns
+        zone = self._settings.zone_of(message.name, message.owner) if category == NXDOMAIN else b""
+        if outcome is ACCEPTED:
+            self._flood_detector.count_passed(response.source, client, zone, response.size)
+        else:
+            self._flood_detector.count(response.source, client, zone, response.size, outcome)
+        return outcome
+
+    def _judge_query(self, query: Packet, now: i64) -> Outcome:
+        message, settings = query.dns, self._settings
+        if self._is_exempt(query.source, query.version):
+            return ACCEPTED
+        client = self._client(query.source, settings.for_name(message.name), now)
+        secrets = settings.cookie_secrets
+        vouched = settings.exempts_cookies and self._cookies.vouch_for_query(query, secrets, now)
+        if vouched:
+            self._resolvers.prove(query.source, now)
+            outcome = self._spared("it has a valid server cookie")
+        else:
+            outcome = self._charge_total(query.destination, client, query, client.policy.requests, 1)
+        is_lookup = message.opcode == QUERY and not message.is_response
         if outcome is not ACCEPTED:
-            self._flood_detector.count(packet.destination, client, packet.size, outcome)
-        elif policy.surge.rate and message.opcode == QUERY and not message.is_response:
-            outcome = self._surge.judge(packet, policy, now)
+            self._flood_detector.count(query.destination, client, b"", query.size, outcome)
+        elif is_lookup:
+            outcome = self._surge.judge(query, client.policy, now)
         if outcome is not ACCEPTED:
             self._requests_exceeded += 1
-            return outcome
-        question = self._interceptor.foresee(packet, client) if self._intercepts else None
-        return ACCEPTED if question is None else self._intercept(client, packet, question)
+        elif self._intercepts and not vouched and not settings.own.holds(query.source, query.version):
+            outcome = self._intercept(client, query)
+        if is_lookup and can_slip(query) and (outcome.verdict == ACCEPT or self.context.drops_arrive):
+            self._surge.loads.count_query(query.destination)
+        return outcome
 
-    def _intercept(self, client: Client, query: Packet, question: Question) -> Outcome:
-        """Charge a query as its response would be charged, and give it that verdict."""
-        query.dns.owner = question.owner  # all that the accounts need of the response
-        if question.category == NXDOMAIN and client.policy.surge.rate:
-            self._surge.note_response(query, NXDOMAIN, self._settings, client.policy, client.now)
-        outcome = charge_category(self._limiter, client, query, question.category)
+    def _intercept(self, client: DnsClient, query: Packet) -> Outcome:
+        """If its response is sure to be limited, the query gets that response's charge and verdict."""
+        question = self._interceptor.foresee(query, client)
+        if question is None:
+            return ACCEPTED
+        outcome = charge_category(self._limiter, client, query, question.category, question.owner)
         total = self._charge_total(query.destination, client, query, client.policy.all, 1)
         if total is not ACCEPTED:
             outcome = total
@@ -225,9 +245,12 @@ class DnsGuard(Guard):
         if outcome.verdict == SLIP and not self._can_build_slip(query):
             self._interceptor.owe_slip(query, client.now)
             return ACCEPTED
-        self._foreseen = question
         self._count_intercepted(question, 1)
-        self._flood_detector.count(query.destination, client, question.size, outcome)
+        is_missing = question.category == NXDOMAIN
+        zone = self._settings.zone_of(query.dns.name, question.owner) if is_missing else b""
+        if is_missing and client.policy.surge.rate:
+            self._surge.count_missing(zone, client.policy, query.size, client.now)
+        self._flood_detector.count(query.destination, client, zone, question.size, outcome)
         is_due = question.offered_in != question.second
         if is_due and self._offload.is_worthwhile(client, question, question.repeats):
             question.offered_in = question.second
@@ -242,8 +265,7 @@ class DnsGuard(Guard):
         if question is None:
             return
         client = self._client(query.source, self._settings.for_name(query.dns.name), now)
-        query.dns.owner = question.owner
-        charge_category(self._limiter, client, query, question.category, count.packets)
+        charge_category(self._limiter, client, query, question.category, question.owner, count.packets)
         self._count_intercepted(question, count.packets)
         spared = count._replace(size=count.packets * question.size)
         reason = client.policy.by_category[question.category].reason
@@ -252,13 +274,13 @@ class DnsGuard(Guard):
         if is_still_limited and self._offload.is_worthwhile(client, question, count.packets):
             self.context.leases.ask(count.lease, now, asked)
 
-    def _count_intercepted(self, question: Question, queries: i64) -> None:
+    def _count_intercepted(self, question: LimitedQuestion, queries: i64) -> None:
         self.intercepted += queries
         self._responses[question.category] += queries
         self._responses_exceeded[question.category] += queries
 
-    def _note_limited(self, client: Client, response: Packet, category: i64, outcome: Outcome) -> None:
-        if not self._settings.intercepts or not _may_slip(response, category):
+    def _note_limited(self, client: DnsClient, response: Packet, category: i64, outcome: Outcome) -> None:
+        if not self._settings.may_queue_queries or not _may_slip(response, category):
             return
         reason = client.policy.by_category[category].reason
         if outcome is not reason.dropped and outcome is not reason.slipped:
@@ -283,36 +305,28 @@ class DnsGuard(Guard):
         outcome = self._questions.judge(packet, self._settings.default.enforced, now)
         if outcome is not ACCEPTED:
             client = self._client(packet.source, self._settings.default, now)
-            self._flood_detector.count(packet.destination, client, packet.size, outcome)
+            self._flood_detector.count(packet.destination, client, b"", packet.size, outcome)
         return outcome
 
-    def _client(self, address: Address, policy: Policy, now: i64) -> Client:
-        return Client(self.context, address, policy, now)
+    def _client(self, address: Address, policy: DnsPolicy, now: i64) -> DnsClient:
+        return DnsClient(self.context, address, policy, now)
 
     def _charge_total(
-        self, server: Address, client: Client, packet: Packet, allowance: Allowance, packets: i64
+        self, server: Address, client: DnsClient, packet: Packet, allowance: Allowance, packets: i64
     ) -> Outcome:
         outcome = self._limiter.charge(client, packet, allowance, b"", 0, packets)
         if outcome is allowance.reason.dropped and self._settings.offloads:
             self._offload.consider_total(server, client, allowance, packets)
         return outcome
 
-    def _charge_response(self, client: Client, packet: Packet, category: i64) -> Outcome:
-        outcome = charge_category(self._limiter, client, packet, category)
+    def _charge_response(self, client: DnsClient, packet: Packet, category: i64) -> Outcome:
+        outcome = charge_category(self._limiter, client, packet, category, packet.dns.owner)
         total = self._charge_total(packet.source, client, packet, client.policy.all, 1)
         if total is not ACCEPTED:
             return total
         if outcome is not ACCEPTED:
             return outcome
         return charge_beyond_bind(self._limiter, client, packet, category, self._settings.wildcards)
-
-    def _counts_widely(self, client: Client, packet: Packet) -> bool:
-        """Only what can slip, and not for a proven client, so that nobody real loses an answer by it."""
-        return (
-            amplifies(packet)
-            and can_slip(packet)
-            and not self._resolvers.is_proven(client.address, client.now)
-        )
 
     def _is_exempt(self, client: Address, version: i64) -> bool:
         self.matched += 1
@@ -328,6 +342,11 @@ class DnsGuard(Guard):
         if self.context.journal.explaining:
             self.context.journal.trace(f"no account is charged: {why}")
         return ACCEPTED
+
+
+def _is_large(response: Packet) -> bool:
+    """Whether a policy's twins count it. They take only what can slip, so that nobody loses an answer."""
+    return amplifies(response) and can_slip(response)
 
 
 def _may_slip(response: Packet, category: i64) -> bool:

@@ -19,7 +19,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.rate_limiter import Client
+from inline.engine.dns.rate_limiter import DnsClient
 from inline.engine.floods.filter import Match
 from inline.engine.guard import Context
 from inline.engine.leases import MAX_HELD, Action, Lease
@@ -32,7 +32,7 @@ from inline.wire.dns import QUERY
 from inline.wire.dns_form import flags_of, form_of, has_plain_edns, largest_response
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import Packet
-from inline.wire.slip import can_slip
+from inline.wire.slip import can_slip, foreseen_slip, truncated_reply
 
 REPEATS: Final = 64  # limited in one second; fewer cost the server too little to matter
 MAX_QUESTIONS: Final = 4096
@@ -43,7 +43,7 @@ MAX_OWED_SLIPS: Final = 16_384
 
 
 @final
-class Question:
+class LimitedQuestion:
     """One prefix's question to one server, and its last response, which was limited."""
 
     def __init__(self) -> None:
@@ -66,11 +66,12 @@ class Interceptor:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._table = Table(MAX_QUESTIONS)
-        self._questions: list[Question] = []  # by slot
+        self._questions: list[LimitedQuestion] = []  # by slot
         self._refused: i64 = 0
+        self._second: i64 = 0
         self._owed_slips = TtlSet("dns_owed_slips", MAX_OWED_SLIPS, SECOND)
 
-    def note_limited(self, response: Packet, client: Client, category: i64) -> bool:
+    def note_limited(self, response: Packet, client: DnsClient, category: i64) -> bool:
         """Take in a response that its category's account has limited. Returns whether it was foreseen."""
         message, second = response.dns, client.now // SECOND
         if not has_plain_edns(response):
@@ -78,6 +79,7 @@ class Interceptor:
         question = self._open(question_key(response, client))
         if question is None:
             return False
+        self._second = second
         was_foreseen = question.is_intercepted(second)
         if question.second != second:
             question.second, question.repeats = second, 0
@@ -86,25 +88,31 @@ class Interceptor:
         self._count(question, client)
         return was_foreseen
 
-    def foresee(self, query: Packet, client: Client) -> Question | None:
+    def foresee(self, query: Packet, client: DnsClient) -> LimitedQuestion | None:
         """The query's question, if its response is sure to be limited. It counts as a repeat."""
         if self._table.size == 0 or not _is_plain(query):
             return None
-        slot = self._table.find(question_key(query, client))
-        if slot == ABSENT:
-            return None
-        question = self._questions[slot]
-        if not question.is_intercepted(client.now // SECOND):
+        question = self.find(question_key(query, client))
+        if question is None or not question.is_intercepted(client.now // SECOND):
             return None
         if question.payload_size > largest_response(query):
             return None  # the server would send an empty truncated reply instead, and that passes
-        self._table.touch(slot)
         self._count(question, client)
         return question
 
-    def find(self, key: u64) -> Question | None:
+    def slip_for(self, query: Packet, client: DnsClient) -> bytes:
+        """It has the flags of the server's own response, if one has been limited in this second."""
+        question = self.find(question_key(query, client)) if self._table.size else None
+        if question is None or question.second != self._second:
+            return truncated_reply(query)
+        return foreseen_slip(query, question.flags)
+
+    def find(self, key: u64) -> LimitedQuestion | None:
         slot = self._table.find(key)
-        return None if slot == ABSENT else self._questions[slot]
+        if slot == ABSENT:
+            return None
+        self._table.touch(slot)
+        return self._questions[slot]
 
     def owe_slip(self, query: Packet, now: i64) -> None:
         """The query has been charged, and goes on only to have its slip made from the response."""
@@ -122,27 +130,29 @@ class Interceptor:
         """New rules may give their responses other accounts."""
         self._table, self._questions = Table(MAX_QUESTIONS), []
 
+    def tick(self, now: i64) -> None:
+        self._second = now // SECOND
+
     def metrics(self) -> list[MetricSample]:
         queued = self._context.leases.count(Action.QUEUE_QUERIES)
         return table_metrics("dns_intercepted_prefixes", queued, MAX_HELD, 0) + self._owed_slips.metrics()
 
-    def _open(self, key: u64) -> Question | None:
-        slot = self._table.find(key)
-        if slot != ABSENT:
-            self._table.touch(slot)
-            return self._questions[slot]
+    def _open(self, key: u64) -> LimitedQuestion | None:
+        question = self.find(key)
+        if question is not None:
+            return question
         if self._table.is_full():
             self._refused = (self._refused + 1) % ADMITTED
             if self._refused:
                 return None
         slot = self._table.insert(key)
         if slot == len(self._questions):
-            self._questions.append(Question())
+            self._questions.append(LimitedQuestion())
         question = self._questions[slot]
         question.second = question.floods_until = question.offered_in = -1
         return question
 
-    def _count(self, question: Question, client: Client) -> None:
+    def _count(self, question: LimitedQuestion, client: DnsClient) -> None:
         question.repeats += 1
         if question.repeats != REPEATS:
             return
@@ -163,7 +173,7 @@ def _is_plain(query: Packet) -> bool:
     return message.records == (1 if message.opt_at else 0) and has_plain_edns(query)
 
 
-def question_key(packet: Packet, client: Client) -> u64:
+def question_key(packet: Packet, client: DnsClient) -> u64:
     """The same for a query and its response."""
     message = packet.dns
     server: Address = packet.source if message.is_response else packet.destination

@@ -14,10 +14,9 @@ from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64
 
-from inline.engine.dns.accounts import Accounts
-from inline.engine.dns.intercept import Question, question_key
+from inline.engine.dns.intercept import LimitedQuestion, question_key
 from inline.engine.dns.policy import Allowance
-from inline.engine.dns.rate_limiter import Client
+from inline.engine.dns.rate_limiter import Accounts, DnsClient
 from inline.engine.floods.filter import Match
 from inline.engine.guard import Context
 from inline.engine.leases import Action, Answer, Lease, service_match
@@ -55,7 +54,7 @@ class Offload:
         self._context = context
         self._leases = context.leases
 
-    def consider_total(self, server: Address, client: Client, allowance: Allowance, cost: i64) -> None:
+    def consider_total(self, server: Address, client: DnsClient, allowance: Allowance, cost: i64) -> None:
         """Call after a prefix's total was charged `cost` and found in debt."""
         balance, spent = self._accounts.standing(client.account(allowance))
         # The debt must outlast the lease even if the flood stops now; one second covers the delay.
@@ -68,15 +67,15 @@ class Offload:
             lease = Lease(Action.DROP_RESPONSES, Match(to=self._prefix_of(client)), seconds)
         self._leases.ask(lease, client.now, OffloadedTotal(client.on_the_wire, server), MAX_PREFIXES)
 
-    def is_worthwhile(self, client: Client, question: Question, limited: i64) -> bool:
+    def is_worthwhile(self, client: DnsClient, question: LimitedQuestion, limited: i64) -> bool:
         """Whether so many queries leave a debt that outlasts a lease, and no other limit counts them."""
         policy = client.policy
         allowance = policy.by_category[question.category]
-        is_deep = limited >= (QUESTION_SECONDS + 1) * allowance.rate and allowance.window > QUESTION_SECONDS
+        is_deep = limited >= (QUESTION_SECONDS + 1) * allowance.credit and allowance.window > QUESTION_SECONDS
         has_totals = policy.all.rate + policy.requests.rate + policy.surge.rate > 0
         return limited >= WORTHWHILE_QUERIES and is_deep and not has_totals
 
-    def offer_question(self, query: Packet, client: Client, question: Question) -> None:
+    def offer_question(self, query: Packet, client: DnsClient, question: LimitedQuestion) -> None:
         """A prefix has one question at a time with each server."""
         if Action.ANSWER_QUERIES not in self._leases.offered or len(query.dns.cookie):
             return
@@ -96,7 +95,7 @@ class Offload:
         self._leases.ask(lease, client.now, subject, MAX_PREFIXES)
         self.has_questions = True
 
-    def end_question(self, response: Packet, client: Client) -> None:
+    def end_question(self, response: Packet, client: DnsClient) -> None:
         """Take in a response that has passed. If it is to a leased question, the answer has changed."""
         key, held = int(question_key(response, client)), self._leases.held(Action.ANSWER_QUERIES)
         self.has_questions = len(held) > 0
@@ -104,5 +103,5 @@ class Offload:
             if each.subject.key == key:
                 self._leases.withdraw(Action.ANSWER_QUERIES, each.lease.match)
 
-    def _prefix_of(self, client: Client) -> IPNetwork:
+    def _prefix_of(self, client: DnsClient) -> IPNetwork:
         return ip_network(self._context.nat64.prefix_on_the_wire(client.on_the_wire, client.prefix_length))

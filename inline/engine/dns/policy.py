@@ -11,17 +11,16 @@ from inline.engine.guard import Context, port_map
 from inline.engine.outcome import Reason
 from inline.rules import Rules
 from inline.rules.dns import DnsRules, Limits, SlipBy, SurgeAction, Zone
-from inline.wire.hashing import mix, mix_bytes
+from inline.wire.hashing import mix_bytes
 from inline.wire.names import ROOT, last_labels, name_from_text, parent
-from inline.wire.packet import Message
 
 SAME_ANSWER_FACTOR: Final = 5
 ZONE_NODATA_FACTOR: Final = 10
 TOLERANCE: Final = 10  # times a limit; honest resolvers have been recorded at three times the shipped ones
 ACCOUNT_SHAPE: Final = frozenset(["window", "ipv4_prefix_length", "ipv6_prefix_length", "report_only"])
 INHERITED_FROM: Final = frozenset(["responses_per_second", "nodata_per_second"])
-WIDE_IPV4_LENGTH: Final = 16
-WIDE_IPV6_LENGTH: Final = 32
+WATCHED_SIZE: Final = 400  # bytes; the chains queue no smaller response to an exempt client
+SHORTEST_OWN_NETWORK: Final = 8  # a wider entry in `servers` is a catch-all, which holds the clients too
 TOTALS: Final = frozenset(["all_per_second", "requests_per_second"])
 
 
@@ -35,60 +34,91 @@ class Allowance:
         self.credit = rate * tolerance  # a second; only spending beyond this runs up a debt
         self.window = window
         self.salt = salt  # keeps its accounts apart from those of other allowances
-        self.slips = reason.slipped is not reason.dropped and reason is not reasons.ERROR_RATE
+        self.slips = _slips(reason)
         self.tolerated_slip = reason.slipped.tolerated()
         self.tolerated_report = reason.reported.tolerated()
 
 
+class Twin(NamedTuple):
+    """How a policy is made over, to keep the accounts that slip a second time with larger allowances."""
+
+    reason: Reason
+    factor: float
+    ipv4_length: int = 32  # at most
+    ipv6_length: int = 128
+
+
+OWN: Final = Twin(reasons.OWN_HOST_RATE, float(TOLERANCE))
+EXEMPT: Final = Twin(reasons.EXEMPT_RATE, float(TOLERANCE))
+
+
 class _Allowances:
-    def __init__(self, limits: Limits, zone: Zone | None, seed: u64, wide_share: float | None) -> None:
+    def __init__(self, limits: Limits, zone: Zone | None, seed: u64, twin: Twin | None) -> None:
         self._limits = limits
         self._zone = zone
         self._seed = seed
-        self._wide_share = wide_share
+        self._twin = twin
 
     def make(self, reason: Reason, default: int = 0) -> Allowance:
-        key = reason.rule.removeprefix("dns.")
-        written: int | None = getattr(self._limits, key)
+        key, limits, twin = reason.rule.removeprefix("dns."), self._limits, self._twin
+        written: int | None = getattr(limits, key)
         rate = default if written is None else written
+        is_tolerant = limits.slip_by is SlipBy.CLIENT and limits.slip > 0 and key not in TOTALS
+        tolerance = TOLERANCE if is_tolerant and (twin is None or twin.reason is reasons.WIDE_RATE) else 1
         # A zone shares each account that it does not change, or every zone would multiply the totals.
         changes = {key, *ACCOUNT_SHAPE}
         changes |= INHERITED_FROM if written is None else set()
-        changes |= set() if self._wide_share is None else {"wide_factor"}
+        changes |= set() if twin is None else {"wide_factor"}
         owner = self._zone.names[0] if self._zone and self._zone.model_fields_set & changes else ""
-        salt = mix_bytes(self._seed, f"{reason.name} {owner}".encode())
-        is_tolerant = self._limits.slip_by is SlipBy.CLIENT and self._limits.slip > 0 and key not in TOTALS
-        tolerance = TOLERANCE if is_tolerant else 1
-        narrow = Allowance(reason, rate, tolerance, self._limits.window, mix(salt, u64(tolerance)))
-        if self._wide_share is None:
-            return narrow
+        salt = mix_bytes(self._seed, f"{reason.name} {owner} {tolerance}".encode())
+        if twin is None:
+            return Allowance(reason, rate, tolerance, limits.window, salt)
         # With a window of a second, a pulse leaves no debt for so many clients to pay off.
-        wide_rate = int(rate * self._wide_share) if narrow.slips else 0
-        return Allowance(reasons.WIDE_RATE, wide_rate, tolerance, 1, mix(narrow.salt, 1))
+        rate = int(rate * twin.factor) if _slips(reason) else 0
+        return Allowance(twin.reason, rate, tolerance, 1, mix_bytes(salt, twin.reason.name.encode()))
+
+
+def _slips(reason: Reason) -> bool:
+    """Whether a flood's responses take turns to slip. BIND drops every error."""
+    return reason.slipped is not reason.dropped and reason is not reasons.ERROR_RATE
 
 
 @final
-class Policy:
+class DnsPolicy:
     """The limits for one zone, or for names in none.
 
-    A flood that is spread over a whole network stays under the limits of each prefix in it. So a policy has a
-    `wide` twin, with the same accounts for a /16 or a /32 and larger allowances. Far more real clients share
-    those accounts, so their excess always slips, and the limits that only drop have no twin.
+    A policy has three twins, which count only responses that amplify, and whose excess is never dropped.
+
+    | Twin     | Is for                                                                       | Its excess |
+    |----------|------------------------------------------------------------------------------|------------|
+    | `wide`   | a /16 or a /32, since a flood can stay under the limits of each prefix in it | slips      |
+    | `own`    | protected hosts, which meet no other limit, although they can be forged      | slips      |
+    | `exempt` | the clients in `dns.exempt`, so that a reflection at them is named           | passes     |
     """
 
-    def __init__(self, whole: Rules, zone: Zone | None, context: Context, is_wide: bool = False) -> None:
-        rules = whole.dns or DnsRules()
-        limits = rules.limits_of(zone) if zone else rules
-        self.enforced = not whole.only_reports(limits)
-        self.ipv4_length: i64 = min(limits.ipv4_prefix_length, WIDE_IPV4_LENGTH if is_wide else 32)
-        self.ipv6_length: i64 = min(limits.ipv6_prefix_length, WIDE_IPV6_LENGTH if is_wide else 128)
-        self.slip: i64 = 1 if is_wide else limits.slip
-        self.slips_by_client = limits.slip_by is SlipBy.CLIENT and not is_wide
+    def __init__(
+        self, whole: Rules, limits: Limits, zone: Zone | None, context: Context, twin: Twin | None = None
+    ) -> None:
+        self.is_twin = twin is not None
+        is_exempt = twin is not None and twin.reason is reasons.EXEMPT_RATE
+        self.enforced = not whole.only_reports(limits) and not is_exempt
+        self.ipv4_length: i64 = min(limits.ipv4_prefix_length, twin.ipv4_length if twin else 32)
+        self.ipv6_length: i64 = min(limits.ipv6_prefix_length, twin.ipv6_length if twin else 128)
+        self.slip: i64 = 1 if twin else limits.slip
+        self.slips_by_client = limits.slip_by is SlipBy.CLIENT and not twin
         self.surge_slips = limits.surge_action is SurgeAction.SLIP
-        self.wide = Policy(whole, zone, context, True) if limits.wide_factor and not is_wide else None
-        # The workers deal out a wide prefix between them. One busy prefix must not fill a worker's share.
-        wide_share = max(limits.wide_factor / int(context.workers), min(limits.wide_factor, 2))
-        allowances = _Allowances(limits, zone, context.seed, wide_share if is_wide else None)
+        self.wide: DnsPolicy | None = None
+        self.own: DnsPolicy | None = None
+        self.exempt: DnsPolicy | None = None
+        if twin is None:
+            # The workers deal out a wide prefix between them. One busy prefix must not fill a worker's share.
+            share = max(limits.wide_factor / int(context.workers), float(min(limits.wide_factor, 2)))
+            if share:
+                self.wide = DnsPolicy(whole, limits, zone, context, Twin(reasons.WIDE_RATE, share, 16, 32))
+            self.own = DnsPolicy(whole, limits, zone, context, OWN)
+            if whole.dns and whole.dns.exempt:
+                self.exempt = DnsPolicy(whole, limits, zone, context, EXEMPT)
+        allowances = _Allowances(limits, zone, context.seed, twin)
         usual = limits.responses_per_second
         nodata = usual if limits.nodata_per_second is None else limits.nodata_per_second
         self.by_category = [
@@ -115,31 +145,32 @@ class Settings:
         rules = whole.dns or DnsRules(ports=())
         self.ports = port_map(rules.ports)
         self.exempt = AddressSet(whole.gateway.nat64().with_translations(rules.exempt))
+        servers = whole.gateway.servers
+        self.own = AddressSet([each for each in servers if each.prefixlen >= SHORTEST_OWN_NETWORK])
         self.exempts_cookies = rules.exempt_cookies
         self.cookie_secrets = [bytes.fromhex(secret) for secret in rules.cookie_secrets]
         self.drops_unsolicited = rules.drop_unsolicited
-        self.watches_surges = any(table.nxdomain_surge_per_second for table in (rules, *rules.zone))
-        self.default = Policy(whole, None, context)
-        self._by_zone: dict[bytes, Policy] = {}
+        self.default = DnsPolicy(whole, rules, None, context)
+        self._by_zone: dict[bytes, DnsPolicy] = {}
         for zone in rules.zone:
-            policy = Policy(whole, zone, context)
+            policy = DnsPolicy(whole, rules.limits_of(zone), zone, context)
             self._by_zone.update({name_from_text(name): policy for name in zone.names})
         self._zones = Suffixes(self._by_zone)
         self.wildcards = Suffixes([name_from_text(name) for name in rules.wildcards])
-        self.intercepts = rules.offload
+        self.may_queue_queries = rules.offload
         # The kernel cannot read names, so it can only stand in for totals that are the same in every zone.
         self.offloads = rules.offload and not any(
             zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone
         )
 
-    def zone_of(self, response: Message) -> bytes:
-        """The zone of a negative answer. Without an SOA, a listed zone or else the last two labels."""
-        if len(response.owner):
-            return response.owner
-        listed = self._zones.longest(response.name)
-        return listed if len(listed) else last_labels(parent(response.name) or ROOT, 2)
+    def zone_of(self, name: bytes, owner: bytes) -> bytes:
+        """The zone of a negative answer. Without an `owner`, a listed zone or else the last two labels."""
+        if len(owner):
+            return owner
+        listed = self._zones.longest(name)
+        return listed if len(listed) else last_labels(parent(name) or ROOT, 2)
 
-    def for_name(self, name: bytes) -> Policy:
+    def for_name(self, name: bytes) -> DnsPolicy:
         if self._zones.is_empty:
             return self.default
         return self._by_zone.get(self._zones.longest(name), self.default)

@@ -32,10 +32,17 @@ BYTE_RATE: Final = Reason("dns_byte_rate", "dns.bytes_per_second", "Too many byt
 WIDE_RATE: Final = Reason(
     "dns_wide_rate", "dns.wide_factor", "Too many large responses to one /16 or /32.", slips=True
 )
+OWN_HOST_RATE: Final = Reason(
+    "dns_own_host_rate",
+    "gateway.servers",
+    "Large responses to a protected host, at over ten times a limit.",
+    slips=True,
+)
+EXEMPT_RATE: Final = Reason("dns_exempt_rate", "dns.exempt", "The same to an exempt client; they all pass.")
 NXDOMAIN_SURGE: Final = Reason(
     "dns_nxdomain_surge",
     "dns.nxdomain_surge_per_second",
-    "An unknown client asked for an unknown name while the zone was flooded.",
+    "A query for an unknown name, while random names flooded its zone.",
     slips=True,
 )
 UNSOLICITED: Final = Reason("dns_unsolicited", "dns.drop_unsolicited", "A response that nobody asked for.")

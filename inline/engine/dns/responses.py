@@ -4,14 +4,11 @@ from typing import Final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.rate_limiter import Client, RateLimiter
+from inline.engine.dns.rate_limiter import DnsClient, RateLimiter
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.wire.dns import BADCOOKIE, BADVERS, NOERROR, QUERY
 from inline.wire.packet import ERROR, NODATA, NXDOMAIN, REFERRAL, RESPONSE, Message, Packet
-from inline.wire.slip import amplifies
-
-__all__ = ["account_category", "amplifies", "charge_beyond_bind", "charge_category"]
 
 # In place of a category, for what only the per-prefix totals count.
 TRUNCATED: Final = -1
@@ -36,9 +33,12 @@ def account_category(message: Message) -> i64:
 
 
 def charge_category(
-    limiter: RateLimiter, client: Client, packet: Packet, category: i64, responses: i64 = 1
+    limiter: RateLimiter, client: DnsClient, packet: Packet, category: i64, owner: bytes, responses: i64 = 1
 ) -> Outcome:
-    """BIND's keys. NXDOMAINs and referrals go by zone, or each random name would have its own account."""
+    """BIND's keys. NXDOMAINs and referrals go by zone, or each random name would have its own account.
+
+    The packet may be a query that stands for its response, and `owner` is that of the response's SOA or NS.
+    """
     if category < 0:
         return ACCEPTED
     message, allowance = packet.dns, client.policy.by_category[category]
@@ -47,14 +47,14 @@ def charge_category(
     if category == NODATA:
         return limiter.charge(client, packet, allowance, message.name, u64(message.qclass), responses)
     if category == NXDOMAIN:
-        return limiter.charge(client, packet, allowance, message.owner, 0, responses)
+        return limiter.charge(client, packet, allowance, owner, 0, responses)
     if category == REFERRAL:
-        return limiter.charge(client, packet, allowance, message.owner, u64(message.qclass), responses)
+        return limiter.charge(client, packet, allowance, owner, u64(message.qclass), responses)
     return limiter.charge(client, packet, allowance)
 
 
 def charge_beyond_bind(
-    limiter: RateLimiter, client: Client, packet: Packet, category: i64, wildcards: Suffixes
+    limiter: RateLimiter, client: DnsClient, packet: Packet, category: i64, wildcards: Suffixes
 ) -> Outcome:
     """The accounts that catch floods spread over many names. Only what BIND's accounts pass comes here."""
     message, policy = packet.dns, client.policy

@@ -1,28 +1,39 @@
-"""Shields a server from random names that come from so many prefixes that no account fills.
+"""Shields a server from random names, which cost it as much whether or not their responses are limited.
 
-While a zone's NXDOMAINs surge, a query reaches the server only if its name is known to exist, or its
-sender is known to be real. Names are learned from the server's own answers. Anyone else is told to use TCP,
-and that handshake proves them. The queries that are stopped count as NXDOMAINs, or the defence would switch
-itself off. Each worker sees only its own prefixes, so workers tell each other their counts and their names.
+A zone *surges* when `server_load` finds its server behind, or when its NXDOMAINs reach a rate that the rules
+set. A query then reaches the server if its name is known to exist, which is learned from the server's own
+answers. Other queries share a budget: the rules' rate, or most of what the server was seen to have room for.
 
-A server that signs on the fly denies no name, and gives an empty answer instead. So the first empty answer
-for a name never seen before counts as an NXDOMAIN too.
+| The sender                                    | At the budget  | Beyond it                               |
+|-----------------------------------------------|----------------|-----------------------------------------|
+| is a stranger                                 | has no turn    | slips, and its handshake then proves it |
+| was answered before, and the rules set a rate | shares another | slips                                   |
+| is proven, and asks for few unknown names     | goes first     | slips                                   |
+| is proven, and asks for many: it is a *relay* | goes after     | is dropped if the server was behind     |
+
+A relay would follow its slips, and bring the flood to TCP, where nothing limits it.
+
+The queries that are stopped count as NXDOMAINs, or the defence would switch itself off. A server that signs
+on the fly denies no name, so the first empty answer for a name never seen before counts as one too. Each
+worker sees only its own prefixes, so workers tell each other their counts and their names.
 """
 
 from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine import gcra
 from inline.engine.alarm import Alarm
 from inline.engine.attack_counter import AttackCounter
-from inline.engine.dns.policy import Policy, Settings
+from inline.engine.dns.known import Resolvers, SavedSet
+from inline.engine.dns.policy import DnsPolicy, Settings
 from inline.engine.dns.reasons import NXDOMAIN_SURGE
-from inline.engine.dns.resolvers import Resolvers
-from inline.engine.dns.saved_set import SavedSet
+from inline.engine.dns.server_load import ServerLoads, Shortfall
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.events import Event, PeerUpdate, Saved
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
+from inline.engine.table import column
 from inline.metrics import MetricSample
 from inline.units import SECOND
 from inline.wire.address import Address, full_length
@@ -36,6 +47,9 @@ MAX_ZONES: Final = 1024  # counted in any one second
 MAX_SURGES: Final = 64
 HOLD_SECONDS: Final = 10
 HOLD: Final = (HOLD_SECONDS + 1) * SECOND  # from the start of the second in which a surge was last found
+FEW_NAMES: Final = 10  # a second, from one sender; also the least budget
+SENDERS: Final = 1 << 14  # a fixed array, which a flood can disturb but cannot grow
+NAMES_ANNOUNCED: Final = 1000  # a second; a wildcard has no end of names
 KNOWN_NAME: Final = "dns_name"
 NXDOMAIN_COUNT: Final = "dns_nxdomains"
 SURGE: Final = "dns_surge"
@@ -46,7 +60,7 @@ DELEGATION: Final[u64] = 2
 
 @final
 class ZoneCount:
-    """One zone, in the current second."""
+    """One zone, with its counts of the current second."""
 
     def __init__(self, key: u64, level: i64, now: i64) -> None:
         self.key = key
@@ -55,18 +69,22 @@ class ZoneCount:
         self.own: i64 = 0  # NXDOMAINs, and queries stopped before they could cause one
         self.peers: i64 = 0  # the same, from the other workers' last second
         self.size: i64 = 0  # the bytes of this worker's NXDOMAINs
-        self.familiar: i64 = 0  # queries let through on a sender's past alone
         self.alarm = Alarm()
+        self.room: i64 = 0  # this worker's budget, once the server has been found behind
+        self.proven = gcra.Limiter()
+        self.familiar = gcra.Limiter()
 
 
 @final
 class Surge:
     def __init__(self, context: Context, capacity: i64, resolvers: Resolvers) -> None:
+        self.loads = ServerLoads(context)
         self._context = context
         self._journal = context.journal
         self._names = SavedSet("dns_names", capacity, context.journal)
+        self._announcements = gcra.Limiter()
         self._resolvers = resolvers
-        self._budgets: dict[int, int] = {}
+        self._senders = column(SENDERS)  # until when each is booked
         self._counts: dict[bytes, ZoneCount] = {}
         self._surges: dict[bytes, ZoneCount] = {}
         self._zones = Suffixes([])
@@ -74,58 +92,86 @@ class Surge:
         self._second: i64 = 0
 
     def note_response(
-        self, response: Packet, category: i64, settings: Settings, policy: Policy, now: i64
+        self, response: Packet, category: i64, settings: Settings, policy: DnsPolicy, now: i64
     ) -> None:
-        self.tick(now)  # the second may have turned since the last one
-        message = response.dns
-        if category == NXDOMAIN:
-            self._count(settings.zone_of(message), policy.surge.rate, response.size, now)
-        elif category == REFERRAL:
+        message, is_missing = response.dns, category == NXDOMAIN
+        self.loads.count_response(response.source)
+        if category == REFERRAL:
             self._learn(self._name_key(DELEGATION, message.owner), now)
         elif category == RESPONSE or category == NODATA:
-            is_new = self._learn(self._name_key(NAME, message.name), now)
-            if is_new and category == NODATA:
-                self._count(settings.zone_of(message), policy.surge.rate, response.size, now)
-            elif not self._surges:
+            is_missing = self._learn(self._name_key(NAME, message.name), now) and category == NODATA
+            if policy.surge.rate and not is_missing and not self._surges:
                 self._resolvers.answered(response.destination, now)
+        if is_missing:
+            zone = settings.zone_of(message.name, message.owner)
+            self.count_missing(zone, policy, response.size, now)
+            if settings.may_queue_queries:
+                self.loads.count_missing(response.source, zone, now)
 
-    def judge(self, query: Packet, policy: Policy, now: i64) -> Outcome:
-        self.tick(now)
+    def count_missing(self, zone: bytes, policy: DnsPolicy, size: i64, now: i64) -> None:
+        self._turn_second(now)
+        count, level = self._surges.get(zone) or self._counts.get(zone), policy.surge.rate
+        if count is None:
+            if level == 0 or len(self._counts) >= MAX_ZONES:
+                return
+            count = self._counts[zone] = ZoneCount(self._name_key(NAME, zone), level, now)
+        count.size += size
+        count.own += 1
+        if count.alarm.counter is not None:
+            count.alarm.counter.count(size, ACCEPTED, now)
+        if level and self._journal.meter is not None:
+            self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), zone, count.own, level, now)
+        if level and not count.room:
+            count.level = level
+            if count.own >= level:
+                self._start(zone, count, now)
+
+    def judge(self, query: Packet, policy: DnsPolicy, now: i64) -> Outcome:
+        self._turn_second(now)
         zone = self._zones.longest(query.dns.name)
         if len(zone) == 0 or self._exists(query.dns.name, zone, now):
             return ACCEPTED
         count = self._surges[zone]
-        if self._is_real(query.source, count, now):
+        if not count.room and not policy.surge.rate:  # the rules set none for this part of the zone
+            return ACCEPTED
+        is_proven = self._resolvers.is_proven(query.source, now)
+        is_relay = is_proven and self._asks_for_many(query.source, now)
+        if self._takes_turn(query.source, count, is_proven, is_relay, now):
             return ACCEPTED
         count.own += 1
         outcome = NXDOMAIN_SURGE.dropped
         if not policy.enforced:
             outcome = NXDOMAIN_SURGE.reported
-        elif policy.surge_slips and can_slip(query):
+        elif policy.surge_slips and can_slip(query) and not (is_relay and count.room):
             outcome = NXDOMAIN_SURGE.slipped
-        if count.alarm.counter is not None:
-            count.alarm.counter.count(query.size, outcome, now)
-        client = self._context.nat64.client(query.source)
-        key = mix_address(count.key, client)
-        self._journal.history.note(
-            key, client, full_length(client), outcome, zone, count.own + count.peers, count.level, now
-        )
-        if self._journal.explaining:
-            self._journal.trace(
-                f"{name_text(zone)} passed {count.level} NXDOMAINs a second; this name has never been"
-                " answered, and this client is unknown or has used its budget"
-            )
+        self._record(query, zone, count, outcome, now)
         return outcome
 
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == KNOWN_NAME:
             self._names.add(u64(update.values[0]), now)
         elif update.topic == NXDOMAIN_COUNT and len(self._peer_counts) < MAX_ZONES:
-            self._peer_counts[update.values[0]] = (
-                self._peer_counts.get(update.values[0], 0) + update.values[1]
-            )
+            key, count = update.values
+            self._peer_counts[key] = self._peer_counts.get(key, 0) + count
 
     def tick(self, now: i64) -> None:
+        self._turn_second(now)
+        is_defending = any(count.room > 0 for count in self._surges.values())
+        for shortfall in self.loads.review(is_defending, now):
+            self._ration(shortfall, now)
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        self._names.restore(saved, now)
+        if saved.topic == SURGE:
+            self._second = now // SECOND
+            count = ZoneCount(u64(saved.key[0]), saved.values[0], now)
+            count.room = saved.values[1] if len(saved.values) > 1 else 0
+            self._start(name_from_text(saved.text), count, now)
+
+    def metrics(self) -> list[MetricSample]:
+        return self._names.metrics()
+
+    def _turn_second(self, now: i64) -> None:
         if now // SECOND == self._second:
             return
         self._second = now // SECOND
@@ -137,48 +183,43 @@ class Surge:
                 self._start(zone, count, now)
                 if zone in self._surges:
                     self._save(zone, count)
+            # Slowly, since only harm shows when it has grown too far.
+            if 0 < count.room < count.own and count.proven.booked_until > now:
+                count.room += count.room // 50 + 1
             count.peers = total - count.own
-            count.own = count.size = count.familiar = 0
+            count.own = count.size = 0
         self._end([zone for zone, count in self._surges.items() if not count.alarm.is_held(HOLD, now)], now)
-        self._counts, self._peer_counts, self._budgets = {}, {}, {}
+        self._counts, self._peer_counts = {}, {}
 
-    def restore(self, saved: Saved, now: i64) -> None:
-        self._names.restore(saved, now)
-        if saved.topic == SURGE:
-            self._second = now // SECOND
-            self._start(name_from_text(saved.text), ZoneCount(u64(saved.key[0]), saved.values[0], now), now)
-
-    def metrics(self) -> list[MetricSample]:
-        return self._names.metrics()
-
-    def _count(self, zone: bytes, level: i64, size: i64, now: i64) -> None:
-        count = self._surges.get(zone) or self._counts.get(zone)
-        if count is None:
-            if len(self._counts) >= MAX_ZONES:
-                return
-            count = self._counts[zone] = ZoneCount(self._name_key(NAME, zone), level, now)
-        count.level = level
-        count.size += size
-        count.own += 1
-        if self._journal.meter is not None:
-            self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), zone, count.own, level, now)
-        if count.own >= level:
+    def _ration(self, shortfall: Shortfall, now: i64) -> None:
+        zone, room = shortfall.zone, max(i64(shortfall.room) * 4 // 5, FEW_NAMES)
+        count = self._surges.get(zone)
+        if count is not None:
+            count.room = room
+        elif shortfall.is_to_blame:
+            count = ZoneCount(self._name_key(NAME, zone), room * self._context.workers, now)
+            count.room = room
             self._start(zone, count, now)
 
     def _start(self, zone: bytes, count: ZoneCount, now: i64) -> None:
-        if zone not in self._surges and len(self._surges) < MAX_SURGES:
-            count.alarm.busy_at = now // SECOND * SECOND
-            self._surges[zone] = count
-            self._zones = Suffixes(self._surges)
-            counter = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
-            counter.vector = "DNS queries for random names"
-            counter.add(count.own, count.size, count.first, now)
-            count.alarm.start(counter, f"{count.level} NXDOMAINs in a second", self._journal, now)
-            self._save(zone, count)
-            self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
+        if zone in self._surges or len(self._surges) >= MAX_SURGES:
+            return
+        self._surges[zone] = count
+        self._zones = Suffixes(self._surges)
+        counter = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
+        counter.vector = "DNS queries for random names"
+        counter.add(count.own, count.size, count.first, now)
+        detail = f"{count.level} NXDOMAINs in a second"
+        if count.room:
+            detail = f"its server fell behind, so only about {count.level} unknown names a second pass"
+        count.alarm.busy_at = now // SECOND * SECOND
+        count.alarm.start(counter, detail, self._journal, now)
+        self._save(zone, count)
+        self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
 
     def _save(self, zone: bytes, count: ZoneCount) -> None:
-        self._journal.save(Saved(SURGE, (count.key,), HOLD_SECONDS, (count.level,), name_text(zone)))
+        values = (int(count.level), int(count.room))
+        self._journal.save(Saved(SURGE, (count.key,), HOLD_SECONDS, values, name_text(zone)))
 
     def _end(self, zones: list[bytes], now: i64) -> None:
         for zone in zones:
@@ -196,22 +237,43 @@ class Surge:
             name = parent(name)
         return False
 
-    def _is_real(self, client: Address, count: ZoneCount, now: i64) -> bool:
-        """Addresses can be forged, so each proven one has a budget, and the merely familiar share one."""
-        if self._resolvers.is_proven(client, now):
-            proven = self._resolvers.key_of(client)
-            used = self._budgets.get(proven, 0)
-            self._budgets[proven] = used + 1  # no larger than the table of clients, and emptied each second
-            return used < count.level
-        if self._resolvers.is_familiar(client, now):
-            count.familiar += 1
-            return count.familiar * self._context.workers <= count.level
-        return False
+    def _asks_for_many(self, client: Address, now: i64) -> bool:
+        """Every query is booked, so a sender that stays over the rate has no share among the few."""
+        index = i64(self._resolvers.key_of(client) & (SENDERS - 1))
+        booked_until = gcra.book(self._senders[index], SECOND // FEW_NAMES, now)
+        self._senders[index] = min(booked_until, now + 2 * SECOND)
+        return booked_until > now + SECOND
+
+    def _takes_turn(
+        self, client: Address, count: ZoneCount, is_proven: bool, is_relay: bool, now: i64
+    ) -> bool:
+        budget = count.room or max(count.level // self._context.workers, 1)
+        # A server that is behind has a short queue, so its budget is spread over the second.
+        gap, burst = SECOND // budget, max(budget // 50, FEW_NAMES) if count.room else budget
+        if is_proven:
+            return count.proven.allows(gap, burst if is_relay else 2 * burst, now)
+        is_familiar = not count.room and self._resolvers.is_familiar(client, now)
+        return is_familiar and count.familiar.allows(gap, burst, now)
+
+    def _record(self, query: Packet, zone: bytes, count: ZoneCount, outcome: Outcome, now: i64) -> None:
+        if count.alarm.counter is not None:
+            count.alarm.counter.count(query.size, outcome, now)
+        client = self._context.nat64.client(query.source)
+        key = mix_address(count.key, client)
+        self._journal.history.note(
+            key, client, full_length(client), outcome, zone, count.own + count.peers, count.level, now
+        )
+        if self._journal.explaining:
+            self._journal.trace(
+                f"{name_text(zone)} passed {count.level} NXDOMAINs a second; this name has never been"
+                " answered, and this client is unknown or has used its budget"
+            )
 
     def _learn(self, key: u64, now: i64) -> bool:
         """Returns whether the key is new."""
         is_new = self._names.add(key, now)
-        if is_new and self._context.workers > 1 and self._journal.has_room_for_peers():
+        is_news = is_new and self._context.workers > 1
+        if is_news and self._announcements.allows(SECOND // NAMES_ANNOUNCED, NAMES_ANNOUNCED, now):
             self._journal.announce(PeerUpdate(KNOWN_NAME, (key,)))
         return is_new
 

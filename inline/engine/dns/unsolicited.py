@@ -18,7 +18,7 @@ PATIENCE_SECONDS: Final = 30
 
 
 @final
-class Questions:
+class SentQueries:
     """The queries that protected hosts have sent out."""
 
     def __init__(self, context: Context, capacity: i64) -> None:

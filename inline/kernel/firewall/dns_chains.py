@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from inline.engine.dns.policy import traffic_needed
+from inline.engine.dns.policy import WATCHED_SIZE, traffic_needed
 from inline.engine.leases import MAX_HELD, Action
 from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import (
@@ -27,13 +27,13 @@ REASSEMBLE = "INLINE-REASSEMBLE"
 # The code and length of an EDNS option that holds a client cookie and an RFC 9018 server cookie.
 COOKIE = '-m string --hex-string "|000a0018|" --algo bm'
 # Responses share the queue, and would pass unjudged if queries filled it. The excess goes on to the server.
-MOST_INTERCEPTED = (
+MOST_QUEUED = (
     "-m hashlimit --hashlimit-upto 100000/second --hashlimit-burst 4000 --hashlimit-htable-size 1"
     " --hashlimit-name inline-dns"
 )
 
 
-class Route(NamedTuple):
+class DnsRoute(NamedTuple):
     """One way that a DNS packet can be going."""
 
     chain: str
@@ -42,11 +42,11 @@ class Route(NamedTuple):
     dns_port: Ports
 
 
-RESPONSE = Route("INLINE-DNS-RESPONSE", "src", "dst", "sports")
-QUERY = Route("INLINE-DNS-QUERY", "dst", "src", "dports")
+RESPONSE = DnsRoute("INLINE-DNS-RESPONSE", "src", "dst", "sports")
+QUERY = DnsRoute("INLINE-DNS-QUERY", "dst", "src", "dports")
 # A protected host's own lookups, where the remote server stands in the client's place.
-UPSTREAM_QUERY = Route("INLINE-DNS-UPSTREAM-TO", "src", "dst", "dports")
-UPSTREAM_ANSWER = Route("INLINE-DNS-UPSTREAM-FROM", "dst", "src", "sports")
+UPSTREAM_QUERY = DnsRoute("INLINE-DNS-UPSTREAM-TO", "src", "dst", "dports")
+UPSTREAM_ANSWER = DnsRoute("INLINE-DNS-UPSTREAM-FROM", "dst", "src", "sports")
 
 
 def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
@@ -62,12 +62,19 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
         for ports in port_matches(route.dns_port, dns.ports):
             plan.add(JUDGING, DNS, f"-p udp {ports} {plan.family.server(route.server)} -g {route.chain}")
         plan.add(JUDGING, route.chain, f"{plan.family.allowed(route.client)} -j RETURN")
+        queue = f"-j {queue_chain('dns', route.client)}"
         if dns.exempt:
-            plan.add(JUDGING, route.chain, f"{plan.family.member(EXEMPT, route.client)} -j RETURN")
+            exempt = plan.family.member(EXEMPT, route.client)
+            if route is RESPONSE:  # so that a reflection at them is named
+                plan.add(JUDGING, route.chain, f"{exempt} -m length --length {WATCHED_SIZE}:65535 {queue}")
+            plan.add(JUDGING, route.chain, f"{exempt} -j RETURN")
+        if route is RESPONSE:
+            hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
+            plan.add(JUDGING, route.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
         if dns.offload and route not in upstream:
             _plan_offload(plan, dns, route)
-            _plan_interception(plan, route, needed.all_queries)
-        queue = f"-j {queue_chain('dns', route.client)}"
+        if dns.offload and route is QUERY and not needed.all_queries:
+            _plan_leased_queries(plan)
         if route is not QUERY or needed.all_queries:
             plan.add(JUDGING, route.chain, queue)
         elif needed.cookie_queries:
@@ -90,7 +97,7 @@ def plan_untracking(plan: Plan, dns: DnsRules | None) -> None:
                 plan.add("raw", hook, f"-p udp {ports} {plan.family.server(route.server)} -j CT --notrack")
 
 
-def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
+def _plan_offload(plan: Plan, dns: DnsRules, route: DnsRoute) -> None:
     """Drop for the prefixes that the engines have handed over. Their sets count only what is dropped."""
     stem = STEMS[Action.DROP_QUERIES if route is QUERY else Action.DROP_RESPONSES]
     chain = CHAIN_PREFIX + stem.upper()
@@ -101,16 +108,13 @@ def _plan_offload(plan: Plan, dns: DnsRules, route: Route) -> None:
     far_port: Ports = "dports" if route.dns_port == "sports" else "sports"
     unsure = [f"-p udp {ports}" for ports in port_matches(far_port, dns.ports)]
     unsure += [COOKIE] if dns.exempt_cookies else []
+    unsure += [plan.family.server(route.client)] if route is RESPONSE else []  # which meets no total
     plan.add(JUDGING, chain, *(f"{match} -j RETURN" for match in unsure), LOG_DROP, f"{member} -j DROP")
 
 
-def _plan_interception(plan: Plan, route: Route, queues_all_queries: bool) -> None:
-    """Queue the queries of the prefixes that the engines ask for, and not the slips that answer them."""
-    if route is RESPONSE:
-        hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
-        plan.add(JUDGING, route.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
-    elif not queues_all_queries:
-        stem = STEMS[Action.QUEUE_QUERIES]
-        plan.add_set(stem, "hash:net", f"maxelem {MAX_LISTED} timeout 0")
-        member, queue = plan.family.member(stem, route.client), queue_chain("dns", route.client)
-        plan.add(JUDGING, route.chain, f"{member} {MOST_INTERCEPTED} -j {queue}")
+def _plan_leased_queries(plan: Plan) -> None:
+    """Queue the queries of the prefixes that the engines ask for."""
+    stem = STEMS[Action.QUEUE_QUERIES]
+    plan.add_set(stem, "hash:net", f"maxelem {MAX_LISTED} timeout 0")
+    member, queue = plan.family.member(stem, QUERY.client), queue_chain("dns", QUERY.client)
+    plan.add(JUDGING, QUERY.chain, f"{member} {MOST_QUEUED} -j {queue}")

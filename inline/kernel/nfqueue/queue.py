@@ -25,7 +25,6 @@ from inline.kernel.nfqueue.messages import (
 from inline.kernel.nfqueue.mmsg import Receiver
 from inline.kernel.nfqueue.replies import Replies
 from inline.wire.packet import FROM_GATEWAY
-from inline.wire.slip import is_judged
 
 BATCH: Final = 64
 # Room for a message's other attributes. The odd cache line keeps the slots out of each other's cache sets.
@@ -54,7 +53,6 @@ class BaseQueue:
         self._whole_datagrams = whole_datagrams
         self._replies = Replies(BATCH)
         self._replies_left: i64 = 0  # in this batch
-        self._replies_due: i64 = 0  # our own, which come back through the queue and are no local server's
         self._public_services = PublicServices()
         self._sample: list[tuple[int, bytes, int, bool]] = []
         self._sample_packets: i64 = 0  # still wanted
@@ -115,9 +113,7 @@ class BaseQueue:
 
     def judge(self, engine: Engine, data: bytes, start: i64, end: i64, hook: i64, now: i64) -> Outcome:
         self.received += 1
-        if hook == FROM_GATEWAY and self._replies_due > 0:
-            self._replies_due -= 1
-        elif hook == FROM_GATEWAY:
+        if hook == FROM_GATEWAY:
             self.has_local_packets = True
         outcome = engine.judge(data, start, end, now, hook)
         if self._sample_packets > 0 and self._sample_bytes > 0:
@@ -153,11 +149,8 @@ class BaseQueue:
             return replacement
         if self._replies_left == 0:
             return b""
-        reply = engine.reply()
         self._replies_left -= 1
-        self._replies.waiting.append(reply)
-        if not is_judged(reply):
-            self._replies_due = min(self._replies_due + 1, self._length)
+        self._replies.waiting.append(engine.reply())
         return engine.placeholder() if self.host_uses_conntrack else b""
 
     def _send_limits(self) -> None:

@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import dns.edns
+import dns.message
 import dns.query
 import dns.update
 
@@ -16,7 +18,7 @@ from inline.lab.link import Flood
 from netns import forged
 from netns.harm.scenario import Kind, scenario
 from netns.lookups import FLOODED, look_up
-from netns.servers import start_bind, start_unbound
+from netns.servers import SLOW_CAPACITY, start_bind, start_slow_bind, start_unbound
 from netns.victim import SHIPPED
 
 RULES = "[dns]\nresponses_per_second = 20\nbytes_per_second = 100000\n"
@@ -104,6 +106,19 @@ def resolver_far_over_a_limit(lab, protect):
     return served, 400
 
 
+@scenario(Kind.MISTAKEN)
+def mail_server_asks_the_gateway(lab, protect):
+    """A protected mail server asks the gateway's own name server once each for 60 missing names a second"""
+    start_bind(lab.gateway)
+    inline = protect(SHIPPED)
+    server = plan.GATEWAY_LAN.v4
+    served = look_up(lab.server, [plan.SERVER.v4] * 360, "missing{}.example.test", "A", server, rate=60)
+    if inline:
+        wait_for(lambda: inline.metric("inline_dns_responses_total") >= 360, "the responses to be judged")
+    assert_no_attack(inline)
+    return served, 360
+
+
 @scenario(Kind.REPORT_ONLY, quick=True)
 def imported_log_only_no(lab, protect):
     """BIND's `log-only no`, imported under `report_only = true`"""
@@ -176,6 +191,34 @@ def strangers_in_a_surge(lab, protect):
     with random_names(lab):
         wait_for_limit(inline, "dns_nxdomain_surge")
         return look_up(lab.client, STRANGERS, "host7.example.test", "A", rate=100, follow=True), 100
+
+
+@scenario(Kind.TURNED)
+def resolver_relays_random_names(lab, protect):
+    """Unbound relays four times what the server can answer; it and a quiet one look up real names"""
+    start_slow_bind(lab.server)
+    protect(SHIPPED)
+    relay, quiet = "127.0.0.1", "127.0.0.2"
+    start_unbound(lab.client, NEIGHBOURS[0], listen=relay)
+    start_unbound(lab.client, STRANGERS[0], listen=quiet)
+
+    def resolve(resolver, name, count=40):
+        return look_up(lab.client, [relay] * count, name, "A", resolver, rate=8, tries=2, timeout=2)
+
+    def flood(rate=4 * SLOW_CAPACITY):
+        with lab.client.connect(relay, 53, udp=True) as sock:
+            began = time.monotonic()
+            for number in range(10 * rate):
+                time.sleep(max(0, began + number / rate - time.monotonic()))
+                sock.send(dns.message.make_query(f"random{number}.example.test", "A").to_wire())
+
+    assert resolve(relay, "www.example.test", 1) == 1
+    with ThreadPoolExecutor(3) as threads:
+        flooding = threads.submit(flood)
+        time.sleep(3)
+        served = list(threads.map(resolve, (relay, quiet), ("www.example.test", "host{}.example.test")))
+        flooding.result()
+    return sum(served), 80
 
 
 @scenario(Kind.STATE_LOST)

@@ -5,7 +5,7 @@ import pytest
 from inline.attacks.merger import Merger
 from inline.lab.stamp import udp
 from tests.packets import SERVER, SERVER6, datagram, nxdomain, query, reply, response
-from tests.script import Script, ms, sec
+from tests.script import ACCEPT, Script, ms, sec
 
 TEN = "[dns]\nresponses_per_second = 10\n"
 
@@ -70,3 +70,37 @@ def test_a_surge_is_an_attack_on_its_zone():
     [attack] = attacks_in("dns.nxdomain_surge_per_second = 10", packets)
     record = attack.to_json()
     assert (record["target"], record["packets"], record["dropped"]) == ("example.test", 100, 90)
+
+
+def test_the_figures_count_the_missing_names_that_passed_too():
+    wire = nxdomain("a.example.test")[28:]
+    heavy = [udp((SERVER, 53), ("198.19.0.1", 4000), wire)] * 2
+    light = [udp((SERVER, 53), (f"198.18.{network}.1", 4000), wire) for network in range(250)]
+    honest = [udp((SERVER, 53), (f"203.0.{network}.1", 4000), response()[28:]) for network in range(250)]
+    mixed = [packet for each in zip(light, honest, strict=True) for packet in (*heavy, *each)]
+    [attack] = attacks_in(TEN, mixed * 3, rate=1000)
+    record = attack.to_json()
+    # The first ten of the heavy prefix, and the five light ones among them, came before any suspicion.
+    assert (record["packets"], record["dropped"]) == (2250 - 15, 1490)
+    assert attack.vectors[0].name == "DNS queries for missing names"
+
+
+@pytest.mark.parametrize(
+    ("client", "size", "rate", "is_named"),
+    [
+        ("203.0.113.1", 250, 400, True),
+        ("203.0.113.1", 250, 100, False),
+        ("203.0.113.1", 100, 400, False),
+        ("203.0.113.200", 250, 400, False),
+    ],
+    ids=["a reflection", "ten times the limit", "smaller answers", "allowed"],
+)
+def test_a_reflection_at_an_exempt_prefix_passes_and_is_named(client, size, rate, is_named):
+    rules = TEN + "exempt = ['203.0.113.0/24']\n[decisions]\nallow = ['203.0.113.200']"
+    packet = response(qtype="TXT", answer=[f"@ TXT {'x' * size} {'y' * size}"], client=client)
+    Script(rules).play(*[(0, packet, ACCEPT)] * rate)
+    attacks = attacks_in(rules, [packet] * 2 * rate, rate)
+    detail = "dns_exempt_rate, aimed at the victim 203.0.113.0/24; NOT STOPPED: it is in dns.exempt"
+    assert [each.vectors[0].detail for each in attacks] == [detail] * is_named
+    records = [each.to_json() for each in attacks]
+    assert [(each["packets"], each["dropped"]) for each in records] == [(700, 0)] * is_named

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packets import CLIENT, SERVER, query, response
+from tests.packets import CLIENT, SERVER, SERVER6, query, response
 from tests.script import ACCEPT, drop, play, sec
 
 ONE = "[dns]\nresponses_per_second = 1\nslip = 0\n"
@@ -88,7 +88,7 @@ def test_the_exemption_can_be_switched_off():
 def test_a_cookie_is_checked_with_the_secret_and_the_time(secret, client, made, cookie, age, verdict):
     now, cookie = sec(made + age), bytes.fromhex(cookie)
     play(
-        f"{ONE}cookie_secrets = ['{'00' * 16}', '{secret}']",
+        f"gateway.servers = {[SERVER, SERVER6]}\n{ONE}cookie_secrets = ['{'00' * 16}', '{secret}']",
         (now, response(client=client), ACCEPT),
         *exchange(now, cookie, verdict, client),
         *exchange(now, cookie[:-1] + b"?", LIMITED, client),

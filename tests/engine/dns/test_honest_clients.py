@@ -9,7 +9,7 @@ import pytest
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.lab.stamp import udp
 from inline.wire.address import address_of
-from tests.packets import CLIENT, SERVER, SOA, datagram, nodata, nxdomain, reply, response
+from tests.packets import CLIENT, SERVER, SOA, datagram, nodata, nxdomain, query, reply, response
 from tests.script import ACCEPT, Script, drop, reported, sec, slip
 
 SHIPPED = (Path(__file__).parents[3] / "rules.toml").read_text()
@@ -65,11 +65,14 @@ def test_a_forged_pulse_leaves_no_lasting_debt_to_a_prefix_that_is_over_its_limi
     assert steady(script, response(), 30, range(1, 7)) == {ACCEPT: 20, slip("dns_response_rate"): 10}
 
 
-@pytest.mark.parametrize(("cookie", "dropped"), [(None, 0), (bytes(24), 200)])
-def test_a_proven_resolver_loses_nothing_in_a_flood_unless_its_slips_would_amplify(cookie, dropped):
+@pytest.mark.parametrize(
+    ("rate", "cookie", "dropped", "named"), [(400, None, 0, 0), (800, None, 0, 1), (400, bytes(24), 200, 1)]
+)
+def test_a_proven_resolver_loses_nothing_in_debt_unless_its_slips_would_amplify(rate, cookie, dropped, named):
     script = Script(SHIPPED)
     script.engine.receive(PeerUpdate(PROVEN_CLIENT, address_of(CLIENT)), 0)
-    assert steady(script, response(cookie=cookie), 400)[drop("dns_response_rate")] == dropped
+    assert steady(script, response(cookie=cookie), rate)[drop("dns_response_rate")] == dropped
+    assert len(attacks(script)) == named
 
 
 @pytest.mark.parametrize(("are_proven", "named"), [(False, 1), (True, 0)])
@@ -96,3 +99,32 @@ def test_report_only_counts_the_same_and_names_no_attack():
     script = Script(SHIPPED.replace("report_only = false", "report_only = true"))
     assert steady(script, response(), 100) == {ACCEPT: 20, reported("dns_response_rate"): 80}
     assert attacks(script) == []
+
+
+MAIL_SERVER = "198.51.100.25"
+
+
+@pytest.mark.parametrize("rules", [SHIPPED, "dns.all_per_second = 50"], ids=["shipped", "a total"])
+def test_a_protected_host_is_no_victim_of_our_own_name_server(rules):
+    script = Script(rules)
+    assert steady(script, nxdomain("####.example.test", client=MAIL_SERVER), 600, range(2)) == {ACCEPT: 600}
+    assert steady(script, response(client=MAIL_SERVER, **LARGE), 200, [2]) == {ACCEPT: 200}
+    assert attacks(script) == []
+
+
+def test_a_reflection_in_a_protected_hosts_name_only_slips():
+    script = Script(SHIPPED)
+    assert steady(script, response(client=MAIL_SERVER, **LARGE), 500) == {slip("dns_own_host_rate"): 500}
+    assert attacks(script) == ["dns_own_host_rate, aimed at the victim 198.51.100.0/24"]
+
+
+def test_a_protected_hosts_query_is_not_intercepted_with_its_neighbours():
+    script = Script(SHIPPED.replace('"198.51.100.0/24"', f'"{SERVER}", "{MAIL_SERVER}"'), live=True)
+    steady(script, response(client="198.51.100.9"), 400, range(1))
+    assert script.judge(sec(0.999), query(client="198.51.100.9")) != ACCEPT
+    assert script.judge(sec(0.999), query(client=MAIL_SERVER)) == ACCEPT
+
+
+def test_a_catch_all_among_the_servers_spares_nobody():
+    script = Script(SHIPPED.replace("198.51.100.0/24", "0.0.0.0/0"))
+    assert steady(script, response(), 30) == {ACCEPT: 20, slip("dns_response_rate"): 10}

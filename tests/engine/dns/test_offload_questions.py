@@ -52,6 +52,11 @@ def test_the_worker_keeps_a_light_flood():
     assert asked(flooded(queries=100)) == []
 
 
+def test_a_flood_must_be_far_beyond_what_is_tolerated():
+    assert asked(flooded(RULES + "slip_by = 'client'", queries=190)) == []
+    assert len(asked(flooded(RULES + "slip_by = 'client'", queries=210))) == 1
+
+
 def test_its_counts_keep_the_account_in_debt_and_renew_the_lease_while_responses_are_limited():
     script = flooded()
     for second in range(1, 40):

@@ -75,7 +75,7 @@ def test_empty_answers_for_names_that_exist_start_nothing():
     play(RULES, *lookups, *[(0, nodata("_tcp.example.test"), ACCEPT)] * 20, asks(0, "a.example.test", ACCEPT))
 
 
-def test_it_is_off_by_default():
+def test_with_no_rate_set_a_server_that_keeps_up_starts_nothing():
     play("[dns]\nrequests_per_second = 100", *surge(0, 200), asks(0, "random.example.test", ACCEPT))
 
 

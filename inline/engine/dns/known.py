@@ -1,17 +1,49 @@
-"""What is known about the addresses that send queries."""
+"""What is remembered for a day, by this worker and by the one that replaces it."""
 
 from typing import Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns.saved_set import SavedSet
+from inline.engine.alarm import SlidingCounter
 from inline.engine.events import Saved
 from inline.engine.guard import Context
+from inline.engine.journal import Journal
+from inline.engine.ttl_set import TtlSet
 from inline.metrics import MetricSample
+from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.hashing import mix_address
 
 PROVEN_TOPIC: Final = "dns_proven_clients"
+HOUR: Final = 3600 * SECOND
+DAY: Final = 24 * HOUR
+SAVES_PER_SECOND: Final = 200  # a flood can add keys at will, and must not crowd out other saves
+
+
+@final
+class SavedSet:
+    def __init__(self, name: str, capacity: i64, journal: Journal) -> None:
+        self._name = name
+        self._keys = TtlSet(name, capacity, DAY)
+        self._journal = journal
+        self._saves = SlidingCounter(SECOND, 1)
+
+    def holds(self, key: u64, now: i64) -> bool:
+        return self._keys.holds(key, now)
+
+    def add(self, key: u64, now: i64) -> bool:
+        """Returns whether the key is new. It is saved at its first sighting in each hour."""
+        is_first_in_hour = self._keys.added_at(key) // HOUR != now // HOUR
+        if is_first_in_hour and self._saves.count(1, now) <= SAVES_PER_SECOND:
+            self._journal.save(Saved(self._name, (key,), DAY // SECOND))
+        return self._keys.add(key, now)
+
+    def restore(self, saved: Saved, now: i64) -> None:
+        if saved.topic == self._name:
+            self._keys.add(u64(saved.key[0]), now - DAY + saved.seconds * SECOND, True)
+
+    def metrics(self) -> list[MetricSample]:
+        return self._keys.metrics()
 
 
 @final
