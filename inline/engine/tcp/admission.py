@@ -187,14 +187,15 @@ class Admission:
             way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
         if way == NO_WAY and answered_elsewhere and not room.quotas[MOVED_ANSWER].is_full(self.policy):
             way = MOVED_ANSWER
-        if way == NO_WAY and target.scope == NETWORK and not is_hasty and self._is_by_evidence(target, now):
+        needs_proof = is_hasty or not self._is_by_evidence(target, now)
+        if way == NO_WAY and not needs_proof and target.scope == NETWORK:
             way = BYSTANDER if self._is_bystander(segment, room, now) else NO_WAY
         if way == NO_WAY and is_known and not is_hasty:
             way = self._way_by_trust(room, client, now)
         if way == NO_WAY and is_repeat:
             way = self._way_for_repeat(segment, target, room, now)
-        if way == NO_WAY and not is_hasty and self._is_by_evidence(target, now):
-            way = PROBE if room.take_probe(self.policy, now) else NO_WAY
+        if way == NO_WAY and not needs_proof and room.take_probe(self.policy, now):
+            way = PROBE
         if self._journal.explaining:
             self._explain(room, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
 

@@ -10,7 +10,7 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.alarm import LONG_AGO
-from inline.engine.events import SYN_FLOOD_TOPIC, PeerUpdate, Saved
+from inline.engine.events import PeerUpdate, Saved
 from inline.engine.guard import Context
 from inline.engine.table import ABSENT
 from inline.engine.tcp import reasons
@@ -36,7 +36,6 @@ from inline.engine.tcp.target import (
     Target,
 )
 from inline.engine.tcp.targets import REVIEWED_LANES, Targets
-from inline.wire.address import Address, full_length, prefix_of, same
 
 REVIEWS_PER_TICK: Final = 256
 NEW_ENTRY_ODDS: Final = 64  # under a defender, one dropped SYN in so many makes entries for narrower targets
@@ -143,9 +142,6 @@ class Detector:
     def receive(self, update: PeerUpdate, now: i64) -> None:
         if update.topic == TARGET_TOPIC:
             self._adopt(update.values, now)
-        elif update.topic == SYN_FLOOD_TOPIC:
-            high, low, length = update.values
-            self._take_hint((u64(high), u64(low)), length, now)
 
     def restore(self, saved: Saved, now: i64) -> None:
         if saved.topic == TARGET_TOPIC:
@@ -167,19 +163,6 @@ class Detector:
             target.alarm.busy_at = now
             self._step(target, BUSY, now)
             self._step(target, FLOOD, now)
-
-    def _take_hint(self, address: Address, length: i64, now: i64) -> None:
-        """The flood guard counts SYNs alone, and may see a crowd. Then the probes will let it all in."""
-        scope = HOST if length == full_length(address) else NETWORK
-        key = self.targets.key_of(scope, address, 0, True)
-        for each in self.targets.reviewed():
-            shorter = min(length, each.length)
-            overlaps = same(prefix_of(each.address, shorter), prefix_of(address, shorter))
-            if overlaps and each.phase != CALM and each.key != key:
-                return  # the flood has been found already
-        target = self.targets.open(scope, address, 0, True, now)
-        target.alarm.busy_at = now
-        self._step(target, BUSY, now)
 
     def _adopt(self, state: tuple[int, ...], now: i64) -> None:
         scope, is_served, high, low, length, port, phase, is_one_way = state

@@ -158,7 +158,7 @@ class ServiceOffload:
         return True
 
     def _ask(self, action: Action, now: i64) -> None:
-        """Far more repeats than the spares of now must reach the worker, or they could not grow."""
+        """Spares double several times between two renewals, so the repeats that reach the worker must too."""
         room = self._service.room
         spares = 0 if room is None else room.spares.per_second() * self._context.workers
         limit = 0 if action is Action.DROP_FIRST_SYNS else REPEATS + 8 * spares

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from inline.engine.events import ONE_WAY_TOPIC, SYN_FLOOD_TOPIC, PeerUpdate
+from inline.engine.events import ONE_WAY_TOPIC
 from inline.wire.address import address_of
 from tests.engine.tcp.talk import ATTACK, CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.packets import CLIENT, SERVER
@@ -84,15 +84,6 @@ class TestHonestClients:
         gateway.wait(1)
         gateway.connect(Call())
         assert gateway.offer(gateway.strangers(20), finish=True) == {ACCEPT: 20}
-
-    def test_a_crowd_that_the_flood_guard_reports_is_let_in(self):
-        gateway = Gateway()
-        gateway.connect(Call())
-        gateway.engine.receive(PeerUpdate(SYN_FLOOD_TOPIC, (*address_of(SERVER), 32)), 0)
-        gateway.wait(60)
-        gateway.engine.receive(PeerUpdate(SYN_FLOOD_TOPIC, (*address_of(SERVER), 32)), gateway.now)
-        assert gateway.offer(gateway.strangers(50), finish=True) == {ACCEPT: 50}
-        assert gateway.offer(gateway.strangers(50)) == {ACCEPT: 2, RETRY: 48}
 
 
 class TestOneAttackEach:
