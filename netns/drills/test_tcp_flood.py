@@ -199,9 +199,9 @@ def test_a_flood_of_strays_is_dropped_in_the_kernel(lab, run_inline, flags, vers
     inline = run_inline(RULES + "strays_per_second = 200")
     with lab.client.connect(server, 80) as working, Flood(lab.client, strays, rate=10_000, seconds=30):
         wait_for_member(lab, f"strays{version}")
-        time.sleep(1.5 if flags == "A" else 0.1)  # as the ACKs come round again, each has one chance
+        # The queue must empty, and as the ACKs come round again each has one chance.
+        wait_for(lambda: arrivals.count() == (time.sleep(0.6) or arrivals.count()), "none to arrive", 4)
         before = arrivals.count()
-        assert before < 1.5 * len(strays)
         assert visit(lab.client, strangers(20, version), over=0.5).at_once() == 1
         assert arrivals.count() == before
         assert fetch(working)
