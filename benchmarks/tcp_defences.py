@@ -6,13 +6,16 @@ Run as root: python -m benchmarks.tcp_defences [4|6 [WORD IN THE ROWS' NAMES]]
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.link import Flood
 from inline.lab.network import Lab
+from netns import middleboxes
 from netns.syn_flood import (
+    BACKLOG,
     RATE,
     SSH_PORT,
     Arrivals,
@@ -25,6 +28,7 @@ from netns.syn_flood import (
     syn_flood,
     visit,
 )
+from netns.victim import SHIPPED
 
 CLIENTS = 200
 SETTLING_SECONDS = 3
@@ -48,8 +52,11 @@ class Defence(NamedTuple):
     rate: int = RATE
     has_firewall: bool = False
     forges_regulars: bool = False
+    is_behind_pf: bool = False
+    backlog: int = BACKLOG
 
 
+BEHIND_DNAT = Defence("", rules=SHIPPED, has_firewall=True, backlog=511)
 DEFENCES = (
     Defence("None"),
     Defence("SYN cookies on the server", cookies=True),
@@ -61,18 +68,15 @@ DEFENCES = (
     Defence("Inline", rules=INLINE),
     Defence("Inline, `syn_proxy = 1`", rules=INLINE + "syn_proxy = 1"),
     Defence("Inline, `syn_proxy = 1`; each SYN three times", rules=INLINE + "syn_proxy = 1", times=3),
-    Defence("Inline behind DNAT; 3,000 a second", rules=INLINE, rate=3000, has_firewall=True),
-    Defence("Inline behind DNAT; each SYN three times", rules=INLINE, times=3, has_firewall=True),
-    Defence(
-        "The same behind DNAT, and 400 a second forge the returning",
-        rules=INLINE,
-        times=3,
-        has_firewall=True,
-        forges_regulars=True,
+    BEHIND_DNAT._replace(name="Shipped rules behind DNAT; 3,000 a second", rate=3000),
+    BEHIND_DNAT._replace(name="Shipped rules behind DNAT; 3,000 a second, pf", rate=3000, is_behind_pf=True),
+    BEHIND_DNAT._replace(name="Shipped rules behind DNAT; each SYN three times", times=3),
+    BEHIND_DNAT._replace(
+        name="The same, and 400 a second forge the returning", times=3, forges_regulars=True
     ),
 )
 HEADINGS = (
-    *("Defence", "Returning, in 100 ms", "First-time, in 100 ms", "First-time, in 3 s"),
+    *("Defence", "Returning, in 100 ms", "First-time, in 100 ms", "In 1.5 s", "In 3 s"),
     *("Flood at the server", "Replies to forged addresses"),
 )
 
@@ -85,7 +89,7 @@ def reflected(lab: Lab, version: int) -> int:
 
 def measure(defence: Defence, version: int) -> list[str]:
     with Lab() as lab:
-        start_server(lab.server, cookies=defence.cookies)
+        start_server(lab.server, cookies=defence.cookies, backlog=defence.backlog)
         arrivals, regulars = Arrivals(lab.server), strangers(CLIENTS, version)
         lab.gateway.sysctl("net.netfilter.nf_conntrack_tcp_loose", int(defence.iptables != SYNPROXY))
         for rule in defence.iptables:
@@ -98,7 +102,8 @@ def measure(defence: Defence, version: int) -> list[str]:
         if defence.forges_regulars:
             Flood(lab.client, forging(regulars, 8000, server), rate=400, seconds=20)
         flood = syn_flood(lab, version, rate=defence.rate, times=defence.times, server=public)
-        with flood, ThreadPoolExecutor() as pool:
+        middlebox = middleboxes.pf(lab.client) if defence.is_behind_pf else nullcontext()
+        with flood, middlebox, ThreadPoolExecutor() as pool:
             began = time.monotonic()
             time.sleep(SETTLING_SECONDS)
             returning, first_time = pool.map(
@@ -107,7 +112,7 @@ def measure(defence: Defence, version: int) -> list[str]:
             )
             seconds = time.monotonic() - began
         print(f"{defence.name}: {flood.sent / seconds:,.0f} SYNs a second", file=sys.stderr)
-        clients = (returning.within(0.1), first_time.within(0.1), first_time.within(3))
+        clients = (returning.within(0.1), *map(first_time.within, (0.1, 1.5, 3)))
         forged = (arrivals.count() / flood.sent, reflected(lab, version) / flood.sent)
     return [defence.name, *(f"{share:.1%}" for share in clients), *(f"{share:.2%}" for share in forged)]
 
@@ -121,7 +126,7 @@ def slowest_greeting(version: int) -> float:
 
 def main(version: str = "4", word: str = "") -> None:
     measured = (measure(defence, int(version)) for defence in DEFENCES if word in defence.name)
-    print("\n".join(f"| {' | '.join(row)} |" for row in [HEADINGS, ["---", *["--:"] * 5], *measured]))
+    print("\n".join(f"| {' | '.join(row)} |" for row in [HEADINGS, ["---", *["--:"] * 6], *measured]))
     print(f"\nsshd's slowest greeting of 20, under syn_proxy: {slowest_greeting(int(version)) * 1000:.0f} ms")
 
 
