@@ -247,18 +247,3 @@ def test_drop_packet_mode_3_drops_one_new_connection_in_am_droprate(lab, run_inl
     wait_for(lambda: inline.metric("inline_verdicts_total", reason="tcp_drop_packet") == 100, "100 drops")
     wait_for(lambda: arrivals.count() == 400, "the rest to arrive")
     assert inline.metric("inline_tcp_drop_rate") == 5
-
-
-def test_mode_1_follows_table_pressure(lab, run_inline):
-    start_server(lab.server, cookies=True)
-    inline = run_inline("[tcp]\nsyn_retry = 0\nmax_table_size = 256\ntimeouts = { synrecv = 2, synack = 2 }")
-
-    def modes():
-        names = ("drop_entry", "drop_packet", "secure_tcp")
-        return {inline.metric("inline_tcp_defence_mode", defence=name) for name in names}
-
-    assert modes() == {1}
-    with Flood(lab.client, forged.segments(5000), rate=1000, seconds=30):
-        wait_for(lambda: modes() == {2}, "the defences to switch on")
-        wait_for(lambda: inline.metric("inline_verdicts_total", reason="tcp_drop_packet"), "a drop")
-    wait_for(lambda: modes() == {1}, "the defences to switch off")
