@@ -37,7 +37,8 @@ class Shortfall(NamedTuple):
     """A zone whose server is behind."""
 
     zone: bytes
-    room: int  # missing names a second that the server could answer besides its other queries
+    missing: int  # names a second that the server answered
+    room: int  # how many it could answer besides all of its other queries
     is_to_blame: bool  # missing names are most of the server's work
 
 
@@ -60,9 +61,13 @@ class ServerLoad:
     def shortfalls(self, is_to_blame: bool, now: i64) -> list[Shortfall]:
         # The server loses queries at random, so the others were answered in the same share as all.
         others_asked = (self.answered - self.missing) * self.asked // self.answered
-        room = max(self.answered - others_asked, 0) * SECOND // (now - self.since)
-        major = [(zone, count) for zone, count in self.zones.items() if count * MAJOR_ZONE >= self.missing]
-        return [Shortfall(zone, room * count // self.missing, is_to_blame) for zone, count in major]
+        room = max(self.answered - others_asked, 0)
+        rates = [
+            (zone, count * SECOND // (now - self.since))
+            for zone, count in self.zones.items()
+            if count * MAJOR_ZONE >= self.missing
+        ]
+        return [Shortfall(zone, rate, rate * room // self.missing, is_to_blame) for zone, rate in rates]
 
     def restart(self, now: i64) -> None:
         self.since = now

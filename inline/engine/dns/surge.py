@@ -9,9 +9,11 @@ answers. Other queries share a budget: the rules' rate, or most of what the serv
 | is a stranger                                 | has no turn    | slips, and its handshake then proves it |
 | was answered before, and the rules set a rate | shares another | slips                                   |
 | is proven, and asks for few unknown names     | goes first     | slips                                   |
-| is proven, and asks for many: it is a *relay* | goes after     | is dropped if the server was behind     |
+| is proven, and asks for many: it is a *relay* | goes after     | slips, or is dropped; see below         |
 
-A relay would follow its slips, and bring the flood to TCP, where nothing limits it.
+A relay would follow its slips, and bring the flood to TCP, where nothing limits it. But queries that a server
+ignores make it look behind, and anyone can forge those. So relays lose queries only while proven senders ask
+for more missing names than the server was seen to answer.
 
 The queries that are stopped count as NXDOMAINs, or the defence would switch itself off. A server that signs
 on the fly denies no name, so the first empty answer for a name never seen before counts as one too. Each
@@ -23,7 +25,7 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine import gcra
-from inline.engine.alarm import Alarm
+from inline.engine.alarm import Alarm, SlidingCounter
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.dns.known import Resolvers, SavedSet
 from inline.engine.dns.policy import DnsPolicy, Settings
@@ -71,6 +73,7 @@ class ZoneCount:
         self.size: i64 = 0  # the bytes of this worker's NXDOMAINs
         self.alarm = Alarm()
         self.room: i64 = 0  # this worker's budget, once the server has been found behind
+        self.demand = SlidingCounter(SECOND // 8, 8)  # proven senders' queries for unknown names
         self.proven = gcra.Limiter()
         self.familiar = gcra.Limiter()
 
@@ -136,13 +139,15 @@ class Surge:
             return ACCEPTED
         is_proven = self._resolvers.is_proven(query.source, now)
         is_relay = is_proven and self._asks_for_many(query.source, now)
+        demand = count.demand.count(1, now) * self._context.workers if is_proven else 0
         if self._takes_turn(query.source, count, is_proven, is_relay, now):
             return ACCEPTED
         count.own += 1
+        would_flood_tcp = is_relay and count.room > 0 and demand > count.level + count.level // 8
         outcome = NXDOMAIN_SURGE.dropped
         if not policy.enforced:
             outcome = NXDOMAIN_SURGE.reported
-        elif policy.surge_slips and can_slip(query) and not (is_relay and count.room):
+        elif policy.surge_slips and can_slip(query) and not would_flood_tcp:
             outcome = NXDOMAIN_SURGE.slipped
         self._record(query, zone, count, outcome, now)
         return outcome
@@ -197,7 +202,7 @@ class Surge:
         if count is not None:
             count.room = room
         elif shortfall.is_to_blame:
-            count = ZoneCount(self._name_key(NAME, zone), room * self._context.workers, now)
+            count = ZoneCount(self._name_key(NAME, zone), shortfall.missing * self._context.workers, now)
             count.room = room
             self._start(zone, count, now)
 
@@ -211,7 +216,7 @@ class Surge:
         counter.add(count.own, count.size, count.first, now)
         detail = f"{count.level} NXDOMAINs in a second"
         if count.room:
-            detail = f"its server fell behind, so only about {count.level} unknown names a second pass"
+            detail = f"its server fell behind at {count.level} missing names a second"
         count.alarm.busy_at = now // SECOND * SECOND
         count.alarm.start(counter, detail, self._journal, now)
         self._save(zone, count)

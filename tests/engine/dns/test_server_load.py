@@ -122,6 +122,16 @@ def test_nothing_starts_for(capacities, rate, first):
     assert ("nxdomain_surge", "example.test") not in gateway.attacks()
 
 
+def test_queries_that_the_server_ignores_cannot_cost_a_busy_resolver_a_lookup():
+    gateway, busy = Gateway(proven=STRANGERS[:1]), Counter()
+    ignored = udp((HONEST, 0), (SERVER, 53), QUERY.replace(b"######", KNOWN))
+    for now in range(0, sec(6), ms(5)):
+        busy[gateway.ask(now, STRANGERS[0], gateway.label(b"r"))] += 1
+        for _ in range(2 if gateway.sees_queries(now) else 0):
+            gateway.script.judge(now, ignored)
+    assert busy.keys() == {"answered", slip("dns_nxdomain_surge")}
+
+
 def test_report_only_names_it_and_stops_nothing():
     gateway = Gateway("report_only = true\n" + RULES)
     assert gateway.run(range(3), 4 * CAPACITY)[0].keys() == {"answered", "lost"}
