@@ -111,7 +111,8 @@ class ConnectionRate:
         key = self._key_of(client)
         slot = self.table.find(key)
         if slot == ABSENT:
-            self.evictions += self.table.is_full() and self._booked_until[self.table.oldest()] > now
+            if self.table.is_full() and self._booked_until[self.table.oldest()] > now:
+                self.evictions += 1
             slot = self.table.insert(key)
             self._booked_until[slot] = self._attempts[slot] = 0
         if limit > 0:

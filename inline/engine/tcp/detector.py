@@ -57,7 +57,7 @@ class Detector:
         # Mode 2 is on for one `hold`, from the first SYN after it was set.
         self._is_trigger_set = TRIGGERED in policy.modes
         self._triggered_until: i64 = LONG_AGO
-        self._covered: i64 = 0  # SYNs that did not stop at their service
+        self._syns: i64 = 0  # whose own service was not their defender
 
     def apply(self, policy: Policy) -> None:
         for old, new in zip(self.policy.modes, policy.modes, strict=True):
@@ -83,8 +83,8 @@ class Detector:
         if defender is not None and defender.scope == SERVICE:
             self._begin(defender, segment, way, now)
             return defender.slot, ABSENT, ABSENT
-        self._covered += 1
-        may_open = defender is None or way != NO_WAY or self._covered % NEW_ENTRY_ODDS == 0
+        self._syns += 1
+        may_open = defender is None or way != NO_WAY or self._syns % NEW_ENTRY_ODDS == 0
         slots: list[i64] = [ABSENT, ABSENT, ABSENT]
         for scope in range(SCOPES if defender is None else defender.scope):
             target = self.targets.around(segment, scope, may_open, now)
@@ -156,10 +156,10 @@ class Detector:
             target.sample.offer(segment.server, segment.port, segment.client, segment.key)
 
     def _single_out(self, target: Target, defender: Target, now: i64) -> None:
-        """Under a carpet or decoys, a target that gets far more than its share has an attack of its own."""
-        uneven, own = defender.uneven[target.scope], target.unfinished.total
-        uneven.add(1)
-        if defender.phase == ATTACKED and own >= target.limit and 2 * own > uneven.total:
+        """Under a carpet or decoys, a target with most of the busy ones' SYNs has an attack of its own."""
+        at_busy_ones, own = defender.uneven[target.scope], target.unfinished.total
+        at_busy_ones.add(1)
+        if defender.phase == ATTACKED and own >= target.limit and own > at_busy_ones.total // 2:
             target.alarm.busy_at = now
             self._step(target, BUSY, now)
             self._step(target, FLOOD, now)

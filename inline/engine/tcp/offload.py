@@ -112,7 +112,7 @@ class ServiceOffload:
             return
         service, judged = self._service, self._judged() - self._measured
         rate = judged * SECOND // (now - self._measured_at)
-        repeats_itself = 10 * service.repeats * self._context.workers > judged
+        repeats_itself = service.repeats * self._context.workers > judged // 10
         self._measured, self._measured_at, service.repeats = self._judged(), now, 0
         may_challenge = policy.syn_challenge == ALWAYS or (policy.syn_challenge != OFF and service.is_served)
         is_attacked, is_behind = service.phase == ATTACKED, self._context.is_behind

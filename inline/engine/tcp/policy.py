@@ -55,7 +55,7 @@ class Policy:
         self.always_asks = self.syn_retry == ALWAYS or self.syn_challenge == ALWAYS
         self.always_defends = ALWAYS in self.modes
         # What the log calls it. A defence that is always on is not switched on.
-        name = "syn_challenge" if self.syn_retry == OFF != self.syn_challenge else "syn_retry"
+        name = "syn_challenge" if self.syn_retry == OFF and self.syn_challenge != OFF else "syn_retry"
         self.defence_name = name if self.defends and not self.always_asks else ""
         self.probe_burst: i64 = (self.max_half_open + 7) // 8
         self.probe_gap: i64 = self.memory // self.probe_burst

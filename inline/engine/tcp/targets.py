@@ -48,7 +48,8 @@ class Targets:
         if scope == NETWORK:
             start = self.policy.networks.start_of(address, 4 if is_ipv4(address) else 6)
             address = prefix_of(start, subnet_length(start))
-        return self.service_key(address, scope << 17 | (1 << 16 if is_served else 0))
+        beyond_every_port = (2 * scope + (1 if is_served else 0)) << 16
+        return self.service_key(address, beyond_every_port)
 
     def find(self, key: u64, now: i64) -> Target | None:
         slot = self.table.find(key)

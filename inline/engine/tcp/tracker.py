@@ -295,14 +295,12 @@ class Tracker:
             table.stage[slot] = stage
             return
         service = self._targets.service(segment, now)
-        # Either the reply took another route, or this ACK is blind and the reply will give it away.
-        is_trusted = stage == UNSEEN and (
-            service.route.is_one_way or now - service.route.replied_at > self.policy.memory
-        )
         if is_half_open(before):
-            self._uncount(
-                slot, stage == OPEN or is_trusted, before == CALLING and stage == handshake.CLOSED, now
-            )
+            # Either the reply took another route, or this ACK is blind and the reply will give it away.
+            is_silent = now - service.route.replied_at > self.policy.memory
+            is_trusted = stage == UNSEEN and (service.route.is_one_way or is_silent)
+            was_refused = before == CALLING and stage == handshake.CLOSED
+            self._uncount(slot, stage == OPEN or is_trusted, was_refused, now)
         elif before == UNSEEN:
             service.route.unseen.take(table.opened[slot])
         table.enter(slot, stage)
