@@ -8,7 +8,7 @@ export PYTHONSAFEPATH := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: demo install quick test lint long deb vm harm soak bench docs clean packages-run packages-test packages-bench packages-deb packages-vm
+.PHONY: demo install quick test lint long deb vm harm soak bench docs clean packages-run packages-test packages-harm packages-bench packages-deb packages-vm
 .NOTPARALLEL:
 
 demo: install
@@ -36,7 +36,7 @@ lint: .venv/ready
 long: packages-bench .venv/installed
 	$(BIN)/pytest -s tests netns -m long
 
-harm: packages-test .venv/installed
+harm: packages-harm .venv/installed
 	$(BIN)/python -m netns.harm $(SCENARIOS)
 
 soak: packages-test .venv/installed
@@ -58,7 +58,7 @@ docs: install
 clean:
 	rm -rf .venv .vm *.deb build dist *.egg-info
 
-packages-run packages-test packages-bench packages-deb packages-vm:
+packages-run packages-test packages-harm packages-bench packages-deb packages-vm:
 	@scripts/packages $(@:packages-%=%)
 
 .venv/ready: constraints.txt

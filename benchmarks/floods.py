@@ -1,11 +1,14 @@
 """What `[floods]` costs, and how it compares with FastNetMon's open edition in the same lab.
 
-Run as root: python -m benchmarks.floods [forwarding] [cpu] [fastnetmon]
+Run as root: python -m benchmarks.floods [forwarding] [cpu] [learning] [fastnetmon]
 """
 
+import os
 import statistics
 import sys
 import time
+from ipaddress import ip_network
+from pathlib import Path
 
 from benchmarks.offload import cores_used
 from inline.lab import plan
@@ -19,6 +22,7 @@ from netns.victim import SHIPPED, Honest, flooding, start_servers, transfer
 
 ROUNDS, TURN_SECONDS = 21, 0.15
 FLOWS = 2000
+SERVICES = 10_000
 RATE, SECONDS = 30_000, 8
 FULL_RATE = 10_000_000
 # Debian's settings, but for Inline's threshold, the lab's link, and nothing that talks to the outside.
@@ -101,6 +105,42 @@ def cpu():
     print(f"{rate:,.0f} packets a second, {share:.1%} filtered: {cores:.1%} of a core (target: under 10%)")
 
 
+def learning():
+    """10,000 services in a /16 answer 100,000 flows, and then random ports fill what room is left."""
+    hosts = ip_network(plan.SPARE_SERVERS)
+    services = [(str(hosts[1 + 6 * number]), 1000 + number % 7) for number in range(SERVICES)]
+    flows = [
+        ((f"198.18.{n >> 8 & 255}.{n & 255}", 2000 + (n >> 16)), services[n % SERVICES])
+        for n in range(100_000)
+    ]
+    noise = list(flood_packets("udp-random-ports", 100_000))
+    with Lab() as lab:
+        for host in (lab.client, lab.server):
+            host.iptables("-t raw -A PREROUTING -p udp -j DROP")
+        inline = Inline(lab.gateway, f'gateway.servers = ["{hosts}", "{plan.SERVER.v4}"]\n[floods]').start()
+        [pid] = (each["pid"] for each in inline.json("status")["workers"])
+        with (
+            Flood(lab.client, [udp(*ends, bytes(60)) for ends in flows], rate=15_000, seconds=100),
+            Flood(lab.server, [udp(*ends[::-1], bytes(60)) for ends in flows], rate=15_000, seconds=100),
+        ):
+            for title, extra in (("learning", 1), ("learned", 1), ("with noise", 5000), ("and later", 5000)):
+                with Flood(lab.client, noise, rate=extra, seconds=20) as flood:
+                    began, before = time.monotonic(), seconds_used(pid)
+                    flood.wait()
+                    share = (seconds_used(pid) - before) / (time.monotonic() - began)
+                megabytes = inline.metric("inline_resident_memory_bytes", process="floods-0") / 1e6
+                known = len(inline.json("services"))
+                print(
+                    f"{title:<11} {share:5.1%} of a core (target: 3%), {megabytes:.0f} MB, {known:,} services"
+                )
+        print(f"attacks: {len(inline.json('attacks'))}")
+
+
+def seconds_used(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def start_fastnetmon(lab, averaging):
     """Its open edition calls a script, and the usual script blackholes the victim."""
     folder = lab.folder
@@ -145,7 +185,7 @@ def fastnetmon():
 
 
 def main():
-    parts = {each.__name__: each for each in (forwarding, cpu, fastnetmon)}
+    parts = {each.__name__: each for each in (forwarding, cpu, learning, fastnetmon)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

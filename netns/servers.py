@@ -22,7 +22,7 @@ def dig(host, *words, server=plan.SERVER.v4):
 
 def start_bind(host, *, port=53, signed=False, limit=None, options="", zone_options="", extra=""):
     """BIND. Here and below, the server's own rate limiting is off unless `limit` gives a [dns] table."""
-    folder = _folder(host, "bind")
+    folder = folder_for(host, "bind")
     zones = write_zones(folder, signed)
     if limit:
         options += f"""rate-limit {{
@@ -59,7 +59,7 @@ def start_slow_bind(host):
 
 
 def start_nsd(host, *, signed=False, limit=None, cookie_secret=None):
-    folder = _folder(host, "nsd")
+    folder = folder_for(host, "nsd")
     zones = write_zones(folder, signed)
     rate = limit.responses_per_second if limit else 0
     addresses = plan.SERVER if host.name == "server" else (plan.GATEWAY_LAN.v4, "127.0.0.1")
@@ -90,7 +90,7 @@ def start_nsd(host, *, signed=False, limit=None, cookie_secret=None):
 
 
 def start_knot(host, *, signed=False, limit=None, cookie_secret=None, signs_online=False):
-    folder = _folder(host, "knot")
+    folder = folder_for(host, "knot")
     zones = write_zones(folder, signed)
     modules = {}
     if cookie_secret:
@@ -118,7 +118,7 @@ def start_knot(host, *, signed=False, limit=None, cookie_secret=None, signs_onli
 def start_dnsdist(host, *, limit):
     """dnsdist in front of BIND. A prefix's UDP queries past the limit are truncated or dropped."""
     start_bind(host, port=BEHIND_DNSDIST)
-    folder = _folder(host, "dnsdist")
+    folder = folder_for(host, "dnsdist")
     (folder / "dnsdist.conf").write_text(
         f"""
         setSecurityPollSuffix("")
@@ -137,7 +137,7 @@ def start_dnsdist(host, *, limit):
 
 def start_unbound(host, source, upstream=plan.SERVER.v4, listen="127.0.0.1"):
     """A resolver with no cache that asks from `source`. `upstream` stands in for the root as well."""
-    folder = _folder(host, "unbound")
+    folder = folder_for(host, "unbound")
     (folder / "unbound.conf").write_text(
         f"""
         server:
@@ -164,7 +164,7 @@ def start_unbound(host, source, upstream=plan.SERVER.v4, listen="127.0.0.1"):
 
 def start_nginx(host, http=None, *, port=80, main=""):
     """nginx, with `http` as the inside of its http block. By default it answers "hello" on `port`."""
-    folder = _folder(host, "nginx")
+    folder = folder_for(host, "nginx")
     http = http or f'server {{ listen {port}; listen [::]:{port}; return 200 "hello\\n"; }}'
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (folder / "nginx.conf").write_text(
@@ -184,7 +184,7 @@ def start_nginx(host, http=None, *, port=80, main=""):
     return process
 
 
-def _folder(host, name):
+def folder_for(host, name):
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=host.folder))
     folder.chmod(0o755)
     return folder

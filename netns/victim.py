@@ -46,11 +46,25 @@ class Echoes:
     """Datagrams to a server that answers only its own protocol, as a game does. Drive it with `running`.
 
     With `flows`, that many sockets join first and then take turns. Otherwise each datagram is a newcomer's,
-    who sends it again every half second, up to `tries` times in all. One is sent at `every` so many turns,
+    who sends it again after each `wait`, up to `tries` times in all. One is sent at `every` so many turns,
     `sources` yields an address and a port for each socket, and `via` is the address to call behind DNAT.
     """
 
-    def __init__(self, asker, answerer, address, port, *, flows=0, tries=1, every=1, sources=None, via=""):
+    def __init__(
+        self,
+        asker,
+        answerer,
+        address,
+        port,
+        *,
+        flows=0,
+        tries=1,
+        wait=0.5,
+        every=1,
+        sources=None,
+        via="",
+        size=HELLO_BYTES,
+    ):
         self.tried = 0
         self._answered = set()
         self._sockets = ExitStack()
@@ -60,7 +74,7 @@ class Echoes:
         self._poll, self._by_descriptor = select.epoll(), {}
         self._sockets.callback(self._poll.close)
         self._turns = itertools.cycle(range(every))
-        self._tries, self._retries = tries, []
+        self._tries, self._wait, self._size, self._retries = tries, wait, size, []
         self._flows = itertools.cycle([self._open() for _ in range(flows)]) if flows else None
         for _ in range(flows * every):
             self.ask()
@@ -83,7 +97,7 @@ class Echoes:
             self._server.sendto(datagram, peer)
         for descriptor, _ in self._poll.poll(0):
             with suppress(OSError, ValueError):  # a forged answer
-                self._answered.add(int(self._by_descriptor[descriptor].recv(99)[len(HELLO) :]))
+                self._answered.add(int(self._by_descriptor[descriptor].recv(HELLO_BYTES)[len(HELLO) :]))
         while self._retries and self._retries[0][0] <= time.monotonic():
             _, sock, number, tries = self._retries.pop(0)
             if number not in self._answered:
@@ -91,11 +105,14 @@ class Echoes:
 
     def served(self):
         """Call once it is no longer being driven."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS + self._wait
         while len(self._answered) < self.tried and time.monotonic() < deadline:
             self.listen()
             time.sleep(0.002)
         return len(self._answered)
+
+    def served_among(self, numbers):
+        return len(self._answered.intersection(numbers))
 
     def _open(self):
         sock = self._sockets.enter_context(self._asker.listen(*next(self._sources), udp=True, timeout=0))
@@ -106,9 +123,9 @@ class Echoes:
 
     def _send(self, sock, number, tries):
         with suppress(OSError):
-            sock.send(b"%s%010d" % (HELLO, number))
+            sock.send((b"%s%010d" % (HELLO, number)).ljust(self._size))
         if tries > 1:
-            self._retries.append((time.monotonic() + 0.5, sock, number, tries - 1))
+            self._retries.append((time.monotonic() + self._wait, sock, number, tries - 1))
 
 
 def start_servers(lab):

@@ -19,7 +19,7 @@ from inline.text import printable
 HEADINGS = {
     "Set up": ("check", "doctor", "import", "tune", "password", "notify"),
     "Protect": ("run", "reload", "confirm", "restart"),
-    "See what happens": ("status", "top", "attacks", "why", "firewall"),
+    "See what happens": ("status", "top", "attacks", "services", "why", "firewall"),
     "Step in": ("decisions", "filters", "challenge"),
     "Try it without a gateway": ("replay", "explain", "lab"),
 }

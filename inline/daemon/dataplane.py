@@ -30,6 +30,7 @@ from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.install import Condition, Firewall, remove_firewall
+from inline.kernel.firewall.pause import only_watches
 from inline.kernel.firewall.set_writer import SetWriter
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import worker_counters
@@ -229,7 +230,9 @@ class Dataplane:
 
     async def check_kernel_tables(self) -> None:
         if self._firewall:
-            await self._tables.check(self._firewall.own_tracking, drops_unfinished(self._rules))
+            await self._tables.check(
+                self._firewall.own_tracking, drops_unfinished(self._rules), only_watches(self._rules)
+            )
 
     async def check_for_bypass(self) -> None:
         if self._firewall and self.is_intact:

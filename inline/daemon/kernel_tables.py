@@ -1,7 +1,8 @@
 """Watches the two kernel tables that a flood can fill: conntrack's, and the memory for fragments.
 
-Where only Inline's rules need conntrack, a full table would be Inline's doing, so it makes room. Where the
-host's own rules need it, no flow is Inline's to delete, and it raises the alarm.
+Where only Inline's rules need conntrack, a full table would be Inline's doing, so it makes room, or under
+report-only stops tracking. Where the host's own rules need it, no flow is Inline's to delete, and it raises
+the alarm.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from inline.kernel import conntrack_table
 from inline.kernel.conntrack_table import Usage
 from inline.kernel.firewall import fragments
 from inline.kernel.firewall.iptables import PROC_NET
+from inline.kernel.firewall.pause import pause_tracking
 from inline.metrics import MetricSample, counter, gauge
 from inline.throttle import Throttle
 
@@ -51,21 +53,30 @@ class KernelTables:
         self._throttle = Throttle()
         self._fragment_checks = Throttle(FRAGMENT_CHECK_SECONDS)
 
-    async def check(self, own_tracking: Collection[int], drops_unfinished: bool) -> None:
+    async def check(
+        self, own_tracking: Collection[int], drops_unfinished: bool, only_watches: bool = False
+    ) -> None:
         """`own_tracking` holds the IP versions that conntrack follows only for Inline."""
         if self._fragment_checks.allows("fragments"):
             self._check_fragments(drops_unfinished)
         flows = conntrack_table.usage()
         if flows.used > CROWDED * flows.capacity > 0:
             with contextlib.suppress(OSError):  # a kernel that cannot list its flows
-                await self.make_room(flows, own_tracking)
+                await self._make_room(flows, own_tracking, only_watches)
             self._check_flows(flows, own_tracking)
 
-    async def make_room(self, flows: Usage, own_tracking: Collection[int]) -> None:
+    async def _make_room(self, flows: Usage, own_tracking: Collection[int], only_watches: bool) -> None:
         if not own_tracking:
             return
         assured = await asyncio.to_thread(conntrack_table.count_assured, flows.capacity)
-        if assured > MOST_ASSURED * flows.capacity:
+        if assured > MOST_ASSURED * flows.capacity and only_watches:
+            await asyncio.to_thread(pause_tracking, own_tracking, FAULT_SECONDS)
+            detail = (
+                "conntrack's table is crowded, and report-only deletes no flow, so Inline has stopped"
+                " tracking and sees less; raise net.netfilter.nf_conntrack_max"
+            )
+            self._faults.report("conntrack_full", detail, seconds=FAULT_SECONDS)
+        elif assured > MOST_ASSURED * flows.capacity:
             surplus = int(assured - ASSURED_AFTER_EVICTION * flows.capacity)
             self._evictions += await asyncio.to_thread(conntrack_table.evict, surplus, own_tracking)
             if self._throttle.allows("evicted"):

@@ -18,7 +18,7 @@ from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
 from inline.daemon.stats import Rates, totals
-from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets
+from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets, GetServices
 from inline.daemon.worker_slot import UNJUDGED, WorkerSlot
 from inline.decisions.service import DecisionService
 from inline.engine.dns.guard import INTERCEPTED
@@ -26,7 +26,7 @@ from inline.engine.engine import FAULT, VERDICT_COUNTS
 from inline.engine.events import Episode, Event
 from inline.engine.guards import GUARDS
 from inline.engine.outcome import REASONS, VERDICTS
-from inline.errors import BadInputError
+from inline.errors import BadInputError, InlineError
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
 from inline.rules.values import parse_network
@@ -134,6 +134,14 @@ class Status:
             "web": self._web.status(),
         }
 
+    async def services(self) -> dict[str, Any]:
+        if not self._reloader.loaded.rules.floods:
+            raise InlineError("services are learned only under a [floods] table, and the rules have none")
+        listed = [each for each in (await self._ask_all(GetServices())).values() if each is not None]
+        if not listed:
+            raise InlineError("the floods worker does not answer; see `inline status`")
+        return {"services": listed[0]}
+
     async def why(self, address: str) -> dict[str, Any]:
         try:
             network = parse_network(address)
@@ -195,7 +203,7 @@ class Status:
         )
         return samples
 
-    async def _ask_all(self, question: GetHeaviest | GetEpisodes) -> dict[WorkerSlot, Any]:
+    async def _ask_all(self, question: GetHeaviest | GetEpisodes | GetServices) -> dict[WorkerSlot, Any]:
         return await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS)
 
     def _modes(self) -> dict[str, str]:

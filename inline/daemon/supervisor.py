@@ -76,6 +76,7 @@ class Supervisor:
             {
                 "status": self._status.status,
                 "why": self._status.why,
+                "services": self._status.services,
                 "explain": self._web.explain,
                 "sample": self._status.sample,
                 "attacks": self._dataplane.attacks.unsaved,

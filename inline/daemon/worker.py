@@ -28,6 +28,7 @@ from inline.daemon.worker_messages import (
     GetEpisodes,
     GetHeaviest,
     GetPackets,
+    GetServices,
     Ping,
     ReceivePeerUpdates,
     ReceiveSamples,
@@ -39,6 +40,7 @@ from inline.daemon.worker_messages import (
 from inline.daemon.worker_slot import queues_of
 from inline.engine.engine import Engine
 from inline.engine.events import Saved
+from inline.engine.floods.guard import FloodGuard
 from inline.engine.guards import GUARDS
 from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
@@ -78,6 +80,7 @@ class Worker:
         self._active_at = self._started_at = time.monotonic_ns()
         self._is_released = False
         self._stopping = False
+        self._has_chains = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._stop_soon)
@@ -141,7 +144,9 @@ class Worker:
         if self._is_released:  # the guards would take the quiet for the end of every flood
             return
         self._engine.context.is_behind = overload.is_behind
-        self._engine.tick(now)
+        # The flood guard takes what it finds at its first tick for usual, so that must follow the chains.
+        if self._has_chains or queue.received or isinstance(queue, BaseQueue):
+            self._engine.tick(now)
         if overload.may_overflow(now) and (counters := worker_counters().get(self._number)):
             overload.note_overflow(elapsed, counters.dropped_queue_full)
         if isinstance(queue, BaseQueue) and queue.has_local_packets:
@@ -188,6 +193,9 @@ class Worker:
                 self._is_released = False
             case Apply(rules):
                 engine.apply(rules)
+                if not self._has_chains:
+                    self._has_chains = True
+                    engine.tick(now)
                 self._overload.apply(rules)
                 self._limit_queues(now)
             case SetTracking(host_uses_conntrack) if isinstance(self._queue, BaseQueue):
@@ -210,6 +218,8 @@ class Worker:
                 history = engine.journal.history
                 episodes = history.about(engine.context.nat64.client(address_of(address)))
                 answer = episodes, self._started_at, history.evicted_until
+            case GetServices() if isinstance(guard := engine.guards.get("floods"), FloodGuard):
+                answer = guard.list_services(now)
             case GetPackets(wanted, deadline, only_limited):
                 self._active_at = now
                 self._sampler.request(ticket, wanted, deadline, now, only_limited=only_limited)

@@ -2,13 +2,14 @@
 
 import ipaddress
 import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
 from inline.engine.events import Event, PeerUpdate, Saved
-from inline.engine.floods.filter import Match
+from inline.engine.floods.filter import Match, Spared
 from inline.engine.leases import Action, Answer, Count, Lease
 from inline.kernel.xdp.layout import Sample
 from inline.rules import Rules
@@ -82,6 +83,10 @@ class GetEpisodes(NamedTuple):
     address: ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
+class GetServices(NamedTuple):
+    """Answered with what the flood guard has learned, or by another worker with None."""
+
+
 class GetPackets(NamedTuple):
     """Copies of the next packets: as many as are wanted, or as have come by the deadline."""
 
@@ -102,6 +107,7 @@ Command = (
     | GetCounts
     | GetHeaviest
     | GetEpisodes
+    | GetServices
     | GetPackets
 )
 
@@ -134,12 +140,21 @@ def _parse_lease(
     action: str, match: list[Any], seconds: int, limit: int, retry_limit: int, *rest: Any
 ) -> Lease:
     """Every field is converted, because it will be written into an iptables rule."""
-    _origin, reason, public, answer = rest
+    _origin, reason, public, answer, spared = rest
     numbers = int(seconds), int(limit), int(retry_limit)
     answer = Answer(*answer) if answer else None
-    return Lease(
-        Action(action), _parse_match(match), *numbers, "automatic", str(reason), _network(public), answer
-    )
+    lease = Lease(Action(action), _parse_match(match), *numbers, "automatic", str(reason), _network(public))
+    return lease._replace(answer=answer, spared=_parse_spared(*spared))
+
+
+def _parse_spared(senders: list[str], ports: list[tuple[str, int]]) -> Spared:
+    return Spared(tuple(map(_address, senders)), tuple((_address(host), int(port)) for host, port in ports))
+
+
+@lru_cache(maxsize=1 << 15)  # each renewal brings them all again
+def _address(text: str) -> str:
+    """By way of its bytes, which leaves out the free text of an IPv6 scope."""
+    return str(ipaddress.ip_address(ipaddress.ip_address(text).packed))
 
 
 def _parse_match(match: list[Any]) -> Match:

@@ -7,6 +7,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.events import BETWEEN_GUARDS, Event, PeerUpdate
+from inline.engine.floods.sampling import FIRST
 from inline.engine.guard import Context, Guard
 from inline.engine.guards import GUARDS, guards_in
 from inline.engine.leases import Action, Count
@@ -110,13 +111,13 @@ class Engine:
         weight: i64,
         public: Address,
         now: i64,
-        is_dropped: bool = False,
+        role: i64 = FIRST,
     ) -> None:
-        """Take in the kernel's copy of an unsolicited packet. Never raises."""
+        """Take in the kernel's copy of a packet. Never raises."""
         try:
             self.reader.read(self.packet, data, start, end)
             for guard in self._in_order:
-                guard.sample(self.packet, weight, public, now, is_dropped)
+                guard.sample(self.packet, weight, public, now, role)
         except Exception as error:
             self.fault(error, data, start, end, now)
 

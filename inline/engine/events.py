@@ -52,7 +52,5 @@ class Saved(NamedTuple):
 PROVEN_CLIENT = "proven_client"
 # The address or network at (high, low, prefix length) gets more SYNs than `[floods]` allows.
 SYN_FLOOD_TOPIC = "syn_flood"
-# The replies of the server at (high, low) do not cross this gateway.
-ONE_WAY_TOPIC = "one_way"
 # The topics that one guard announces for another kind of guard.
-BETWEEN_GUARDS = (PROVEN_CLIENT, SYN_FLOOD_TOPIC, ONE_WAY_TOPIC)
+BETWEEN_GUARDS = (PROVEN_CLIENT, SYN_FLOOD_TOPIC)

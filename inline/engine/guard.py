@@ -92,10 +92,10 @@ class Guard:
     def judge(self, packet: Packet, now: i64) -> Outcome:
         return ACCEPTED
 
-    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, is_dropped: bool) -> None:
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, role: i64) -> None:
         """Take in a copy that stands for `weight` packets. `public` is where it went before DNAT, or 0.
 
-        Most are taken before any lease acts. One that `is_dropped` is of what a lease dropped sooner still.
+        `floods.sampling` has the roles.
         """
 
     def replacement(self, packet: Packet) -> bytes:

@@ -16,7 +16,7 @@ from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import i64
 
-from inline.engine.floods.filter import Filter, Match, Origin
+from inline.engine.floods.filter import Filter, Match, Origin, Spared
 from inline.engine.gcra import Limiter
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
@@ -66,15 +66,16 @@ class Lease(NamedTuple):
     reason: str = ""
     public: IPNetwork | None = None  # `match.to` before DNAT, if the guard has seen that
     answer: Answer | None = None
+    spared: Spared = Spared()  # by a filter
 
     @property
     def filter(self) -> Filter:
-        return Filter(self.match, self.limit, self.origin, self.reason, self.retry_limit)
+        return Filter(self.match, self.limit, self.origin, self.reason, self.retry_limit, self.spared)
 
 
 def filter_lease(filter: Filter, seconds: int = 0, public: IPNetwork | None = None) -> Lease:
-    match, limit, origin, reason, retry_limit = filter
-    return Lease(Action.FILTER, match, seconds, limit, retry_limit, origin, reason, public)
+    match, limit, origin, reason, retry_limit, spared = filter
+    return Lease(Action.FILTER, match, seconds, limit, retry_limit, origin, reason, public, None, spared)
 
 
 def service_match(address: Address, protocol: int, port: int) -> Match:

@@ -116,6 +116,6 @@ def operators_filters(rules: Rules, manual: Iterable[ManualFilter]) -> list[Held
 
 
 def _entry(manual: ManualFilter, action: str) -> Entry:
-    match, limit, origin, reason, _ = manual.in_kernel().filter
+    match, limit, origin, reason, *_ = manual.in_kernel().filter
     subject = f"{match.text()}, limit {limit}" if limit else match.text()
     return Entry(time.time(), operator(), action, FILTER, subject, "", origin, reason, manual.expires)

@@ -143,7 +143,7 @@ class Script:
     def _add_frame(self, frame: Frame) -> None:
         if frame.is_judged():
             inner = frame.ip_start
-            choose_layer(frame, self._servers, self._reader, self._packet)
+            choose_layer(frame, self._servers, None, self._reader, self._packet)
             data = frame.ip()
             if frame.ip_start < inner:  # a tunnel's packet, with original addresses inside
                 data = data[: inner - frame.ip_start].ljust(len(data), b"\0")

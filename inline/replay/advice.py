@@ -1,7 +1,8 @@
 """Which key would stop more of a capture.
 
 Only the busiest few batches of frames are kept for this, so it costs a long replay nothing. In each, it looks
-for a host whose traffic is mostly unsolicited, of one vector, and accepted.
+for a host whose traffic is mostly unsolicited, of one vector, and accepted. It advises only if the flood
+guard, made to look at that traffic, would act on it.
 """
 
 import heapq
@@ -13,10 +14,11 @@ from typing import NamedTuple
 from inline.attacks.record import Attack, covering
 from inline.capture.frame import Frame
 from inline.engine.floods import vectors
-from inline.engine.floods.sampling import Sample
+from inline.engine.floods.sampling import AGAIN, FIRST, Sample
 from inline.engine.floods.targets import IPV4_SUBNET, IPV6_SUBNET, target_of
 from inline.engine.outcome import ACCEPTED
-from inline.replay.unsolicited import unsolicited_in
+from inline.replay.excerpt import holds_a_flood
+from inline.replay.unsolicited import sampled_in
 from inline.rules import Rules
 from inline.rules.floods import FloodRules
 from inline.rules.tcp import Mode
@@ -73,14 +75,16 @@ class Adviser:
             passing = _passing_in(frames, rules)
             if not passing or any(_is_stopping(attack, passing) for attack in attacks):
                 continue
-            if keys := dict(_keys_for(passing, rules)):
+            keys, lower = dict(_keys_for(passing, rules)), _thresholds_under(passing)
+            if keys and holds_a_flood(frames, rules.but(floods=lower)):
                 advice = Advice(network_text(passing.target), passing.vector, passing.rate, keys)
                 found.setdefault((advice.vector, next(iter(keys))), advice)
         return list(found.values())
 
 
 def _passing_in(frames: list[Frame], rules: Rules) -> Passing | None:
-    samples = _samples_of([frame for frame in unsolicited_in(frames, rules) if frame.outcome is ACCEPTED])
+    unsolicited = [frame for frame, role in sampled_in(frames, rules) if role in (FIRST, AGAIN)]
+    samples = _samples_of([frame for frame in unsolicited if frame.outcome is ACCEPTED])
     if len(samples) < FEWEST_PACKETS:
         return None
     [(subnet, _)] = Counter(_subnet(each.destination) for each in samples).most_common(1)
@@ -117,6 +121,11 @@ def _is_stopping(attack: Attack, passing: Passing) -> bool:
         network is not None and network.version == passing.target.version and network.overlaps(passing.target)
     )
     return is_there and dropped + would_drop > 0 and attack.started - 1 <= at <= attack.last_seen + 1
+
+
+def _thresholds_under(passing: Passing) -> FloodRules:
+    level = max(1, passing.rate // MARGIN)
+    return FloodRules(packets_per_second=level, network_packets_per_second=level)
 
 
 def _keys_for(passing: Passing, rules: Rules) -> Iterator[tuple[str, int | str | bool]]:

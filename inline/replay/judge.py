@@ -12,7 +12,7 @@ from inline.engine.outcome import ACCEPTED, DROP, OUTCOMES, SLIP, Outcome
 from inline.engine.table import column
 from inline.replay.attacks import AttackList
 from inline.replay.counts import Counts
-from inline.replay.excerpt import Round, lead_in, read_opening
+from inline.replay.excerpt import BEFORE_ANY_CAPTURE, Round, lead_in, read_opening
 from inline.replay.handshakes import Handshakes, drops_syn
 from inline.replay.kernel.kernel import SimulatedKernel
 from inline.replay.servers import ServerFinder, choose_layer
@@ -72,6 +72,7 @@ class Judge:
         self._next_tick: i64 = 0
         self._handshakes: Handshakes | None = None
         self._spare = Packet()
+        self.kernel.tick(BEFORE_ANY_CAPTURE)
         for observer in observers:
             observer.start(self.engine)
 
@@ -128,7 +129,7 @@ class Judge:
     def _judge_datagram(self, frame: Frame) -> Outcome:
         engine = self.engine
         if frame.tunnel_start != frame.ip_start:
-            choose_layer(frame, engine.context.servers, engine.reader, self._spare)
+            choose_layer(frame, engine.context.servers, self.finder, engine.reader, self._spare)
         outcome = self.kernel.judge(frame.ip_data, frame.ip_start, frame.ip_end, frame.now)
         packet = engine.packet
         if self.keeps_slips and outcome.verdict == SLIP:

@@ -57,6 +57,7 @@ class ServerFinder:
         self.targets: list[IPNetwork] = []  # where traffic converges
         self._inside = AddressSet([])
         self._serving: set[Address] = set()
+        self._tunnels: set[int] = set()  # each way that wrapped packets have gone between two hosts
         self._dns_ports = port_map(rules.dns.ports if rules.dns else (53,))
         self._reader = FastReader()
         self._packet = Packet()
@@ -79,6 +80,10 @@ class ServerFinder:
                 self._serving.add(pair.source if pair.answers else pair.destination)
         return before != (len(self.targets), len(self._serving))
 
+    def is_tunnel(self, outside: Packet) -> bool:
+        """A tunnel carries packets both ways, and a mirror port's feed only one."""
+        return _key(outside.destination, outside.source) in self._tunnels
+
     def _is_inside(self, address: Address) -> bool:
         return self._inside.holds(address, 4 if is_ipv4(address) else 6)
 
@@ -90,6 +95,10 @@ class ServerFinder:
             if frame.tunnel_start != frame.ip_start:
                 # A mirror port's feed opens nothing, but a flood of tunnel packets has many sources.
                 self._pair_at(frame, frame.tunnel_start, pairs)
+                if len(self._tunnels) < MAX_SERVERS:
+                    self._tunnels.add(_key(self._packet.source, self._packet.destination))
+                if self.is_tunnel(self._packet):
+                    continue
             pair = self._pair_at(frame, frame.ip_start, pairs)
             if pair is not None:
                 self._count(pair, self._packet)
@@ -125,12 +134,17 @@ class ServerFinder:
             pair.asks = pair.asks or self._dns_ports[packet.destination_port] != 0
 
 
-def choose_layer(frame: Frame, servers: AddressSet, reader: Reader, spare: Packet) -> None:
-    """A tunnel's packet matters for itself, as in a GRE flood, if only its outside is for a server."""
+def choose_layer(
+    frame: Frame, servers: AddressSet, finder: ServerFinder | None, reader: Reader, spare: Packet
+) -> None:
+    """A gateway sees only the outside of a tunnel, unless it unwraps that for a server inside."""
     reader.read(spare, frame.ip_data, frame.ip_start, frame.ip_end)
     if not servers.holds(spare.source, spare.version) and not servers.holds(spare.destination, spare.version):
         reader.read(spare, frame.ip_data, frame.tunnel_start, frame.ip_end)
-        if servers.holds(spare.destination, spare.version):
+        is_ours = servers.holds(spare.source, spare.version) or servers.holds(
+            spare.destination, spare.version
+        )
+        if is_ours or (finder is not None and finder.is_tunnel(spare)):
             frame.ip_start = frame.tunnel_start
 
 

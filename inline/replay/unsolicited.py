@@ -6,15 +6,15 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64, u64
 
 from inline.capture.frame import Frame
-from inline.engine.floods.sampling import LINK_MTU
+from inline.engine.floods.sampling import AGAIN, ANSWER, FIRST, LINK_MTU, REFUSAL
 from inline.engine.floods.targets import Targets
 from inline.engine.guard import Context
-from inline.replay.kernel.floods import Flows
+from inline.replay.kernel.flows import NO_ROLE, Flows
 from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import ALL, Address, full_length
 from inline.wire.fast import FastReader
-from inline.wire.packet import TCP, UDP, Packet
+from inline.wire.packet import SYN, TCP, UDP, Packet
 
 MAX_TARGETS: Final = 1 << 16  # in one second
 BYTES_PER_MEGABIT: Final = 125_000
@@ -30,33 +30,49 @@ class Unsolicited:
 
     def holds(self, packet: Packet, now: i64) -> bool:
         """Show it every packet, in order."""
-        return packet.version != 0 and self._flows.is_unsolicited(packet, now)
+        return self.role_of(packet, now) in (FIRST, AGAIN)
+
+    def role_of(self, packet: Packet, now: i64) -> i64:
+        """As a gateway that drops nothing would sample it. A DNS query has none."""
+        role, flows = NO_ROLE, self._flows
+        if packet.version != 0 and self.context.protects(packet.source, packet.version):
+            role = flows.leave(packet, now)
+        if packet.version != 0 and self.context.protects(packet.destination, packet.version):
+            role = NO_ROLE if flows.is_query(packet) else flows.arrive(packet, now)
+            if (role == FIRST or role == AGAIN) and packet.flags & SYN == 0:
+                flows.admit(packet, role, now)
+        return role
 
 
-def unsolicited_in(frames: list[Frame], rules: Rules) -> list[Frame]:
-    """An excerpt begins in the middle of its flows, so it is read once to learn them, and again to answer.
+def sampled_in(frames: list[Frame], rules: Rules) -> list[tuple[Frame, int]]:
+    """The frames that bear on a flood, each with its role: the unsolicited, and what shows their fate.
 
-    The answers to lookups from before it began are told by the host asking that port about as often.
+    An excerpt begins in the middle of its flows, so it is read once to learn them, and again to answer. The
+    answers to lookups from before it began are told by the host asking that port about as often.
     """
     watcher, packet = Unsolicited(rules), Packet()
     reader, now = watcher.context.reader, frames[0].now
     asked: Counter[tuple[Address, int]] = Counter()
-    candidates: list[Frame] = []
+    candidates: list[tuple[Frame, int]] = []
+    fates: list[tuple[Frame, int]] = []
     for frame in frames:
         if frame.is_judged():
             reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
-            if watcher.holds(packet, now):
-                candidates.append(frame)
+            role = int(watcher.role_of(packet, now))
+            if role in (FIRST, AGAIN):
+                candidates.append((frame, role))
+            elif role == REFUSAL or (role == ANSWER and packet.protocol == TCP):
+                fates.append((frame, role))
             if packet.protocol == UDP:
                 asked[packet.source, int(packet.destination_port)] += 1
-    found: list[tuple[Frame, tuple[Address, int]]] = []
-    for frame in candidates:
+    found: list[tuple[tuple[Frame, int], tuple[Address, int]]] = []
+    for frame, role in candidates:
         reader.read(packet, frame.ip_data, frame.ip_start, frame.ip_end)
         if watcher.holds(packet, now):
             port = int(packet.source_port) if packet.protocol == UDP else -1
-            found.append((frame, (packet.destination, port)))
+            found.append(((frame, role), (packet.destination, port)))
     answered = Counter([service for _, service in found])
-    return [frame for frame, service in found if answered[service] > 2 * asked[service]]
+    return [copy for copy, service in found if answered[service] > 2 * asked[service]] + fates
 
 
 class Load(NamedTuple):

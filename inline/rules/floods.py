@@ -12,14 +12,17 @@ MAX_MEGABITS = 10_000_000
 class FloodRules(Section):
     report_only: Flag | None = key(None, "Overrides the top-level key for floods.")
     packets_per_second: Annotated[int, whole(0, MAX_PACKETS)] = key(
-        10_000, "Unsolicited packets to one address that are a flood; 0 is no limit."
+        10_000, "Unsolicited packets to one address from which Inline looks for a flood; 0 is no limit."
     )
     network_packets_per_second: Annotated[int, whole(0, MAX_PACKETS)] = key(
         20_000, "The same for one /24, one /64 or one entry of `gateway.servers`; 0 is no limit."
     )
     megabits_per_second: Annotated[int, whole(0, MAX_MEGABITS)] = key(
-        100, "Unsolicited traffic to one address or network that is a flood; 0 is no limit."
+        100, "The same in size, for an address or a network; 0 is no limit."
+    )
+    capacity_megabits: Annotated[int, whole(0, MAX_MEGABITS)] = key(
+        0, "What the links behind the gateway can carry; 0 takes the link's own speed, where it is known."
     )
     hold: Annotated[int, seconds(1, 3600)] = key(
-        10, "How long a flood must stay under these levels before it is over and its filters go."
+        10, "How long a flood must stay under these levels before it is over."
     )

@@ -10,8 +10,10 @@ from inline.replay.judge import Observer
 from inline.replay.run import replay
 from inline.replay.summary import Summary
 from inline.rules import Rules
+from inline.rules.floods import FloodRules
 from inline.text import printable
 from inline.tune.attack_filter import AttackFilter
+from inline.tune.limits import HOST_PACKETS, MEGABITS, NETWORK_PACKETS
 from inline.tune.survey import Survey
 from inline.tune.suspects import Suspect, arm, is_busy_stub, suspects_in, threshold
 from inline.wire.address import Address
@@ -60,12 +62,26 @@ class Passes:
         suspects: list[Suspect] = []
         for _ in range(MAX_ROUNDS):
             found = [each for each in self._search(rules, survey, suspects) if not is_busy_stub(each, stubs)]
+            found = self._confirmed(rules, found)
             if not found:
                 break
             suspects += found
             survey = Survey(rules)
             self.survey(survey, suspects)
         return survey, suspects
+
+    def _confirmed(self, rules: Rules, suspects: list[Suspect]) -> list[Suspect]:
+        """A rate of unsolicited packets proves nothing, so the flood guard is asked about each."""
+        if all(each.limit.scope != "target" for each in suspects):
+            return suspects
+        levels = {each.key: each.suspicious for each in (HOST_PACKETS, NETWORK_PACKETS, MEGABITS)}
+        watching = rules.but(tcp=None, filter=(), floods=FloodRules.model_validate(levels))
+        attacks = self.replay(watching, []).attacks
+        return [
+            each
+            for each in suspects
+            if each.limit.scope != "target" or any(each.is_in(one) for one in attacks)
+        ]
 
     def _search(self, rules: Rules, survey: Survey, known: list[Suspect]) -> list[Suspect]:
         levels = [threshold(peaks, survey) for peaks in survey.rates]

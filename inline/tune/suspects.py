@@ -8,10 +8,11 @@ from collections.abc import Container
 from itertools import pairwise
 from typing import NamedTuple
 
-from inline.tune.limits import UNANSWERED, UNFINISHED, Limit
+from inline.attacks import record
+from inline.tune.limits import HOST_PACKETS, UNANSWERED, UNFINISHED, Limit
 from inline.tune.peaks import LEADERS, Peaks
 from inline.tune.survey import Survey
-from inline.wire.address import Address
+from inline.wire.address import Address, ip_of
 
 ABOVE_USUAL = 8  # times the rate of a usual second
 ABOVE_PEERS = 10  # times the peak of the next prefix
@@ -39,6 +40,13 @@ class Suspect(NamedTuple):
     @property
     def is_spread(self) -> bool:
         return self.limit.scope == "everyone"
+
+    def is_in(self, attack: record.Attack) -> bool:
+        """For a flood at a target, which may be a network around the attack's."""
+        network, who = attack.network, ip_of(self.who)
+        if network is None or self.last < attack.started or attack.last_seen < self.first:
+            return False
+        return who in network or (self.limit is not HOST_PACKETS and who.version == network.version)
 
 
 class Attack(NamedTuple):

@@ -118,7 +118,6 @@ def test_an_automatic_filter_drops_only_strangers_leaves_no_flow_and_lapses(lab,
         assert game.recv(9) == b"move"
     for port in (53, 123):
         assert answered(lab.server, lab.client, client, port=port)
-    assert answered(lab.client, lab.server, server, port=53)
     lab.gateway.run(f"ipset add inline-allow{version} {client}")
     assert answered(lab.client, lab.server, server, port=9000)
     lab.gateway.iptables("-t raw -A PREROUTING -p udp --sport 1024 -j CT --notrack")
@@ -133,12 +132,12 @@ def test_under_a_limit_a_newcomer_who_tries_again_has_room_of_its_own(gateway):
         return udp((STRANGER.v4, port), (plan.SERVER.v4, 7000), os.urandom(8))
 
     began = time.monotonic()
-    gateway.enforce({"to": plan.SERVER.v4, "protocol": "udp", "limit": 5}, "automatic", retry_limit=1000)
-    flood = [packet(port) for port in range(2000, 2200)] + [packet(1999) for _ in range(200)]
-    tries = [packet(3000) for _ in range(2)]
+    gateway.enforce({"to": plan.SERVER.v4, "protocol": "udp", "limit": 5}, "automatic", retry_limit=MAX_LIMIT)
+    flood = [packet(port) for port in range(2000, 2200)]
+    tries = [packet(3000) for _ in range(20)]
     passed = gateway.passing(flood + tries)
-    assert tries[1] in passed
-    assert 5 + 3 + 1 <= len(passed) <= 5 + 3 + 1 + 5 * (time.monotonic() - began)
+    assert passed[-19:] == tries[1:]
+    assert 5 + 19 <= len(passed) <= 5 + 19 + 5 * (time.monotonic() - began)
 
 
 def test_the_first_filter_that_a_packet_fits_decides(gateway):

@@ -159,6 +159,28 @@ def test_a_table_crowded_with_answered_flows_gets_room_or_an_alarm(lab, monkeypa
     assert [alarm.kind for alarm in alarms] == ([] if is_ours else ["conntrack_full"])
 
 
+def test_under_report_only_a_crowded_table_loses_no_flow_and_takes_no_more(lab, monkeypatch):
+    firewall = install(lab, "report_only = true\n[floods]")
+    flow = (
+        "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --sport {} --dport 7 -t 120 -u SEEN_REPLY,ASSURED\n".format
+    )
+    lab.gateway.run("conntrack --load-file -", input="".join(map(flow, range(1, 91))))
+    monkeypatch.setattr(conntrack_table, "usage", lambda: conntrack_table.Usage(90, 100))
+    alarms = []
+    with lab.gateway.entered():
+        asyncio.run(
+            KernelTables(Faults(alarms.append)).check(firewall.own_tracking, False, only_watches=True)
+        )
+    with (
+        lab.server.listen(plan.SERVER.v4, 9, udp=True) as server,
+        lab.client.connect(plan.SERVER.v4, 9, udp=True) as client,
+    ):
+        client.send(b"new")
+        assert server.recv(9) == b"new"
+    assert lab.gateway.run("conntrack -L").stdout.count("udp ") == 90
+    assert [alarm.kind for alarm in alarms] == ["conntrack_full"]
+
+
 def test_flows_in_every_zone_are_evicted(lab):
     flow = "-I -p udp -s 198.19.0.1 -d 198.51.100.53 --dport 7 -t 120 -u SEEN_REPLY,ASSURED"
     for zone in ("--sport 1", "--sport 1 --zone 1", "--sport 2 --orig-zone 2"):

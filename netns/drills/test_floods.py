@@ -14,6 +14,7 @@ from inline.lab.traffic.exchanges import game_port
 from inline.lab.traffic.generate import flood_packets
 from inline.lab.traffic.kinds import CARPET_KINDS, PUBLISHED_KINDS
 from netns.chains import tracked
+from netns.streams import Sink, honest, sockets
 from netns.victim import SHIPPED, Honest, flooding, start_servers, transfer
 
 RATE, SECONDS = 30_000, 10
@@ -138,9 +139,9 @@ def test_each_shape_is_named_and_stopped_while_honest_traffic_loses_nothing(
     start_servers(lab)
     inline = run_inline(SHIPPED)
     packets = list(flood_packets(kind, RATE * SECONDS, seed=seed, versions=(version,)))
-    honest = Honest(lab, version, game_port(seed))
+    clients = Honest(lab, version, game_port(seed))
     with flooding(lab, packets, RATE, SECONDS) as course:
-        served, tried = honest.run(SECONDS - 1)
+        served, tried = clients.run(SECONDS - 1)
     [attack] = attacks_of(inline)
     print(
         f"{kind} IPv{version}: {course.filtered_after():.2f} s passed, then {course.stopped(1):.1%} stopped"
@@ -197,3 +198,15 @@ def test_automatic_filters_outlast_a_reload_a_flush_and_their_worker_but_not_inl
 
         inline.process.send_signal(signal.SIGKILL)
         wait_for(lambda: not is_filtered(), "the lease to lapse", 10)
+
+
+def test_a_steady_stream_passes_and_is_listed_and_one_that_the_firewall_refuses_is_filtered(lab, run_inline):
+    lab.gateway.iptables("-A FORWARD -p udp --dport 9999 -j DROP")
+    inline, sink = run_inline(LOW), Sink(lab.server, "-p udp")
+    packets = [each for port in (5004, 9999) for each in sockets(honest(1), port, 100)]
+    with Flood(lab.client, packets, rate=3000, seconds=60) as sender:
+        inline.process.wait_until(lambda: "unfiltered_traffic" in inline.process.log, "the notice")
+        [feed] = (each for each in inline.json("services") if each["port"] == 5004)
+        [filter] = inline.json("filters", "list")
+    assert (feed["state"], feed["answered"], filter["ports"]) == ("passing", None, [9999])
+    assert sink.count() >= sender.sent // 2

@@ -56,8 +56,8 @@ def test_a_filter_with_no_address_is_for_the_servers_and_each_range_has_a_row():
     ]
 
 
-def test_dns_and_dhcp_pass_an_automatic_filter_which_also_covers_the_public_address():
+def test_dhcp_passes_an_automatic_filter_which_also_covers_the_public_address():
     found = rows(NAT, "automatic", to=SERVER, protocol=17, source_ports=((1, 1023),), public=PUBLIC)
     assert [(row.to, row.action, row.ports[0]) for row in found] == [
-        (to, *rest) for to in (SERVER, PUBLIC) for rest in ((PASS, 53), (PASS, 68), (UNSOLICITED, 0))
+        (to, *rest) for to in (SERVER, PUBLIC) for rest in ((PASS, 68), (UNSOLICITED, 0))
     ]

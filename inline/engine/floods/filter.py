@@ -3,18 +3,18 @@
 from typing import Any, Final, Literal, NamedTuple
 
 from inline.engine.address_set import merged
-from inline.rules.filters import PROTOCOLS, TCP_FLAGS, FilterRules
+from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS, FilterRules
 from inline.rules.values import IPNetwork, network_text
 
 Range = tuple[int, int]  # the first value and the last
 Ranges = tuple[Range, ...]  # in order, and apart; none at all matches every value
 Origin = Literal["automatic", "manual", "static"]
 
-# An automatic filter with a limit may be catching newcomers. Real ones try again and then give up, while a
-# flood's sources either never return or never stop. So the second to the fourth packet from one address and
-# port have a limit of their own. A source is forgotten once it has been silent for this long.
-RETRY_PACKETS: Final = 3
-RETRY_SECONDS: Final = 4
+# A filter that may be catching newcomers remembers each address and port that it drops, and takes the next
+# packet from there for a retry. WireGuard's comes after 5 s, and some clients' after three times as long.
+RETRY_SECONDS: Final = 16
+SMALLEST_BURST: Final = 20
+UNLIMITED: Final = MAX_LIMIT
 
 
 class Match(NamedTuple):
@@ -57,12 +57,24 @@ class Match(NamedTuple):
         ).lower()
 
 
+class Spared(NamedTuple):
+    """What an automatic filter does not meet, though it may fit the match."""
+
+    senders: tuple[str, ...] = ()
+    ports: tuple[tuple[str, int], ...] = ()  # each with its host, in the match's protocol
+
+
 class Filter(NamedTuple):
     match: Match
     limit: int  # packets a second that still pass
     origin: Origin
     reason: str  # for an automatic one, the vector
-    retry_limit: int = 0  # packets a second that pass besides, if they are retries
+    retry_limit: int = 0  # if set, `limit` is for flows' first packets, and this for retries and later ones
+    spared: Spared = Spared()
+
+    def burst(self, limit: int) -> int:
+        """A second's worth at once would overflow the queue that an automatic limit is there to protect."""
+        return min(limit, max(limit // 10, SMALLEST_BURST)) if self.origin == "automatic" else limit
 
     def to_json(self) -> dict[str, Any]:
         return {**self.match.to_json(), "limit": self.limit, "origin": self.origin, "reason": self.reason}

@@ -1,274 +1,318 @@
-"""One flood under way: its latest samples, its filters, and its counts.
+"""One target whose unsolicited traffic is over a threshold. That says where to look, and proves nothing.
 
-Filters are only ever added. At each review, the chooser gets the last second's samples that no filter covers,
-so a flood that changes its vector, or whose tail the first sample missed, gets one more. A filter that has
-had nothing to do for the hold goes. Each is leased from the kernel for a few seconds at a time.
+Each review sorts the last second's samples into kinds of traffic, and `conduct` gives each its row. The
+target is under attack while the traffic that those rows act on is itself over the threshold, or while `harm`
+blames some of the rest. Until then nothing is filtered or recorded, and what passes in doubt gets a notice.
 """
 
-from typing import Final, final
+from typing import Final, NamedTuple, final
 
 from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
-from inline.engine.attack_counter import AttackCounter
-from inline.engine.events import SYN_FLOOD_TOPIC, PeerUpdate, Saved
+from inline.engine.events import SYN_FLOOD_TOPIC, Event, PeerUpdate, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.chooser import ENOUGH_SAMPLES, STEADY_SENDER, Evidence, choose
-from inline.engine.floods.filter import Filter
-from inline.engine.floods.matcher import Matcher, Prefix
-from inline.engine.floods.policy import FLOOD_FILTER, Policy
-from inline.engine.floods.rates import Rate
-from inline.engine.floods.sampling import Sample, packets_in
+from inline.engine.floods.conduct import ANSWERS_SOME, HARMFUL, KEEPS_UP, Conduct, Treatment, row_for
+from inline.engine.floods.filters import LEASE_SECONDS, LEAST_DOUBTFUL, Filters
+from inline.engine.floods.harm import SAME_TIME, Harm
+from inline.engine.floods.matcher import Prefix
+from inline.engine.floods.policy import CAPACITY_KEY, Policy
+from inline.engine.floods.rates import USUAL_SECONDS, Load, Trend, load_of
+from inline.engine.floods.record import UNDEFENDED, FloodRecord
+from inline.engine.floods.sampling import ABSENT, ANSWER, Sample, onset
+from inline.engine.floods.senders import Senders
+from inline.engine.floods.services import Services
 from inline.engine.floods.targets import target_of
+from inline.engine.floods.traffic import Traffic, sort
 from inline.engine.guard import Context
-from inline.engine.leases import Action, filter_lease
-from inline.engine.outcome import Outcome
+from inline.engine.outcome import ACCEPTED, Outcome
 from inline.rules.values import IPNetwork, network_text
 from inline.units import MILLISECOND, SECOND
-from inline.wire.address import full_length, same
+from inline.wire.address import same
+from inline.wire.packet import UDP
 
 SAVED_FLOOD: Final = "flood"  # the key is the address's halves, and the prefix length
-MAX_FILTERS: Final = 16
-MAX_VECTORS: Final = 8
-LEASE_SECONDS: Final = 6
 WINDOW: Final = SECOND
-MAJOR_VECTOR: Final = 0.1  # a smaller share of the samples is counted with the largest vector
-PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
+CALM_REVIEWS: Final = SECOND // 5  # apart, unless there is a hurry
+ONSET_ERROR: Final = SECOND // 10
+NOTICES_APART: Final = 60 * SECOND
+RISE: Final = 1.2  # times the peak before it
+PEAK_DECAY: Final = 0.9  # at each review, towards a load that has fallen
+FIRST_SECONDS: Final = 3 * SECOND  # after a start, until the usual rates have been learned
+THOUSANDTHS: Final = 1000
+
+Judged = list[tuple[Traffic, Conduct]]
 
 
-@final
-class ActiveFilter:
-    def __init__(self, filter: Filter, now: i64) -> None:
-        self.filter = filter
-        self.matcher = Matcher(filter.match)
-        self.since = now
-        self.used_at = now
-        self.rate = Rate()
+class Learned(NamedTuple):
+    """What the guard knows, for all of its floods."""
+
+    services: Services
+    senders: Senders
 
 
 @final
 class Flood:
-    def __init__(self, target: Prefix, context: Context, now: i64) -> None:
+    def __init__(self, target: Prefix, usual: Trend, learned: Learned, context: Context, now: i64) -> None:
+        """`usual` counts the new flows to the target's ports that are no service."""
         self.target = target
-        self.is_network = target.length < full_length(target.address)
-        self.rate = Rate()
-        self.filters: list[ActiveFilter] = []
-        self.usual: list[Sample] = []
-        self.usual_seconds = 1.0
-        self.is_one_way = False
-        self._public: IPNetwork | None = None
-        # A burst is found before its rate has had the second that it needs to rise.
-        self.busy_until: i64 = now + SECOND
+        self.usual = usual
+        self.filters = Filters(target, context.leases)
+        self.record = FloodRecord(target, context.journal, context.counts_every_packet)
+        self.began: i64 = now  # the latest surge; senders from before it are known
+        self.started_at: i64 = LONG_AGO  # when Inline did, if it knew nothing then
+        self.is_mute = True  # it has sent nothing through this gateway
+        self.is_reached = False  # the gateway's firewall has let something through to it
+        self.attack = Load()  # the traffic that is acted on
+        self.passing = Load()  # and the rest, with what is only limited because it does harm
+        self._services, self._senders = learned
         self._journal = context.journal
-        self._leases = context.leases
-        self._is_exact = context.counts_every_packet
-        self._found_at = now
+        self._harm = Harm(target, self._services)
         self._window: list[Sample] = []
-        self._uncounted: list[Sample] = []
-        self._counters: dict[str, AttackCounter] = {}
-        self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
-        self._dropped_at: i64 = (
-            LONG_AGO  # when a sample was last of dropped packets, which the window then leaves out
-        )
+        self._public: IPNetwork | None = None
+        self._peak = 0.0
+        self._wanted_places: set[int] = set()
+        self._spared_for: i64 = LONG_AGO  # the cutoff of harm, when the spared were last listed
+        self._resumed_at: i64 = LONG_AGO
+        self._heavy_at = now
+        self._rose_at = now
+        self._reviewed_at: i64 = LONG_AGO
+        self._noticed_at: i64 = LONG_AGO
+        self._spared_at: i64 = LONG_AGO
         self._announced_at: i64 = LONG_AGO
         self._saved_at: i64 = LONG_AGO
 
+    def is_attacked(self, now: i64) -> bool:
+        return self.record.is_open() or now - self._resumed_at < FIRST_SECONDS
+
+    def is_limited_for_links(self) -> bool:
+        return self._harm.for_links < 1
+
+    def is_over(self, policy: Policy, now: i64) -> bool:
+        if self.record.is_open():
+            return not self.record.alarm.is_held(policy.hold, now)
+        return now - self._heavy_at > FIRST_SECONDS
+
     def add(self, sample: Sample) -> None:
-        self.rate.add(sample)
-        if sample.is_dropped:
-            self._dropped_at = sample.at
-        else:
-            self._window.append(sample)
-        self._uncounted.append(sample)
-        if self._public is None and not same(sample.public, sample.destination):
+        self._window.append(sample)
+        sample.is_watched = True
+        if sample.role == ANSWER:
+            self.is_mute = False
+        elif self._public is None and not same(sample.public, sample.destination):
             self._public = target_of(sample.public, self.target.length).network
 
     def count(self, packet: Sample, outcome: Outcome) -> None:
-        """From the moment of detection, these take the samples' place in the figures."""
-        self._counter_for(packet).count(packet.length, outcome, packet.at)
+        place = int(self._services.key(packet.destination, packet.protocol, packet.port))
+        if self.record.is_open() and (outcome is not ACCEPTED or place not in self._wanted_places):
+            self.record.count(packet, outcome)
 
-    def absorb(self, part: "Flood", policy: Policy, now: i64) -> None:
+    def release(self, part: Prefix) -> None:
+        """Leave a part of the target to a flood of its own."""
+        self._window = [each for each in self._window if not part.holds(each.destination)]
+
+    def absorb(self, part: "Flood", now: i64) -> None:
         """Take over a flood that turns out to be a part of this one. Its filters stay in force."""
-        self.rate.include(part.rate, now)
-        self.filters += part.filters
         self._window = sorted(self._window + part._window, key=lambda each: each.at)
-        self.usual += part.usual
-        part.filters = []
-        part.end(f"it is a part of a flood at {self.target.network}", policy, now)
+        self.began, self.is_mute = min(self.began, part.began), self.is_mute and part.is_mute
+        self.filters.active += part.filters.active
+        self._resumed_at, self._reviewed_at, part.filters.active = now, LONG_AGO, []
+        part.end(f"it is a part of a flood at {self.target.network}", now)
 
-    def review(self, policy: Policy, room: i64, now: i64) -> None:
-        """`room` is how many more filters the gateway can take."""
-        self.rate.advance(now)
-        if policy.is_over(self.rate, self.is_network, 1.0):
-            self.busy_until = max(self.busy_until, now)
+    def resume(self, saved: Saved, now: i64) -> None:
+        """The filters are chosen again within a second, well within the old ones' leases."""
+        self._resumed_at = now
+        if saved.values:  # a flood that 0.2.0 saved has none
+            began, cutoff, share = saved.values
+            self.began = min(began, now)
+            self._harm.resume(cutoff, share / THOUSANDTHS, saved.text, now)
+
+    def review(self, policy: Policy, room: i64, excess: float, now: i64) -> float:
+        """`room` is how many more filters the gateway can take.
+
+        `excess` is the bytes a second that the links have no room for. Returns what this flood leaves of it.
+        """
+        # What may be honest must get through as soon as the host answers it.
+        is_urgent = now - self._rose_at <= WINDOW or any(each.filter.limit for each in self.filters.active)
+        if not is_urgent and now - self._reviewed_at < CALM_REVIEWS - 10 * MILLISECOND:
+            return excess
+        self._reviewed_at = now
         self._window = [each for each in self._window if now - each.at < WINDOW]
-        if len(self._window) >= ENOUGH_SAMPLES or not self._counters:
-            self._name_vectors(policy, now)
-        self._count_samples(policy)
-        for each in self.filters[:]:
-            if now - each.used_at > policy.hold:
-                self._remove(each)
-        self._add_filters(policy, room, now)
-        self._lease(now)
-        self._save(now)
-        self._describe(policy, now)
+        self._follow_surges(policy, now)
+        judged = self._judge(policy, now)
+        self.passing = _load_in([each for each in judged if not each[1].is_attack()])
+        excess = self._weigh_harm(judged, policy, excess, now)
+        judged = [part for traffic, row in judged for part in self._split_off_blamed(traffic, row)]
+        attack = [each for each in judged if each[1].is_attack()]
+        self.attack = _load_in(attack)
+        is_busy = self._sound_alarm(policy, now)
+        if is_busy or self.record.is_open():
+            self._defend(judged, is_busy, policy, room, now)
+            self._report(attack, is_busy, policy, now)
+        self._tell_of_passing(judged, policy, now)
+        return excess
 
-    def end(self, detail: str, policy: Policy, now: i64) -> None:
-        self._count_samples(policy)
-        self._journal.save(Saved(SAVED_FLOOD, self._key(), 0))
-        for each in self.filters[:]:
-            self._remove(each)
-        for counter in self._counters.values():
-            counter.filters = []
-            self._journal.end_attack(counter, detail, now)
+    def end(self, detail: str, now: i64) -> None:
+        if self._saved_at != LONG_AGO:
+            self._journal.save(Saved(SAVED_FLOOD, self._key(), 0))
+        self.filters.lift_all(now)
+        self.record.end(detail, now)
 
-    def _name_vectors(self, policy: Policy, now: i64) -> None:
-        dropped = [each for each in self._uncounted if each.is_dropped]
-        samples = dropped if dropped and not self._counters else self._window or self._uncounted
-        for vector, own in vectors.vectors_in(samples):
-            is_new = vector not in self._counters and len(self._counters) < MAX_VECTORS
-            is_due = vector == vectors.SYN_FLOOD and now - self._announced_at >= SECOND
-            is_major = (
-                (is_new or is_due) and samples is self._window and self._is_major(vector, own, policy, now)
+    def _follow_surges(self, policy: Policy, now: i64) -> None:
+        unsolicited = [each for each in self._window if each.role != ANSWER]
+        load = load_of(unsolicited)
+        level = policy.level(load, self.target)
+        if level >= 0.5:
+            self._heavy_at = now
+        self._peak = max(PEAK_DECAY * self._peak, min(self._peak, level))
+        if level * load.certainty() > RISE * self._peak:
+            if not self.is_attacked(now) and (self._peak == 0 or now - self._rose_at > WINDOW):
+                self.began = onset(unsolicited, load.packets, now)
+            self._rose_at = now
+        if now - self._rose_at <= WINDOW:  # until the window is full of it
+            self._peak = max(self._peak, level)
+
+    def _judge(self, policy: Policy, now: i64) -> Judged:
+        least = LEAST_DOUBTFUL * policy.harmless_rate(self.target.is_network)
+        judged = []
+        for traffic in sort(self._window, self._known_before(), least, self._services, now):
+            service = traffic.service
+            traffic.usual = (self.usual if service is None else service.opened).usual(now)
+            traffic.answered = traffic.answers / self._reach(traffic)
+            traffic.was_there_first = self._known_before() - self.started_at < ONSET_ERROR and (
+                now - self.started_at < FIRST_SECONDS
             )
-            if not self._counters or (is_major and is_new):
-                self._start_counting(vector, own[0].protocol, policy, now)
-            if is_major and is_due:
-                self._announced_at = now
-                self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, self._key()))
+            traffic.host_is_mute = self.is_mute
+            traffic.host_is_reached = self.is_reached
+            if service is not None:
+                traffic.is_dns = service.protocol == UDP and service.port in policy.dns_ports
+                # Only of much traffic is it sure that some would have been seen to pass.
+                traffic.is_shut_out = (
+                    service.is_shut_out(now) and policy.level(traffic.load, self.target) >= 0.5
+                )
+            judged.append((traffic, row_for(traffic)))
+        return judged
 
-    def _is_major(self, vector: str, own: list[Sample], policy: Policy, now: i64) -> bool:
-        """A share is not enough: at a busy host, or as a flood ends, honest traffic has a large one."""
-        if len(own) < MAJOR_VECTOR * len(self._window) or self.busy_until < now:
-            return False
-        threshold, rate = policy.harmless_rate(self.is_network), Rate()
-        for sample in sorted(own, key=lambda each: each.at):
-            rate.add(sample)
-        whole = self.rate.packets if now - self._dropped_at < WINDOW else min(self.rate.packets, threshold)
-        usual = packets_in([each for each in self.usual if vectors.vector_of(each) == vector])
-        least = max(MAJOR_VECTOR * whole, min(2 * usual / self.usual_seconds, threshold))
-        return rate.packets * rate.certainty() >= least
+    def _reach(self, traffic: Traffic) -> float:
+        """The packets against which the host's answers count.
 
-    def _start_counting(self, vector: str, protocol: int, policy: Policy, now: i64) -> None:
-        name = network_text(self.target.network)
-        counter = AttackCounter(vectors.kind_of(vector), name, vectors.protocol_word(protocol), sees_all=True)
-        counter.vector = vector
-        self._counters[vector] = counter
-        self._describe(policy, now)
-        self._journal.start_attack(counter, counter.detail, now)
+        It can answer only what a filter passes. Clients who get round it are answered too, hence the margin.
+        """
+        met = None if traffic.kind.is_known else self.filters.meeting(traffic.samples[-1])
+        if met is None or met.filter.limit == 0 or met.row is HARMFUL:
+            return traffic.load.packets
+        return min(traffic.load.packets, met.filter.limit * KEEPS_UP / ANSWERS_SOME)
 
-    def _counter_for(self, sample: Sample) -> AttackCounter:
-        return self._counters.get(vectors.vector_of(sample)) or next(iter(self._counters.values()))
+    def _weigh_harm(self, judged: Judged, policy: Policy, excess: float, now: i64) -> float:
+        # Whatever was there at the start, or has long been, is usual.
+        usual_until = max(self.started_at + SAME_TIME, min(now, self._harm.cutoff) - USUAL_SECONDS * SECOND)
+        doubtful = [traffic for traffic, row in judged if row.treatment is Treatment.PASS_UNTIL_HARM]
+        suspects = [each for traffic in doubtful for each in traffic.samples if each.surged_at > usual_until]
+        if policy.level(load_of(suspects), self.target) < LEAST_DOUBTFUL:
+            if now - self._resumed_at < WINDOW:
+                return excess
+            suspects = []
+        excess = self._harm.spare_links(suspects, excess, self._known_before())
+        self._harm.spare_services(suspects, self._known_before(), self._rose_at, policy, now)
+        self._harm.settle(usual_until)
+        return excess
 
-    def _count_samples(self, policy: Policy) -> None:
-        """Drops are estimated from the sample, as packets are, so that report-only can give them too."""
-        samples, self._uncounted = self._uncounted, []
-        for sample in samples if self._counters else []:
-            active, dropped = self._filter_for(sample), 0
-            if active is not None and sample.at >= active.since:
-                active.rate.add(sample)
-                dropped = round(float(sample.packets) * max(0, 1 - active.filter.limit / active.rate.packets))
-                if dropped > 0 or active.filter.reason == STEADY_SENDER:
-                    active.used_at = sample.at
-            if not self._is_exact or sample.at <= self._found_at:
-                counter = self._counter_for(sample)
-                counter.add(sample.packets, sample.size, sample.at, sample.at)
-                if dropped > 0:
-                    counter.add_drops(
-                        dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at
-                    )
+    def _split_off_blamed(self, traffic: Traffic, row: Conduct) -> Judged:
+        if row.treatment is not Treatment.PASS_UNTIL_HARM or self._harm.share() >= 1:
+            return [(traffic, row)]
+        blamed, rest = [Traffic(traffic.kind, traffic.service, traffic.now) for _ in range(2)]
+        for sample in traffic.samples:
+            (blamed if self._harm.blames(sample) else rest).add(sample)
+        return [each for each in ((rest, row), (blamed, HARMFUL)) if each[0].samples]
 
-    def _filter_for(self, sample: Sample) -> ActiveFilter | None:
-        for each in self.filters:
-            if each.matcher.fits(sample):
-                return each
-        return None
+    def _sound_alarm(self, policy: Policy, now: i64) -> bool:
+        level = policy.level(self.attack, self.target)
+        if self._harm.share() < 1 and level > 0:
+            level = 1.0
+        elif not self.record.is_open():
+            level *= self.attack.certainty()
+        return self.record.alarm.measure(int(level * THOUSANDTHS), THOUSANDTHS, now)
 
-    def _rate_of_a_sample(self, some: list[Sample], now: i64) -> float:
-        """For some of the window. When a flood leaves the sample, the rest must not inherit its weight."""
-        span = max(now - self._window[0].at, 20 * MILLISECOND)
-        return min(_mean_weight(some), _mean_weight(self._window)) * SECOND / float(span)
+    def _defend(self, judged: Judged, is_busy: bool, policy: Policy, room: i64, now: i64) -> None:
+        filters = self.filters
+        if now - self._spared_at >= SECOND or self._spared_for != self._harm.cutoff:
+            self._spare(judged, now)
+        room += len(filters.in_force())
+        for (traffic, row), uncovered in zip(judged, filters.review(judged, policy, now), strict=True):
+            if is_busy:  # during the hold, what comes is honest traffic
+                filters.cover(uncovered, traffic, row, room - len(filters.in_force()), policy, now)
+        filters.limit_to(self._harm.share(), min(1.0, max(0.1, (now - self.began) / SECOND)), policy, now)
+        filters.lease(None if self.target.is_network else self._public, now)
+        self._wanted_places = {traffic.kind.place for traffic, row in judged if not row.is_attack()}
+        self._wanted_places -= {traffic.kind.place for traffic, row in judged if row.is_attack()}
+        if is_busy and now - self._saved_at >= SECOND:
+            self._saved_at, harm = now, self._harm
+            values = int(self.began), int(harm.cutoff), round(THOUSANDTHS * harm.for_services)
+            self._journal.save(Saved(SAVED_FLOOD, self._key(), LEASE_SECONDS, values, harm.cause))
 
-    def _uncovered(self) -> list[Sample]:
-        return [each for each in self._window if not each.is_syn() and self._filter_for(each) is None]
+    def _spare(self, judged: Judged, now: i64) -> None:
+        self._spared_at, self._spared_for = now, self._harm.cutoff
+        senders = self._senders.before(self._known_before(), self.target)
+        services = self._services.within(self.target, now)
+        services += [
+            traffic.service for traffic, _ in judged if traffic.service and not traffic.samples[0].is_reply
+        ]
+        self.filters.spare(
+            [each for each in senders if each.surged_at < self._harm.cutoff],
+            {int(self._services.key(each.address, each.protocol, each.port)): each for each in services},
+        )
 
-    def _add_filters(self, policy: Policy, room: i64, now: i64) -> None:
-        uncovered = self._uncovered()
-        # During the hold, what comes is honest traffic.
-        if len(uncovered) < ENOUGH_SAMPLES or self.busy_until < now:
-            return
-        threshold = policy.harmless_rate(self.is_network)
-        rate = self._rate_of_a_sample(uncovered, now)
-        evidence = Evidence(self.target.network, rate, self.usual, self.usual_seconds, threshold)
-        for filter in choose(uncovered, evidence):
-            # Where replies are not seen, those who were there first cannot be told from newcomers.
-            if (self.is_one_way and filter.limit > 0) or filter in [each.filter for each in self.filters]:
-                continue
-            if len(self.filters) >= MAX_FILTERS or room <= 0:
-                idlest = min(self.filters, key=lambda each: each.used_at, default=None)
-                if idlest is None or now - idlest.used_at < WINDOW:
-                    return
-                self._remove(idlest)
-            room -= 1
-            self.filters.append(ActiveFilter(filter, now))
+    def _report(self, attack: Judged, is_busy: bool, policy: Policy, now: i64) -> None:
+        record, detail, about_syns = self.record, "", ""
+        if is_busy:
+            if vectors.SYN_FLOOD in record.name(attack, self.attack, policy, now):
+                self._announce_syns(now)
+            threshold = policy.threshold_text(self.attack, self.target.is_network)
+            detail = self._harm.cause or f"unsolicited traffic is over {threshold}"
+            detail += record.outcome_text(self.filters, policy, now)
+            syns = [each for traffic, _ in attack for each in traffic.samples if each.is_syn()]
+            if 2 * len([each for each in syns if policy.defends_port(each.port)]) < len(syns):
+                about_syns = UNDEFENDED
+        record.describe(detail, about_syns, self.filters, self._public, now)
+        for traffic, row in attack:
+            record.count_samples(traffic, row, self.filters, policy)
 
-    def _lease(self, now: i64) -> None:
-        public = None if self.is_network else self._public
-        # Of two filters with one match, the later has the better limit.
-        for each in {each.filter.match: each.filter for each in self.filters}.values():
-            self._leases.ask(filter_lease(each, LEASE_SECONDS, public), now)
+    def _announce_syns(self, now: i64) -> None:
+        if now - self._announced_at >= SECOND:
+            self._announced_at = now
+            self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, self._key()))
 
-    def _save(self, now: i64) -> None:
-        if self.busy_until >= now and now - self._saved_at >= SECOND:
-            self._saved_at = now
-            self._journal.save(Saved(SAVED_FLOOD, self._key(), LEASE_SECONDS))
+    def _tell_of_passing(self, judged: Judged, policy: Policy, now: i64) -> None:
+        """Show each heavy service's state, and say once for each surge what passes in doubt."""
+        for traffic, row in reversed(judged):
+            is_in_force = self.record.is_open() or not row.is_attack()
+            is_heavy = policy.level(traffic.load, self.target) >= LEAST_DOUBTFUL
+            if traffic.service is not None and row.state and is_in_force and is_heavy:
+                traffic.service.show_as(row.state, now)
+        doubtful = [each for each in judged if each[1].why and not each[1].is_attack()]
+        load = _load_in(doubtful)
+        is_due = self._noticed_at + NOTICES_APART < self.began and now - self.began >= 2 * WINDOW
+        if is_due and policy.is_over(load, self.target.is_network):
+            self._noticed_at, (traffic, row) = now, doubtful[0]
+            to, service = network_text(self.target.network), traffic.service
+            port = "" if service is None or service.port == ABSENT else f" --port {service.port}"
+            protocol = vectors.protocol_word(traffic.kind.protocol)
+            detail = (
+                f"{load.packets:,.0f} unsolicited packets a second pass, because {row.why}."
+                f" To stop them: inline filters add --to {to} --protocol {protocol}{port} --limit N."
+                f" To have them limited before they fill a link, set {CAPACITY_KEY}"
+            )
+            self._journal.record(Event(now, "notice", "unfiltered_traffic", to, detail))
+
+    def _known_before(self) -> i64:
+        return self.began - ONSET_ERROR
 
     def _key(self) -> tuple[int, ...]:
         high, low = self.target.address
         return int(high), int(low), int(self.target.length)
 
-    def _remove(self, active: ActiveFilter) -> None:
-        self.filters.remove(active)
-        if active.filter.match not in [each.filter.match for each in self.filters]:
-            self._leases.withdraw(Action.FILTER, active.filter.match)
 
-    def _describe(self, policy: Policy, now: i64) -> None:
-        filters = [each.filter.to_json() for each in self.filters]
-        detail = self._detail(policy, now)
-        for counter in self._counters.values():
-            counter.filters = filters
-            counter.public_address = "" if self._public is None else network_text(self._public)
-            if self.busy_until >= now or not counter.detail:
-                counter.detail = detail + (
-                    self._about_syns(policy) if counter.vector == vectors.SYN_FLOOD else ""
-                )
-
-    def _detail(self, policy: Policy, now: i64) -> str:
-        detail = f"unsolicited traffic is over {policy.threshold_text(self.rate, self.is_network)}"
-        if not self._passes_too_much(policy, now) or self._stopped_at == LONG_AGO:
-            self._stopped_at = now
-        if now - self._stopped_at >= PATIENCE:
-            cause = "replies do not cross this gateway" if self.is_one_way else "no filter fits it"
-            return f"{detail}; NOT STOPPED, because {cause}"
-        limit = sum([each.filter.limit for each in self.filters])
-        if limit > 0:
-            return f"{detail}; some of it looks like newcomers, so {limit:,} packets a second still pass"
-        return detail
-
-    def _passes_too_much(self, policy: Policy, now: i64) -> bool:
-        uncovered, passing = self._uncovered(), Rate()
-        if uncovered:
-            passing.packets = len(uncovered) * self._rate_of_a_sample(uncovered, now)
-            mean_size = sum([float(each.size) / float(each.packets) for each in uncovered]) / len(uncovered)
-            passing.megabits = passing.packets * mean_size * 8e-6
-        return policy.is_over(passing, self.is_network, 1.0)
-
-    def _about_syns(self, policy: Policy) -> str:
-        syns = [each for each in self._window if each.is_syn()]
-        if 2 * len([each for each in syns if policy.defends_port(each.port)]) >= len(syns):
-            return ""
-        return '; NOT STOPPED, because [tcp] does not defend these ports: set tcp.ports = "all"'
-
-
-def _mean_weight(samples: list[Sample]) -> float:
-    return packets_in(samples) / len(samples)
+def _load_in(judged: Judged) -> Load:
+    load = Load()
+    for traffic, _ in judged:
+        load.include(traffic.load)
+    return load

@@ -1,25 +1,40 @@
-"""The flood guard. It is shown a sample of unsolicited packets, and judges none itself.
+"""The flood guard. It learns the services from the kernel's sample, and judges no packet itself.
 
 A packet is *unsolicited* if it goes to a protected address and belongs to no flow that the host started or
-answered. Each sample is added to the rate of its address and of the networks around it. When a rate passes
-its threshold, a flood starts at the narrowest target that takes most of it. From then on the target's samples
-go to that flood alone, so it cannot make its neighbours look attacked, nor hide another flood beside it.
+answered. Each such sample is added to the rate of its address and of the networks around it. When a rate
+passes its threshold, a `Flood` begins to watch the narrowest target that takes most of it. From then on the
+target's samples go to that flood alone, so it cannot make its neighbours look attacked, nor hide another
+flood beside it. A network that is only busy still lets each of its hosts be found.
 """
 
 from collections import deque
-from itertools import islice
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.events import ONE_WAY_TOPIC, Event, PeerUpdate, Saved
+from inline.engine.alarm import FOREVER, LONG_AGO
+from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.flood import SAVED_FLOOD, Flood
+from inline.engine.floods.flood import SAVED_FLOOD, WINDOW, Flood, Learned
 from inline.engine.floods.matcher import Prefix
-from inline.engine.floods.one_way import OneWay
 from inline.engine.floods.policy import Policy
-from inline.engine.floods.rates import Rate, Rates
-from inline.engine.floods.sampling import Sample
+from inline.engine.floods.rates import Load, Rate, Trend, load_of
+from inline.engine.floods.reassembly import Reassembly
+from inline.engine.floods.records import Records
+from inline.engine.floods.sampling import (
+    ADMITTED,
+    ANSWER,
+    BACK,
+    DROPPED,
+    FIRST,
+    FORTH,
+    ICMP_HEADER,
+    REFUSAL,
+    Sample,
+    is_refusal,
+)
+from inline.engine.floods.senders import SAVED_SENDER, Senders
+from inline.engine.floods.services import SAVED_SERVICE, Services
 from inline.engine.floods.targets import Targets, target_of
 from inline.engine.guard import Context, Guard
 from inline.engine.outcome import Outcome
@@ -29,17 +44,15 @@ from inline.rules.values import network_text
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, same
-from inline.wire.packet import ACK, RST, SYN, TCP, Packet
+from inline.wire.packet import SYN, TCP, UDP, Packet
 
 MAX_FLOODS: Final = 64
 MAX_FILTERS: Final = 128
-CARPET: Final = 4  # so many floods in one network are one flood at the network
+# The sample is capped, so this holds seconds of it, and no flood to other addresses can evict a victim.
+MAX_TARGETS: Final = 16_384
+CARPET: Final = 4  # so many attacks in one network are one attack on the network
 MOST: Final = 0.75
 RECENT_SAMPLES: Final = 8192
-SHORTEST_USUAL_SECONDS: Final = 10.0  # so that a flood's first seconds weigh little
-BURST: Final = SECOND // 100
-BURST_EXCESS: Final = 1.5  # times the threshold
-BURST_SOURCES: Final = 24
 NOTICE_SECONDS: Final = 600
 
 UNSOLICITED: Final = counter(
@@ -49,22 +62,44 @@ FLOODS: Final = gauge("inline_flooded_targets", "Addresses and networks that are
 
 
 @final
+class Tally:
+    """Of one address or network."""
+
+    def __init__(self, now: i64) -> None:
+        self.rate = Rate()
+        self.usual = Trend(now)  # new flows to ports that are no service
+
+
+@final
 class FloodGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
+        self.services = Services(context.seed, context.journal)
+        self._senders = Senders(context.seed, context.journal)
+        self._reassembly = Reassembly(context.seed)
+        self._rules = rules
+        self._link_megabits = 0
         self._policy = Policy(rules)
         self._targets = Targets(rules.gateway.servers, context.seed)
-        self._rates = Rates(SECOND)
-        self._bursts = Rates(BURST)
-        self._one_way = OneWay(context.seed)
-        self._floods: list[Flood] = []
-        self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES)  # of targets that have no flood
+        self._tallies = Records[Tally]("flood_targets", MAX_TARGETS)
+        self._floods: dict[int, Flood] = {}  # by the key of the target
+        self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES)  # of the hosts that may yet get a flood
+        self._solicited = Rate()  # to the hosts, apart from TCP, which makes room by itself
+        self._quoted = Packet()
+        self._started_at: i64 = FOREVER
         self._unsolicited: i64 = 0
         self._notices = Throttle(NOTICE_SECONDS)
 
     def apply(self, rules: Rules) -> None:
-        self._policy = Policy(rules)
+        self._rules, self._policy = rules, Policy(rules, self._link_megabits)
         self._targets = Targets(rules.gateway.servers, self.context.seed)
+
+    def set_link_speed(self, megabits: int) -> None:
+        self._link_megabits, self._policy = megabits, Policy(self._rules, megabits)
+
+    def is_query(self, packet: Packet) -> bool:
+        is_at_dns = packet.protocol == UDP and packet.destination_port in self._policy.dns_ports
+        return is_at_dns and not vectors.is_from_reflector(Sample(packet, 1, 0))
 
     def has_floods(self) -> bool:
         return len(self._floods) > 0
@@ -75,119 +110,222 @@ class FloodGuard(Guard):
         if flood is not None:
             flood.count(packet, outcome)
 
-    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, is_dropped: bool) -> None:
+    def sample(self, packet: Packet, weight: i64, public: Address, now: i64, role: i64) -> None:
         if packet.version == 0 or not self._policy.is_on:
             return
-        sample = Sample(packet, weight, now)
+        self._started_at = min(self._started_at, now)
+        if role == REFUSAL:
+            self._note_refusal(packet, now)
+            return
+        sample = Sample(packet, weight, now, FIRST if role == DROPPED else role)
         if not same(public, (0, 0)):
             sample.public = public
-        sample.is_dropped = is_dropped
-        self._unsolicited += sample.packets
-        if cause := self._why_spared(packet, sample):
-            self._watch_spared(sample, cause)
-            return
-        flood = self._flood_at(sample.destination)
-        if flood is None:
-            self._detect(sample)
+        self.services.weigh(sample)
+        if role == FORTH or role == BACK:
+            self._note_flow(sample, packet.version)
+        elif role == ADMITTED:
+            service, flood = self.services.called_by(sample), self._flood_at(sample.destination)
+            if service is not None:
+                service.admitted_at = now
+            if flood is not None:
+                flood.is_reached = True
+        elif role == ANSWER:
+            self._note_answer(sample, packet.version)
         else:
-            flood.add(sample)
+            self._note_unsolicited(sample, packet.version)
 
     def tick(self, now: i64) -> None:
-        for flood in self._floods[:]:
-            flood.is_one_way = self._one_way.has_host(flood.target.address, now)
-            flood.review(self._policy, self._room(), now)
-            if now - flood.busy_until > self._policy.hold or not self._policy.is_on:
-                self._floods.remove(flood)
-                flood.end("unsolicited traffic is under the thresholds again", self._policy, now)
-
-    def receive(self, update: PeerUpdate, now: i64) -> None:
-        if update.topic == ONE_WAY_TOPIC:
-            self._one_way.add_host((u64(update.values[0]), u64(update.values[1])), now)
+        self._started_at = min(self._started_at, now)
+        excess = self._excess(now)
+        for flood in sorted(self._floods.values(), key=lambda each: each.began, reverse=True):
+            if flood in self._floods.values():
+                excess = self._review(flood, excess, now)
 
     def restore(self, saved: Saved, now: i64) -> None:
-        """The filters are chosen again from the first samples, well within the old ones' leases."""
-        if saved.topic == SAVED_FLOOD and len(self._floods) < MAX_FLOODS:
+        self._started_at = LONG_AGO  # what is usual is known, and need not be presumed
+        if saved.topic == SAVED_SERVICE:
+            self.services.restore(saved, now)
+        elif saved.topic == SAVED_SENDER:
+            self._senders.restore(saved, now)
+        elif saved.topic == SAVED_FLOOD and len(self._floods) < MAX_FLOODS:
             high, low, length = saved.key
-            self._open(target_of((u64(high), u64(low)), length), now)
+            self._open(target_of((u64(high), u64(low)), length), now).resume(saved, now)
+
+    def list_services(self, now: i64) -> list[dict[str, Any]]:
+        return self.services.to_json(now)
 
     def metrics(self) -> list[MetricSample]:
         return [
             UNSOLICITED.sample(self._unsolicited),
-            FLOODS.sample(len(self._floods)),
-            *self._rates.metrics(),
+            FLOODS.sample(len(self._attacks())),
+            *self._tallies.metrics(),
+            *self.services.metrics(),
+            *self._senders.metrics(),
         ]
 
-    def _why_spared(self, packet: Packet, sample: Sample) -> str:
-        """Why the packet is no part of a flood, if it is not. SYNs always count, since none is filtered."""
-        if not sample.is_syn() and self.context.allowed.holds(packet.source, packet.version):
-            return "its sources are on the allow list"
-        is_ack = packet.protocol == TCP and packet.flags & (SYN | ACK | RST) == ACK
-        if self._policy.is_symmetric or not is_ack:
-            return ""
-        if self._one_way.follow(packet) or self._one_way.has_host(packet.destination, sample.at):
-            return "its replies seem to go around this gateway; if they cannot, set tcp.symmetric = true"
-        return ""
+    def _note_unsolicited(self, sample: Sample, version: i64) -> None:
+        vectors.name(sample)
+        if not sample.is_fragment:
+            self._reassembly.note_whole(sample)
+        elif self._reassembly.completes(sample):
+            return
+        self._unsolicited += sample.packets
+        flood = self._flood_at(sample.destination)
+        is_attacked = flood is not None and flood.is_attacked(sample.at)
+        if not sample.is_fragment:
+            self.services.note_request(self.services.open(sample), sample, is_attacked)
+        # SYNs always count, since none is filtered.
+        if not sample.is_syn():
+            if self.context.allowed.holds(sample.source, version):
+                self._watch_allowed(sample)
+                return
+            self._senders.note(sample, is_attacked or sample.is_fragment)
+        if self._show(flood, sample, is_attacked):
+            self._detect(sample, 0 if flood is None else flood.target.length + 1)
 
-    def _watch_spared(self, sample: Sample, cause: str) -> None:
-        """Either cause can be forged, so it is never silent."""
-        rate = self._rates.of(self._targets.key(sample.destination, full_length(sample.destination)) ^ 1)
+    def _note_answer(self, sample: Sample, version: i64) -> None:
+        """It stands for the packet that it answers, beside which a flood will judge it."""
+        if sample.protocol == TCP:
+            sample.flags = SYN
+        else:
+            sample.turn_round()
+        vectors.name(sample)
+        flood = self._flood_at(sample.destination)
+        is_attacked = flood is not None and flood.is_attacked(sample.at)
+        self.services.note_answer(self.services.open(sample), sample, is_attacked)
+        if sample.protocol != TCP:
+            if self.context.allowed.holds(sample.source, version):
+                return
+            self._senders.describe(sample)
+        self._show(flood, sample, is_attacked)
+
+    def _show(self, flood: Flood | None, sample: Sample, is_attacked: bool) -> bool:
+        """Returns whether a narrower flood may yet want the sample."""
+        if flood is not None:
+            flood.add(sample)
+            if sample.role == FIRST and not sample.is_served:
+                flood.usual.add(sample.packets, is_attacked, sample.at)
+            if is_attacked or not flood.target.is_network:
+                return False
+        self._recent.append(sample)
+        return True
+
+    def _note_flow(self, sample: Sample, version: i64) -> None:
+        """Either end may be a protected host, and both may."""
+        services, is_inbound = self.services, self.context.protects(sample.destination, version)
+        if is_inbound:
+            self._solicited.add(sample)
+        service = services.open(sample) if is_inbound and sample.role == FORTH else services.called_by(sample)
+        if service is not None and (sample.role == FORTH or service.is_real):
+            flood = self._flood_at(sample.destination)
+            is_attacked = flood is not None and flood.is_attacked(sample.at)
+            services.note_request(service, sample, is_attacked)
+            self._senders.note(sample, is_attacked)
+            if not self.context.protects(sample.source, version):
+                return
+        sample.turn_round()
+        flood = self._flood_at(sample.destination)
+        if flood is not None:
+            flood.is_mute = False
+        if sample.role == BACK or self._senders.note_answer(sample):
+            service = services.called_by(sample)
+            if service is not None:
+                services.note_answer(service, sample, flood is not None and flood.is_attacked(sample.at))
+
+    def _note_refusal(self, packet: Packet, now: i64) -> None:
+        if is_refusal(packet):
+            self.context.reader.read(self._quoted, packet.data, packet.header_at + ICMP_HEADER, packet.end)
+            refused = Sample(self._quoted, 1, now)
+            service, flood = self.services.called_by(refused), self._flood_at(refused.destination)
+            if service is not None:
+                service.refused_at = now
+            if flood is not None:
+                flood.is_mute = False
+
+    def _watch_allowed(self, sample: Sample) -> None:
+        """An allowed source can be forged, so this is never silent."""
+        key = self._targets.key(sample.destination, full_length(sample.destination)) ^ 1
+        rate = self._tally(key, sample.at).rate
         rate.add(sample)
-        if self._policy.is_over(rate, False, rate.certainty()):
+        if self._policy.is_over(rate.load(sample.at), False):
             host = address_text(sample.destination)
             if self._notices.allows(host, sample.at / SECOND):
-                detail = f"traffic over the level of a flood is left alone, because {cause}"
+                detail = "heavy traffic is left alone, because its sources are on the allow list"
                 self.context.journal.record(Event(sample.at, "notice", "unfiltered_traffic", host, detail))
 
     def _flood_at(self, address: Address) -> Flood | None:
-        for flood in self._floods:
-            if flood.target.holds(address):
-                return flood
-        return None
+        """The narrowest."""
+        found = None
+        for flood in self._floods.values():
+            if flood.target.holds(address) and (found is None or flood.target.length > found.target.length):
+                found = flood
+        return found
 
-    def _room(self) -> i64:
-        return MAX_FILTERS - sum([len(flood.filters) for flood in self._floods])
+    def _attacks(self) -> list[Flood]:
+        return [each for each in self._floods.values() if each.record.is_open()]
 
-    def _detect(self, sample: Sample) -> None:
-        self._recent.append(sample)
-        address = sample.destination
-        for length in self._targets.lengths(address):
-            key, is_network = self._targets.key(address, length), length < full_length(address)
-            rate = self._rates.of(key)
-            rate.add(sample)
-            is_over = self._policy.is_over(rate, is_network, rate.certainty())
-            if is_over or self._is_burst(sample, key, length):
-                by_size = self._policy.is_too_heavy_only(rate, is_network)
-                found = self._narrowed(target_of(address, length), by_size, sample.at)
-                # At a burst, the last second's rate is still the usual one.
-                pace = rate.packets if is_over else float(self._policy.harmless_rate(is_network))
-                self._start(found, rate, pace, sample.at)
-                return
+    def _tally(self, key: u64, now: i64) -> Tally:
+        return self._tallies.find(key) or self._tallies.add(key, Tally(now))
 
-    def _is_burst(self, sample: Sample, key: u64, length: i64) -> bool:
-        """Many reflectors at once are never honest, so they need not be watched for a whole second."""
-        if not vectors.is_reflection(sample):
-            return False
-        burst, is_network = self._bursts.of(key), length < full_length(sample.destination)
-        burst.add(sample)
-        if not self._policy.has_too_many(burst, is_network, burst.certainty() / BURST_EXCESS):
-            return False
-        target, latest = (
-            target_of(sample.destination, length),
-            islice(reversed(self._recent), 4 * BURST_SOURCES),
+    def _excess(self, now: i64) -> float:
+        """The bytes a second that are on their way to the hosts, beyond what the links have room for."""
+        if not self._floods or not self._policy.room:
+            return 0.0
+        loads = [self._solicited.load(now), *[each.passing for each in self._floods.values()]]
+        loads.append(
+            load_of([each for each in self._latest(now) if not each.is_watched and each.role != ANSWER])
         )
-        own = [each for each in latest if target.holds(each.destination) and vectors.is_reflection(each)]
-        return len({each.source for each in own}) >= BURST_SOURCES
+        total = Load()
+        for load in loads:
+            total.include(load)
+        # Chance must not set a limit, nor lift one.
+        is_limited = any(each.is_limited_for_links() for each in self._floods.values())
+        is_full = is_limited or total.size * total.certainty() > self._policy.room
+        return total.size - self._policy.room if is_full else 0.0
+
+    def _latest(self, now: i64) -> list[Sample]:
+        while self._recent and now - self._recent[0].at >= WINDOW:
+            self._recent.popleft()
+        return list(self._recent)
+
+    def _review(self, flood: Flood, excess: float, now: i64) -> float:
+        was_attack = flood.record.is_open()
+        room = MAX_FILTERS - sum([len(each.filters.in_force()) for each in self._floods.values()])
+        if self._policy.is_on:
+            excess = flood.review(self._policy, room, excess, now)
+        if flood.is_over(self._policy, now) or not self._policy.is_on:
+            self._close(flood)
+            flood.end("unsolicited traffic is under the thresholds again", now)
+        elif flood.record.is_open() and not was_attack:
+            self._merge_around(flood, now)
+        return excess
+
+    def _detect(self, sample: Sample, shortest: i64) -> None:
+        address, now = sample.destination, sample.at
+        for length in self._targets.lengths(address):
+            if length < shortest:
+                return
+            tally, is_network = (
+                self._tally(self._targets.key(address, length), now),
+                length < full_length(address),
+            )
+            tally.rate.add(sample)
+            if sample.role == FIRST and not sample.is_served:
+                tally.usual.add(sample.packets, False, now)
+            load = tally.rate.load(now)
+            if self._policy.is_over(load, is_network):
+                by_size = self._policy.is_too_heavy_only(load, is_network)
+                self._start(self._narrowed(target_of(address, length), by_size, now), now)
+                return
 
     def _narrowed(self, target: Prefix, by_size: bool, now: i64) -> Prefix:
         """The narrowest target that has had most of this one's traffic in the last second."""
         weights: dict[tuple[int, int], int] = {}
         examples: dict[tuple[int, int], Sample] = {}
         total = 0
-        for sample in reversed(self._recent):
-            if now - sample.at > SECOND:
-                break
-            if target.holds(sample.destination):
-                weight = sample.length if by_size else 1
+        for sample in self._latest(now):
+            if sample.role != ANSWER and target.holds(sample.destination):
+                weight = sample.size if by_size else sample.packets
                 total += weight
                 for length in self._targets.lengths(sample.destination):
                     part = (length, int(self._targets.key(sample.destination, length)))
@@ -195,66 +333,63 @@ class FloodGuard(Guard):
         part = max([part for part, weight in weights.items() if weight >= MOST * total])
         return target_of(examples[part].destination, part[0])
 
-    def _widened(self, target: Prefix) -> Prefix:
-        """The network around the target, if this flood makes a carpet of the others in it."""
+    def _start(self, target: Prefix, now: i64) -> None:
+        # What it has added to the networks around it must not start a flood there too.
         for length in self._targets.lengths(target.address):
-            network = target_of(target.address, length)
-            others = len([each for each in self._floods if network.contains(each.target)])
-            if length < target.length and others + 1 >= CARPET:
-                return network
-        return target
-
-    def _start(self, found: Prefix, rate: Rate, pace: float, now: i64) -> None:
-        """`pace` is a rate in packets that the flood is known to have reached."""
-        target = self._widened(found)
-        parts = [each for each in self._floods if target.contains(each.target)]
-        if len(self._floods) - len(parts) >= MAX_FLOODS:
-            rate.clear()
-            if self._notices.allows("full", now / SECOND):
-                detail = f"NOT STOPPED, because {MAX_FLOODS} other floods are under way"
-                name = network_text(target.network)
-                self.context.journal.record(Event(now, "fault", "too_many_floods", name, detail))
+            if length <= target.length:
+                self._tally(self._targets.key(target.address, length), now).rate = Rate()
+        if int(self._targets.key(target.address, target.length)) in self._floods:
             return
+        if len(self._floods) >= MAX_FLOODS and not self._make_room(target, now):
+            return
+        for wider in self._floods.values():
+            if wider.target.contains(target):
+                wider.release(target)
         flood = self._open(target, now)
-        self._claim_samples(flood, pace, now)
-        flood.rate.clear()
-        flood.rate.include(rate, now)
-        for part in parts:
-            self._floods.remove(part)
-            flood.absorb(part, self._policy, now)
-        # What the flood has added to the networks around it must not start a flood there too.
-        for length in self._targets.lengths(found.address):
-            self._rates.of(self._targets.key(found.address, length)).clear()
-            self._bursts.of(self._targets.key(found.address, length)).clear()
-        flood.review(self._policy, self._room(), now)
+        for sample in self._latest(now):
+            if target.holds(sample.destination):
+                flood.add(sample)
+        if not target.is_network:
+            others = [each for each in self._recent if not target.holds(each.destination)]
+            self._recent = deque(others, maxlen=RECENT_SAMPLES)
+        self._review(flood, 0.0, now)
+
+    def _make_room(self, target: Prefix, now: i64) -> bool:
+        calm = [each for each in self._floods.values() if not each.record.is_open()]
+        if calm:
+            self._close(min(calm, key=lambda each: each.passing.packets))
+        elif self._notices.allows("full", now / SECOND):
+            detail = f"NOT STOPPED, because {MAX_FLOODS} other floods are under way"
+            self.context.journal.record(
+                Event(now, "fault", "too_many_floods", network_text(target.network), detail)
+            )
+        return len(calm) > 0
 
     def _open(self, target: Prefix, now: i64) -> Flood:
-        flood = Flood(target, self.context, now)
-        flood.is_one_way = self._one_way.has_host(target.address, now)
-        self._floods.append(flood)
+        key = self._targets.key(target.address, target.length)
+        learned = Learned(self.services, self._senders)
+        flood = self._floods[int(key)] = Flood(
+            target, self._tally(key, now).usual, learned, self.context, now
+        )
+        flood.started_at = self._started_at
         return flood
 
-    def _claim_samples(self, flood: Flood, pace: float, now: i64) -> None:
-        """The target's samples since the flood began are the flood's. Older ones are the usual."""
-        own = [each for each in self._recent if flood.target.holds(each.destination)]
-        level = max(pace / 2, self._policy.harmless_rate(flood.is_network) / 10)
-        began = _onset(own, level, now)
-        flood.usual = [each for each in own if each.at < began]
-        flood.usual_seconds = max(SHORTEST_USUAL_SECONDS, (began - self._recent[0].at) / SECOND)
-        for sample in own[len(flood.usual) :]:
-            flood.add(sample)
-        others = [
-            each for each in self._recent if each.at < began or not flood.target.holds(each.destination)
-        ]
-        self._recent = deque(others, maxlen=RECENT_SAMPLES)
+    def _close(self, flood: Flood) -> None:
+        del self._floods[int(self._targets.key(flood.target.address, flood.target.length))]
 
-
-def _onset(samples: list[Sample], level: float, now: i64) -> i64:
-    """The moment since which the samples have exceeded a rate of `level` by the most packets."""
-    began, packets, most = now, 0.0, 0.0
-    for sample in reversed(samples):
-        packets += float(sample.packets)
-        excess = packets - level * float(now - sample.at) / SECOND
-        if excess > most:
-            began, most = sample.at, excess
-    return began
+    def _merge_around(self, flood: Flood, now: i64) -> None:
+        """A new attack may hold others, or make a carpet of the others in its network."""
+        whole = flood
+        for length in self._targets.lengths(flood.target.address):
+            network = target_of(flood.target.address, length)
+            parts = [each for each in self._attacks() if network.contains(each.target)]
+            level = sum([self._policy.level(each.attack, network) for each in parts])
+            if length < flood.target.length and len(parts) >= CARPET and level >= 1:
+                whole = self._floods.get(int(self._targets.key(network.address, length))) or self._open(
+                    network, now
+                )
+                break
+        for part in self._attacks():
+            if part is not whole and whole.target.contains(part.target):
+                self._close(part)
+                whole.absorb(part, now)

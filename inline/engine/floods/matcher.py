@@ -19,6 +19,7 @@ class Prefix:
         self.network = network
         self.address: Address = address_of(network.network_address)
         self.length: i64 = network.prefixlen
+        self.is_network = network.num_addresses > 1
 
     def holds(self, address: Address) -> bool:
         is_same_family = is_ipv4(address) == is_ipv4(self.address)

@@ -4,10 +4,12 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.floods.rates import Rate
+from inline.engine.floods.matcher import Prefix
+from inline.engine.floods.rates import Load
 from inline.engine.guard import port_map
 from inline.engine.outcome import Reason
 from inline.rules import Rules
+from inline.rules.dns import DnsRules
 from inline.rules.floods import FloodRules
 from inline.units import SECOND
 
@@ -17,44 +19,68 @@ FLOOD_FILTER: Final = Reason(
 PACKETS_KEY: Final = "floods.packets_per_second"
 NETWORK_KEY: Final = "floods.network_packets_per_second"
 MEGABITS_KEY: Final = "floods.megabits_per_second"
+CAPACITY_KEY: Final = "floods.capacity_megabits"
+BYTES_PER_MEGABIT: Final = 125_000
+NEAR_CAPACITY: Final = 0.9
+TRICKLE: Final = 0.01  # of the threshold
 
 
 @final
 class Policy:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, link_megabits: int = 0) -> None:
         floods = rules.floods or FloodRules()
         self.is_on = rules.floods is not None
         self.only_reports = rules.only_reports(floods)
         self.outcome = FLOOD_FILTER.reported if self.only_reports else FLOOD_FILTER.dropped
         self.hold: i64 = floods.hold * SECOND
-        self.is_symmetric = rules.tcp is not None and rules.tcp.symmetric
+        self.dns_ports = list((rules.dns or DnsRules()).ports)
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
         self._packets = floods.packets_per_second
         self._network_packets = floods.network_packets_per_second
-        self._megabits = floods.megabits_per_second
-
-    def is_over(self, rate: Rate, is_network: bool, certainty: float) -> bool:
-        return (
-            self.has_too_many(rate, is_network, certainty) or 0 < self._megabits <= rate.megabits * certainty
+        capacity = floods.capacity_megabits or link_megabits
+        self.room = NEAR_CAPACITY * capacity * BYTES_PER_MEGABIT  # bytes a second; 0 if it is not known
+        # A slow link would be full before the threshold was reached.
+        is_slow = 0 < capacity < 2 * floods.megabits_per_second
+        self._size = BYTES_PER_MEGABIT * (capacity / 2 if is_slow else float(floods.megabits_per_second))
+        self._size_text = (
+            f"half of {CAPACITY_KEY} = {capacity}"
+            if is_slow
+            else f"{MEGABITS_KEY} = {floods.megabits_per_second}"
         )
 
-    def has_too_many(self, rate: Rate, is_network: bool, certainty: float) -> bool:
-        return 0 < self._packet_limit(is_network) <= rate.packets * certainty
+    def level(self, load: Load, target: Prefix) -> float:
+        return self.level_at(load, target.is_network)
 
-    def is_too_heavy_only(self, rate: Rate, is_network: bool) -> bool:
-        return self.is_over(rate, is_network, 1.0) and not self.has_too_many(rate, is_network, 1.0)
+    def level_at(self, load: Load, is_network: bool) -> float:
+        """The load as a share of the threshold that it is nearest to."""
+        return max(self._by_packets(load, is_network), load.size / self._size if self._size else 0.0)
+
+    def is_over(self, load: Load, is_network: bool) -> bool:
+        """Beyond doubt, which a few heavy samples are not."""
+        level = self.level_at(load, is_network)
+        return level >= 1 and level * load.certainty() >= 1
+
+    def is_too_heavy_only(self, load: Load, is_network: bool) -> bool:
+        return self._by_packets(load, is_network) < min(1.0, self.level_at(load, is_network))
 
     def harmless_rate(self, is_network: bool) -> int:
         """Packets a second. The default stands in where the operator has set no limit."""
         return self._packet_limit(is_network) or FloodRules().packets_per_second
 
-    def threshold_text(self, rate: Rate, is_network: bool) -> str:
-        if self.is_too_heavy_only(rate, is_network):
-            return f"{MEGABITS_KEY} = {self._megabits}"
+    def trickle(self, is_network: bool) -> int:
+        return max(1, round(TRICKLE * self.harmless_rate(is_network)))
+
+    def threshold_text(self, load: Load, is_network: bool) -> str:
+        if self.is_too_heavy_only(load, is_network):
+            return self._size_text
         return f"{NETWORK_KEY if is_network else PACKETS_KEY} = {self._packet_limit(is_network)}"
 
     def defends_port(self, port: i64) -> bool:
         return self._tcp_ports[port] != 0
+
+    def _by_packets(self, load: Load, is_network: bool) -> float:
+        limit = self._packet_limit(is_network)
+        return load.packets / limit if limit else 0.0
 
     def _packet_limit(self, is_network: bool) -> int:
         return self._network_packets if is_network else self._packets

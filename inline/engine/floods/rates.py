@@ -1,114 +1,121 @@
-"""Rates of unsolicited traffic by address and by network, estimated from weighted samples."""
+"""What weighted samples say of a rate: now, and usually."""
 
 import math
 from typing import Final, final
 
-from mypy_extensions import i64, u64
+from mypy_extensions import i64
 
+from inline.engine.alarm import SlidingCounter
 from inline.engine.floods.sampling import Sample
-from inline.engine.table import ABSENT, Table
-from inline.metrics import MetricSample, table_metrics
 from inline.units import SECOND
 
-# The sample is capped, so this holds seconds of it, and no flood to other addresses can evict a victim.
-CAPACITY: Final = 32_768
+USUAL_SECONDS: Final = 600  # what has lasted so long, and harmed nothing, is usual
+DECAY: Final = 1 - 1 / USUAL_SECONDS
+FAR_ABOVE: Final = 3  # times the usual rate
 
 
 @final
-class _Sum:
-    """What has come in this period of the clock, and what came in the one before."""
+class Load:
+    """The traffic of one second."""
 
     def __init__(self) -> None:
-        self.current = 0.0
-        self.previous = 0.0
+        self.packets = 0.0
+        self.size = 0.0  # in bytes
+        self.variance = 0.0  # of `packets`, from sampling
 
-    def shift(self, periods: i64) -> None:
-        self.previous, self.current = self.current if periods == 1 else 0.0, 0.0
+    def add(self, sample: Sample) -> None:
+        self.packets += float(sample.packets)
+        self.size += float(sample.size)
+        self.variance += float(sample.packets * (sample.packets - 1))
 
-    def include(self, other: "_Sum") -> None:
-        self.current += other.current
-        self.previous += other.previous
+    def include(self, other: "Load") -> None:
+        self.packets += other.packets
+        self.size += other.size
+        self.variance += other.variance
+
+    def certainty(self) -> float:
+        """The share of the estimate that chance does not explain; low if a few heavy samples made it."""
+        return max(0.0, 1 - 2 * math.sqrt(self.variance) / self.packets) if self.packets > 0 else 0.0
+
+
+def load_of(samples: list[Sample]) -> Load:
+    load = Load()
+    for sample in samples:
+        load.add(sample)
+    return load
+
+
+def last_second(counter: SlidingCounter, now: i64) -> float:
+    """Of a counter with two buckets of a second."""
+    counter.advance(now)
+    return float(counter.at(0)) + float(counter.at(1)) * counter.overlap(now)
+
+
+@final
+class Trend:
+    """A count a second, and its usual value: the mean since the trend was made, weighted to the last minutes.
+
+    A second joins the mean only when the next is over, so that a flood's beginning can still be left out.
+    """
+
+    def __init__(self, now: i64) -> None:
+        self._recent = SlidingCounter(SECOND, 2)
+        self._second: i64 = now // SECOND
+        self._skipped: i64 = self._second - 1  # no second up to this one is learned
+        self._total = 0.0
+        self._seconds = 0.0
+
+    def add(self, count: i64, is_attacked: bool, now: i64) -> None:
+        self._advance(now)
+        self._recent.add(count)
+        if is_attacked:
+            self._skipped = self._second
+
+    def rate(self, now: i64) -> float:
+        self._advance(now)
+        return last_second(self._recent, now)
+
+    def usual(self, now: i64) -> float:
+        self._advance(now)
+        return self._total / self._seconds if self._seconds > 0 else 0.0
+
+    def resume(self, usual: float, seconds: float) -> None:
+        self._total, self._seconds = usual * seconds, seconds
+
+    def _advance(self, now: i64) -> None:
+        second = now // SECOND
+        if second > self._second:
+            if self._second - 1 > self._skipped:
+                self._learn(self._recent.at(1), 1)
+            if second > self._second + 1 and self._second > self._skipped:
+                self._learn(self._recent.at(0), 1)
+                self._learn(0, second - self._second - 2)
+            self._second = second
+        self._recent.advance(now)
+
+    def _learn(self, count: i64, seconds: i64) -> None:
+        decay = math.pow(DECAY, float(seconds))
+        self._total = self._total * decay + float(count)
+        self._seconds = self._seconds * decay + (1 - decay) * USUAL_SECONDS
 
 
 @final
 class Rate:
-    """Sums over a sliding window, which counts the previous period for as much as it still overlaps it.
+    """A load that moves with the clock. A steady flood shows whole within two seconds."""
 
-    So a steady flood shows its whole rate within two windows, however little it is over a threshold.
-    """
-
-    def __init__(self, window: i64 = SECOND) -> None:
-        self.packets = 0.0
-        self.megabits = 0.0
-        self._window = window
-        self._packets, self._megabits, self._variance = _Sum(), _Sum(), _Sum()
-        self._at: i64 = 0
-
-    def clear(self) -> None:
-        self._shift(2)
-        self._total()
-
-    def advance(self, now: i64) -> None:
-        if now > self._at:
-            if periods := now // self._window - self._at // self._window:
-                self._shift(periods)
-            self._at = now
-            self._total()
+    def __init__(self) -> None:
+        self._packets = SlidingCounter(SECOND, 2)
+        self._size = SlidingCounter(SECOND, 2)
+        self._variance = SlidingCounter(SECOND, 2)
 
     def add(self, sample: Sample) -> None:
-        self.advance(sample.at)
-        scale = SECOND / float(self._window)
-        packets = float(sample.packets) * scale
-        self._packets.current += packets
-        self._megabits.current += float(sample.size) * 8e-6 * scale
-        self._variance.current += packets * (packets - scale)
-        self._total()
+        self._packets.count(sample.packets, sample.at)
+        self._size.count(sample.size, sample.at)
+        self._variance.count(sample.packets * (sample.packets - 1), sample.at)
 
-    def include(self, other: "Rate", now: i64) -> None:
-        self.advance(now)
-        other.advance(now)
-        self._packets.include(other._packets)
-        self._megabits.include(other._megabits)
-        self._variance.include(other._variance)
-        self._total()
-
-    def certainty(self) -> float:
-        """The share of the estimate that chance does not explain; low if a few heavy samples made it."""
-        overlap = self._overlap()
-        variance = self._variance.current + self._variance.previous * overlap * overlap
-        return max(0.0, 1 - 2 * math.sqrt(variance) / self.packets) if self.packets > 0 else 0.0
-
-    def _shift(self, periods: i64) -> None:
-        self._packets.shift(periods)
-        self._megabits.shift(periods)
-        self._variance.shift(periods)
-
-    def _overlap(self) -> float:
-        return 1 - float(self._at % self._window) / float(self._window)
-
-    def _total(self) -> None:
-        overlap = self._overlap()
-        self.packets = self._packets.current + self._packets.previous * overlap
-        self.megabits = self._megabits.current + self._megabits.previous * overlap
-
-
-@final
-class Rates:
-    def __init__(self, window: i64) -> None:
-        self._window = window
-        self._table = Table(CAPACITY)
-        self._rates: list[Rate] = []
-
-    def of(self, key: u64) -> Rate:
-        slot = self._table.find(key)
-        if slot != ABSENT:
-            self._table.touch(slot)
-            return self._rates[slot]
-        slot = self._table.insert(key)
-        if slot == len(self._rates):
-            self._rates.append(Rate(self._window))
-        self._rates[slot].clear()
-        return self._rates[slot]
-
-    def metrics(self) -> list[MetricSample]:
-        return table_metrics("flood_targets", self._table.size, CAPACITY, 0)
+    def load(self, now: i64) -> Load:
+        load = Load()
+        load.packets = last_second(self._packets, now)
+        load.size = last_second(self._size, now)
+        load.variance = last_second(self._variance, now)
+        return load

@@ -62,6 +62,8 @@ UDP_FLOOD: Final = "UDP flood"
 PING_FLOOD: Final = "ICMP echo flood"
 ICMP_FLOOD: Final = "ICMP flood"
 FRAGMENT_FLOOD: Final = "fragment flood"
+# Nobody opens a conversation with these.
+NEVER_FIRST: Final = (SYN_ACK_REFLECTION, RST_FLOOD, ODD_TCP_FLOOD, ICMP_FLOOD, FRAGMENT_FLOOD)
 
 # The flags that must be set, and those that must be clear. A segment takes the first row that fits.
 TCP_VECTORS: Final = {
@@ -74,14 +76,14 @@ TCP_VECTORS: Final = {
 
 
 def is_from_reflector(sample: Sample) -> bool:
-    return sample.protocol == UDP and sample.source_port in REFLECTORS
+    """The peers of NTP, IKE and SIP talk from the port that they talk to, so those may be requests."""
+    return sample.protocol == UDP and sample.source_port in REFLECTORS and sample.source_port != sample.port
 
 
-def is_reflection(sample: Sample) -> bool:
-    """Peers that talk from the port that they talk to, as NTP's do, may be honest."""
-    if sample.protocol == TCP:
-        return sample.flags & (SYN | ACK | RST) == SYN | ACK
-    return is_from_reflector(sample) and sample.source_port != sample.port
+def name(sample: Sample) -> None:
+    """Say in the sample which vector it would belong to, and whether it is a reply."""
+    sample.vector = FRAGMENT_FLOOD if sample.is_fragment else vector_of(sample)
+    sample.is_reply = sample.vector in NEVER_FIRST or is_from_reflector(sample)
 
 
 def vector_of(sample: Sample) -> str:
@@ -95,8 +97,8 @@ def vector_of(sample: Sample) -> str:
                 return vector
     if sample.icmp_type != ABSENT:
         return PING_FLOOD if (sample.protocol, sample.icmp_type) in ECHO_REQUESTS else ICMP_FLOOD
-    name = PROTOCOL_NAMES.get(sample.protocol)
-    return f"{name} flood" if name else f"IP protocol {sample.protocol} flood"
+    word = PROTOCOL_NAMES.get(sample.protocol)
+    return f"{word} flood" if word else f"IP protocol {sample.protocol} flood"
 
 
 def vectors_in(samples: list[Sample]) -> list[tuple[str, list[Sample]]]:

@@ -8,7 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from inline.engine.events import ONE_WAY_TOPIC, PeerUpdate, Saved
+from inline.engine.events import PeerUpdate, Saved
 from inline.engine.guard import Context
 from inline.engine.tcp.target import CALM, Target
 from inline.engine.tcp.targets import MAX_TARGETS
@@ -30,12 +30,9 @@ class Peers:
         # Those that need not be told of again yet.
         self._findings = TtlSet("tcp_findings", MAX_TARGETS, SECOND // 2)
         self._served = TtlSet("tcp_served", MAX_TARGETS, 600 * SECOND)
-        self._one_way = TtlSet("tcp_one_way", MAX_TARGETS, 10 * SECOND)
 
     def share(self, target: Target, shows_load: bool, now: i64) -> None:
         high, low = target.address
-        if target.route.is_one_way and _is_due(self._one_way, target, now):
-            self._journal.announce(PeerUpdate(ONE_WAY_TOPIC, (int(high), int(low))))
         is_one_way = target.route.is_one_way and target.route.shows_one_way()
         if (shows_load or is_one_way) and _is_due(self._findings, target, now):
             where = (int(high), int(low), int(target.length), int(target.port))

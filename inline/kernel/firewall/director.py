@@ -88,7 +88,7 @@ def plan_director(plan: Plan, rules: Rules, services: Services) -> None:
     ahead, tables = Plan(plan.family), planned(plan)
     if OPERATORS in tables.get(TABLE, {}):
         _pass_flood_guard(ahead, rules, matches)
-    if CHAIN_PREFIX + "INPUT" in tables.get(JUDGING, {}):
+    if CHAIN_PREFIX + "INPUT" in tables.get(JUDGING, {}) and (rules.dns or (rules.tcp and rules.tcp.ports)):
         ahead.judge(*(f"{match} -j RETURN" for match in (HANDLED, *matches["src"])))
         ahead.add(JUDGING, "INPUT", *(f"{match} -j RETURN" for match in matches["dst"]))
         _plan_judging(plan, rules, matches)

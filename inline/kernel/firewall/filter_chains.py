@@ -10,19 +10,25 @@ that spans them all, less each gap between them.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from inline.engine.floods.filter import Match, Ranges
+from inline.engine.floods.filter import UNLIMITED, Filter, Match, Ranges
 from inline.kernel.enforcer import Held
 from inline.kernel.firewall import timers
 from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
 from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
-    COUNT_TRY,
+    CAME,
+    CONFIRMED,
     EMPTY,
     FILTER_PREFIX,
     ICMP_TYPE,
     OPERATORS,
-    is_retry,
+    SPARED_PORTS,
+    SPARED_SENDERS,
+    TOLD,
+    UNCONFIRMED,
+    has_come,
     link_traffic,
+    note_as_come,
 )
 from inline.kernel.firewall.save_restore import Chains
 from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS
@@ -52,7 +58,8 @@ def filter_chains(
         if has_nat and not each.is_automatic and _may_be_public(match, servers):
             translated = f"-m conntrack --ctstate DNAT --ctdir ORIGINAL --ctorigdst {match.to}"
             places.append(f"{_option('-s', match.source)} {translated}")
-        leading = (f"{place} {header}" for place in places for header in _headers(match, family))
+        spared = _not_spared(each.filter, family)
+        leading = (f"{place} {header} {spared}" for place in places for header in _headers(match, family))
         jumps = [" ".join(f"{rule} {_timer(each, family)} -g {chain_of(each)}".split()) for rule in leading]
         chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
         chains[chain_of(each)] = list(_limit(each, family))
@@ -143,20 +150,36 @@ def _timer(each: Held, family: Family) -> str:
     return "" if each.is_automatic or each.expires is None else timers.running(family, each.id)
 
 
+def _not_spared(filter: Filter, family: Family) -> str:
+    """What one filter spares may still meet the next."""
+    sets = ((SPARED_SENDERS, "src", filter.spared.senders), (SPARED_PORTS, "dst,dst", filter.spared.ports))
+    return " ".join(
+        f"-m set ! --match-set {family.set(stem)} {side}" for stem, side, members in sets if members
+    )
+
+
 def _limit(each: Held, family: Family) -> Iterator[str]:
     def under_limit(name: str, wanted: int) -> str:
         limit = min(wanted, MAX_LIMIT)
         # `limit` is coarse above a few hundred a second. Rules of one name share the first one's rate.
-        rate = f"--hashlimit-upto {limit}/second --hashlimit-burst {limit} --hashlimit-htable-size 1"
+        rate = f"--hashlimit-upto {limit}/second --hashlimit-burst {each.filter.burst(limit)}"
+        rate += " --hashlimit-htable-size 1"
         return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
 
     if not each.is_automatic and each.filter.match.protocol in (None, ICMP_OF[6]):
         yield from (f"{link} -j RETURN" for link in link_traffic(family))
-    if each.filter.retry_limit:
-        yield f"-j {COUNT_TRY}"
-        yield f"{is_retry(family)} {under_limit('ir', each.filter.retry_limit)}"
-    if each.filter.limit:
-        yield under_limit("if", each.filter.limit)
+    limit, retry_limit = each.filter.limit, each.filter.retry_limit
+    if retry_limit:
+        again = under_limit("ir", retry_limit) if retry_limit < UNLIMITED else EMPTY
+        yield f"{CONFIRMED} {again}"
+        # That the host answers a retry says nothing of the first packets that it is not shown.
+        yield f"{has_come(family)} {TOLD} --set"
+        yield f"{has_come(family)} {again}"
+        is_first = f"{UNCONFIRMED} -m set ! --match-set {family.set(CAME)} src,src"
+        yield f"{is_first if retry_limit < UNLIMITED else ''} {under_limit('if', limit)}".strip()
+        yield note_as_come(family)
+    elif limit:
+        yield under_limit("if", limit)
     yield EMPTY if each.only_reports else "-j DROP"
 
 

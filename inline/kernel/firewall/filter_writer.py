@@ -6,8 +6,9 @@ their chains have this writer of their own, and `install` leaves them as it find
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from inline.engine.floods.filter import Filter
 from inline.engine.leases import Action, Lease
 from inline.kernel.enforcer import Dropped, Growth, Held
 from inline.kernel.firewall import ipset, iptables
@@ -20,6 +21,8 @@ from inline.kernel.firewall.flood_chains import (
     FILTER_PREFIX,
     LEASED,
     OPERATORS,
+    SPARED_PORTS,
+    SPARED_SENDERS,
     TABLE,
 )
 from inline.kernel.firewall.fragments import FragmentFilters
@@ -69,7 +72,7 @@ class _FamilyWriter:
         self._saved: Chains = {}  # the same chains in iptables-save's
         self._growth = Growth[str]()  # of each chain's last rule
         self._dropped: list[Dropped] = []
-        self._leases: dict[str, float] = {}
+        self._leases: dict[str, float] = {}  # when each member of a set lapses, by the set and the member
         self._timers = Timers(family)
 
     def sync(self, filters: Sequence[Held], now: float) -> list[Dropped]:
@@ -82,11 +85,12 @@ class _FamilyWriter:
         missing = [chain for chain in NO_FILTERS if chain not in table.chains]
         if all(wanted[chain] == [EMPTY] for chain in missing):
             own = [each for each in filters if chain_of(each) in wanted]
+            # First, so that no filter meets a packet that it should spare.
+            self._renew([each for each in own if each.is_automatic], now)
             timed = {each.id: each.expires for each in own if each.expires and not each.is_automatic}
             with self._timers.only(timed, now):
                 self._write(table, {chain: specs for chain, specs in wanted.items() if chain not in missing})
-            self._written, self.is_known = wanted, True
-            self._renew([each for each in own if each.is_automatic], now)
+            self._written = wanted
         dropped, self._dropped = self._dropped, []
         return dropped
 
@@ -116,11 +120,23 @@ class _FamilyWriter:
     def _renew(self, automatic: Sequence[Held], now: float) -> None:
         leases: dict[str, float] = {}
         for each in automatic:
-            if (to := each.filter.match.to) and each.expires:
-                leases |= {member: max(each.expires, leases.get(member, 0)) for member in ipset.written(to)}
-        ipset.restore(
-            f"add {self.family.set(LEASED)} {member} timeout {max(1, math.ceil(expires - now))}"
+            for member in self._members(each.filter):
+                leases[member] = max(each.expires or 0, leases.get(member, 0))
+        renewed = (
+            f"add {member} timeout {max(1, math.ceil(expires - now))}"
             for member, expires in leases.items()
             if expires != self._leases.get(member)
         )
+        # Harm may have been traced to a sender that was spared. A lifted filter's members can just lapse.
+        unspared = (f"del {member}" for member in self._leases.keys() - leases.keys() if automatic)
+        ipset.restore([*renewed, *(each for each in unspared if self.family.set(LEASED) not in each)])
         self._leases = leases
+
+    def _members(self, filter: Filter) -> Iterator[str]:
+        """Each with the name of its set."""
+        name, match = self.family.set, filter.match
+        yield from (f"{name(LEASED)} {each}" for each in (ipset.written(match.to) if match.to else ()))
+        yield from (f"{name(SPARED_SENDERS)} {each}" for each in filter.spared.senders)
+        yield from (
+            f"{name(SPARED_PORTS)} {host},{match.protocol}:{port}" for host, port in filter.spared.ports
+        )

@@ -19,7 +19,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from inline.engine.floods.sampling import SAMPLING, THINNING
+from inline.engine.floods.sampling import SAMPLING
 from inline.kernel.enforcer import Held
 from inline.kernel.nflog import GROUP
 from inline.rules import Rules
@@ -151,9 +151,9 @@ def _peer_rules(rules: Rules) -> Iterator[str]:
 def _sampling() -> NativeChains:
     """The same levels as `flood_chains` has for whole datagrams."""
     specs = []
-    for level in SAMPLING:
-        if level is not SAMPLING[0]:
-            specs.append(f"numgen random mod {THINNING} != 0 return")
+    for before, level in zip((SAMPLING[0], *SAMPLING), SAMPLING, strict=False):
+        if level is not before:
+            specs.append(f"numgen random mod {level.weight // before.weight} != 0 return")
         rate = f"{level.per_second}/second burst {level.burst} packets"
         specs.append(f'limit rate {rate} log prefix "{level.weight}" group {GROUP} return')
     return {"sample": specs}
@@ -209,6 +209,8 @@ def _matches(each: Held, has_nat: bool) -> Iterator[str]:
     if match.length:
         spans = (f"{first}-{last}" if first < last else str(first) for first, last in match.length)
         rest += f" meta length {{ {', '.join(spans)} }}"
+    if match.to and (senders := each.filter.spared.senders):
+        rest += f" {WORDS[match.to.version].ip} saddr != {{ {', '.join(senders)} }}"
     ends = [(side, network) for side, network in (("saddr", match.source), ("daddr", match.to)) if network]
     if ends:
         yield " ".join(f"{WORDS[network.version].ip} {side} {network}" for side, network in ends) + rest

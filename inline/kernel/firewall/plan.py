@@ -9,6 +9,7 @@ from inline.kernel.firewall.conntrack import starts_tracking
 from inline.kernel.firewall.director import plan_director
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
 from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
+from inline.kernel.firewall.pause import plan_pause
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
 from inline.kernel.firewall.tcp_chains import plan_tcp, spared_by_filters
 from inline.kernel.ipvs import Services
@@ -37,6 +38,7 @@ def lay_out(
         plan_forged_errors(plan, rules)
         if may_untrack:
             plan_untracking(plan, rules.dns)
+            plan_pause(plan, rules)
     plan_director(plan, rules, balanced)
     if has_servers:
         _plan_counting(plan)

@@ -1,7 +1,8 @@
 """Which filters the XDP program can judge, and the rows that say so.
 
 The chains see a packet after conntrack and DNAT, and the program sees it before. It must drop nothing that
-they would pass, so it takes only filters of TCP, UDP and ICMP that have no limit, and only these:
+they would pass, so it takes only filters of TCP, UDP and ICMP that have no limit and spare
+nobody, and only these:
 
 | Filter           | On a host without NAT          | With NAT                                             |
 |------------------|--------------------------------|------------------------------------------------------|
@@ -24,7 +25,6 @@ from inline.kernel.enforcer import Held
 from inline.kernel.firewall.steering import EVERYTHING
 from inline.kernel.xdp.layout import Row, RowAction
 from inline.rules import Rules
-from inline.rules.dns import DnsRules
 from inline.rules.values import IPNetwork
 from inline.wire.packet import ICMP, ICMPV6, TCP, UDP
 
@@ -46,13 +46,13 @@ def rows_for(filters: Iterable[Held], rules: Rules, host: Host) -> Iterator[tupl
         action = _action(each, servers, host)
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
         for to in (*places, *filter(None, [each.lease.public])):
-            spared = _never_unsolicited(to, match, rules) if each.is_automatic else ()
+            spared = _never_unsolicited(to, match) if each.is_automatic else ()
             yield from ((each, row) for row in (*spared, *_rows(action, to, match)))
 
 
 def _action(each: Held, servers: Iterable[IPNetwork], host: Host) -> RowAction:
     match = each.filter.match
-    if each.only_reports or each.filter.limit or each.filter.retry_limit:
+    if each.only_reports or each.filter.limit or any(each.filter.spared):
         return RowAction.PASS
     if each.is_automatic:
         is_safe = not host.has_nat or bool(match.source or match.source_ports or match.icmp_types)
@@ -65,11 +65,11 @@ def _action(each: Held, servers: Iterable[IPNetwork], host: Host) -> RowAction:
     return RowAction.DROP_UNSOLICITED if is_safe and host.knows_flows else RowAction.PASS
 
 
-def _never_unsolicited(to: IPNetwork, match: Match, rules: Rules) -> Iterator[Row]:
-    """DNS queries and DHCP's answers, where the match could catch them."""
-    for port in (*(rules.dns or DnsRules()).ports, DHCP_ANSWER_PORTS[to.version][1]):
-        if match.protocol in (None, UDP) and any(first <= port <= last for first, last in match.ports or ANY):
-            yield from _rows(RowAction.PASS, to, Match(protocol=UDP, ports=((port, port),)))
+def _never_unsolicited(to: IPNetwork, match: Match) -> Iterator[Row]:
+    """DHCP's answers, where the match could catch them."""
+    port = DHCP_ANSWER_PORTS[to.version][1]
+    if match.protocol in (None, UDP) and any(first <= port <= last for first, last in match.ports or ANY):
+        yield from _rows(RowAction.PASS, to, Match(protocol=UDP, ports=((port, port),)))
 
 
 def _rows(action: RowAction, to: IPNetwork, match: Match) -> Iterator[Row]:

@@ -43,8 +43,8 @@ class Installed:
         self.until: i64 = FOR_EVER
         self.names_an_address = lease.match.to is not None or lease.match.source is not None
         self.spares_retries = lease.retry_limit > 0
-        self.passing = Limit(lease.limit, lease.limit)
-        self.retrying = Limit(lease.retry_limit, lease.retry_limit)
+        self.passing = Limit(lease.limit, held.filter.burst(lease.limit))
+        self.retrying = Limit(lease.retry_limit, held.filter.burst(lease.retry_limit))
         self.packets: i64 = 0
         self.size: i64 = 0
 
@@ -65,6 +65,8 @@ class SimulatedLeases:
         self.responses: list[Installed] = []
         self._services: dict[tuple[Action, int], Installed] = {}
         self._installed: dict[str, Installed] = {}
+        self._senders: set[Address] = set()  # that are spared
+        self._ports: set[tuple[Address, int, int]] = set()
 
     def fit(self, rules: Rules) -> None:
         pass
@@ -75,12 +77,15 @@ class SimulatedLeases:
     def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
         before = self._installed
         dropped = [Dropped(name, each.packets, each.size) for name, each in before.items() if each.packets]
-        self._installed, self._services = {}, {}
+        self._installed, self._services, self._senders, self._ports = {}, {}, set(), set()
         self.operators, self.automatic, self.queries, self.responses = [], [], [], []
         for each in held:
             installed = before.get(each.id)
-            if installed is None or installed.held.filter != each.filter:
-                installed = Installed(each, round(now * SECOND))
+            if installed is None or installed.held.filter != each.filter._replace(
+                spared=installed.held.filter.spared
+            ):
+                earlier, installed = installed, Installed(each, round(now * SECOND))
+                installed.since = earlier.since if earlier else installed.since  # it is rewritten in one step
             installed.held, installed.packets, installed.size = each, 0, 0
             installed.until = FOR_EVER if each.expires is None else round(each.expires * SECOND)
             self._installed[each.id] = installed
@@ -91,10 +96,21 @@ class SimulatedLeases:
         found = self._services.get((action, _service_key(address, port))) if self._services else None
         return found if found is not None and now < found.until else None
 
+    def spares(self, filter: Installed, packet: Sample) -> bool:
+        """All filters share the kernel's two sets, and each asks those in which it has put something."""
+        spared = filter.held.lease.spared
+        port = packet.destination, int(packet.protocol), max(0, int(packet.port))
+        return (len(spared.senders) > 0 and packet.source in self._senders) or (
+            len(spared.ports) > 0 and port in self._ports
+        )
+
     def _file(self, installed: Installed) -> None:
         action, match = installed.held.lease.action, installed.held.lease.match
         if action is Action.FILTER:
             (self.automatic if installed.held.is_automatic else self.operators).append(installed)
+            spared = installed.held.lease.spared
+            self._senders.update([address_of(each) for each in spared.senders])
+            self._ports.update([(address_of(host), match.protocol or 0, port) for host, port in spared.ports])
         elif action is Action.DROP_QUERIES or action is Action.DROP_RESPONSES:
             (self.queries if action is Action.DROP_QUERIES else self.responses).append(installed)
         elif match.to is not None:

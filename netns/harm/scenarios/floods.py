@@ -14,7 +14,7 @@ from inline.lab.traffic.exchanges import any_port
 from netns.harm.scenario import Kind, scenario
 from netns.probes import running
 from netns.syn_flood import strangers
-from netns.victim import HELLO, HELLO_BYTES, NTP_SERVER, Echoes, honest_at, roomy_socket
+from netns.victim import HELLO_BYTES, NTP_SERVER, Echoes
 
 SERVER = plan.SERVER.v4
 GAME, IKE, SYSLOG = 27015, 4500, 514
@@ -31,9 +31,9 @@ def forged(port, *, source=plan.SILENT.v4, source_port=None, copies=1, count=8 *
     return [packet for packet in packets for _ in range(copies)]
 
 
-def under(flood, lab, inline, clients, *, rate=RATE, seconds=SECONDS):
+def under(flood, lab, inline, clients, *, rate=RATE, seconds=SECONDS, is_filtered=True):
     with clients, Flood(lab.client, flood, rate=rate, seconds=60):
-        if inline:
+        if inline and is_filtered:
             inline.process.wait_until(lambda: inline.metric("inline_filtered_packets_total"), "a filter")
         with running(clients):
             time.sleep(seconds)
@@ -51,10 +51,10 @@ def from_everywhere(port=0):
 
 @scenario(Kind.FILTERED, quick=True)
 def players_in_a_lookalike_flood(lab, protect):
-    """20 players are in a game when a flood copies their port, their size and their address"""
+    """20 players are in a game when a flood copies their port and their size"""
     inline = protect("floods.packets_per_second = 500")
     players = Echoes(lab.client, lab.server, SERVER, GAME, flows=20)
-    flood = forged(GAME, source=plan.CLIENT.v4, count=8000)
+    flood = forged(GAME, count=40_000)
     return under(flood, lab, inline, players, rate=2000, seconds=0.5)
 
 
@@ -67,14 +67,17 @@ def newcomers_in_a_lookalike_flood(lab, protect):
 @scenario(Kind.FILTERED)
 def newcomers_in_a_flood_that_retries(lab, protect):
     """The same, and each forged source tries twice, as a real one would"""
-    return under(forged(GAME, copies=2), lab, protect("[floods]"), newcomers(lab, GAME, from_everywhere()))
+    players = newcomers(lab, GAME, from_everywhere())
+    return under(forged(GAME, copies=2), lab, protect("[floods]"), players, is_filtered=False)
 
 
 @scenario(Kind.FILTERED)
 def office_whose_address_is_forged(lab, protect):
     """New players join from one office while a flood forges its address"""
     office = newcomers(lab, GAME, itertools.repeat((OFFICE, 0)))
-    return under(forged(GAME, source=OFFICE, source_port=40000), lab, protect("[floods]"), office)
+    return under(
+        forged(GAME, source=OFFICE, source_port=40000), lab, protect("[floods]"), office, is_filtered=False
+    )
 
 
 @scenario(Kind.FILTERED)
@@ -89,45 +92,6 @@ def own_lookups_in_a_reflection(lab, protect):
     """The host asks its NTP server while a flood forges that server's answers"""
     lookups = Echoes(lab.server, lab.client, NTP_SERVER.v4, 123, every=10)
     return under(forged(0, source=NTP_SERVER.v4, source_port=123), lab, protect("[floods]"), lookups)
-
-
-class Feed:
-    """Datagrams that the server never answers, 200 a second from one socket."""
-
-    def __init__(self, lab):
-        self.tried = self._arrived = 0
-        self._server = roomy_socket(lab.server, SERVER, SYSLOG)
-        self._sender = lab.client.connect(SERVER, SYSLOG, udp=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._server.close()
-        self._sender.close()
-
-    def ask(self):
-        self._sender.send(HELLO.ljust(HELLO_BYTES))
-        self.tried += 1
-
-    def listen(self):
-        self._arrived += len(honest_at(self._server))
-
-    def served(self):
-        for _ in range(100):
-            self.listen()
-        return self._arrived
-
-
-@scenario(Kind.FILTERED)
-def feed_that_is_never_answered(lab, protect):
-    """A syslog feed has run for three seconds when a flood copies its port and its size"""
-    inline, feed, flood = protect("[floods]"), Feed(lab), forged(SYSLOG)
-    with running(feed):
-        time.sleep(3)
-    before = feed.served()
-    served, tried = under(flood, lab, inline, feed)
-    return served - before, tried - before
 
 
 @scenario(Kind.FILTERED)

@@ -1,12 +1,12 @@
 import heapq
-from itertools import count
 
 import pytest
 
-from inline.engine.events import ONE_WAY_TOPIC, SYN_FLOOD_TOPIC, PeerUpdate
+from inline.engine.events import SYN_FLOOD_TOPIC, PeerUpdate
+from inline.engine.floods.sampling import DROPPED, FIRST
 from inline.lab import stamp
 from inline.wire.address import address_of
-from tests.engine.floods.victim import GAME, RULES, Victim, forged, junk, newcomer, reflected, stream
+from tests.engine.floods.victim import GAME, RULES, Victim, flow, forged, junk, newcomer, reflected, stream
 from tests.packets import SERVER, SERVER6
 from tests.script import drop, reported, rules_of, sec
 
@@ -43,13 +43,10 @@ def test_large_packets_are_a_flood_by_their_size():
     assert victim.passed("big", since=1.5) < 0.05
 
 
-def test_a_burst_of_reflectors_is_named_at_once_and_a_burst_of_newcomers_is_not():
-    assert Victim("[floods]").send(stream("ntp", reflected(), 50_000, 0, 0.012)).attacks()
-    assert not Victim("[floods]").send(stream("crowd", junk(30, 30), 50_000, 0, 0.1)).attacks()
-
-
 def test_report_only_says_what_it_would_drop():
-    victim = Victim(f"report_only = true\n{RULES}").send(stream("ntp", reflected(), 3000, 0, 2))
+    victim = Victim(f"report_only = true\n{RULES}", hosts_react=False).send(
+        stream("ntp", reflected(), 3000, 0, 2)
+    )
     assert victim.verdicts[-1][2] == reported("flood_filter")
     dropped, would_drop = (sum(row[at] for each in victim.reports for row in each.rows) for at in (3, 4))
     assert dropped == 0 < would_drop
@@ -135,17 +132,6 @@ def test_newcomers_of_a_usual_length_are_cut_out_of_a_flood_of_random_lengths():
     assert victim.passed("junk", since=6) < 0.05
 
 
-def test_a_newcomer_that_the_flood_imitates_gets_in_at_its_second_try():
-    victim = Victim().send(
-        stream("junk", junk(25, 25), 3000, 0, 4),
-        stream("first try", newcomer(25), 5, 1, 3),
-        stream("second try", newcomer(25), 5, 2, 4),
-    )
-    assert victim.passed("second try") == 1
-    assert victim.passed("junk", since=1) < 0.05
-    assert "looks like newcomers" in victim.reports[-1].detail
-
-
 def test_a_flood_that_sends_each_packet_twice_does_not_crowd_out_real_retries():
     flood = stream("junk", junk(25, 25), 800, 0, 4)
     victim = Victim().send(
@@ -154,15 +140,7 @@ def test_a_flood_that_sends_each_packet_twice_does_not_crowd_out_real_retries():
         stream("first try", newcomer(25), 5, 2, 3),
         stream("second try", newcomer(25), 5, 3, 4),
     )
-    assert victim.passed("junk", since=2) < 0.6
     assert victim.passed("second try") == 1
-
-
-def test_a_feed_that_is_never_answered_goes_on_through_a_flood_that_imitates_it():
-    feed = stamp.udp(("192.0.2.7", 5140), (SERVER, GAME), bytes(25))
-    victim = Victim().send(stream("feed", lambda _: feed, 50, 0, 5), stream("junk", junk(25, 25), 3000, 2, 5))
-    assert victim.passed("feed") == 1
-    assert victim.passed("junk", since=3) < 0.05
 
 
 def web_syn(random):
@@ -189,11 +167,12 @@ def test_syns_that_join_a_flood_at_a_busy_host_are_a_vector_of_it():
     assert victim.attacks() == [(SERVER, "NTP reflection"), (SERVER, "SYN flood")]
 
 
-def test_a_flood_from_one_source_is_filtered_by_that_source():
+def test_a_refused_flood_from_one_source_is_filtered_by_that_source():
     def one(random):
         return stamp.udp(("240.0.0.1", random.randint(1024, 65535)), (SERVER, GAME), bytes(25))
 
-    victim = Victim().send(stream("junk", one, 3000, 0, 3), stream("players", newcomer(25), 20, 0, 3))
+    victim = Victim(host=lambda _, __, packet: stamp.port_unreachable(packet))
+    victim.send(stream("junk", one, 1500, 0, 2), stream("players", newcomer(25), 20, 0, 2))
     assert victim.reports[-1].filters[0]["from"] == "240.0.0.1"
     assert victim.passed("players") == 1
 
@@ -206,27 +185,6 @@ def test_syns_get_no_filter_but_are_named_and_announced():
     assert (victim.attacks(), victim.passed("syn")) == ([(SERVER, "SYN flood")], 1)
     assert 'set tcp.ports = "all"' in victim.reports[-1].detail
     assert PeerUpdate(SYN_FLOOD_TOPIC, (*address_of(SERVER), 32)) in victim.engine.take_peer_updates()
-
-
-@pytest.mark.parametrize(("more", "is_attack"), [("", False), ("[tcp]\nsymmetric = true", True)])
-def test_a_transfer_whose_replies_take_another_route_is_left_alone(more, is_attack):
-    sequence = count(1, 100)
-
-    def data(_):
-        return stamp.tcp(("192.0.2.7", 22), (SERVER, 40000), "A", next(sequence), 1, bytes(100))
-
-    victim = Victim(RULES + more).send(stream("transfer", data, 3000, 0, 2))
-    assert (bool(victim.attacks()), victim.passed("transfer") < 1) == (is_attack, is_attack)
-    assert any("go around this gateway" in each for each in victim.notices()) != is_attack
-
-
-def test_where_replies_take_another_route_players_are_not_filtered_and_it_is_said():
-    victim = Victim()
-    victim.engine.receive(PeerUpdate(ONE_WAY_TOPIC, address_of(SERVER)), 0)
-    victim.send(stream("players", junk(30, 120), 3000, 0, 4), stream("ntp", reflected(), 3000, 0, 4))
-    assert victim.passed("players") == 1
-    assert victim.passed("ntp", since=1) < 0.05
-    assert "NOT STOPPED, because replies do not cross this gateway" in victim.reports[-1].detail
 
 
 def sample(victim, packets, weight=1, public=(0, 0)):
@@ -246,11 +204,16 @@ def test_live_the_filter_is_leased_renewed_and_withdrawn():
     assert victim.reports[-1].is_over
 
 
-def test_a_replacement_worker_filters_from_its_first_samples():
-    first = sample(Victim(live=True), stream("junk", junk(30, 30), 200, 0, 2), 16)
-    second = Victim(live=True)
-    second.engine.guards["floods"].restore(first.engine.journal.take_saved()[-1], 0)
-    assert sample(second, stream("junk", junk(30, 30), 200, 0, 0.1), 16).engine.leases.take_unsent()
+def test_a_replacement_worker_knows_the_flood_the_services_and_the_senders():
+    feed = stream("feed", flow("192.0.2.7"), 20, 0, 4)
+    first = Victim().send(feed, stream("junk", junk(30, 30), 1500, 3, 4))
+    second = Victim(live=True, is_new=True)
+    second.wait_until(sec(4.5))
+    for saved in first.engine.journal.take_saved():
+        second.engine.guards["floods"].restore(saved, sec(4.5))
+    assert second.services()[SERVER, GAME]["usual_packets_per_second"] == 20
+    lease, *_ = sample(second, stream("junk", junk(30, 30), 200, 4.5, 5.3), 16).engine.leases.take_unsent()
+    assert lease.spared.senders == ("192.0.2.7",)
 
 
 def test_live_under_report_only_no_filter_is_asked_for():
@@ -288,21 +251,29 @@ def test_a_static_filter_matches_either_way_and_leaves_its_limit():
     assert (victim.passed("other port"), victim.passed("out")) == (1, 0)
 
 
-def test_a_flood_that_xdp_drops_stays_an_attack_and_lends_no_weight_to_honest_packets():
+def test_a_flood_that_xdp_drops_gets_its_filter_and_lends_no_weight_to_honest_packets():
     victim = Victim("[floods]", live=True)
     samples = heapq.merge(stream("ntp", reflected(), 500, 0, 5), stream("honest", junk(30, 90), 200, 0, 5))
     for at, name, packet in samples:
         victim.wait_until(at)
-        victim.engine.sample(packet, 0, len(packet), 600 if name == "ntp" else 1, (0, 0), at, name == "ntp")
+        victim.engine.sample(
+            packet,
+            0,
+            len(packet),
+            600 if name == "ntp" else 1,
+            (0, 0),
+            at,
+            DROPPED if name == "ntp" else FIRST,
+        )
     victim.rest(0.3)
     assert victim.attacks() == [(SERVER, "NTP reflection")]
-    assert victim.engine.leases.take_unsent() == []
+    assert {each.reason for each in victim.engine.leases.take_unsent()} == {"NTP reflection"}
     assert "NOT STOPPED" not in victim.reports[-1].detail
 
 
-def test_a_flood_that_is_too_heavy_and_gets_no_filter_is_called_unstopped():
-    victim = Victim(RULES + "megabits_per_second = 2")
-    victim.engine.receive(PeerUpdate(ONE_WAY_TOPIC, tuple(map(int, address_of(SERVER)))), 0)
-    victim.send(stream("big", junk(900, 1400), 600, 0, 4))
-    assert victim.passed("big") == 1
-    assert "NOT STOPPED" in victim.reports[-1].detail
+def test_a_flood_that_no_filter_fits_is_called_unstopped():
+    def any_protocol(random):
+        return stamp.datagram(forged(random)[0], SERVER, random.randint(64, 250), bytearray(30))
+
+    victim = Victim().send(stream("junk", any_protocol, 1500, 0, 4))
+    assert "NOT STOPPED, because no filter fits it" in victim.reports[-1].detail

@@ -4,8 +4,6 @@ from random import Random
 
 import pytest
 
-from inline.engine.events import ONE_WAY_TOPIC
-from inline.wire.address import address_of
 from tests.engine.tcp.talk import ATTACK, CHALLENGE, RETRY, Call, Gateway, both_modes
 from tests.packets import CLIENT, SERVER
 from tests.script import ACCEPT, drop
@@ -195,9 +193,3 @@ class TestANewWorker:
         assert new.log() == ATTACK
         new.connect(Call(port=40001))
         assert new.offer(new.strangers(20)) == {CHALLENGE: 18, ACCEPT: 2}  # two probes
-
-    def test_the_flood_guard_hears_of_replies_that_go_around(self):
-        gateway = Gateway()
-        gateway.passes(*(each for call in gateway.strangers(3) for each in (call.syn(), call.ack())))
-        gateway.wait(11)
-        assert gateway.engine.take_peer_updates() == [(ONE_WAY_TOPIC, address_of(SERVER))] * 2

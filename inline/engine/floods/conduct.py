@@ -1,0 +1,82 @@
+"""What Inline may do to heavy traffic, by what the host does with it. The first row that fits decides."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Final, NamedTuple
+
+from inline.engine.floods import vectors
+from inline.engine.floods.traffic import LIGHT_SERVICES, Traffic
+
+# Shares of the traffic that the host answers. An opening may take several packets, and an answer a while.
+KEEPS_UP: Final = 0.25
+ANSWERS_SOME: Final = 0.05
+
+
+class Treatment(Enum):
+    PASS = auto()
+    PASS_UNTIL_HARM = auto()
+    CHALLENGE = auto()  # by the TCP guard, which can ask a client for proof
+    DROP = auto()
+    TRICKLE = auto()  # drop all but a few, which show when the host takes it again
+    DROP_FIRST_PACKETS = auto()  # of strangers; a second packet passes, and so does its flow
+    LIMIT = auto()  # to a share, as harm requires
+
+
+class Conduct(NamedTuple):
+    state: str  # as `inline services` shows it
+    fits: Callable[[Traffic], bool]
+    treatment: Treatment
+    why: str = ""  # it is treated so; said in the attack's record or, of what passes, in a notice
+
+    def is_attack(self) -> bool:
+        return self.treatment is not Treatment.PASS and self.treatment is not Treatment.PASS_UNTIL_HARM
+
+
+def _is_answered(traffic: Traffic) -> bool:
+    return traffic.answered >= KEEPS_UP
+
+
+def _is_syns(traffic: Traffic) -> bool:
+    return traffic.kind.vector == vectors.SYN_FLOOD and not traffic.is_usual()
+
+
+def _is_partly_answered(traffic: Traffic) -> bool:
+    return traffic.answered >= ANSWERS_SOME
+
+
+def _is_dns(traffic: Traffic) -> bool:
+    return traffic.is_dns
+
+
+def _is_known(traffic: Traffic) -> bool:
+    return traffic.kind.is_known or traffic.kind.place == LIGHT_SERVICES
+
+
+def _is_pings(traffic: Traffic) -> bool:
+    return traffic.kind.vector == vectors.PING_FLOOD and not traffic.is_usual()
+
+
+def _is_anything(traffic: Traffic) -> bool:
+    return True
+
+
+TABLE: Final = (
+    Conduct("answering", _is_answered, Treatment.PASS),
+    Conduct("challenged", _is_syns, Treatment.CHALLENGE),
+    Conduct("filtered", Traffic.is_unrequested, Treatment.DROP),
+    Conduct("behind", _is_partly_answered, Treatment.PASS, "the host answers some of it"),
+    Conduct("", _is_dns, Treatment.PASS),  # what the DNS guard drops is never answered
+    Conduct("passing", _is_known, Treatment.PASS_UNTIL_HARM, "its senders or its services were there before"),
+    Conduct("filtered", _is_pings, Treatment.TRICKLE, "pings are no service"),
+    Conduct("down", Traffic.is_down, Treatment.PASS_UNTIL_HARM, "the service answered until lately"),
+    Conduct("filtered", Traffic.is_refused, Treatment.TRICKLE, "the host or the firewall refuses it"),
+    Conduct("passing", Traffic.is_steady, Treatment.PASS_UNTIL_HARM, "its senders are steady"),
+    Conduct("passing", Traffic.is_usual, Treatment.PASS, "it is not far above the usual"),
+    Conduct("filtered", _is_anything, Treatment.DROP_FIRST_PACKETS, "some of it looks like newcomers"),
+)
+# What `harm` blames takes this row in place of its own.
+HARMFUL: Final = Conduct("limited", _is_anything, Treatment.LIMIT, "its senders are the newest")
+
+
+def row_for(traffic: Traffic) -> Conduct:
+    return next(row for row in TABLE if row.fits(traffic))

@@ -1,0 +1,113 @@
+"""What is said of one flood: its vectors, its counts, and what was or was not done about it."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from inline.engine.alarm import FOREVER, LONG_AGO, Alarm
+from inline.engine.attack_counter import AttackCounter
+from inline.engine.floods import vectors
+from inline.engine.floods.conduct import Conduct
+from inline.engine.floods.filters import Filters
+from inline.engine.floods.matcher import Prefix
+from inline.engine.floods.policy import FLOOD_FILTER, Policy
+from inline.engine.floods.rates import Load
+from inline.engine.floods.sampling import Sample
+from inline.engine.floods.traffic import Traffic
+from inline.engine.journal import Journal
+from inline.engine.outcome import ACCEPTED, Outcome
+from inline.rules.values import IPNetwork, network_text
+from inline.units import SECOND
+
+MAX_VECTORS: Final = 8
+MAJOR_VECTOR: Final = 0.1  # of the flood and of the threshold; a smaller one is counted with the first
+PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
+UNDEFENDED: Final = '; NOT STOPPED, because [tcp] does not defend these ports: set tcp.ports = "all"'
+
+
+@final
+class FloodRecord:
+    def __init__(self, target: Prefix, journal: Journal, is_exact: bool) -> None:
+        """If it `is_exact`, `count` will be told of every packet from the moment of detection."""
+        self.alarm = Alarm()
+        self._target = target
+        self._journal = journal
+        self._counters: dict[str, AttackCounter] = {}
+        self._is_exact = is_exact
+        self._sampled_until: i64 = FOREVER
+        self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
+
+    def is_open(self) -> bool:
+        return self.alarm.counter is not None
+
+    def name(self, attack: list[tuple[Traffic, Conduct]], whole: Load, policy: Policy, now: i64) -> list[str]:
+        """Start to count the vectors that are new. Returns all the major ones."""
+        loads: dict[tuple[str, int], Load] = {}
+        for traffic, _ in attack:
+            loads.setdefault((traffic.name(), traffic.kind.protocol), Load()).include(traffic.load)
+        least = MAJOR_VECTOR * max(1.0, policy.level(whole, self._target))
+        ranked = sorted(loads, key=lambda each: policy.level(loads[each], self._target), reverse=True)
+        major = [
+            each
+            for each in ranked
+            if policy.level(loads[each], self._target) * loads[each].certainty() >= least
+        ]
+        for vector, protocol in major or ([] if self._counters else ranked[:1]):
+            if vector not in self._counters and len(self._counters) < MAX_VECTORS:
+                name, word = network_text(self._target.network), vectors.protocol_word(protocol)
+                floor = policy.trickle(self._target.is_network)
+                counter = AttackCounter(vectors.kind_of(vector), name, word, floor, sees_all=True)
+                counter.vector, self._counters[vector] = vector, counter
+        return [vector for vector, _ in major]
+
+    def describe(
+        self, detail: str, about_syns: str, filters: Filters, public: IPNetwork | None, now: i64
+    ) -> None:
+        """An empty `detail` leaves the last one, so that a flood's end does not rewrite its story."""
+        in_force = [each.filter.to_json() for each in filters.in_force()]
+        for counter in self._counters.values():
+            counter.filters = in_force
+            counter.public_address = "" if public is None else network_text(public)
+            if detail:
+                counter.detail = detail + (about_syns if counter.vector == vectors.SYN_FLOOD else "")
+            if not self.is_open():
+                self._sampled_until, self._stopped_at = now if self._is_exact else FOREVER, now
+                self.alarm.start(counter, counter.detail, self._journal, now)
+            self._journal.start_attack(counter, counter.detail, now)
+
+    def outcome_text(self, filters: Filters, policy: Policy, now: i64) -> str:
+        if not self.is_open() or policy.level(filters.uncovered, self._target) < 1:
+            self._stopped_at = now
+        if now - self._stopped_at >= PATIENCE:
+            return "; NOT STOPPED, because no filter fits it"
+        limited = [each for each in filters.in_force() if each.filter.limit > 0]
+        if not limited:
+            return ""
+        limit = sum([each.passing() for each in limited])
+        return f"; {limited[0].row.why}, so {limit:,} packets a second still pass"
+
+    def count(self, packet: Sample, outcome: Outcome) -> None:
+        vector = vectors.vector_of(packet)
+        if outcome is not ACCEPTED or vector in self._counters or packet.is_fragment:
+            self._counter_for(vector).count(packet.length, outcome, packet.at)
+
+    def count_samples(self, traffic: Traffic, row: Conduct, filters: Filters, policy: Policy) -> None:
+        """Drops are estimated from the sample, as packets are, so that report-only can give them too."""
+        fresh = [each for each in traffic.samples if not each.is_counted and each.at <= self._sampled_until]
+        counter = self._counter_for(traffic.name() if fresh else "")
+        for sample in fresh:
+            sample.is_counted = True
+            counter.add(sample.packets, sample.size, sample.at, sample.at)
+            met = filters.meeting(sample, row.treatment)
+            if met is not None and sample.at > met.since:
+                dropped = round(float(sample.packets) * met.dropped_share(sample, traffic.seconds()))
+                counter.add_drops(dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at)
+
+    def end(self, detail: str, now: i64) -> None:
+        for counter in self._counters.values():
+            counter.filters = []
+            self._journal.end_attack(counter, detail, now)
+        self.alarm.end(detail, self._journal, now)
+
+    def _counter_for(self, vector: str) -> AttackCounter:
+        return self._counters.get(vector) or next(iter(self._counters.values()))

@@ -1,0 +1,30 @@
+"""Under report-only, a conntrack table that only Inline needs must neither overflow nor lose a flow."""
+
+from collections.abc import Collection
+
+from inline.kernel.firewall import ipset
+from inline.kernel.firewall.chains import FAMILIES, Plan
+from inline.kernel.firewall.timers import EVERYTHING
+from inline.rules import Rules
+
+PAUSED = "untracked"  # holds every address while tracking is paused
+
+
+def only_watches(rules: Rules) -> bool:
+    return all(rules.only_reports(table) for table in (rules.tcp, rules.floods) if table)
+
+
+def plan_pause(plan: Plan, rules: Rules) -> None:
+    if only_watches(rules):
+        plan.add_set(PAUSED, "hash:net", "hashsize 64 timeout 0")
+        for hook in ("PREROUTING", "OUTPUT"):
+            plan.add("raw", hook, f"{plan.family.member(PAUSED, 'dst')} -j CT --notrack")
+
+
+def pause_tracking(versions: Collection[int], seconds: int) -> None:
+    ipset.restore(
+        f"add {family.set(PAUSED)} {half} timeout {seconds}"
+        for family in FAMILIES
+        if family.version in versions
+        for half in ipset.written(EVERYTHING[family.version])
+    )
