@@ -1,23 +1,22 @@
-"""The chains and the workers together: the order in which they change, and what passes between them."""
+"""Keeps the chains, the leases and the workers in step with the rules, and with the host as it changes."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 from inline.attacks.record import Attack
 from inline.daemon.attack_evidence import EvidenceCollector
 from inline.daemon.attacks import AttackService
-from inline.daemon.bypass_watch import BypassWatch
 from inline.daemon.enforce import Enforcement
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
-from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
+from inline.daemon.readings import Readings
 from inline.daemon.restart import PAUSED_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
-from inline.daemon.worker_messages import Beat, ReceiveSamples
+from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.xdp import XdpService
 from inline.engine.floods.flood import SAVED_FLOOD
@@ -27,22 +26,14 @@ from inline.kernel import ipvs
 from inline.kernel.firewall import director, iptables
 from inline.kernel.firewall.address_sets import Entry
 from inline.kernel.firewall.filter_writer import FilterWriter
-from inline.kernel.firewall.fragment_chains import drops_unfinished
 from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.install import Condition, Firewall, remove_firewall
-from inline.kernel.firewall.pause import only_watches
 from inline.kernel.firewall.set_writer import SetWriter
 from inline.kernel.firewall.steering import SAMPLING_GUARD
-from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
-from inline.tasks import until_next
 
-# However many ask for figures, the chains' counters are read no more often than this.
-FRESH_SECONDS = 0.2
-# Unasked, they are read only after so many packets. A queue that has overflowed gives its worker more.
-WORTH_COUNTING = 512
 # The kernel says cheaply whether a rule has changed, but each set must be listed.
 SET_CHECK_SECONDS = 3.5
 # IPVS tells nobody of a change, so its table is read every second, or less often if it is long.
@@ -68,6 +59,7 @@ class Dataplane:
         )
         self.events = EventLog(self.faults)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
+        self.readings = Readings(self.pool, self.leases, self.xdp, self.faults)
         self.repairs = 0
         self.is_intact = True
         self.gaps: list[director.Gap] = []
@@ -76,19 +68,10 @@ class Dataplane:
         self._ipvs_due = 0.0
         self._allowed = allowed
         self._evidence = EvidenceCollector()
-        self._tables = KernelTables(self.faults)
-        self._bypass_watch = BypassWatch(self.faults)
         self._firewall: Firewall | None = None
         self._families = iptables.families()
         self._fingerprint: object = None
         self._sets_due = 0.0
-        self._activity_counted = 0
-        self._counting = asyncio.Lock()
-        self.counted_at = 0.0
-        self._kernel_metrics: list[MetricSample] = []
-        self._blocked: dict[
-            tuple[str, ...], tuple[float, float]
-        ] = {}  # the chains' last count, and their sum
 
     async def start(self, inheritance: Inheritance) -> None:
         await asyncio.to_thread(self.pool.saved.load, inheritance.saved_at, Boot.current())
@@ -140,15 +123,13 @@ class Dataplane:
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(fitted)
         await self._fit(firewall, fitted, balanced)
         noted = self._firewall.notes if self._firewall else []
-        async with self._counting:
-            # New chains count from zero, so they are read before and again after.
-            await self._count_unjudged()
+        async with self.readings.while_chains_change():
             await asyncio.to_thread(firewall.install, await self._allowed(rules))
-            self._firewall, self._rules, self._balanced = firewall, rules, balanced
+            self._firewall = self.readings.firewall = firewall
+            self._rules, self._balanced = rules, balanced
             await self._apply_leases()
             self.pool.set_tracking(firewall.dns_is_tracked)
             await self.pool.apply(fitted)
-            await self._count_unjudged()
         for note in firewall.notes:
             if note not in noted:
                 log.info("%s", note)
@@ -219,62 +200,12 @@ class Dataplane:
         else:
             await self.apply(self._rules)
 
-    async def relay_xdp_samples(self) -> None:
-        """While the program is loaded. Quickly while there are any, since the flood guard waits for them."""
-        while self.xdp.maps:
-            samples = self.xdp.maps.take_samples()
-            for slot in self.pool.slots if samples else ():
-                if slot.kind == SAMPLING_GUARD and slot.process:
-                    slot.process.offer(ReceiveSamples(samples))
-            await asyncio.sleep(XDP_SAMPLE_SECONDS if samples else until_next(2 * XDP_SAMPLE_SECONDS))
-
-    async def check_kernel_tables(self) -> None:
-        if self._firewall:
-            await self._tables.check(
-                self._firewall.own_tracking, drops_unfinished(self._rules), only_watches(self._rules)
-            )
-
     async def check_for_bypass(self) -> None:
-        if self._firewall and self.is_intact:
-            await self._bypass_watch.check(self._firewall.rules)
-
-    async def count_if_busy(self) -> None:
-        """Counting runs programs, which an idle daemon should not."""
-        activity = self.pool.activity() + (self._firewall.blocked_so_far() if self._firewall else 0)
-        is_busy = abs(activity - self._activity_counted) >= min(
-            WORTH_COUNTING, self._rules.gateway.queue_length
-        )
-        if is_busy or not all(slot.process for slot in self.pool.slots):
-            self._activity_counted = activity
-            await self.count()
-
-    async def count(self) -> None:
-        """Bring the figures up to the moment of this call."""
-        asked_at = time.monotonic()
-        async with self._counting:
-            if self.counted_at < asked_at:
-                await asyncio.sleep(self.counted_at + FRESH_SECONDS - time.monotonic())
-                self.counted_at = time.monotonic()
-                await self._count_unjudged()
-                with contextlib.suppress(InlineError):
-                    if self._firewall:
-                        self._kernel_metrics = await asyncio.to_thread(self._firewall.metrics)
-                        await self.leases.count()
+        if self.is_intact:
+            await self.readings.check_for_bypass()
 
     def metrics(self) -> list[MetricSample]:
-        own = [REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
-        kernel = [*self.xdp.metrics(), *self._tables.metrics(), *self._blocked_metrics()]
-        return [*self.pool.metrics(), *self.leases.metrics(), *kernel, *own]
-
-    def _blocked_metrics(self) -> Iterator[MetricSample]:
-        """A chain's count starts again with the chain, and XDP's does not, so their sum is kept here."""
-        for sample in self._kernel_metrics:
-            last, total = self._blocked.get(sample.labels, (0, 0))
-            total += sample.value - (last if sample.value >= last else 0)
-            self._blocked[sample.labels] = sample.value, total
-            yield sample._replace(
-                value=total + (self.xdp.dropped["blocked"] if "drop" in sample.labels else 0)
-            )
+        return [*self.readings.metrics(), REPAIRS.sample(self.repairs), INTACT.sample(self.is_intact)]
 
     async def _fit(self, firewall: Firewall, rules: Rules, balanced: ipvs.Services) -> None:
         await self.manual.load()
@@ -295,19 +226,6 @@ class Dataplane:
         for gap in self.gaps:
             if gap not in known:
                 log.warning("%s", gap)
-
-    async def _count_unjudged(self) -> None:
-        if not (self._firewall and self.pool.slots):
-            return
-        before = await self.pool.poll(with_metrics=True)
-        with contextlib.suppress(InlineError):  # `repair` reports a firewall that cannot be read
-            sent = await asyncio.to_thread(self._firewall.queued)
-            counters = worker_counters()
-            for slot, after in (await self.pool.poll(with_metrics=False)).items():
-                if slot in before and slot.queue in sent:
-                    slot.read_kernel(counters.get(slot.queue))
-                    missed = slot.shortfall.growth(before[slot], sent[slot.queue], after)
-                    slot.count_unjudged(missed, self._rules.gateway.fail_open)
 
     def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
         self.leases.receive(slot, beat.leases)

@@ -19,7 +19,7 @@ from inline.daemon.faults import Faults
 from inline.engine.floods.filter import Match
 from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
 from inline.errors import InlineError
-from inline.kernel.enforcer import KINDS, Dropped, Endpoint, Enforcer, Held, offered
+from inline.kernel.enforcer import TRAITS, Dropped, Endpoint, Enforcer, Held, offered
 from inline.kernel.public_address import IPAddress, public_endpoints
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -49,7 +49,7 @@ class Asker(Protocol):
 
 
 @dataclass(eq=False)
-class Entry:
+class CountedLease:
     """A lease and its counter."""
 
     held: Held
@@ -61,12 +61,12 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Link:
+class EnforcerState:
     """An enforcer, and what it was last given."""
 
     enforcer: Enforcer
     runs_programs: bool
-    given: dict[str, tuple[Entry, Held]] = field(default_factory=dict)
+    given: dict[str, tuple[CountedLease, Held]] = field(default_factory=dict)
     fault: str = ""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -77,40 +77,43 @@ class Enforcement:
         self, rules: Rules, faults: Faults, writers: Iterable[Enforcer], caches: Iterable[Enforcer]
     ) -> None:
         """The `writers` run programs, and so are called in a thread. The `caches` return at once."""
-        verdicts = [each for kind in KINDS.values() for each in (kind.drops, kind.answers) if each]
+        verdicts = [each for traits in TRAITS.values() for each in (traits.drops, traits.answers) if each]
         verdicts += [("accept", "filter"), *(("drop", reason) for reason in FILTER_DROPS.values())]
         self.verdicts = Counter(dict.fromkeys(verdicts, 0))
         self.is_writing = True  # false while an old daemon's leases are to stay in the kernel
         self._rules, self._offered = rules, offered(rules)
         self._faults = faults
-        self._links = [*(Link(each, False) for each in caches), *(Link(each, True) for each in writers)]
-        self._operators: dict[str, Entry] = {}
-        self._asked: dict[str, Entry] = {}
-        self._owed: dict[Entry, Count] = {}
+        self._states = [
+            *(EnforcerState(each, False) for each in caches),
+            *(EnforcerState(each, True) for each in writers),
+        ]
+        self._operators: dict[str, CountedLease] = {}
+        self._asked: dict[str, CountedLease] = {}
+        self._owed: dict[CountedLease, Count] = {}
         self._has_counts = asyncio.Event()
         self._filtered_packets = Counter[tuple[str, str]]()
         self._filtered_bytes = Counter[tuple[str, str]]()
 
     def start_tasks(self) -> list[asyncio.Task[None]]:
         keepers = [
-            repeat(partial(self._keep_up, each), 1, each.changed, REST_SECONDS) for each in self._links
+            repeat(partial(self._keep_up, each), 1, each.changed, REST_SECONDS) for each in self._states
         ]
         return [*keepers, repeat(self._charge_back, COUNTED_EVERY / SECOND)]
 
     async def apply(self, rules: Rules, operators: Sequence[Held]) -> None:
         """Call once the chains that these rules and the operator's filters need are in the kernel."""
         self._rules, self._offered, before = rules, offered(rules), self._operators
-        self._operators = {each.id: before.get(each.id) or Entry(each) for each in operators}
+        self._operators = {each.id: before.get(each.id) or CountedLease(each) for each in operators}
         for each in operators:
             self._operators[each.id].held = each
-        for link in self._links:
-            await self.refit(link.enforcer, rules)
+        for state in self._states:
+            await self.refit(state.enforcer, rules)
 
     async def refit(self, enforcer: Enforcer, rules: Rules) -> None:
-        for link in [each for each in self._links if each.enforcer is enforcer]:
-            async with link.writing:
+        for state in [each for each in self._states if each.enforcer is enforcer]:
+            async with state.writing:
                 await asyncio.to_thread(enforcer.fit, rules)
-            await self._sync(link)
+            await self._sync(state)
 
     def receive(self, asker: Asker, leases: Sequence[Lease]) -> None:
         filters = (
@@ -124,33 +127,33 @@ class Enforcement:
                     del self._asked[held.id]
             elif entry or (len(self._asked) < MAX_LEASES and not (is_filter and filters >= MAX_FILTERS)):
                 filters += is_filter and not entry
-                entry = self._asked.setdefault(held.id, Entry(held))
+                entry = self._asked.setdefault(held.id, CountedLease(held))
                 entry.held = held._replace(endpoints=entry.held.endpoints)
                 entry.asker, entry.lapses = asker, time.monotonic() + lease.seconds
-            for link in self._links:
-                if link.enforcer.takes(lease):
-                    link.changed.set()
-            if KINDS[lease.action].drops:
+            for state in self._states:
+                if state.enforcer.takes(lease):
+                    state.changed.set()
+            if TRAITS[lease.action].drops:
                 self._has_counts.set()
 
     async def prolong(self, seconds: int) -> None:
         """Keep the defences on while nobody renews them."""
         for entry in self._in_force():
-            if entry.asker and not KINDS[entry.held.lease.action].is_for_a_debt:
+            if entry.asker and not TRAITS[entry.held.lease.action].is_for_a_debt:
                 self.receive(entry.asker, [entry.held.lease._replace(seconds=seconds)])
         await self.count()
 
     async def count(self) -> None:
         """Bring the enforcers, and every counter, up to date."""
-        for link in self._links:
-            if link.given or self._taken_by(link):
-                await self._sync(link)
+        for state in self._states:
+            if state.given or self._taken_by(state):
+                await self._sync(state)
 
     async def stop(self) -> None:
         """A write that is under way must not put back what is about to be removed."""
-        links, self._links = self._links, []
-        for link in links:
-            await link.writing.acquire()
+        states, self._states = self._states, []
+        for state in states:
+            await state.writing.acquire()
 
     def filters(self, address: IPAddress | None = None) -> list[dict[str, Any]]:
         """Every filter, or those that can drop packets to or from an address."""
@@ -169,7 +172,7 @@ class Enforcement:
             *(FILTERED_BYTES.sample(self._filtered_bytes[each], *each) for each in labels),
         ]
 
-    def _in_force(self) -> list[Entry]:
+    def _in_force(self) -> list[CountedLease]:
         now, steady = time.time(), time.monotonic()
         self._asked = {
             name: each
@@ -179,51 +182,51 @@ class Enforcement:
         current = (each for each in self._operators.values() if (each.held.expires or float("inf")) > now)
         return [*current, *self._asked.values()]
 
-    def _filters(self) -> list[Entry]:
+    def _filters(self) -> list[CountedLease]:
         return [each for each in self._in_force() if each.held.lease.action is Action.FILTER]
 
-    def _taken_by(self, link: Link) -> list[Entry]:
-        return [each for each in self._in_force() if link.enforcer.takes(each.held.lease)]
+    def _taken_by(self, state: EnforcerState) -> list[CountedLease]:
+        return [each for each in self._in_force() if state.enforcer.takes(each.held.lease)]
 
-    async def _keep_up(self, link: Link) -> None:
-        if link.fault or [each.held for each in self._taken_by(link)] != [
-            held for _, held in link.given.values()
+    async def _keep_up(self, state: EnforcerState) -> None:
+        if state.fault or [each.held for each in self._taken_by(state)] != [
+            held for _, held in state.given.values()
         ]:
-            await self._sync(link)
+            await self._sync(state)
 
-    async def _sync(self, link: Link) -> None:
+    async def _sync(self, state: EnforcerState) -> None:
         # Shielded, since a write that is cancelled would go on in its thread with the lock let go.
         if self.is_writing:
-            await asyncio.shield(self._write(link))
+            await asyncio.shield(self._write(state))
 
-    async def _write(self, link: Link) -> None:
-        async with link.writing:
-            entries = self._taken_by(link)
+    async def _write(self, state: EnforcerState) -> None:
+        async with state.writing:
+            entries = self._taken_by(state)
             for entry in entries:
                 await _find_endpoints(entry)
             given = {each.held.id: (each, each.held) for each in entries}
-            sync = partial(link.enforcer.sync, [held for _, held in given.values()], time.time())
+            sync = partial(state.enforcer.sync, [held for _, held in given.values()], time.time())
             try:
-                dropped = await asyncio.to_thread(sync) if link.runs_programs else sync()
+                dropped = await asyncio.to_thread(sync) if state.runs_programs else sync()
             except InlineError as error:
-                self._note_fault(link, str(error))
+                self._note_fault(state, str(error))
                 raise
-            known, link.given = link.given | given, given
-            self._note_fault(link, "")
+            known, state.given = state.given | given, given
+            self._note_fault(state, "")
             for each in dropped:
                 if each.id in known:
                     self._add(known[each.id][0], each)
 
-    def _note_fault(self, link: Link, fault: str) -> None:
-        link.fault = fault
-        if faults := ". ".join(each.fault for each in self._links if each.fault):
+    def _note_fault(self, state: EnforcerState, fault: str) -> None:
+        state.fault = fault
+        if faults := ". ".join(each.fault for each in self._states if each.fault):
             self._faults.report(
                 "filters_refused", f"the kernel does not hold the filters that it should: {faults}"
             )
         else:
             self._faults.clear("filters_refused")
 
-    def _add(self, entry: Entry, dropped: Dropped) -> None:
+    def _add(self, entry: CountedLease, dropped: Dropped) -> None:
         lease, only_reports = entry.held.lease, entry.held.only_reports
         entry.packets += dropped.packets
         entry.size += dropped.size
@@ -233,10 +236,10 @@ class Enforcement:
             self._filtered_bytes[labels] += dropped.size
             self.verdicts["accept" if only_reports else "drop", FILTER_DROPS[lease.origin]] += dropped.packets
             return
-        kind = KINDS[lease.action]
+        traits = TRAITS[lease.action]
         for verdict, packets in (
-            (kind.drops, dropped.packets - dropped.answered),
-            (kind.answers, dropped.answered),
+            (traits.drops, dropped.packets - dropped.answered),
+            (traits.answers, dropped.answered),
         ):
             if verdict:
                 self.verdicts[verdict] += packets
@@ -248,10 +251,10 @@ class Enforcement:
         """While nothing that a worker has asked for can drop a packet, this waits."""
         await self._has_counts.wait()
         self._has_counts.clear()
-        for link in self._links:
-            if any(KINDS[each.held.lease.action].drops for each in self._taken_by(link)):
+        for state in self._states:
+            if any(TRAITS[each.held.lease.action].drops for each in self._taken_by(state)):
                 self._has_counts.set()
-                await self._sync(link)
+                await self._sync(state)
         charges: defaultdict[Asker | None, list[Count]] = defaultdict(list)
         while self._owed:
             entry, count = self._owed.popitem()
@@ -270,11 +273,11 @@ def _touches(match: Match, address: IPAddress, rules: Rules) -> bool:
     )
 
 
-async def _find_endpoints(entry: Entry) -> None:
+async def _find_endpoints(entry: CountedLease) -> None:
     """What acts before DNAT needs each address that leads to its service. Conntrack's flows show them."""
     match = entry.held.lease.match
     if (
-        not KINDS[entry.held.lease.action].is_before_dnat
+        not TRAITS[entry.held.lease.action].is_before_dnat
         or time.monotonic() - entry.looked_up < LOOK_UP_SECONDS
     ):
         return

@@ -74,7 +74,10 @@ class Status:
 
     async def poll_metrics(self) -> None:
         """Often, because what a worker has counted since the last time dies with it."""
-        before, self._activity = self._activity, (self._dataplane.pool.activity(), self._dataplane.counted_at)
+        before, self._activity = (
+            self._activity,
+            (self._dataplane.pool.activity(), self._dataplane.readings.counted_at),
+        )
         if before == self._activity:
             self._rates.mark_unchanged(time.monotonic())
             return
@@ -191,7 +194,7 @@ class Status:
 
     async def _fresh_metrics(self) -> list[MetricSample]:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self._dataplane.count()), COUNTING_SECONDS)
+            await asyncio.wait_for(asyncio.shield(self._dataplane.readings.count()), COUNTING_SECONDS)
         return self._samples()
 
     def _samples(self) -> list[MetricSample]:

@@ -269,7 +269,7 @@ class Supervisor:
         self._tasks = [
             *self._dataplane.leases.start_tasks(),
             repeat(self._dataplane.xdp.keep_attached, 1),
-            repeat(self._dataplane.relay_xdp_samples, 1),
+            repeat(self._dataplane.readings.relay_xdp_samples, 1),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._status.poll_metrics, 1),
@@ -278,9 +278,9 @@ class Supervisor:
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 4),
             repeat(self._check_chains, 1),
-            repeat(self._dataplane.check_kernel_tables, 1),
+            repeat(self._dataplane.readings.check_tables, 1),
             repeat(self._dataplane.check_for_bypass, 1),
-            repeat(self._dataplane.count_if_busy, 2),
+            repeat(self._dataplane.readings.count_if_busy, 2),
         ]
 
     async def _stop_tasks(self) -> None:

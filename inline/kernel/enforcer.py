@@ -17,7 +17,7 @@ Endpoint = tuple[IPNetwork, int]  # one address, and a port
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Kind(NamedTuple):
+class Traits(NamedTuple):
     """What the daemon must know of an action, whoever takes it."""
 
     drops: tuple[str, str] | None = (
@@ -29,16 +29,16 @@ class Kind(NamedTuple):
 
 
 _OFFLOADED, _REFUSED = ("drop", "dns_offloaded"), ("drop", "tcp_syn_retry")
-KINDS = dict.fromkeys(Action, Kind()) | {
-    Action.DROP_QUERIES: Kind(_OFFLOADED, is_for_a_debt=True),
-    Action.DROP_RESPONSES: Kind(_OFFLOADED, is_for_a_debt=True),
-    Action.ANSWER_QUERIES: Kind(
+TRAITS = dict.fromkeys(Action, Traits()) | {
+    Action.DROP_QUERIES: Traits(_OFFLOADED, is_for_a_debt=True),
+    Action.DROP_RESPONSES: Traits(_OFFLOADED, is_for_a_debt=True),
+    Action.ANSWER_QUERIES: Traits(
         _OFFLOADED, ("slip", "dns_offloaded"), is_before_dnat=True, is_for_a_debt=True
     ),
-    Action.DROP_STRAYS: Kind(("drop", "tcp_stray")),
-    Action.DROP_FIRST_SYNS: Kind(_REFUSED, is_before_dnat=True),
-    Action.REFUSE_SYNS: Kind(_REFUSED, is_before_dnat=True),
-    Action.CHALLENGE_SYNS: Kind(_REFUSED, ("drop", "tcp_syn_challenge"), is_before_dnat=True),
+    Action.DROP_STRAYS: Traits(("drop", "tcp_stray")),
+    Action.DROP_FIRST_SYNS: Traits(_REFUSED, is_before_dnat=True),
+    Action.REFUSE_SYNS: Traits(_REFUSED, is_before_dnat=True),
+    Action.CHALLENGE_SYNS: Traits(_REFUSED, ("drop", "tcp_syn_challenge"), is_before_dnat=True),
 }
 
 

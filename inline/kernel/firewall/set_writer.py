@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from inline.engine.leases import MAX_HELD, Action, Lease
-from inline.kernel.enforcer import KINDS, Dropped, Growth, Held
+from inline.kernel.enforcer import TRAITS, Dropped, Growth, Held
 from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import FAMILIES, IPV4, IPV6
 from inline.rules import Rules
@@ -21,7 +21,7 @@ STEMS = {
     Action.CHECK_COOKIES: "cookies",
     Action.DROP_FIRST_SYNS: "retrying",
 }
-COUNTING_SETS = {family.set(STEMS[action]) for family in FAMILIES for action in STEMS if KINDS[action].drops}
+COUNTING_SETS = {family.set(STEMS[action]) for family in FAMILIES for action in STEMS if TRAITS[action].drops}
 PORT = ",tcp:"  # between a service's address and its port, in a member
 
 Member = tuple[str, str]  # a set's name, and what it holds
