@@ -50,7 +50,5 @@ class Saved(NamedTuple):
 
 # The topic of a peer update: the client at (high, low) finished a TCP handshake, and so holds its address.
 PROVEN_CLIENT = "proven_client"
-# The address or network at (high, low, prefix length) gets more SYNs than `[floods]` allows.
-SYN_FLOOD_TOPIC = "syn_flood"
 # The topics that one guard announces for another kind of guard.
-BETWEEN_GUARDS = (PROVEN_CLIENT, SYN_FLOOD_TOPIC)
+BETWEEN_GUARDS = (PROVEN_CLIENT,)

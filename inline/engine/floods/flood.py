@@ -10,7 +10,7 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
-from inline.engine.events import SYN_FLOOD_TOPIC, Event, PeerUpdate, Saved
+from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.conduct import ANSWERS_SOME, HARMFUL, KEEPS_UP, Conduct, Treatment, row_for
 from inline.engine.floods.filters import LEASE_SECONDS, LEAST_DOUBTFUL, Filters
@@ -79,7 +79,6 @@ class Flood:
         self._reviewed_at: i64 = LONG_AGO
         self._noticed_at: i64 = LONG_AGO
         self._spared_at: i64 = LONG_AGO
-        self._announced_at: i64 = LONG_AGO
         self._saved_at: i64 = LONG_AGO
 
     def is_attacked(self, now: i64) -> bool:
@@ -264,8 +263,7 @@ class Flood:
     def _report(self, attack: Judged, is_busy: bool, policy: Policy, now: i64) -> None:
         record, detail, about_syns = self.record, "", ""
         if is_busy:
-            if vectors.SYN_FLOOD in record.name(attack, self.attack, policy, now):
-                self._announce_syns(now)
+            record.name(attack, self.attack, policy, now)
             threshold = policy.threshold_text(self.attack, self.target.is_network)
             detail = self._harm.cause or f"unsolicited traffic is over {threshold}"
             detail += record.outcome_text(self.filters, policy, now)
@@ -275,11 +273,6 @@ class Flood:
         record.describe(detail, about_syns, self.filters, self._public, now)
         for traffic, row in attack:
             record.count_samples(traffic, row, self.filters, policy)
-
-    def _announce_syns(self, now: i64) -> None:
-        if now - self._announced_at >= SECOND:
-            self._announced_at = now
-            self._journal.announce(PeerUpdate(SYN_FLOOD_TOPIC, self._key()))
 
     def _tell_of_passing(self, judged: Judged, policy: Policy, now: i64) -> None:
         """Show each heavy service's state, and say once for each surge what passes in doubt."""

@@ -40,8 +40,8 @@ class FloodRecord:
     def is_open(self) -> bool:
         return self.alarm.counter is not None
 
-    def name(self, attack: list[tuple[Traffic, Conduct]], whole: Load, policy: Policy, now: i64) -> list[str]:
-        """Start to count the vectors that are new. Returns all the major ones."""
+    def name(self, attack: list[tuple[Traffic, Conduct]], whole: Load, policy: Policy, now: i64) -> None:
+        """Start to count the major vectors that are new."""
         loads: dict[tuple[str, int], Load] = {}
         for traffic, _ in attack:
             loads.setdefault((traffic.name(), traffic.kind.protocol), Load()).include(traffic.load)
@@ -58,7 +58,6 @@ class FloodRecord:
                 floor = policy.trickle(self._target.is_network)
                 counter = AttackCounter(vectors.kind_of(vector), name, word, floor, sees_all=True)
                 counter.vector, self._counters[vector] = vector, counter
-        return [vector for vector, _ in major]
 
     def describe(
         self, detail: str, about_syns: str, filters: Filters, public: IPNetwork | None, now: i64

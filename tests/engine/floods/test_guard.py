@@ -2,7 +2,6 @@ import heapq
 
 import pytest
 
-from inline.engine.events import SYN_FLOOD_TOPIC, PeerUpdate
 from inline.engine.floods.sampling import DROPPED, FIRST
 from inline.lab import stamp
 from inline.wire.address import address_of
@@ -177,14 +176,13 @@ def test_a_refused_flood_from_one_source_is_filtered_by_that_source():
     assert victim.passed("players") == 1
 
 
-def test_syns_get_no_filter_but_are_named_and_announced():
+def test_syns_get_no_filter_but_are_named():
     def syn(random):
         return stamp.tcp(forged(random), (SERVER, GAME), "S", random.getrandbits(32))
 
     victim = Victim().send(stream("syn", syn, 3000, 0, 2))
     assert (victim.attacks(), victim.passed("syn")) == ([(SERVER, "SYN flood")], 1)
     assert 'set tcp.ports = "all"' in victim.reports[-1].detail
-    assert PeerUpdate(SYN_FLOOD_TOPIC, (*address_of(SERVER), 32)) in victim.engine.take_peer_updates()
 
 
 def sample(victim, packets, weight=1, public=(0, 0)):
