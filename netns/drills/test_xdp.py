@@ -224,7 +224,7 @@ def play_syns(lab, version, random):
         address, port = sources[index]
         number = int.from_bytes(numbers[address + port.to_bytes(2)]) + (index >= 40)
         # Some firewalls give each SYN a sequence number of its own.
-        again = syns[index] if index < 35 else tcp(sources[index], to, "S", index)
+        again = syns[index] if index < 35 else tcp(sources[index], to, "S", random.getrandbits(32))
         send(lab.client, [tcp(sources[index], to, "R", number), again])
 
 

@@ -12,7 +12,7 @@ from inline.lab.link import Flood
 from inline.lab.stamp import address_in, tcp
 from netns import forged, middleboxes
 from netns.harm.scenario import Kind, scenario
-from netns.syn_flood import REQUEST, fetch, repeated, start_server, strangers, visit
+from netns.syn_flood import REQUEST, dial, fetch, repeated, retransmissions, start_server, strangers, visit
 from netns.victim import SHIPPED
 
 SERVER = plan.SERVER.v4
@@ -153,11 +153,17 @@ def server_that_does_not_cope(lab, protect):
 
 @scenario(Kind.MISTAKEN)
 def untracked_service(lab, protect):
-    """A proxy opens 600 connections in 3 s to a port under a NOTRACK rule; each must connect at once"""
+    """A proxy opens 600 lasting connections to a port under a NOTRACK rule; each must connect at once"""
     for end in ("--dport", "--sport"):
         lab.gateway.iptables(f"-t raw -A PREROUTING -p tcp {end} 80 -j CT --notrack")
     serve(lab, protect)
-    return round(visit(lab.client, strangers(1, 4) * 600, over=3).at_once() * 600), 600
+    with ExitStack() as stack:
+        proxy, socks = strangers(1, 4)[0], []
+        for _ in range(600):
+            socks.append(stack.enter_context(dial(proxy, (SERVER, 80))))
+            time.sleep(0.005)
+        time.sleep(1.2)
+        return sum(retransmissions(sock) == 0 for sock in socks), len(socks)
 
 
 def older_than_inline(lab, stack, count):
