@@ -157,7 +157,7 @@ def untracked_service(lab, protect):
     for end in ("--dport", "--sport"):
         lab.gateway.iptables(f"-t raw -A PREROUTING -p tcp {end} 80 -j CT --notrack")
     serve(lab, protect)
-    with ExitStack() as stack:
+    with ExitStack() as stack, lab.client.entered():
         proxy, socks = strangers(1, 4)[0], []
         for _ in range(600):
             socks.append(stack.enter_context(dial(proxy, (SERVER, 80))))
