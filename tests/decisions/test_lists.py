@@ -307,3 +307,55 @@ REFUSED = {
 def test_a_list_that_is_unclear_or_past_a_limit_is_refused_whole(cause):
     with pytest.raises(BadInputError, match=cause):
         read_list(REFUSED[cause](), "list", TEMPLATE, most_faults=100)
+
+
+CROWDSEC = {"duration": "3h5m8.12s", "origin": "cscli", "scope": "Ip", "type": "ban", "value": "203.0.113.7"}
+SEEN_FROM = [{"meta": [{"key": "SourceRange", "value": "203.0.113.0/24"}]}]
+ONE, NETWORK, FAMILIES = ["203.0.113.7"], ["198.18.0.0/24"], ["198.18.0.0/24", "2001:db8::/40"]
+PUBLISHED = {
+    "CrowdSec's API": ({"new": [CROWDSEC | {"uuid": "a-b", "simulated": False}], "deleted": None}, ONE),
+    "cscli": ([{"scenario": "ssh-bf", "decisions": [CROWDSEC], "events": SEEN_FROM}], ONE),
+    "AbuseIPDB": (
+        "ipAddress,countryCode,abuseConfidenceScore,lastReportedAt\n203.0.113.7,NO,100,2030-01-01T00:00:00Z",
+        ONE,
+    ),
+    "Feodo": ("first_seen_utc,dst_ip,c2_status,last_online,malware\n2030,203.0.113.7,online,2030,Bot", ONE),
+    "DShield": ("198.18.0.0\t198.18.0.255\t24\t3000\tSOME NET\tUS\tabuse@example.org", NETWORK),
+    "a geofeed": ("198.18.0.0/24,NL,NL-NH,Amsterdam,1098 XH\n2001:db8::/40,SG,,Singapore,", FAMILIES),
+    "AWS": (
+        {
+            "prefixes": [{"ip_prefix": FAMILIES[0], "service": "S3", "network_border_group": "us-east-1"}],
+            "ipv6_prefixes": [{"ipv6_prefix": FAMILIES[1], "region": "us-east-1"}],
+        },
+        FAMILIES,
+    ),
+    "Fastly": ({"addresses": FAMILIES[:1], "ipv6_addresses": FAMILIES[1:]}, FAMILIES),
+    "Oracle": ({"regions": [{"region": "a", "cidrs": [{"cidr": NETWORK[0], "tags": ["OCI"]}]}]}, NETWORK),
+    "Atlassian": (
+        {"items": [{"network": "198.18.0.0", "mask_len": 24, "cidr": NETWORK[0], "mask": "255.255.255.0"}]},
+        NETWORK,
+    ),
+    "Cisco's wildcard": ("198.18.0.0 0.0.0.255", NETWORK),
+}
+
+
+@pytest.mark.parametrize(("content", "addresses"), PUBLISHED.values(), ids=PUBLISHED)
+def test_a_well_known_format_needs_no_option(content, addresses):
+    found = read_list(content if isinstance(content, str) else json.dumps(content), "list", TEMPLATE)
+    assert (found.faults, [each.subject for each in found.decisions]) == ([], addresses)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("ip,type\n203.0.113.7,", "has an empty type"),
+        ("ip,action,reason\n203.0.113.7", "has an empty type"),
+        ('[{"ip": "203.0.113.7", "type": null}]', "has an empty type"),
+        ('[{"ip": "203.0.113.7", "tags": ["office", "trusted"]}]', 'says "trusted"'),
+        ("ip,doNotBlock\n203.0.113.7,yes", "does not understand"),
+        ("203.0.113.7,OK", "does not understand"),
+    ],
+)
+def test_a_row_that_may_not_mean_a_block_is_not_blocked(text, cause):
+    found = read_list(text, "list", TEMPLATE)
+    assert not found.decisions and cause in found.faults[0]

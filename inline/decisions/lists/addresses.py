@@ -18,6 +18,7 @@ COMMENT = re.compile(rf"#|//|\s;(?![^#;]*+;| *+(?:{ADDRESS.pattern}))")
 SEPARATORS = re.compile(r"""[ ,;|="']+""")
 DASH = re.compile(r"(?<=[0-9a-fA-F:]) ?[-\u2013] ?(?=\d|[0-9a-fA-F]{0,4}:)")
 LOOSE_SLASH = re.compile(r" / ?(?=\d)|/ (?=\d)")
+LOOSE_LENGTH = re.compile(r"/|255\.|0\.[\d.]+$")  # or a netmask, or Cisco's wildcard
 MAX_WORDS = 3 * MAX_BY_OPERATORS
 
 ADDRESS_COLUMNS = ("address", "ip", "ip_address", "cidr", "network", "range", "value", "dst_ip")
@@ -51,7 +52,7 @@ def in_line(written: str) -> Line:
     at = words.index(found[0])
     before, (first, *after) = words[:at], words[at:]
     second, third = [*after, "", ""][:2]
-    if second.startswith(("/", "255.")) and len(found) == 1 + (second in found):
+    if LOOSE_LENGTH.match(second) and len(found) == 1 + (second in found):
         return Line([_with_length(first, second.removeprefix("/"))], before, after[1:])
     addresses = _networks(found)
     if found == [first, second] and _may_be_ends(*addresses):
@@ -108,6 +109,15 @@ def could_be_size(address: Prefix, word: str) -> bool:
     if number >= 256:
         return number % 256 == address.first % 256 == 0
     return 8 <= number < address.length and address.widened(number).first == address.first
+
+
+def restates(address: Prefix, word: str) -> bool:
+    """Whether a word beside a network is only its first address, its length or its mask."""
+    if address.is_single or not word[:1].isalnum():
+        return False
+    return word == str(address.length) or (
+        is_address(word) and word in (str(address).partition("/")[0], str(address.network.netmask))
+    )
 
 
 def _unscoped(cell: str) -> str:

@@ -18,6 +18,7 @@ MOST_TITLES = 10
 LONGEST_HEADER = 10_000
 DELIMITERS = ",;\t|"
 BARE_ADDRESS = re.compile(r"[0-9a-f.:/]{2,43}")
+WORD_BREAK = re.compile(r"[ -]|(?<=[a-z])(?=[A-Z])")
 JSON_DOCUMENT = re.compile(r"\s*(\{|\[(?![0-9a-fA-F]{0,4}:))")
 # A host name or a mistyped address is a bad entry, even at the top.
 NOT_A_TITLE = re.compile(r"[<{]|\W*$|[\w-]*[.:]\w\S*$|\d+\.\d+\.|[0-9a-fA-F]{1,4}:[0-9a-fA-F]")
@@ -76,6 +77,7 @@ def _rows(lines: list[str], header: int, delimiter: str, names: list[str]) -> It
     try:
         for cells in rows:
             if _is_filled("\t".join(cells)):
+                cells += [""] * (len(names) - len(cells))
                 yield Entry(f"line {where}", _fields(names, (" ".join(cell.split()) for cell in cells)))
             where = header + rows.line_num + 1
     except csv.Error as error:
@@ -107,7 +109,7 @@ def _has_address(line: str) -> bool:
 
 
 def _name(written: str) -> str:
-    return written.lower().replace(" ", "_").replace("-", "_")
+    return WORD_BREAK.sub("_", written).lower()
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -174,6 +176,10 @@ def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -
         return [Entry(where, {"address": value}, keys)] if is_address(value) else [], False
     if any(map(is_address, islice(value, 3))):
         return [_keyed(key, each, where, keys) for key, each in value.items()], True
+    if "scenario" in value and isinstance(
+        value.get("decisions"), list
+    ):  # the rest of CrowdSec's alert is why
+        return _search_list(value["decisions"], f"{where}.decisions", keys, is_member=False), True
     fields = _fields(map(_name, value), value.values())
     is_named = any(is_address(fields.get(name)) for name in ADDRESS_COLUMNS)
     if is_named and is_member:

@@ -15,7 +15,15 @@ from enum import Flag, auto
 from itertools import filterfalse
 from typing import Any, NoReturn
 
-from inline.decisions.lists.addresses import COMMENT, SEPARATORS, Line, could_be_size, in_fields, in_line
+from inline.decisions.lists.addresses import (
+    COMMENT,
+    SEPARATORS,
+    Line,
+    could_be_size,
+    in_fields,
+    in_line,
+    restates,
+)
 from inline.decisions.lists.layouts import SAYS_ALLOW, SAYS_REFUSE, Entry, entries_of, too_long
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
 from inline.decisions.prefix import BITS, Prefix
@@ -37,9 +45,16 @@ HIGHEST_SCORE = 15  # a higher number may well be a prefix length, a port or a d
 TERMS = {"type", "action", "duration", "expiration", "site", "simulated"}
 # Columns that only tell where an entry came from.
 REMARK = re.compile(
-    r"(.*_)?(reason|comment|notes?|remarks?|description|name|source|scenario|scope|(sbl)?id|rir"
-    r"|country|city|region|service|asn?|isp|org|date|time|seen|created|port|score|count|attacks)"
+    r"(.*_)?(reason|comment|notes?|remarks?|description|(host)?name|source|origin|scenario|scope|(sbl|uu)?id"
+    r"|rir|country|city|region|border_group|service|product|direction|tags|asn?|isp|org|email"
+    r"|malware|c2_status|date|time|seen|online|created|reported|updated|port|score|count|attacks)"
+    r"(_?(at|utc|code|number))?"
 )
+# Published rows with no header, whose other cells only describe: RFC 8805's geofeeds, and DShield's.
+PUBLISHED_ROW = re.compile(
+    r"([^,\s]+),[A-Z]{2},(?:[A-Z]{2}-\w{1,3})?,[^,]*(?:,[^,]*)?|(\S+\t\S+\t24)\t\d+(?:\t[^\t]*){3}"
+)
+IP_VERSION = re.compile(r"ip(v?[46])?_?|[46]", re.IGNORECASE)
 TIME_LEFT = re.compile(r"-?([\d.]+[a-z]+)+")  # as CrowdSec writes an expiration
 NO = ("no", "false", "0")
 MAY_BE_NETWORK = "may be one address or a network; write a network as 192.0.2.0/24, or add a header"
@@ -115,10 +130,12 @@ class _Reader:
                     self.found.notes.append(
                         self._at(entry, f'took "{printable(entry.content, 60)}" for a title')
                     )
-            elif NOT_IN_AN_ADDRESS.search(entry.content):
-                self._take_line(*COMMENT.split(entry.content, maxsplit=1))
-            else:  # most lines, quickly
+            elif not NOT_IN_AN_ADDRESS.search(entry.content):  # most lines, quickly
                 self._add(self._template, [Prefix.parse(entry.content)])
+            elif row := PUBLISHED_ROW.fullmatch(entry.content):
+                self._take_line(row[1] or row[2])
+            else:
+                self._take_line(*COMMENT.split(entry.content, maxsplit=1))
         except ValueError as error:
             self.found.faults.append(self._at(entry, error))
         if self.total > MAX_BY_OPERATORS:
@@ -196,8 +213,8 @@ class _Reader:
         if text and (self._agrees if is_no else self._opposes).search(name):
             self._refuse(f"{name}: {text}")
         if REMARK.fullmatch(name) or (name == "column 1" and text.isdecimal()):  # or the row's number
-            self._check_words([text] if self._opposes.fullmatch(text) else [])
-        elif text and not self._agrees.fullmatch(text):
+            self._check_words(filter(self._opposes.fullmatch, text.split("'")))  # JSON's lists have quotes
+        elif text and not (self._agrees.fullmatch(text) or restates(address, text)):
             self._check_words(re.findall(r"\w+", text))
             if could_be_size(address, text):
                 raise ValueError(MAY_BE_NETWORK)
@@ -206,7 +223,7 @@ class _Reader:
     def _check_keys(self, keys: tuple[str, ...]) -> None:
         """Lists under different keys of one document may be of the good and of the bad."""
         self._check_words(keys)
-        last = keys[-1].replace("6", "4")
+        last = IP_VERSION.sub("", keys[-1]) or "ip"
         self._first_key = self._first_key or last
         if last != self._first_key and not self._agrees.match(last):
             self._not_understood(f'a second list, "{printable(keys[-1], 40)}"')
@@ -214,6 +231,8 @@ class _Reader:
     def _type(self, fields: Mapping[str, Any]) -> DecisionType:
         asked = self._template.type
         written = [str(fields.get(name) or "").strip().lower() for name in ("type", "action")]
+        if not any(written) and ("type" in fields or "action" in fields) and Given.TYPE not in self._given:
+            raise ValueError("has an empty type; fill it in, or give --type to treat every entry alike")
         own = {TYPES[word] for word in written if word in TYPES}
         for word in written:
             # Publishers have types of their own, such as "scanner".
