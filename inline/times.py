@@ -1,5 +1,6 @@
 """Durations and times as people type them, for every command and key. What has two readings is refused."""
 
+import math
 import re
 from contextlib import suppress
 from datetime import date, datetime, timedelta
@@ -27,8 +28,8 @@ SINCE_1970 = re.compile(r"@?(\d{10}(\.\d+)?)", re.ASCII)
 TIME_FORMS = "must be a duration such as 12h, a time such as 2026-01-31 22:00, or yesterday"
 
 
-def parse_duration(text: str) -> float:
-    """Seconds in "90", "1h30m" or "2 days". Raises ValueError."""
+def parse_duration(text: str, most: float = math.inf) -> float:
+    """Seconds in "90", "1h30m" or "2 days". Raises ValueError. A reading over `most` is no second one."""
     text = text.strip()
     if text.isascii() and text.isdecimal():
         return float(text)
@@ -36,11 +37,12 @@ def parse_duration(text: str) -> float:
     lengths = [UNIT_SECONDS.get(unit.lower(), 0) for _, unit in parts]
     if not parts or DURATION_PART.sub("", text) or 0 in lengths:
         raise ValueError("the units are s, m, h, d, w, mo and y")
-    if any(THOUSANDS.fullmatch(number) for number, _ in parts):
-        raise ValueError("that point could mark thousands or decimals; leave it out, or the last 0")
-    # To some programs a capital M is a month. Beside hours or seconds, as in BIND's 1H30M, it is not.
-    if any(unit == "M" for _, unit in parts) and not {1, 3600} & set(lengths):
-        raise ValueError("M could be minutes or months; write min or mo")
+    for (number, unit), length in zip(parts, lengths, strict=True):
+        if THOUSANDS.fullmatch(number) and 1000 * float(number) * length <= most:
+            raise ValueError("that point could mark thousands or decimals; leave it out, or the last 0")
+        # To some programs a capital M is a month. Beside hours or seconds, as in BIND's 1H30M, it is not.
+        if unit == "M" and not {1, 3600} & set(lengths) and float(number) * UNIT_SECONDS["mo"] <= most:
+            raise ValueError("M could be minutes or months; write min or mo")
     return sum(float(number) * length for (number, _), length in zip(parts, lengths, strict=True))
 
 

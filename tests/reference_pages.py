@@ -25,9 +25,9 @@ validates a file, and `inline check --schema` prints a JSON Schema for editors.
 - `-` and `_` are the same in a key. Both spellings of one key is an error.
 - A duration is a number of seconds, or text such as `"15s"`, `"1h30m"` or `"2 days"`. The units are `s`,
   `m` or `min`, `h`, `d`, `w`, `mo` (30 days) and `y` (365 days), or their names. Commands take the same.
-- A host's address with a length, such as `192.0.2.10/24`, means its whole subnet. If that is wider than a
-  /16 or an IPv6 /48, and is not one of the private ranges, it is refused as a likely slip.
-- A value with two readings is refused: `10.000`, `"6M"`, or `\\b` in double quotes.
+- A host's address with a length, such as `192.0.2.10/24`, means its whole subnet. It is refused as a
+  likely slip if that is wider than a /8 or an IPv6 /16, or is an IPv6 /32.
+- A value is refused if the key allows both of its readings, as it may with `10.000` or `"6M"`.
 - A file may be UTF-8, UTF-16 or UTF-32, with any line ending, up to 16 MiB.
 - `inline reload` cannot change a key marked ↻; restart for those.
 

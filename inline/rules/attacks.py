@@ -18,13 +18,18 @@ ANY_AGE = seconds(60, MOST_DAYS * DAY)
 
 
 def _age(value: Any) -> int:
-    """Whoever writes 90 or "6m" here may mean days or months, and the shorter reading erases the history."""
-    found = re.fullmatch(r"(\d{1,4})\s*(m?)", str(value).strip())
-    if found and found[2]:
-        raise ValueError("m could be minutes or months; write min or mo")
-    if found and int(found[1]) <= MOST_DAYS:
-        raise ValueError(f'that could be seconds or days; write "{found[1]}s" or "{found[1]}d"')
-    return int(ANY_AGE.read(value))
+    """Whoever writes 90 or "6m" here may mean days or months, and the shorter reading erases the history.
+
+    Whole half hours, such as 3600 or "30m", are plain.
+    """
+    age = int(ANY_AGE.read(value))
+    if age % 1800 and (found := re.fullmatch(r"(\d+)\s*(m?)", str(value).strip())):
+        number, unit = int(found[1]), found[2]
+        if unit and number * 30 <= MOST_DAYS:
+            raise ValueError("m could be minutes or months; write min or mo")
+        if not unit and number <= MOST_DAYS:
+            raise ValueError(f'that could be seconds or days; write "{number}s" or "{number}d"')
+    return age
 
 
 class AttackRules(Section):

@@ -187,8 +187,9 @@ class Site(SiteSection):
     def warnings(self) -> Iterator[str]:
         name = self.names[0]
         for path in self.protected_paths:
-            if " " in path:
-                yield f'site {name} protects the one path "{path}"; if that is meant, write the space as %20'
+            if found := re.search("[ ,;]", path):
+                escape = f"%{ord(found[0]):02X}"
+                yield f'site {name} protects the one path "{path}"; if that is meant, write {escape} in it'
         if self.protected_paths and not (self.password_hash or self.password_from):
             yield f"site {name} has no password_hash, so its protected paths are closed to everyone"
         if self.password_hash and not parse_hash(self.password_hash).salt:

@@ -17,11 +17,17 @@ HOST = re.compile(r"\*|(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]
 SCRYPT = re.compile(r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)\$([A-Za-z0-9+/]{11,86})\$([A-Za-z0-9+/]{43})")
 # What people write in place of one plain path. As a prefix, it would match no request.
 NOT_A_PATH = (
-    (re.compile(r"[?*#]"), "it can hold neither a query nor a wildcard nor a #fragment"),
-    (re.compile(r"^(//)?[\w-]+((\.[\w-]+)+/|(\.[\w-]+)*:\d)"), "leave out the host, and begin with /"),
-    (re.compile(r"[,;]| /"), "give each path quotes of its own, or write a , ; or space as %2C, %3B or %20"),
+    (re.compile(r"[?*]|^/?#"), "it can hold neither a query nor a wildcard, nor only a #fragment"),
     (
-        re.compile(r"""[\^|\\{}\[\]<>"`]|\$$|\.\+|(^|/)[(:]|^['=!]|^~\W"""),
+        re.compile(r"^(//)?[\w-]+((\.[\w-]+)*(\.(?!php/|aspx?/|cgi/)[a-zA-Z][\w-]+/|:\d)|(\.\d+){3}/)"),
+        "leave out the host, and begin with /",
+    ),
+    (
+        re.compile(r"[,; ]/|[,;]( |$)|^[^/].*[,;]"),
+        "give each path quotes of its own, or write a , ; or space as %2C, %3B or %20",
+    ),
+    (
+        re.compile(r"""[\^|\\{}\[\]<>"`]|\$$|\.\+|/:\w+(/|$)|^['=!(:]|^~\W"""),
         "it is plain text and no pattern; write such a character as its %XX",
     ),
 )
@@ -168,15 +174,17 @@ def _url_path(value: Any) -> str:
 def _regex(value: Any) -> str:
     if not _string(value):
         raise ValueError("an empty one would match everything")
+    # In double quotes, TOML makes \b a backspace, which no log line or User-Agent holds.
+    regex = _string(value).replace("\b", r"\b")
     try:
-        re2.compile(value, _re2_options())
+        re2.compile(regex, _re2_options())
     except re2.error as error:
         raise ValueError(error.args[0].decode(errors="replace")) from None
-    return str(value)
+    return regex
 
 
 def _interval(value: Any) -> float:
-    length = parse_duration(value) if isinstance(value, str) else value
+    length = parse_duration(value, MAX_INTERVAL) if isinstance(value, str) else value
     if isinstance(length, bool) or not isinstance(length, int | float) or not 0 < length <= MAX_INTERVAL:
         raise ValueError
     return float(length)

@@ -10,27 +10,22 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic_core import CoreSchema, core_schema
 
-from inline.times import parse_duration
+from inline.times import THOUSANDS, parse_duration
 
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
-# Where a host's address stands for its network, as `ip address` shows it, the network is no wider than this.
-SHORTEST_SUBNET = {4: 16, 6: 48}
-PRIVATE_AND_WIDER = tuple(
-    map(ipaddress.ip_network, ("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"))
-)
+WIDEST_ALLOCATION = {4: 8, 6: 16}  # as a prefix length
+FIRST_LOCAL_IPV6 = ipaddress.IPv6Address("fc00::")
 
 
 class GroupedNumber(float):
     """A number such as 10.000, which is ten in some countries and ten thousand in others."""
-
-    PATTERN = re.compile(r"\+?[1-9]\d{0,2}\.\d{3}")
 
     def __repr__(self) -> str:
         return f"{self:.3f}"
 
 
 def parse_float(written: str) -> float:
-    return (GroupedNumber if GroupedNumber.PATTERN.fullmatch(written) else float)(written)
+    return (GroupedNumber if THOUSANDS.fullmatch(written.removeprefix("+")) else float)(written)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +37,20 @@ class Kind:
     schema: Mapping[str, Any]
 
     def check(self, value: Any) -> Any:
-        if isinstance(value, GroupedNumber):
+        if isinstance(value, GroupedNumber) and self._takes(round(value * 1000)):
             raise ValueError(f"could be {value:g} or {value * 1000:.0f}; write one of those")
-        if isinstance(value, str) and "\b" in value:
-            raise ValueError("has \\b, which in double quotes is a backspace; use single quotes")
         try:
             return self.read(value)
         except ValueError as error:
             hint = f" ({error})" if str(error) else ""
             raise ValueError(f"must be {self.allowed}{hint}") from None
+
+    def _takes(self, value: Any) -> bool:
+        try:
+            self.read(value)
+        except ValueError:
+            return False
+        return True
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
         written = core_schema.plain_serializer_function_ser_schema(_as_written)
@@ -89,7 +89,7 @@ def whole(low: int, high: int) -> Kind:
 def seconds(low: int, high: int) -> Kind:
     return Kind(
         f'{low} to {high} whole seconds, as a number or a duration such as "15s"',
-        lambda value: _whole(parse_duration(value) if isinstance(value, str) else value, low, high),
+        lambda value: _whole(parse_duration(value, high) if isinstance(value, str) else value, low, high),
         {"type": ["integer", "string"], "minimum": low, "maximum": high},
     )
 
@@ -136,7 +136,7 @@ def parse_network(value: Any) -> IPNetwork:
         raise ValueError from None
     if written.version == 6 and written.prefixlen >= 96 and (mapped := written.network_address.ipv4_mapped):
         network = ipaddress.IPv4Network((mapped, written.prefixlen - 96))
-    if network.prefixlen < SHORTEST_SUBNET[network.version]:
+    if network.num_addresses > 1 << 24:  # as any slip is; parsing again would slow a long list down
         address = text.partition("/")[0]
         if ipaddress.ip_address(address) != written.network_address:
             check_subnet(address, network)
@@ -144,8 +144,13 @@ def parse_network(value: Any) -> IPNetwork:
 
 
 def check_subnet(address: str, network: IPNetwork) -> None:
-    """For a network that was written with host bits: 192.0.2.10/24 is a host's subnet, but /2 is a slip."""
-    if network.prefixlen < SHORTEST_SUBNET[network.version] and network not in PRIVATE_AND_WIDER:
+    """For a network that was written with host bits: 192.0.2.10/24 is a host's subnet, but /2 is a slip.
+
+    So is 2001:db8::1/32, since /32 means one address in IPv4.
+    """
+    if network.version == 6 and network.network_address >= FIRST_LOCAL_IPV6:
+        return
+    if network.prefixlen < WIDEST_ALLOCATION[network.version] or network.prefixlen == 32:
         raise ValueError(f"{address} with that length is all of {network}; write that, or the address alone")
 
 

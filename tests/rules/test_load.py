@@ -20,8 +20,9 @@ SHIPPED = Path(__file__).parents[2] / "rules.toml"
         ("[attacks]\nkeep = 365", 'could be seconds or days; write "365s" or "365d"'),
         ("[floods]\npackets_per_second = 10.000", "= 10.000: could be 10 or 10000; write one of those"),
         ("[[http.rule]]\nregex = 'a'\ndecision = 'deny'\ninterval = 3.600", "could be 3.6 or 3600"),
-        ('[[http.rule]]\nregex = "\\bwp\\b"\ndecision = "block"', "is a backspace; use single quotes"),
-        ('[http.user_agents]\ndeny = ["\\bcurl"]', "is a backspace; use single quotes"),
+        ("[attacks]\nkeep = 3650", "could be seconds or days"),
+        ("[http]\nblock_duration = '6M'", "M could be minutes or months"),
+        ("[decisions]\nallow = ['2a00:1::1/12']", "all of 2a00::/12"),
         ("[decisions]\nallow = ['192.0.2.10/2']", "all of 192.0.0.0/2; write that, or the address alone"),
         ("[dns]\nexempt = ['2001:db8::1/32']", "all of 2001:db8::/32"),
         ("[[filter]]\nfrom = '::ffff:192.0.2.10/99'", "all of 192.0.0.0/3"),
@@ -92,6 +93,11 @@ def test_no_error_shows_a_secret(toml):
         ("[2001:db8::]/32", "2001:db8::/32"),
         ("2001:db8:1::7/64", "2001:db8:1::/64"),
         ("127.0.0.1/8", "127.0.0.0/8"),
+        ("10.20.0.1/14", "10.20.0.0/14"),
+        ("198.18.0.1/15", "198.18.0.0/15"),
+        ("2001:db8::1/40", "2001:db8::/40"),
+        ("fd00::1/8", "fd00::/8"),
+        ("fe80::1/10", "fe80::/10"),
         ("192.0.2.10/255.255.255.0", "192.0.2.0/24"),
     ],
 )
@@ -102,6 +108,32 @@ def test_a_network_is_read_as_other_programs_show_it(written, network):
 @pytest.mark.parametrize(("written", "days"), [("'6mo'", 180), ("'1 year'", 365), ("7776000", 90)])
 def test_how_long_history_is_kept(written, days):
     assert parse_rules(f"attacks.keep = {written}").attacks.keep == days * 86400
+
+
+@pytest.mark.parametrize(
+    ("template", "written", "plain"),
+    [
+        ("attacks.keep = {}", "3600", "'1h'"),
+        ("attacks.keep = {}", "'30m'", "'30min'"),
+        ("attacks.keep = {}", "'1440m'", "'1d'"),
+        ("http.block_duration = {}", "'30M'", "1800"),
+        ("dns.window = {}", "'1M'", "60"),
+        ("dns.window = {}", "15.000", "15"),
+        ("dns.window = {}", "'15.000s'", "15"),
+        ("http.challenge.failure_interval = {}", "1.125", "'1.125s'"),
+        ("http.user_agents.deny = [{}]", '"\\bcurl\\b"', "'\\bcurl\\b'"),
+    ],
+)
+def test_a_value_with_one_sensible_reading_has_it(template, written, plain):
+    assert parse_rules(template.format(written)) == parse_rules(template.format(plain))
+
+
+@pytest.mark.parametrize(
+    "path", ["/a,b", "/a;v=1", "/(auth)", "/wiki/File:A_(b)", "/:f:/r", "/a#top", "index.php/admin", "v1.0/a"]
+)
+def test_an_odd_path_that_a_browser_can_ask_for_may_be_protected(path):
+    (site,) = parse_rules(f"[[http.site]]\nnames = ['a.test']\nprotected_paths = ['{path}']").http.site
+    assert site.protected_paths == ("/" + path.lstrip("/"),)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
