@@ -20,11 +20,11 @@ UNIT_SECONDS = {
     for spelling in spellings.split()
 }
 DAYS_BACK = {"today": 0, "yesterday": 1}
-DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([a-zA-Z]+)(?:,?\s+)?", re.ASCII)
+DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([a-zA-Z]+)(?:,?\s+(?:and\s+)?)?", re.ASCII)
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d\d0")  # programs print milliseconds too, but with no last 0
 TIME_OF_DAY = re.compile(r"(today|yesterday)?\s*(\d\d?:\d\d.*)?", re.ASCII)
 LIKE_A_DATE = re.compile(r"(19|20)\d\d+", re.ASCII)
-SINCE_1970 = re.compile(r"@?(\d{10}(\.\d+)?)", re.ASCII)
+SINCE_1970 = re.compile(r"@?(\d{10})\.?((?<=\.)\d+|\d{3}|)", re.ASCII)  # in seconds, or in milliseconds
 TIME_FORMS = "must be a duration such as 12h, a time such as 2026-01-31 22:00, or yesterday"
 
 
@@ -50,12 +50,13 @@ def parse_time(text: str, now: float) -> float:
     """Seconds since 1970 of a time that is past. Without a zone it is local. Raises ValueError."""
     text = " ".join(text.split())
     if found := SINCE_1970.fullmatch(text):
-        return float(found[1])
+        return float(f"{found[1]}.{found[2]}")
     with suppress(ValueError, OverflowError):
         return _on_the_calendar(text.lower(), now)
     if LIKE_A_DATE.fullmatch(text):
         raise ValueError(f"could be a date or a number of seconds; write a date as 2026-01-31, or {text}s")
-    length = re.sub(r"^-| ago$", "", text, flags=re.IGNORECASE)
+    length = re.sub(r"(?i)^(an?|last) (?=[a-z]+( ago)?$)", "1 ", text)
+    length = re.sub(r"(?i)^(-|last )| ago$", "", length)
     if not (length.isdecimal() or DURATION_PART.match(length)):
         raise ValueError(TIME_FORMS)
     return now - parse_duration(length)
@@ -64,7 +65,7 @@ def parse_time(text: str, now: float) -> float:
 def _on_the_calendar(text: str, now: float) -> float:
     text = re.sub(r" ?(utc|gmt)$", "z", text).replace("/", "-")
     if LIKE_A_DATE.match(text):
-        return datetime.fromisoformat(text.upper()).timestamp()
+        return datetime.fromisoformat(re.sub(r"(?<=[-t ])(\d)(?!\d)", r"0\1", text).upper()).timestamp()
     if not text or not (found := TIME_OF_DAY.fullmatch(text)):
         raise ValueError
     hour, rest = (found[2] or "0:00").split(":", 1)

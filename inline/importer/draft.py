@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from inline.rules.faults import SECRET_TEXT
 from inline.rules.section import Section
-from inline.rules.values import GroupedNumber
 from inline.text import printable
+from inline.times import THOUSANDS
 
 Table = dict[str, Any]
 
@@ -72,7 +72,7 @@ class Draft:
         if number is None or number < 0:
             self.warn(where, f'not carried over: "{printable(str(written), 40)}" is not a number, 0 or more')
             return
-        if GroupedNumber.PATTERN.fullmatch(str(written)):
+        if THOUSANDS.fullmatch(str(written)):
             self.warn(where, f"{written} is read as {number:g}, with a decimal point")
         low, high = _bounds(section, key)
         if number == 0 < low:

@@ -23,12 +23,12 @@ def _age(value: Any) -> int:
     Whole half hours, such as 3600 or "30m", are plain.
     """
     age = int(ANY_AGE.read(value))
-    if age % 1800 and (found := re.fullmatch(r"(\d+)\s*(m?)", str(value).strip())):
-        number, unit = int(found[1]), found[2]
+    if age % 1800 and (found := re.fullmatch(r"([\d.]+)\s*(m?)", str(value).strip())):
+        number, unit = float(found[1]), found[2]
         if unit and number * 30 <= MOST_DAYS:
             raise ValueError("m could be minutes or months; write min or mo")
         if not unit and number <= MOST_DAYS:
-            raise ValueError(f'that could be seconds or days; write "{number}s" or "{number}d"')
+            raise ValueError(f'that could be seconds or days; write "{number:g}s" or "{number:g}d"')
     return age
 
 

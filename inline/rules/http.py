@@ -171,8 +171,9 @@ class Site(SiteSection):
 
     @model_validator(mode="after")
     def _paths_are_not_hosts(self) -> Self:
+        hosts = {name.removeprefix("www.") for name in self.names}
         for path in self.protected_paths:
-            if path[1:].partition("/")[0].lower() in self.names:
+            if path[1:].partition("/")[0].lower().removeprefix("www.") in hosts:
                 raise ValueError(f"protected_paths has {path}; leave out the host, which is in names")
         return self
 
@@ -187,9 +188,8 @@ class Site(SiteSection):
     def warnings(self) -> Iterator[str]:
         name = self.names[0]
         for path in self.protected_paths:
-            if found := re.search("[ ,;]", path):
-                escape = f"%{ord(found[0]):02X}"
-                yield f'site {name} protects the one path "{path}"; if that is meant, write {escape} in it'
+            if " " in path:
+                yield f'site {name} protects the one path "{path}"; if that is meant, write the space as %20'
         if self.protected_paths and not (self.password_hash or self.password_from):
             yield f"site {name} has no password_hash, so its protected paths are closed to everyone"
         if self.password_hash and not parse_hash(self.password_hash).salt:

@@ -23,11 +23,11 @@ NOT_A_PATH = (
         "leave out the host, and begin with /",
     ),
     (
-        re.compile(r"[,; ]/|[,;]( |$)|^[^/].*[,;]"),
+        re.compile(r",|;(?!\w+=)| /"),
         "give each path quotes of its own, or write a , ; or space as %2C, %3B or %20",
     ),
     (
-        re.compile(r"""[\^|\\{}\[\]<>"`]|\$$|\.\+|/:\w+(/|$)|^['=!(:]|^~\W"""),
+        re.compile(r"""[\^|\\{}\[\]<>"`]|\$$|\.\+|/:\w+(/|$)|^[^\w/.~%@]|^~\W"""),
         "it is plain text and no pattern; write such a character as its %XX",
     ),
 )

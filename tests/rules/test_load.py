@@ -20,6 +20,10 @@ SHIPPED = Path(__file__).parents[2] / "rules.toml"
         ("[attacks]\nkeep = 365", 'could be seconds or days; write "365s" or "365d"'),
         ("[floods]\npackets_per_second = 10.000", "= 10.000: could be 10 or 10000; write one of those"),
         ("[[http.rule]]\nregex = 'a'\ndecision = 'deny'\ninterval = 3.600", "could be 3.6 or 3600"),
+        ("[attacks]\nkeep = 90.0", "could be seconds or days"),
+        ("[attacks]\nkeep = '1.5m'", "m could be minutes or months"),
+        ("[[http.site]]\nnames = ['a.test']\nprotected_paths = ['www.a.test']", "leave out the host"),
+        ("[[http.site]]\nnames = ['a.test']\nprotected_paths = ['\u201c/a\u201d']", "it is plain text"),
         ("[attacks]\nkeep = 3650", "could be seconds or days"),
         ("[http]\nblock_duration = '6M'", "M could be minutes or months"),
         ("[decisions]\nallow = ['2a00:1::1/12']", "all of 2a00::/12"),
@@ -129,7 +133,7 @@ def test_a_value_with_one_sensible_reading_has_it(template, written, plain):
 
 
 @pytest.mark.parametrize(
-    "path", ["/a,b", "/a;v=1", "/(auth)", "/wiki/File:A_(b)", "/:f:/r", "/a#top", "index.php/admin", "v1.0/a"]
+    "path", ["/a;v=1", "/(auth)", "/wiki/File:A_(b)", "/:f:/r", "/a#top", "index.php/admin", "v1.0/a"]
 )
 def test_an_odd_path_that_a_browser_can_ask_for_may_be_protected(path):
     (site,) = parse_rules(f"[[http.site]]\nnames = ['a.test']\nprotected_paths = ['{path}']").http.site
