@@ -74,6 +74,9 @@ DELETE_ARGUMENTS = len(KEY_COLUMNS) + 1  # a row begins with them
 GIVE_BACK = (
     """UPDATE decisions SET expires = expires + :by, keep_until = keep_until + :by, created = created + :by,
         changed = changed + 1, serial = :serial WHERE created <= :until + 1""",
+    # Only the log knows when a filter was added.
+    """UPDATE filters SET expires = expires + :by WHERE EXISTS (SELECT * FROM log WHERE type = 'filter'
+        AND time <= :until + 1 AND abs(log.expires - filters.expires) <= 2)""",
     "UPDATE log SET time = time + :by, expires = expires + :by * (expires > 0) WHERE time <= :until + 1",
 )
 

@@ -125,7 +125,8 @@ class Transaction:
         return [(id_, expires - now, body) for id_, expires, body in self._rows("filters") if expires > now]
 
     def add_filter(self, body: str, seconds: float) -> int:
-        self._database.execute("DELETE FROM filters WHERE expires <= ?", [self._now()])
+        query = f"DELETE FROM filters WHERE expires <= ? AND {self._is_not_in_doubt('expires')}"
+        self._database.execute(query, [self._now()])
         return self._insert("filters", (None, math.ceil(self._now() + seconds), body))
 
     def delete_filter(self, id_: int) -> None:
@@ -151,10 +152,10 @@ class Transaction:
     def _now(self) -> float:
         return self._clock.now() - self._lead
 
-    def _is_not_in_doubt(self) -> str:
+    def _is_not_in_doubt(self, end: str = "keep_until") -> str:
         """The condition for a row that did not run out while the host was off, as far as the clock says."""
         current, earlier = self._anchors[0], self._anchors[-1]
-        return f"keep_until NOT BETWEEN {earlier.written + 1} AND {math.ceil(current.boot_time)}"
+        return f"{end} NOT BETWEEN {earlier.written + 1} AND {math.ceil(current.boot_time)}"
 
     def _give_back(self, seconds: int, earlier: Anchor) -> Anchor:
         """Move all that is from before this boot forward, and its anchor with it."""

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,12 @@ class FilterStore:
 
     def read(self) -> list[ManualFilter]:
         return list(self._store.transact(self._rows, writing=False).values()) if self._store.exists() else []
+
+    def renew_anchor(self) -> None:
+        """Tell the store the time, which brings back the filters that a wrong clock at boot had ended."""
+        with suppress(InlineError):
+            if self._store.exists():
+                self._store.transact(Transaction.position, writing=True)
 
     def add(self, added: ManualFilter) -> list[ManualFilter]:
         """Returns the filter with the same match that this one replaces, if there is one."""
@@ -96,11 +103,13 @@ class ManualFilters:
         return [each.table for each in self.stored]
 
     def has_clock_stepped(self) -> bool:
-        return bool(self.stored) and self._clock.wall_lead() != self._wall_lead
+        return self._clock.wall_lead() != self._wall_lead
 
     async def load(self) -> None:
         """If the store cannot be read, the filters that were read before stay."""
-        self._wall_lead = self._clock.wall_lead()
+        has_stepped, self._wall_lead = self.has_clock_stepped(), self._clock.wall_lead()
+        if has_stepped:
+            await asyncio.to_thread(self._store.renew_anchor)
         try:
             self.stored, self.fault = await asyncio.to_thread(self._store.read), None
         except InlineError as error:

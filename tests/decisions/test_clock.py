@@ -7,6 +7,8 @@ import pytest
 
 from inline.decisions import clock
 from inline.decisions.editor import Editor, Selection
+from inline.filters.store import FilterStore, ManualFilter, ManualFilters
+from inline.rules.filters import FilterRules
 from tests.decisions.builders import live, pass_time, rules_in, serving, step_clock, until
 
 ME, OTHER = "203.0.113.7", "203.0.113.8"
@@ -100,3 +102,22 @@ def test_a_host_that_boots_in_the_future_gets_its_decisions_back_with_its_clock(
     assert days_left(editor.read()) == {ME: 25, OTHER: 2}
     ages = [round((time.time() - each.time) / DAY) for each in editor.read_log(Selection(), 0, None)]
     assert ages == [5, 0, 0, 0]
+
+
+def test_a_host_that_boots_in_the_future_gets_its_manual_filters_back_too(tmp_path, monkeypatch):
+    def add(port, days):
+        table = FilterRules.model_validate({"protocol": "udp", "ports": [port]})
+        FilterStore(tmp_path, pytest.fail).add(ManualFilter(table, round(time.time()) + days * DAY))
+
+    def left():
+        asyncio.run(daemons.load())
+        return [round((each.expires - time.time()) / DAY) for each in daemons.stored]
+
+    add(1, days=30)
+    add(2, days=2)
+    reboot(monkeypatch, 105 * DAY)  # of which it was off for 5
+    daemons = ManualFilters(tmp_path)
+    assert left() == []
+    add(3, days=7)
+    step_clock(monkeypatch, -100 * DAY)
+    assert daemons.has_clock_stepped() and left() == [25, 7]
