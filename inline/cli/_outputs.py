@@ -2,11 +2,11 @@
 
 import filecmp
 import os
+import re
 import shutil
 import stat
 import sys
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from inline.capture.writer import STANDARD_OUTPUT, OutputFile
@@ -15,6 +15,7 @@ from inline.errors import BadInputError
 from inline.files import write_atomically
 from inline.rules import Rules, load_rules, parse_rules
 
+MAX_COPIES = 10
 OTHERS = stat.S_IRWXO
 GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
@@ -29,15 +30,26 @@ def keep_copy(path: Path) -> None:
         if path == STANDARD_OUTPUT or not has_content(path):
             return
         real = path.resolve()
-        for copy in (real.with_name(f"{real.name}.~{number}~") for number in count(1)):
-            if not os.path.lexists(copy):
-                _copy_privately(real, copy)
-            elif not filecmp.cmp(real, copy, shallow=False):
-                continue
-            warn(f"{path} is replaced; what it held is in {copy.name}")
-            return
+        copies = _copies_of(real)
+        copy = next((each for each in copies.values() if _is_same(real, each)), None)
+        if copy is None:
+            copy = real.with_name(f"{real.name}.~{max(copies, default=0) + 1}~")
+            _copy_privately(real, copy)
+            # The first stays, since it may be the only one that no command wrote.
+            for number in sorted(copies)[1 : 2 - MAX_COPIES]:
+                copies[number].unlink()
+        warn(f"{path} is replaced; what it held is in {copy.name}")
     except OSError as error:
         raise BadInputError(f"{path}: cannot be written, as no copy can be kept: {error.strerror}") from None
+
+
+def _is_same(path: Path, copy: Path) -> bool:
+    return os.access(copy, os.R_OK) and filecmp.cmp(path, copy, shallow=False)
+
+
+def _copies_of(path: Path) -> dict[int, Path]:
+    numbered = re.compile(rf"{re.escape(path.name)}\.~(\d+)~", re.ASCII)
+    return {int(found[1]): each for each in path.parent.iterdir() if (found := numbered.fullmatch(each.name))}
 
 
 def _copy_privately(path: Path, copy: Path) -> None:

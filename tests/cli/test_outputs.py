@@ -48,6 +48,13 @@ def test_a_second_run_loses_nothing_either_and_equal_copies_do_not_pile_up(tmp_p
     assert copies == {"out.~1~": (PRECIOUS, 0o600), "out.~2~": ("a report", 0o600)}
 
 
+def test_the_first_copy_and_the_latest_nine_are_kept(tmp_path):
+    for run in range(1, 16):
+        write_output(tmp_path / "out", str(run))
+    copies = {path.name: path.read_text() for path in tmp_path.glob("out.*")}
+    assert copies == {f"out.~{run}~": str(run) for run in (1, *range(6, 15))}
+
+
 @pytest.mark.parametrize("is_redirected", [False, True], ids=["--output", ">"])
 @pytest.mark.parametrize(
     ("words", "text"),
