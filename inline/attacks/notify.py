@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter, deque
+from typing import NamedTuple
 
 from inline.attacks.delivery import deliver, new_event
 from inline.attacks.record import Json
@@ -19,6 +20,8 @@ from inline.throttle import Throttle
 
 RETRY_SECONDS = (1, 2, 5, 15, 60)
 MAX_WAITING = 256
+MAX_FILTERS = 128  # in one event
+LEAVING_SECONDS = 120  # for which a receiver that has left the rules is still tried
 CHANGE_SECONDS = 2  # between two `attack_changed` for one attack
 FAULT_SECONDS, FAULT_BURST = 1800, 3  # for each kind
 RESULTS = ("sent", "retried", "failed", "overflowed", "held_back")
@@ -33,6 +36,17 @@ NOTIFICATIONS = counter(
 log = logging.getLogger(__name__)
 
 
+class Told(NamedTuple):
+    attack: Json
+    report_only: bool
+
+    def essentials(self) -> object:
+        """What a script acts on."""
+        in_force = [each for each in self.attack["filters"] if each["in_force"]]
+        kinds = {each["kind"] for each in self.attack["vectors"]}
+        return self.attack["target"], self.attack["public_address"], kinds, in_force, self.report_only
+
+
 class Receiver:
     def __init__(self, rules: NotifyRules, number: int) -> None:
         self.rules = rules
@@ -40,7 +54,7 @@ class Receiver:
         self.report_only = False  # a script must then do no more to the traffic than Inline does
         self.results = Counter(dict.fromkeys(RESULTS, 0))
         self._last_error: str | None = None
-        self._told: dict[str, object] = {}  # for each attack that it knows of, what it knows
+        self._told: dict[str, Told] = {}  # for each attack that it knows of
         self._held_back: set[str] = set()
         self._starts = Throttle(3600 / (rules.max_per_hour or 1), rules.max_per_hour)
         self._changes = Throttle(CHANGE_SECONDS)
@@ -54,7 +68,7 @@ class Receiver:
         """Call as often as the attack may have changed."""
         attack_id = attack["id"]
         if attack_id in self._told:
-            if self._told[attack_id] != self._essentials(attack) and self._changes.allows(attack_id):
+            if self._is_news(attack) and self._changes.allows(attack_id):
                 self._tell(NotifyEvent.ATTACK_CHANGED, attack)
         elif self._is_large_enough(attack):
             if not self.rules.max_per_hour or self._starts.allows():
@@ -73,7 +87,13 @@ class Receiver:
     def assume_told(self, attack: Json) -> None:
         """For an attack that an earlier daemon announced."""
         if self._is_large_enough(attack):
-            self._told[attack["id"]] = self._essentials(attack)
+            self._told[attack["id"]] = Told(attack, self.report_only)
+
+    def end_all(self) -> None:
+        """For a receiver that has left the rules, and will hear no more."""
+        for attack, _ in list(self._told.values()):
+            filters = list(map(_lapsed, attack["filters"]))
+            self.attack_ended(attack | {"ended": attack["last_seen"], "cut_short": True, "filters": filters})
 
     def inherit(self, earlier: "Receiver") -> None:
         """Take over from the same destination with other keys, so that no end is lost."""
@@ -107,15 +127,18 @@ class Receiver:
         reached = [peak >= least for peak, least in sizes if least]
         return any(reached) or not reached
 
-    def _tell(self, event: NotifyEvent, attack: Json) -> None:
-        self._told[attack["id"]] = self._essentials(attack)
-        self._queue(event, attack=attack, report_only=self.report_only)
+    def _is_news(self, attack: Json) -> bool:
+        told, now = self._told[attack["id"]], Told(attack, self.report_only)
+        return NotifyEvent.ATTACK_CHANGED in self.rules.events and told.essentials() != now.essentials()
 
-    def _essentials(self, attack: Json) -> object:
-        """What a script acts on."""
-        in_force = [each for each in attack["filters"] if each["in_force"]]
-        kinds = {each["kind"] for each in attack["vectors"]}
-        return attack["target"], attack["public_address"], kinds, in_force, self.report_only
+    def _tell(self, event: NotifyEvent, attack: Json) -> None:
+        # A record forgets its oldest filters, and a script withdraws only those that it is shown.
+        if told := self._told.get(attack["id"]):
+            listed = list(map(_lapsed, attack["filters"]))
+            forgotten = [each for each in map(_lapsed, told.attack["filters"]) if each not in listed]
+            attack = attack | {"filters": [*attack["filters"], *forgotten][:MAX_FILTERS]}
+        self._told[attack["id"]] = Told(attack, self.report_only)
+        self._queue(event, attack=attack, report_only=self.report_only)
 
     def _queue(self, event: NotifyEvent, **subject: object) -> None:
         if event not in self.rules.events:
@@ -158,6 +181,7 @@ class Receiver:
 class Receivers:
     def __init__(self) -> None:
         self.all: list[Receiver] = []
+        self._leaving: dict[Receiver, asyncio.Task[None]] = {}
 
     async def apply(self, tables: tuple[NotifyRules, ...], *, report_only: bool = False) -> None:
         """A receiver whose table is unchanged keeps its queue and its counts, wherever it now stands."""
@@ -170,10 +194,17 @@ class Receivers:
             self.all[-1].report_only = report_only
             if not same and (earlier := next((each for each in old if _same_place(each.rules, table)), None)):
                 self.all[-1].inherit(earlier)
-        await asyncio.gather(*(each.close(0) for each in old))
+                old.remove(earlier)
+                await earlier.close(0)
+        self._leaving = {each: task for each, task in self._leaving.items() if not task.done()}
+        for each in old:
+            each.end_all()
+            self._leaving[each] = asyncio.create_task(each.close(LEAVING_SECONDS))
 
     async def close(self, seconds: float) -> None:
-        await asyncio.gather(*(each.close(seconds) for each in self.all))
+        for task in self._leaving.values():
+            task.cancel()
+        await asyncio.gather(*(each.close(seconds) for each in [*self.all, *self._leaving]))
 
     def metrics(self) -> list[MetricSample]:
         return [
@@ -181,6 +212,10 @@ class Receivers:
             for each in self.all
             for result, count in each.results.items()
         ]
+
+
+def _lapsed(filter_: Json) -> Json:
+    return filter_ | {"in_force": False}
 
 
 def _same_place(one: NotifyRules, other: NotifyRules) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 
 from inline.attacks.record import Attack
 from inline.child import ChildGoneError
-from inline.daemon.evidence import Copies, Evidence, Sample, part_of
+from inline.daemon.evidence import ALLOWED_FLOOD, Copies, Evidence, Sample, part_of
 from inline.daemon.worker_messages import GetPackets
 from inline.daemon.worker_slot import WorkerSlot
 from inline.errors import InlineError
@@ -27,7 +27,6 @@ DELIVERY_SECONDS = 30
 MAX_CAPTURES_AT_ONCE = 4
 MAX_CAPTURES_OF_ONE_ATTACK = 3
 MAX_DROPS = 20_000
-NEVER_LIMITED = ("allowed_syn_flood",)
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +48,12 @@ class EvidenceCollector:
             return
         is_flood = slot.kind == SAMPLING_GUARD
         # A queue also carries the server's honest traffic. The attack is the part that Inline limits.
-        only_limited = not is_flood and attack.kind not in NEVER_LIMITED
+        only_limited = not is_flood and attack.kind != ALLOWED_FLOOD
         with self._kernel_drops() as drops:
             copies = _queued(slot, wanted, only_limited)
             queued, _ = await asyncio.gather(copies, asyncio.sleep(SHORTEST_SECONDS))
         # The thread must not read an attack that the event loop goes on changing.
-        select = partial(part_of, deepcopy(attack), is_unsolicited=is_flood)
+        select = partial(part_of, deepcopy(attack), is_unsolicited=is_flood, allowed=rules.decisions.allow)
         subject = f"{attack.kind}-{attack.target}"
         if path := await asyncio.to_thread(_save, subject, select, queued, drops, rules):
             attack.evidence.append(path)

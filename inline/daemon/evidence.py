@@ -4,13 +4,16 @@ import contextlib
 import re
 import shutil
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from ipaddress import ip_network
 from pathlib import Path
 
 from inline.attacks.record import Attack, Vector, network_of, split_target
 from inline.capture.decap import RAW
 from inline.capture.writer import pcap_header, pcap_record
+from inline.decisions.prefix import Prefix
 from inline.engine.floods import sampling, vectors
 from inline.engine.floods.filter import filter_of
 from inline.engine.floods.matcher import Matcher
@@ -18,11 +21,12 @@ from inline.errors import InlineError
 from inline.files import write_atomically
 from inline.rules import Rules
 from inline.rules.filters import FilterRules
+from inline.rules.values import IPNetwork
 from inline.units import MEBIBYTE
 from inline.wire.address import ip_of
 from inline.wire.fast import FastReader
 from inline.wire.names import FOLD, label_count, last_labels, name_from_text
-from inline.wire.packet import UDP, Packet
+from inline.wire.packet import ACK, SYN, UDP, Packet
 
 # For each packet: the wall time in nanoseconds, the IP datagram as far as it was copied, and its size.
 Sample = Sequence[tuple[int, bytes, int]]
@@ -34,11 +38,14 @@ SPARE_DISK_BYTES = 64 * MEBIBYTE
 # An operator keeps a capture by renaming it: no other name is counted or deleted.
 OUR_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[\w.-]+\.pcap", re.ASCII)
 UNFINISHED = ".unfinished"
+ALLOWED_FLOOD = "allowed_syn_flood"
 
 _one_writer = threading.Lock()
 
 
-def part_of(attack: Attack, copies: Copies, *, is_unsolicited: bool) -> Sample:
+def part_of(
+    attack: Attack, copies: Copies, *, is_unsolicited: bool, allowed: Iterable[IPNetwork] = ()
+) -> Sample:
     """The copies that are of the attack. A capture is meant to be sent on, so it must hold nobody else's."""
     reader, packet, sample = FastReader(), Packet(), []
     tables = (FilterRules.model_validate(_match_of(each)) for each in attack.filters)
@@ -52,7 +59,21 @@ def part_of(attack: Attack, copies: Copies, *, is_unsolicited: bool) -> Sample:
             _is_of_flood(packet, aimed, matchers) if is_unsolicited else _is_limited_as(packet, aimed)
         ):
             sample.append((at, datagram, packet.size))
-    return sample
+    return _from_busiest(sample, allowed) if attack.kind == ALLOWED_FLOOD else sample
+
+
+def _from_busiest(sample: Sample, allowed: Iterable[IPNetwork]) -> Sample:
+    """Nothing in this flood is limited. It is the SYNs from the entry of the allow list that sent most."""
+    reader, packet, entries = FastReader(), Packet(), set(map(Prefix.of, allowed))
+    lengths = sorted({(each.version, each.length) for each in entries}, reverse=True)
+    by_entry = defaultdict(list)
+    for copy in sample:
+        reader.read(packet, copy[1], 0, len(copy[1]))
+        source = Prefix.of(ip_network(ip_of(packet.source)))
+        wider = (source.widened(length) for version, length in lengths if version == source.version)
+        if packet.flags & (SYN | ACK) == SYN and (entry := next(filter(entries.__contains__, wider), None)):
+            by_entry[entry].append(copy)
+    return max(by_entry.values(), key=len, default=[])
 
 
 def _match_of(record: dict[str, object]) -> dict[str, object]:

@@ -206,3 +206,41 @@ def test_wrong_table_is_explained_without_its_secret(text, problem):
     with pytest.raises(BadInputError, match=problem) as refusal:
         parse_rules(text)
     assert SECRET not in str(refusal.value)
+
+
+def with_filters(*ports):
+    filters = [{"source_ports": [port], "in_force": True} for port in ports]
+    return attack(seconds=2, ended=False).to_json() | {"filters": filters}
+
+
+def filters_in(event):
+    return {each["source_ports"][0]: each["in_force"] for each in event["attack"]["filters"]}
+
+
+def test_a_script_hears_the_end_of_a_filter_that_the_record_has_forgotten(tmp_path):
+    def script(receiver):
+        receiver.attack_goes_on(with_filters(19, 1900))
+        receiver.attack_goes_on(with_filters(1900, 389))
+        receiver.attack_ended(with_filters())
+
+    events = told(tmp_path, 'events = ["attack_changed", "attack_ended"]', script)
+    assert list(map(filters_in, events)) == [
+        {1900: True, 389: True, 19: False},
+        {1900: False, 389: False, 19: False},
+    ]
+
+
+def test_a_receiver_that_leaves_the_rules_in_an_attack_hears_of_its_end(tmp_path):
+    log = tmp_path / "events"
+
+    async def main():
+        receivers = notify.Receivers()
+        await receivers.apply(tables(f'command = ["tee", "-a", "{log}"]'))
+        receivers.all[0].attack_goes_on(with_filters(19))
+        await receivers.apply(())
+        await receivers.close(60)
+
+    asyncio.run(main())
+    _, end = map(json.loads, log.read_text().splitlines())
+    assert (end["event"], end["attack"]["cut_short"], filters_in(end)) == ("attack_ended", True, {19: False})
+    assert end["attack"]["ended"]

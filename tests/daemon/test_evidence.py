@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_network
 from types import SimpleNamespace
 
 import pytest
@@ -97,3 +98,13 @@ def test_evidence_is_of_the_attack_alone(target, protocol, name, filters, is_uns
     )
     sample = part_of(attack, [(0, each) for each in COPIES], is_unsolicited=is_unsolicited)
     assert [each for _, each, _ in sample] == kept
+
+
+def test_evidence_of_a_flood_from_allowed_addresses_holds_no_other_handshakes():
+    flood = [segment("S", f"198.18.0.{host}", dport=80) for host in range(3)]
+    honest = [segment(flags, client, dport=80) for client in ("198.19.0.1", CLIENT) for flags in "SSA"]
+    vector = Vector("allowed_syn_flood", f"{SERVER}:80", "tcp", "SYN flood", 0, 0)
+    copies = [(0, each) for each in (*honest, *flood, segment("A", "198.18.0.9", dport=80))]
+    allowed = map(ip_network, ("198.18.0.0/24", "198.19.0.1", "2001:db8::/48"))
+    attack = Attack("id", vector.target, 0, 0, 0, vectors=[vector])
+    assert [each for _, each, _ in part_of(attack, copies, is_unsolicited=False, allowed=allowed)] == flood
