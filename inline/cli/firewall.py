@@ -52,12 +52,12 @@ def remove(rules: RulesOption = None) -> None:
 def strip(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Default: the usual files in /etc. - is a pipe."),
+        typer.Argument(metavar="[FILE]...", help="Default: every such file in /etc. - is a pipe."),
     ] = None,
 ) -> None:
     """Take Inline's part out of a saved ruleset, which would otherwise not load at boot."""
     faults = []
-    for path in files or filter(Path.exists, saved_rulesets.SAVED_RULESETS):
+    for path in files or saved_rulesets.found():
         try:
             if path == Path("-"):
                 sys.stdout.buffer.write(saved_rulesets.stripped(sys.stdin.buffer.read()))

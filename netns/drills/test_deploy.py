@@ -9,7 +9,6 @@ from pathlib import Path
 
 import yaml
 
-from inline.kernel.firewall.saved_rulesets import SAVED_RULESETS
 from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from netns.chains import ruleset
@@ -53,7 +52,6 @@ def test_the_saved_firewall_is_stripped_as_it_is_written_and_before_it_is_loaded
     for name, text in texts.items():
         (tmp_path / name).write_text(text.replace("=inline f", f"={' '.join(INLINE)} f"))
     assert "inline-strip" not in passes("systemd-analyze", "verify", *(tmp_path / name for name in texts))
-    assert re.findall("PathChanged=(.*)", texts["inline-strip.path"]) == list(map(str, SAVED_RULESETS))
     assert "Wants=inline-strip.path inline-strip.service" in UNIT
 
 

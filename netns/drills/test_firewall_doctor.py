@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -131,8 +132,10 @@ def test_other_firewalls_are_listed(lab):
     ("save", "load"), [("iptables-save --counters", "iptables-restore"), ("nft list ruleset", "nft -f")]
 )
 def test_a_ruleset_saved_while_inline_ran_loads_whole_once_it_is_stripped(lab, monkeypatch, save, load):
-    saved = lab.folder / "saved"
-    monkeypatch.setattr(network, "SAVED_RULESETS", (saved,))
+    saved = lab.folder / "etc/network/my firewall"
+    saved.parent.mkdir(parents=True)
+    (script := saved.with_name("script")).write_text("iptables -D FORWARD -j INLINE-FORWARD\n")
+    monkeypatch.setattr(saved_rulesets, "found", partial(saved_rulesets.found, lab.folder))
     monkeypatch.setattr(saved_rulesets, "SETTLING_SECONDS", 0)
     for table in ("filter", "raw"):
         lab.gateway.iptables(f"-t {table} -A OUTPUT -p tcp --dport 23 -j DROP")
@@ -141,7 +144,8 @@ def test_a_ruleset_saved_while_inline_ran_loads_whole_once_it_is_stripped(lab, m
     # The server stands for the same host after a reboot.
     assert lab.server.run(*load.split(), saved, check=False).returncode
     assert faults(lab)["other_firewalls"].fix == f"inline firewall strip {saved}"
-    firewall.strip([saved])
+    firewall.strip()
+    assert "INLINE" in script.read_text() and not saved_rulesets.found()
     lab.server.run(*load.split(), saved)
     loaded = lab.server.run(save).stdout
     assert "inline" not in loaded.lower() and loaded.count("dport 23") >= 2

@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,12 +10,11 @@ from typing import Any
 
 from inline.kernel import bypass, ipvs
 from inline.kernel.doctor.findings import Finding, fail, ok, warning
-from inline.kernel.firewall import director, iptables, nftables
+from inline.kernel.firewall import director, iptables, nftables, saved_rulesets
 from inline.kernel.firewall.chains import ARRIVED, JUDGING, Family
 from inline.kernel.firewall.conntrack import other_user, starts_tracking
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import Ruleset, Table, closed_hooks, queue_of
-from inline.kernel.firewall.saved_rulesets import SAVED_RULESETS, holds_ours
 from inline.kernel.firewall.show import in_kernel
 from inline.kernel.firewall.steering import is_inline_queue
 from inline.kernel.firewall.synproxy import proxy_obstacle
@@ -178,12 +176,11 @@ def other_firewalls(rules: Rules) -> Iterator[Finding]:
             f"the flowtable in {flowtable.family} {flowtable.table} carries flows past Inline and its blocks",
             "leave the protected servers out of its `flow add` rule",
         )
-    for path in SAVED_RULESETS:
-        if os.access(path, os.R_OK) and holds_ours(path):
-            yield fail(
-                f"{path} was saved while Inline ran; it will not load at boot, when Inline's sets are absent",
-                f"inline firewall strip {path}",
-            )
+    for path in saved_rulesets.found():
+        yield fail(
+            f"{path} was saved while Inline ran; it will not load at boot, when Inline's sets are absent",
+            f"inline firewall strip {path}",
+        )
     chains = {chain for ruleset in rulesets.values() for table in ruleset.values() for chain in table.chains}
     others = {name for start, name in MANAGERS.items() if any(chain.startswith(start) for chain in chains)}
     others |= {f"nftables {rule.family} {rule.table}" for rule in native if rule.table not in iptables.TABLES}

@@ -1,25 +1,23 @@
 """Taking Inline's part out of a ruleset that was saved for the next boot.
 
 Inline's rules name its ipsets, which do not exist at boot, and nft cannot read back its listing of them. One
-such rule makes the whole file fail to load. `deploy/inline-strip.path` has each of these files stripped as it
-is written, and again at boot.
+such rule makes the whole file fail to load. Making the sets early would not do: nft would still fail, and
+each manual filter has a set of its own. So `deploy/inline-strip.service` strips such files before they load.
 """
 
+import os
 import re
+import subprocess
 import time
 from pathlib import Path
 
 from inline.files import write_atomically
 from inline.kernel.firewall.chains import CHAIN_PREFIX, NATIVE_TABLE, SET_PREFIX
 
-SAVED_RULESETS = tuple(
-    Path("/etc", name)
-    for name in (
-        *("iptables/rules.v4", "iptables/rules.v6", "iptables/ipsets", "nftables.conf"),
-        *("iptables/iptables.rules", "iptables/ip6tables.rules", "iptables.rules", "iptables.up.rules"),
-        *("sysconfig/iptables", "sysconfig/ip6tables", "sysconfig/nftables.conf"),
-    )
-)
+# grep follows a link only if it is named, so the usual files are.
+PLACES = ("etc", "etc/*tables*", "etc/*tables/*", "etc/sysconfig/*tables*", "var/lib/*tables")
+# What only a saved ruleset has, and no script or note that mentions Inline's chains.
+DECLARATION = f"^(:{CHAIN_PREFIX}|\tchain {CHAIN_PREFIX}|table inet {NATIVE_TABLE} |create {SET_PREFIX})"
 OURS = re.compile(
     "|".join(
         (
@@ -39,13 +37,17 @@ def stripped(saved: bytes) -> bytes:
     return OURS.sub(b"", saved)
 
 
-def holds_ours(path: Path) -> bool:
-    return bool(OURS.search(path.read_bytes()))
+def found(root: Path = Path("/")) -> list[Path]:
+    """The saved rulesets that hold Inline's part, whatever their names."""
+    places = [place for pattern in PLACES for place in root.glob(pattern)]
+    search = ["grep", "-rlsIZE", "--devices=skip", DECLARATION, os.devnull, *map(str, places)]
+    names = subprocess.run(search, capture_output=True, check=False, env=os.environ | {"LC_ALL": "C"}).stdout
+    return sorted({Path(os.fsdecode(name)).resolve() for name in names.split(b"\0")[:-1]})
 
 
 def strip(path: Path) -> bool:
     """False if the file holds nothing of Inline's. Raises OSError."""
-    if not holds_ours(path):
+    if not OURS.search(path.read_bytes()):
         return False
     for _ in range(MOST_WAITS):
         saved = path.read_bytes()
