@@ -50,7 +50,9 @@ class OfflineGate:
         described = {"x_client_ip": ip, "x_requested_host": host, "x_requested_path": path}
         headers = {**described, "x_client_user_agent": agent, **more}
         headers = {name.replace("_", "-"): value for name, value in headers.items() if value is not None}
-        return self.gate.answer(HttpRequest("GET", "/auth_request?", "HTTP/1.1", headers), NOW + at)
+        return self.gate.answer(
+            HttpRequest("GET", "/auth_request?private=yes", "HTTP/1.1", headers), NOW + at
+        )
 
     def get(self, *path, **details):
         reply = self.ask(*path, **details)

@@ -229,7 +229,7 @@ class Stack(ExitStack):
     def ask(self, ip="192.0.2.1", path="/", host="example.test", **details):
         """Straight to the gate."""
         described = {"X_Client_IP": ip, "X_Requested_Host": host, "X_Requested_Path": path}
-        return fetch(self.gate, "/auth_request", **described, **details)
+        return fetch(self.gate, "/auth_request?private=yes", **described, **details)
 
     def wait_for_status(self, status, *request, **details):
         def has_it():

@@ -49,7 +49,6 @@ def banjaxs_config(port, gate, origin, log):
             }}
             location /seed/ {{ proxy_pass http://127.0.0.1:{gate}/auth_request; }}
             location @access_granted {{ proxy_pass http://127.0.0.1:{origin}; }}
-            location @access_private {{ proxy_cache off; proxy_pass http://127.0.0.1:{origin}; }}
             location @fail_open {{ proxy_pass http://127.0.0.1:{origin}; }}
             location @access_denied {{ return 403 "access denied"; }}
         }}
@@ -73,7 +72,7 @@ def site(request):
     return request.getfixturevalue(request.param)
 
 
-def test_grant_denial_challenge_and_login(site):
+def test_grant_denial_challenge_and_login(site, shipped):
     granted = site.get("/a?b")
     assert (granted.status, granted.is_origins) == (200, True)
     assert granted.headers["Set-Cookie"].startswith("deflect_session=")
@@ -87,7 +86,9 @@ def test_grant_denial_challenge_and_login(site):
     assert site.get(Cookie=f"deflect_challenge3={solution_to(page.text)}", **HARD).is_origins
 
     login = site.get("/wp-admin/", X_Inline_Password=quote(PASSWORD))
-    assert site.get("/wp-admin/", Cookie=login.headers["Set-Cookie"].partition(";")[0]).is_origins
+    page = site.get("/wp-admin/", Cookie=login.headers["Set-Cookie"].partition(";")[0])
+    # Banjax's config has no @access_private, so it must not fetch the page at all.
+    assert (page.status, page.is_origins) == ((200, True) if site is shipped else (403, False))
 
 
 def test_no_spelling_gets_past_the_password(site):
@@ -185,11 +186,10 @@ def test_no_cache_gives_a_protected_page_to_anyone_else(stack, inherited, in_fro
     assert in_front == "pages" or get("/cacheable", source="127.0.0.66").status == 403
 
 
-def test_a_login_is_private_under_any_config(site):
-    login = site.get("/wp-admin/", X_Inline_Password=quote(PASSWORD)).headers["Set-Cookie"].partition(";")[0]
-    assert "private, no-store" in site.get("/wp-admin/cacheable", Cookie=login).headers.get_all(
-        "Cache-Control"
-    )
+def test_a_protected_page_is_private(shipped):
+    login = shipped.get("/wp-admin/", X_Inline_Password=quote(PASSWORD)).headers["Set-Cookie"]
+    page = shipped.get("/wp-admin/cacheable", Cookie=login.partition(";")[0])
+    assert page.headers.get_all("Cache-Control") == ["private, no-store"]
 
 
 def test_a_config_with_no_private_location_serves_no_protected_page(stack):

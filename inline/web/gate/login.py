@@ -29,6 +29,11 @@ WAIT_SECONDS = 1.5  # the shipped config waits for 2
 WAITING = text(
     202, "the password is waiting to be checked; send it again", Reason.PASSWORD_WAITING
 ).with_headers("Retry-After: 1\r\n")
+NO_PRIVATE_LOCATION = text(
+    403,
+    "This site cannot show protected pages yet. Its nginx needs Inline's @access_private, and private=yes.",
+    Reason.FAILED_CLOSED,
+)
 
 
 class Realm(NamedTuple):
@@ -144,7 +149,9 @@ def _private_grant(request: GateRequest, reason: Reason) -> Answer:
     """nginx copies the gate's Cache-Control into the origin's answer."""
     if not request.visitor.site.protects(request.target):
         return grant(reason).with_headers("Cache-Control: private\r\n")
-    # A config without this location could cache the page, so it is as well that nginx then fails.
+    # A config without the location could cache the page. Sent there, nginx would fail, and then fail open.
+    if not request.asked.endswith("private=yes"):
+        return NO_PRIVATE_LOCATION
     return grant(reason, "@access_private").with_headers("Cache-Control: private, no-store\r\n")
 
 

@@ -66,6 +66,7 @@ class GateRequest:
         self.method = sent.headers.get("x-requested-method", sent.method)
         self.target = sent.headers.get("x-requested-path", "")
         self.now = now
+        self.asked = sent.target  # of the gate
 
     def set_cookie(self, name: str, value: str, lifetime: int, domain: str = "") -> str:
         scope = f"; Domain={domain}" if domain else ""
