@@ -192,7 +192,8 @@ class Detector:
         is_rising = finding == FLOOD or (finding == BUSY and target.phase == CALM)
         narrowest = target.sample.narrowest() if is_rising and target.scope != SERVICE else None
         if narrowest is not None:
-            target.rename(*narrowest)
+            address, length, port = narrowest
+            target.rename(address, length, port)
         self._step(target, finding, now)
         self._peers.share(target, shows_load, now)
 

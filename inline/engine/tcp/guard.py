@@ -108,7 +108,8 @@ class TcpGuard(Guard):
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
         action, match, detector = count.lease.action, count.lease.match, self._tracker.detector
-        if match.to is None or count.packets == 0 or action not in (Action.DROP_STRAYS, *offload.ACTIONS):
+        is_ours = action is Action.DROP_STRAYS or action in offload.ACTIONS
+        if not is_ours or match.to is None or count.packets == 0:
             return
         service = self._targets.open(SERVICE, address_of(match.to[0]), match.ports[0][0], False, now)
         if action is Action.DROP_STRAYS:

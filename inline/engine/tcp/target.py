@@ -122,7 +122,9 @@ class Target:
     def advance(self, policy: Policy, now: i64) -> None:
         """Call whenever the time enters a new bucket."""
         buckets, self.bucket = (now >> BUCKET_BITS) - self.bucket, now >> BUCKET_BITS
-        for counter in (self.half_open, self.unfinished, self.finished, self.route.unseen, *self.uneven):
+        for counter in (self.half_open, self.unfinished, self.finished, self.route.unseen):
+            counter.advance(now, policy.memory)
+        for counter in self.uneven:
             counter.advance(now, policy.memory)
         if self.room is not None:
             self.room.advance(buckets, policy, now)
