@@ -229,7 +229,9 @@ class Surge:
     def _end(self, zones: list[bytes], now: i64) -> None:
         for zone in zones:
             self._journal.record(Event(now, "defence_off", ATTACK, name_text(zone), ""))
-            self._surges.pop(zone).alarm.end("", self._journal, now)
+            count = self._surges.pop(zone)
+            count.alarm.end("", self._journal, now)
+            self._journal.save(Saved(SURGE, (count.key,), 0))  # or the next worker would take it up again
         if zones:
             self._zones = Suffixes(self._surges)
 

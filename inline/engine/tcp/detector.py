@@ -194,6 +194,8 @@ class Detector:
         if narrowest is not None:
             address, length, port = narrowest
             target.rename(address, length, port)
+        if finding == QUIET and target.phase != CALM:
+            self._peers.withdraw(target)
         self._step(target, finding, now)
         self._peers.share(target, shows_load, now)
 

@@ -42,6 +42,10 @@ class Peers:
             if self._context.workers > 1:
                 self._journal.announce(PeerUpdate(TARGET_TOPIC, state))
 
+    def withdraw(self, target: Target) -> None:
+        """It is calm again, so the next worker must not take up an attack that has ended."""
+        self._journal.save(Saved(TARGET_TOPIC, (int(target.key),), 0))
+
     def save_served(self, service: Target, now: i64) -> None:
         if _is_due(self._served, service, now):
             high, low = service.address

@@ -1,5 +1,6 @@
 import pytest
 
+from inline.engine.dns.surge import SURGE
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate
 from inline.wire.address import address_of
 from tests.packets import CLIENT, SERVER, datagram, message, nodata, nxdomain, query, reply, response, segment
@@ -143,6 +144,7 @@ def test_the_next_worker_knows_the_surge_the_real_names_and_the_real_clients():
         asks(0, "random.example.test", ACCEPT, "192.0.2.8"),
         asks(sec(12), "random.example.test", ACCEPT),
     )
+    assert [each.seconds for each in second.engine.journal.take_saved() if each.topic == SURGE][-1] == 0
 
 
 def test_what_is_known_is_saved_once_an_hour():

@@ -193,3 +193,13 @@ class TestANewWorker:
         assert new.log() == ATTACK
         new.connect(Call(port=40001))
         assert new.offer(new.strangers(20)) == {CHALLENGE: 18, ACCEPT: 2}  # two probes
+
+    def test_it_does_not_take_up_an_attack_that_has_ended(self):
+        old, new = Gateway(), Gateway()
+        old.flood(2)
+        old.wait(20)
+        assert "attack_ended syn_flood" in old.log()
+        latest = {(each.topic, each.key): each for each in old.engine.journal.take_saved()}
+        for saved in (each for each in latest.values() if each.seconds):
+            new.engine.guards["tcp"].restore(saved, 0)
+        assert new.log() == []
