@@ -34,6 +34,7 @@ from inline.rules.tcp import TcpRules
 from inline.wire.nat64 import LOCAL_USE
 
 WAITING = "the decisions are still being loaded"
+INHERITED = "it was so before the last restart, and the log of that start says why"
 ATTACHED = gauge("inline_xdp_attached", "1 while the XDP program is on this interface.", "interface")
 DROPPED = counter(
     "inline_xdp_dropped_packets_total",
@@ -148,11 +149,17 @@ class XdpService:
 
     def _states(self) -> list[dict[str, Any]]:
         modes = {name: mode for name, (_, mode) in list(self.links.held.items())}
+        why_generic = self.links.why_generic
         problems = {
             name: self._fault or self.links.problems.get(name, WAITING) for name in self._interfaces()
         }
         return [
-            {"name": name, "mode": modes.get(name), "problem": None if name in modes else problem}
+            {
+                "name": name,
+                "mode": modes.get(name),
+                "problem": None if name in modes else problem,
+                "why_generic": why_generic.get(name, INHERITED) if modes.get(name) == "generic" else None,
+            }
             for name, problem in problems.items()
         ]
 
@@ -190,7 +197,8 @@ class XdpService:
 
 def _line(interface: dict[str, Any]) -> str:
     if interface["mode"]:
-        return f"XDP is on {interface['name']}, in {interface['mode']} mode"
+        why = f": {interface['why_generic']}" if interface["why_generic"] else ""
+        return f"XDP is on {interface['name']}, in {interface['mode']} mode{why}"
     return (
         f"XDP is not on {interface['name']}, so the chains and the workers do it all: {interface['problem']}"
     )

@@ -9,6 +9,10 @@ from inline.kernel.xdp import links, loader
 from inline.rules import Rules
 
 SEE = "mend that and reload, or take the interface out of [xdp]; docs/xdp.md lists what it needs"
+FOR_DRIVER_MODE = (
+    "a driver that has XDP may want a smaller MTU, LRO off (`ethtool -K`) or spare queues (`ethtool -L`);"
+    " then stop Inline and start it"
+)
 
 
 def xdp(rules: Rules, running: dict[str, Any] | None) -> Iterator[Finding]:
@@ -19,6 +23,9 @@ def xdp(rules: Rules, running: dict[str, Any] | None) -> Iterator[Finding]:
     for each in state["interfaces"]:
         if each["problem"]:
             yield warning(f"{each['name']} is left to the chains and the workers: {each['problem']}", SEE)
+        elif why := each.get("why_generic"):
+            said = f"the program is on {each['name']}, in generic mode, which is slower: {why}"
+            yield ok(said) if why == links.VETH else warning(said, FOR_DRIVER_MODE)
         elif each["mode"]:
             yield ok(f"the program is on {each['name']}, in {each['mode']} mode")
         else:

@@ -14,6 +14,7 @@ from inline.kernel.xdp.libbpf import DRIVER_MODE, GENERIC_MODE, Program, interfa
 
 MODES = {DRIVER_MODE: "driver", GENERIC_MODE: "generic"}
 OCCUPIED = "it has another XDP program, which Inline never displaces"
+VETH = "it is a veth, which in driver mode would lose what the program sends back"
 
 Held = dict[str, tuple[int, str]]  # by the interface's name: a link's descriptor, and its mode
 
@@ -28,6 +29,7 @@ class Links:
     def __init__(self) -> None:
         self.held: Held = {}
         self.problems: dict[str, str] = {}
+        self.why_generic: dict[str, str] = {}  # of the links that this process made
         self._program: Program | None = None
         self._tried: dict[str, int] = {}  # the number that each name had at the last try
 
@@ -49,7 +51,7 @@ class Links:
                 os.close(self.held.pop(name)[0])
         for name in names:
             try:
-                self.held[name] = self.held.get(name) or _attach(program, find_interface(name))
+                self.held[name] = self.held.get(name) or self._attach(program, name)
             except InlineError as error:
                 problems[name] = str(error)
         self._program, self.problems = program, problems
@@ -63,6 +65,18 @@ class Links:
         while self.held:
             os.close(self.held.popitem()[1][0])
 
+    def _attach(self, program: Program, name: str) -> tuple[int, str]:
+        interface, cause = find_interface(name), ""
+        for mode in interface.modes:
+            self.why_generic[name] = f"its driver refused the program: {cause}" if cause else VETH
+            try:
+                return program.attach(interface.number, mode), MODES[mode]
+            except OSError as error:
+                if error.errno in (errno.EBUSY, errno.EEXIST):
+                    raise InlineError(OCCUPIED) from None
+                cause = str(error.strerror)
+        raise InlineError(f"the kernel refused to attach the program: {cause}")
+
 
 def find_interface(name: str) -> Interface:
     listed = json.loads(run("ip", "-json", "-details", "link", "show"))
@@ -74,18 +88,6 @@ def find_interface(name: str) -> Interface:
     # In driver mode, what a program sends back through a veth is lost unless the far end is set up for it.
     is_veth = link.get("linkinfo", {}).get("info_kind") == "veth"
     return Interface(link["ifindex"], (GENERIC_MODE,) if is_veth else tuple(MODES), "xdp" in link)
-
-
-def _attach(program: Program, interface: Interface) -> tuple[int, str]:
-    refusal = ""
-    for mode in interface.modes:
-        try:
-            return program.attach(interface.number, mode), MODES[mode]
-        except OSError as error:
-            if error.errno in (errno.EBUSY, errno.EEXIST):
-                raise InlineError(OCCUPIED) from None
-            refusal = f"the kernel refused to attach the program: {error.strerror}"
-    raise InlineError(refusal)
 
 
 def _numbers(names: Collection[str]) -> dict[str, int]:
