@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
-PHONE = {"width": 375, "height": 667}
+PHONE = {"width": 360, "height": 667}
 DESKTOP = {"width": 1280, "height": 800}
 FLAGS = (
     "--disable-gpu",
@@ -35,3 +35,9 @@ def chromium() -> Iterator[Browser]:
             yield browser
         finally:
             browser.close()
+
+
+def overflowing(page: Page) -> list[str]:
+    """The page and each of its cards, if what it holds is wider than it is."""
+    too_wide = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => `${e.tagName} ${e.id}`)"
+    return page.locator("html, header, section, .tile, .warnings").evaluate_all(too_wide)

@@ -1,11 +1,12 @@
 """One attack as a page for a customer or an upstream. It names no client, inner address or path."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from inline.attacks import words
-from inline.attacks.record import Json
+from inline.attacks.record import Json, is_within, network_of
 from inline.engine import engine  # noqa: F401  (declares every reason)
 from inline.engine.outcome import REASONS
 from inline.html import render
@@ -13,6 +14,8 @@ from inline.html.charts import Buckets, Chart, Span, stacked_chart
 from inline.units import SECOND
 
 MAX_BUCKETS = 720
+# What may be an address, a network, or an address with a port.
+ADDRESS = re.compile(r"\[[0-9a-f:.]+\]:\d+|[0-9a-f]*[:.][0-9a-f:.]*[0-9a-f](::)?(/\d+)?")
 
 
 class Capture(NamedTuple):
@@ -22,16 +25,30 @@ class Capture(NamedTuple):
 
 def attack_page(attack: Json) -> str:
     chart, step = _chart(attack)
+    victim = attack["public_address"] if words.is_translated(attack) else attack["target"]
+    details = (_without_addresses(each["detail"], attack) for each in attack["vectors"][:10])
     return render(
         "attack.html",
         attack=attack,
-        victim=attack["public_address"] if words.is_translated(attack) else attack["target"],
+        victim=victim,
+        details=[each for each in dict.fromkeys(details) if each],
         timeline=chart,
         step=step,
         meanings={name: reason.meaning for name, reason in REASONS.items()},
         captures=[_capture(Path(path)) for path in attack["evidence"]],
         words=words,
     )
+
+
+def _without_addresses(detail: str, attack: Json) -> str:
+    """A guard's detail is for the operator, and may name clients or the inner address."""
+
+    def replace(found: re.Match[str]) -> str:
+        if not (network := network_of(found[0])):
+            return found[0]
+        return attack["public_address"] if is_within(attack["target"], network) else "(withheld)"
+
+    return ADDRESS.sub(replace, detail)
 
 
 def _chart(attack: Json) -> tuple[Chart, int]:

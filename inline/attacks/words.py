@@ -14,6 +14,11 @@ def victim(attack: Json) -> str:
     return str(attack["target"]) + (f" (public {attack['public_address']})" if is_translated(attack) else "")
 
 
+def title(attack: Json) -> str:
+    """An attack's one name. Its `kind` is for programs."""
+    return f"{attack['vector']} on {victim(attack)}"
+
+
 def vector_target(vector: Json) -> str:
     ports = " ".join(map(str, sorted(vector["ports"])))
     return f"{vector['target']} port {ports}" if ports else str(vector["target"])
@@ -64,9 +69,15 @@ def length(attack: Json) -> str:
     return duration_text(attack["last_seen"] - attack["started"]) + pulses
 
 
+def fate(attack: Json) -> str:
+    """What became of the packets that `dropped` counts. The DNS guard's slips are among them."""
+    may_slip = any(reason.startswith("dns_") for reason in attack["stopped_by"])
+    return "dropped or slipped" if may_slip else "dropped"
+
+
 def stopped(attack: Json) -> str:
     dropped, would_drop, packets = attack["dropped"], attack["would_drop"], attack["packets"]
-    said = f"{percent(dropped, packets)} dropped" if dropped else "nothing dropped"
+    said = f"{percent(dropped, packets)} {fate(attack)}" if dropped else "nothing dropped"
     return f"{said}, {percent(would_drop, packets)} would be without report-only" if would_drop else said
 
 

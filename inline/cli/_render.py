@@ -6,6 +6,7 @@ from typing import Any
 from inline.attacks import words
 from inline.filters.lines import filter_lines
 from inline.text import printable
+from inline.top.attention import attention
 from inline.units import duration_text, time_text
 
 Json = dict[str, Any]
@@ -17,12 +18,13 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
     yield f"Inline {status['version']}, process {status['pid']}, up {duration_text(status['uptime_seconds'])}"
     blocks = {
         "FAULTS": [_fault(each, now) for each in status["faults"]],
+        "ATTENTION": attention(status),
+        "Attacks": _first_few(list(map(_attack, status["attacks"]))) or ["none"],
         "Mode": _mode(status),
         "Rules": _rules(status["rules"], now),
         "Packets": _packets(status),
         "Unjudged": _unjudged(status),
         "Reasons": [f"{reason} {count:,}" for reason, count in status["reasons"].items()],
-        "Attacks": _first_few(list(map(_attack, status["attacks"]))) or ["none"],
         "Defences": _first_few([_defence(each, now) for each in status["defences"]]),
         "Filters": _first_few(filter_lines(status["filters"], now)),
         "Tables": _tables(status["tables"]),
@@ -32,6 +34,7 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
         "Decisions": _decisions(status["decisions"]),
         "Notify": map(_receiver, status["notify"]),
         "Web": _web(status["web"]) if status["web"] else [],
+        "Page": [page["url"]] if (page := status.get("dashboard")) and not page["problem"] else [],
     }
     yield from headed(blocks)
 
@@ -92,10 +95,6 @@ def _mode(status: Json) -> Iterator[str]:
 
 def _rules(rules: Json, now: float) -> Iterator[str]:
     yield f"{rules['version']} from {rules['file']}, read {duration_text(now - rules['loaded'])} ago"
-    if (left := rules["confirm_within_seconds"]) is not None:
-        yield f"UNCONFIRMED: undone in {duration_text(left)}, unless you run `inline confirm`"
-    for line in (rules["last_reload_error"] or "").splitlines():
-        yield f"LAST RELOAD FAILED: {line}"
 
 
 def _packets(status: Json) -> Iterator[str]:
@@ -121,7 +120,7 @@ def _fault(fault: Json, now: float) -> str:
 
 def _attack(attack: Json) -> str:
     detail = f"; {attack['detail']}" if attack["detail"] else ""
-    return f"{attack['kind']} on {words.victim(attack)} for {words.figures(attack)}{detail}"
+    return f"{words.title(attack)} for {words.figures(attack)}{detail}"
 
 
 def _past_attack(attack: Json) -> str:
@@ -144,11 +143,7 @@ def _first_few(lines: list[str]) -> list[str]:
 def _receiver(receiver: Json) -> str:
     others = ("waiting", "retried", "failed", "overflowed", "held_back")
     counts = [f"{receiver[name]:,} {name.replace('_', ' ')}" for name in others if receiver[name]]
-    error = f"; FAILING: {receiver['last_error']}" if receiver["last_error"] else ""
-    return (
-        ", ".join([f"{receiver['number']} by {receiver['method']}: {receiver['sent']:,} sent", *counts])
-        + error
-    )
+    return ", ".join([f"{receiver['number']} by {receiver['method']}: {receiver['sent']:,} sent", *counts])
 
 
 def _tables(tables: Json) -> Iterator[str]:
@@ -167,37 +162,28 @@ def _worker(worker: Json) -> str:
 
 
 def _firewall(firewall: Json) -> Iterator[str]:
-    state = "in place" if firewall["intact"] else "DAMAGED; the log says why"
+    state = "in place" if firewall["intact"] else "DAMAGED"
     yield state + (f", repairs {firewall['repairs']}" if firewall["repairs"] else "")
     yield from firewall.get("gaps", ())  # a daemon from before an upgrade has none
 
 
 def _xdp(xdp: Json) -> Iterator[str]:
     for each in xdp["interfaces"]:
-        yield (
-            f"on {each['name']}, in {each['mode']} mode"
-            if each["mode"]
-            else f"NOT ON {each['name']}: {each['problem']}"
-        )
+        if each["mode"]:
+            why = f": {why}" if (why := each.get("why_generic")) else ""
+            yield f"on {each['name']}, in {each['mode']} mode{why}"
     if dropped := [f"{reason} {count:,}" for reason, count in xdp["dropped"].items() if count]:
         yield f"dropped: {', '.join(dropped)}"
 
 
 def _decisions(decisions: Json) -> Iterator[str]:
     yield ", ".join(f"{count:,} {kind}" for kind, count in decisions["in_force"].items() if count) or "none"
-    if fault := decisions["store_fault"]:
-        yield f"STORE FAULT, {decisions['unsaved']:,} unsaved: {fault}"
-    if repair := decisions.get("store_repair"):
-        yield f"STORE REPLACED: {repair}"
-    if fault := decisions["kernel_fault"]:
-        yield f"IPSET FAULT: {fault}"
     if decisions["loading"]:
         yield "the stored ones are still being loaded"
     for feed in decisions["feeds"]:
         yield from _feed(feed)
     if decisions["kafka"]:
         yield _kafka(decisions["kafka"])
-        yield from (f"KAFKA FAULT: {fault}" for fault in decisions["kafka"]["topic_faults"].values())
 
 
 def _feed(feed: Json) -> Iterator[str]:
@@ -206,8 +192,6 @@ def _feed(feed: Json) -> Iterator[str]:
     elif not feed["fault"]:
         yield f"feed {feed['name']}: being fetched"
     yield from (f"feed {feed['name']} skips {entry}" for entry in feed["skipped"])
-    if feed["fault"]:
-        yield f"FEED FAULT: {feed['name']} {feed['fault']}"
 
 
 def _kafka(kafka: Json) -> str:
@@ -232,11 +216,7 @@ def _web(web: Json) -> Iterator[str]:
     if log := web["access_log"]:
         names = ("lines", "junk", "matches", *(name for name in ("refused", "lost") if log.get(name)))
         counts = ", ".join(f"{log[name]:,} {name}" for name in names)
-        yield f"{log['path']}: " + (f"UNREADABLE: {log['fault']}" if log["fault"] else counts)
-    if fault := web["ban_log_fault"]:
-        yield f"BAN LOG FAULT: {fault}"
-    if fault := web.get("nginx_list_fault"):
-        yield f"FAULT: {fault}"
+        yield f"{log['path']}: {counts}"
 
 
 def _decision(decision: Json) -> str:

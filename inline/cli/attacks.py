@@ -103,7 +103,7 @@ def _row(attack: Json) -> tuple[str, ...]:
 
 
 def _story(attack: Json) -> Iterator[str]:
-    yield printable(f"Attack {attack['id']}: {attack['vector']} on {words.victim(attack)}", 400)
+    yield printable(f"Attack {attack['id']}: {words.title(attack)}", 400)
     unit = words.unit(attack)
     blocks = {
         "Started": [f"{time_text(attack['started'])}; {words.detection(attack)}"],

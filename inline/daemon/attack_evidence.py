@@ -57,7 +57,7 @@ class EvidenceCollector:
         subject = f"{attack.kind}-{attack.target}"
         if path := await asyncio.to_thread(_save, subject, select, queued, drops, rules):
             attack.evidence.append(path)
-            log.info("saved a sample of the %s on %s in %s", attack.kind, attack.target, path)
+            log.info("saved a sample of attack %s in %s", attack.id, path)
 
     @contextlib.contextmanager
     def _kernel_drops(self) -> Iterator[Copies]:

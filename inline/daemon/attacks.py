@@ -56,7 +56,7 @@ class AttackService:
         self._settling: dict[str, float] = {}  # when each new attack is to be announced
         self._interrupted: dict[str, tuple[Attack, float]] = {}  # and when each is taken to be over
         self._unsaved: dict[str, Attack] = {}
-        self._store_is_up = True
+        self.store_fault: str | None = None
         self._started = self._would_filter = 0
         self._busy, self._to_save, self._to_prune = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._saving = asyncio.Lock()
@@ -153,7 +153,7 @@ class AttackService:
             PEAK_PACKETS.sample(max((each["peak_packets_per_second"] for each in attacks), default=0)),
             PEAK_BYTES.sample(max((each["peak_bits_per_second"] for each in attacks), default=0) // 8),
             WOULD_FILTER.sample(self._would_filter),
-            SAVING.sample(self._store_is_up),
+            SAVING.sample(self.store_fault is None),
             *self.receivers.metrics(),
         ]
 
@@ -233,11 +233,11 @@ class AttackService:
             records = {name: stored_form(each) for name, each in self._unsaved.items()}
             try:
                 await asyncio.to_thread(self._store.write, list(records.values()))
-            except InlineError:
-                self._store_is_up = False
+            except InlineError as error:
+                self.store_fault = str(error)
                 self._to_save.set()
                 raise
-            self._store_is_up = True
+            self.store_fault = None
             # What changed during the write stays.
             self._unsaved = {
                 name: each for name, each in self._unsaved.items() if records.get(name) != stored_form(each)
@@ -249,5 +249,5 @@ class AttackService:
 
 
 def _log(level: int, what: str, attack: Json, detail: str) -> None:
-    line = ": ".join(filter(None, (what, f"{attack['kind']} {words.victim(attack)}", detail)))
+    line = ": ".join(filter(None, (what, words.title(attack), detail)))
     log.log(level, "%s [%s]", printable(line, 500), attack["id"])

@@ -1,6 +1,8 @@
 """Finds the faults that show in the daemon's own counters: lost workers, overload, damage, and a crash."""
 
+import asyncio
 import contextlib
+import os
 from pathlib import Path
 
 from inline.daemon.dataplane import Dataplane
@@ -11,6 +13,7 @@ from inline.web.service import WebService
 
 LINGER_SECONDS = 60  # so that `status` and a scrape still show a fault that was soon mended
 OVERLOAD_PACKETS = 20  # unjudged since the last check; the count is a difference, and can be off by a few
+LEAST_FREE_BYTES = 64 * 1024
 RUNNING_FILE = "running"
 
 
@@ -48,12 +51,37 @@ class Health:
             self._report("blocks_not_applied", f"decisions do not reach the kernel: {fault}")
         dataplane.faults.expire()
 
+    async def check_disk(self, state_dir: Path) -> None:
+        """A full disk is a fault before anything has failed to be saved on it."""
+        dataplane = self._dataplane
+        if cause := (
+            await asyncio.to_thread(_disk_fault, state_dir)
+            or dataplane.attacks.store_fault
+            or dataplane.pool.saved.fault
+            or self._decisions.status()["store_fault"]
+        ):
+            dataplane.faults.report("not_saved", f"packets are judged, but not all can be saved: {cause}")
+        else:
+            dataplane.faults.clear("not_saved")
+
     def _growth(self, owner: str, name: str, count: int) -> int:
         before, self._counts[owner, name] = self._counts.get((owner, name), 0), count
         return max(0, count - before)
 
     def _report(self, kind: str, detail: str, subject: str = "") -> None:
         self._dataplane.faults.report(kind, detail, subject, LINGER_SECONDS)
+
+
+def _disk_fault(folder: Path) -> str | None:
+    try:
+        disk = os.statvfs(folder)
+    except OSError as error:
+        return f"{folder}: {error.strerror}"
+    # Some file systems count no blocks, or no files.
+    has_no_room = disk.f_blocks and disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES
+    if has_no_room or (disk.f_files and not disk.f_favail):
+        return f"the disk of {folder} is full"
+    return f"the disk of {folder} is read-only" if disk.f_flag & os.ST_RDONLY else None
 
 
 class RunningMark:

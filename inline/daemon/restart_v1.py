@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from inline.child import PARTING_SECONDS, START_SECONDS, Child, Role
-from inline.daemon.metrics_server import listen_for_scrapes
+from inline.daemon.http_server import listen_on
 from inline.daemon.restart import Inheritance
 from inline.daemon.worker_messages import WORKER, Start
 from inline.kernel import ipvs
@@ -67,7 +67,7 @@ class ReplacedDaemon:
 
     async def _try_out(self, rules: Rules) -> None:
         if rules.metrics and str(rules.metrics.listen) != self._metrics_listen:
-            listen_for_scrapes(rules.metrics.listen).close()
+            listen_on(rules.metrics.listen, "metrics.listen").close()
         if rules.http:  # the process binds its ports, and does not listen yet
             await _try_child(WEB, Apply(pickle.dumps(prepare(rules, rules.http))))
         balanced = ipvs.services()

@@ -56,6 +56,7 @@ class SavedState:
     def __init__(self, state_dir: Path) -> None:
         # One for all workers, and for as long as any entry lasts, so that a hashed key keeps its meaning.
         self.seed = secrets.randbits(63)
+        self.fault: str | None = None
         self._path = state_dir / FILE_NAME
         self._topics: dict[tuple[str, str], OrderedDict[Numbers, Row]] = {}
         self._unwritten: list[Row] = []
@@ -102,7 +103,7 @@ class SavedState:
         """Bring the file up to date. If that fails, the next write replaces all of it."""
         async with self._writing:
             rows, self._unwritten = self._unwritten, []
-            if not rows:
+            if not (rows or self.fault):
                 return
             in_file, self._rows_in_file = self._rows_in_file + len(rows), math.inf
             try:
@@ -113,11 +114,12 @@ class SavedState:
                 else:
                     await asyncio.to_thread(self._append, rows)
             except OSError as error:
-                raise InlineError(
+                self.fault = (
                     f"{self._path}: cannot be written: {error.strerror};"
                     " a restart would forget the attacks under way and the known-good sources"
-                ) from None
-            self._rows_in_file = in_file
+                )
+                raise InlineError(self.fault) from None
+            self._rows_in_file, self.fault = in_file, None
 
     def _keep(self, row: Row) -> None:
         topic, key, seconds = row[:2], row[2], row[3]

@@ -6,7 +6,7 @@ import os
 import resource
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
 from inline.daemon.stats import Rates, totals
-from inline.daemon.worker_messages import GetEpisodes, GetHeaviest, GetPackets, GetServices
+from inline.daemon.worker_messages import GetEpisodes, GetHealth, GetHeaviest, GetPackets, GetServices
 from inline.daemon.worker_slot import UNJUDGED, WorkerSlot
 from inline.decisions.service import DecisionService
 from inline.engine.dns.guard import INTERCEPTED
@@ -66,6 +66,8 @@ class Status:
         self._started = time.time()
         self._rates = Rates()
         self._activity: object = None
+        self._latest: list[MetricSample] = []
+        self.dashboard: Callable[[], dict[str, Any] | None] = lambda: None
         self._kernel_verdicts = KernelVerdicts(dataplane.leases.verdicts)
 
     def mode(self) -> str:
@@ -74,11 +76,10 @@ class Status:
 
     async def poll_metrics(self) -> None:
         """Often, because what a worker has counted since the last time dies with it."""
-        before, self._activity = (
-            self._activity,
-            (self._dataplane.pool.activity(), self._dataplane.readings.counted_at),
-        )
-        if before == self._activity:
+        dataplane, before = self._dataplane, self._activity
+        counted = dataplane.readings.counted_at, dataplane.leases.verdicts.total()
+        self._activity = dataplane.pool.activity(), counted
+        if before == self._activity and not dataplane.attacks.under_way():
             self._rates.mark_unchanged(time.monotonic())
             return
         await self._dataplane.pool.poll(with_metrics=True)
@@ -99,9 +100,18 @@ class Status:
         ]
 
     async def status(self) -> dict[str, Any]:
-        samples = await self._fresh_metrics()
+        await self._fresh_metrics()
         answers = await self._ask_all(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
         heaviest = [_episode_json(Episode(*row)) for rows in answers.values() for row in rows]
+        heaviest.sort(key=lambda episode: -episode["packets"])
+        return self.snapshot() | {"heaviest": heaviest[:MAX_HEAVIEST]}
+
+    def rates(self) -> dict[str, float]:
+        return self._rates.per_second()
+
+    def snapshot(self) -> dict[str, Any]:
+        """As of the last poll. It asks no worker, and runs no program."""
+        samples = self._latest or self._samples()
         reasons = _all_verdicts(samples, "reason")
         dataplane = self._dataplane
         return {
@@ -112,7 +122,7 @@ class Status:
             "modes": self._modes(),
             "fail_open": self._reloader.loaded.rules.gateway.fail_open,
             "rules": self._reloader.status(),
-            "rates": self._rates.per_second(),
+            "rates": self.rates(),
             "verdicts": _verdicts(samples),
             "reasons": {reason: count for reason, count in reasons.items() if reason and count},
             "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
@@ -124,7 +134,6 @@ class Status:
             "defences": [_event_json(event) for event in dataplane.events.defences.on()],
             "filters": dataplane.leases.filters(),
             "notify": [each.status() for each in dataplane.attacks.receivers.all],
-            "heaviest": sorted(heaviest, key=lambda episode: -episode["packets"])[:MAX_HEAVIEST],
             "tables": _tables(samples),
             "workers": [slot.status() for slot in self._dataplane.pool.slots],
             "firewall": {
@@ -135,6 +144,7 @@ class Status:
             "xdp": dataplane.xdp.status(),
             "decisions": self._decisions.status(),
             "web": self._web.status(),
+            "dashboard": self.dashboard(),
         }
 
     async def services(self) -> dict[str, Any]:
@@ -144,6 +154,14 @@ class Status:
         if not listed:
             raise InlineError("the floods worker does not answer; see `inline status`")
         return {"services": listed[0]}
+
+    async def health(self, most: int, within: float) -> dict[str, Any] | None:
+        """Of the services, if the flood guard says in time. No worker that gives verdicts is asked."""
+        for slot in self._dataplane.pool.slots:
+            if slot.kind == SAMPLING_GUARD and slot.process:
+                with contextlib.suppress(InlineError):
+                    return dict(await slot.process.ask(GetHealth(most), within))
+        return None
 
     async def why(self, address: str) -> dict[str, Any]:
         try:
@@ -204,6 +222,7 @@ class Status:
         self._rates.mark(
             time.monotonic(), {**_verdicts(samples), "unjudged": unjudged, "would_drop": _would_drop(samples)}
         )
+        self._latest = samples
         return samples
 
     async def _ask_all(self, question: GetHeaviest | GetEpisodes | GetServices) -> dict[WorkerSlot, Any]:

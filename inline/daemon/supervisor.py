@@ -22,6 +22,7 @@ from inline.daemon.reload import LoadedRules, Overrides, Reloader
 from inline.daemon.restart import NewDaemon, OldDaemon
 from inline.daemon.status import Status
 from inline.daemon.systemd import Notifier
+from inline.dashboard.service import Dashboard
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError
 from inline.kernel import privileges
@@ -68,6 +69,10 @@ class Supervisor:
         self._web = WebService(loaded.rules, self._decisions)
         self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
+        self._dashboard = Dashboard(
+            lambda: self._reloader.loaded.rules, self._status, self._dataplane.attacks
+        )
+        self._status.dashboard = self._dashboard.status
         self._health = Health(self._dataplane, self._decisions, self._web)
         self._state_dir = loaded.rules.gateway.state_dir.absolute()
         self._running_mark = RunningMark(self._state_dir)
@@ -161,6 +166,7 @@ class Supervisor:
     async def _open_ports(self) -> None:
         self._ports.enter_context(NamespaceClaim(self._whereabouts))
         await self._ports.enter_async_context(self._control)
+        self._ports.callback(self._dashboard.close)  # its task opens it
         if metrics := self._reloader.loaded.rules.metrics:
             await self._ports.enter_async_context(serving_metrics(metrics.listen, self._status.scrape))
 
@@ -273,7 +279,9 @@ class Supervisor:
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._status.poll_metrics, 1),
+            repeat(self._dashboard.tick, 1),
             repeat(self._health.check, 1),
+            repeat(partial(self._health.check_disk, self._state_dir), 4),
             repeat(self._dataplane.pool.keep_a_spare, 1),
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 4),

@@ -26,6 +26,7 @@ from inline.daemon.worker_messages import (
     Command,
     GetCounts,
     GetEpisodes,
+    GetHealth,
     GetHeaviest,
     GetPackets,
     GetServices,
@@ -220,6 +221,8 @@ class Worker:
                 answer = episodes, self._started_at, history.evicted_until
             case GetServices() if isinstance(guard := engine.guards.get("floods"), FloodGuard):
                 answer = guard.list_services(now)
+            case GetHealth(most) if isinstance(guard := engine.guards.get("floods"), FloodGuard):
+                answer = guard.services.health(most, now)
             case GetPackets(wanted, deadline, only_limited):
                 self._active_at = now
                 self._sampler.request(ticket, wanted, deadline, now, only_limited=only_limited)

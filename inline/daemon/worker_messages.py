@@ -87,6 +87,12 @@ class GetServices(NamedTuple):
     """Answered with what the flood guard has learned, or by another worker with None."""
 
 
+class GetHealth(NamedTuple):
+    """Likewise, but only for so many services, and with how each fares."""
+
+    most: int
+
+
 class GetPackets(NamedTuple):
     """Copies of the next packets: as many as are wanted, or as have come by the deadline."""
 
@@ -108,6 +114,7 @@ Command = (
     | GetHeaviest
     | GetEpisodes
     | GetServices
+    | GetHealth
     | GetPackets
 )
 

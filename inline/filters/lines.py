@@ -12,7 +12,7 @@ HEADINGS = ("ID", "ORIGIN", "MATCH", "ACTION", "LEFT", "PACKETS", "REASON")
 
 def described(shown: dict[str, Any], now: float) -> str:
     lasting = f" for {_left(shown, now)}" if _left(shown, now) else ""
-    return printable(f"filter {shown['id']}{lasting}: {_action(shown)} {shown['match']}", 1000)
+    return printable(f"filter {shown['id']}{lasting}: {action_text(shown)} {shown['match']}", 1000)
 
 
 def filter_lines(filters: Sequence[dict[str, Any]], now: float) -> list[str]:
@@ -21,7 +21,7 @@ def filter_lines(filters: Sequence[dict[str, Any]], now: float) -> list[str]:
             each["id"],
             each["origin"],
             each["match"],
-            _action(each),
+            action_text(each),
             _left(each, now) or "-",
             each["packets"],
             each["reason"],
@@ -31,7 +31,7 @@ def filter_lines(filters: Sequence[dict[str, Any]], now: float) -> list[str]:
     return columns(HEADINGS, rows)
 
 
-def _action(shown: dict[str, Any]) -> str:
+def action_text(shown: dict[str, Any]) -> str:
     action = f"limit {shown['limit']:,}/s" if shown["limit"] else "drop"
     return action if shown["enforced"] else f"{action} (report only)"
 

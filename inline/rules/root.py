@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 
 from inline.rules.attacks import MAX_RECEIVERS, AttackRules, NotifyRules
+from inline.rules.dashboard import DashboardRules
 from inline.rules.decisions import DecisionRules, allow_is_for_clients
 from inline.rules.dns import DnsRules
 from inline.rules.evidence import EvidenceRules
@@ -24,6 +25,7 @@ class Rules(Section):
     report_only: Flag = key(False, "Count, and let everything pass. Each table may override it.")
     gateway: GatewayRules = key(GatewayRules(), "What is protected, and how packets are queued.")
     metrics: MetricsRules | None = key(None, "Prometheus metrics; off when absent.", restart=True)
+    dashboard: DashboardRules | None = key(None, "A live page, read-only; off when absent.")
     dns: DnsRules | None = key(None, "DNS response rate limiting; off when absent.")
     tcp: TcpRules | None = key(None, "TCP flood defences; off when absent.")
     floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")

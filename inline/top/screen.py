@@ -9,6 +9,7 @@ from rich.text import Text
 
 from inline.attacks import words
 from inline.text import printable
+from inline.top.attention import attention
 from inline.top.figures import FATES, Figures, Json, totals
 from inline.units import duration_text
 
@@ -48,14 +49,9 @@ def _heading(status: Json) -> Text:
 
 
 def _alarms(status: Json) -> Iterator[Text]:
-    alarms = [f"{worker['name']} is down" for worker in status["workers"] if not worker["pid"]]
-    alarms += [printable(fault["detail"]) for fault in status["faults"]]
-    if not status["firewall"]["intact"]:
-        alarms.append("the firewall's chains are damaged")
-    if status["rules"]["last_reload_error"]:
-        alarms.append("the last reload failed")
-    if (left := status["rules"]["confirm_within_seconds"]) is not None:
-        alarms.append(f"undone in {duration_text(left)} without `inline confirm`")
+    alarms = [
+        printable(each) for each in (*(each["detail"] for each in status["faults"]), *attention(status))
+    ]
     if alarms:
         yield Text("; ".join(alarms), "bold red")
 
@@ -90,7 +86,7 @@ def _reasons(figures: Figures) -> Iterator[Text]:
 def _events(status: Json, now: float) -> Iterator[Text]:
     if not status["attacks"]:
         yield Text("No attack.", "dim")
-    attacks = [(f"{each['kind']} on {words.victim(each)}", words.figures(each)) for each in status["attacks"]]
+    attacks = [(words.title(each), words.figures(each)) for each in status["attacks"]]
     defences = [
         (f"{each['kind']} on {each['target']} for {duration_text(now - each['since'])}", each["detail"])
         for each in status["defences"]

@@ -191,7 +191,7 @@ def test_why_admits_the_delay_of_a_client_that_a_flood_has_long_outnumbered(lab,
         )
         assert status(inline)["heaviest"] == []
     assert "It was limited" in client and "were evicted" in stranger
-    assert "under way: syn_flood" in server and "Its clients meet these defences" in server
+    assert "under way: SYN flood" in server and "Its clients meet these defences" in server
 
 
 @pytest.mark.long
@@ -201,3 +201,16 @@ def test_syns_that_the_proxy_answers_count_as_dropped(lab, run_inline):
         sent = send(lab.client, forged.segments(12_000), rate=2000)
     assert status(inline)["reasons"]["tcp_syn_proxy"] == pytest.approx(sent, rel=0.1)
     assert inline.json("attacks")[0]["dropped"] == pytest.approx(sent, rel=0.2)
+
+
+@pytest.mark.long
+def test_an_attack_that_has_ended_stays_so_after_a_stop_and_a_start(lab, run_inline):
+    inline = run_inline(FLOODS + "hold = 2\n[tcp]\nmax_half_open = 64\nhold = 2\n")
+    with lab.server.listen("::", 80):
+        send(lab.client, forged.segments(4000), rate=2000)
+        wait_for(lambda: "attack ended" in inline.process.log, "the end", 60)
+        before = inline.json("attacks")
+        inline.stop()
+        inline.start()
+        time.sleep(2)  # for the new workers' first reports
+        assert before[0]["ended"] and inline.json("attacks") == before

@@ -270,7 +270,7 @@ def test_attack_is_one_attack_across_workers_and_leaves_evidence(lab, run_inline
         [attack] = wait_for(lambda: status(inline)["attacks"], "the attack to show")
         wait_for(lambda: "saved a sample" in inline.process.log, "evidence")
         packets = ask(inline.state_dir, "sample")["packets"]
-        assert f"syn_flood on {plan.SERVER.v4}:80" in inline.cli("status").stdout
+        assert f"SYN flood on {plan.SERVER.v4}:80" in inline.cli("status").stdout
     assert attack["kind"] == "syn_flood" and inline.process.log.count("attack started") == 1
     assert len(list((inline.state_dir / "evidence").glob("*.pcap"))) == 1
     assert packets and all(socket.inet_aton(plan.SERVER.v4) in base64.b64decode(row[1]) for row in packets)

@@ -46,12 +46,15 @@ def test_full_disk_stops_no_judging_and_commands_work_once_there_is_room(lab):
     assert "No space left on device" in daemon.log
     assert is_limiting(lab)
     assert inline.metric("inline_verdicts_total", verdict="drop") >= 90
+    [first] = inline.cli("status").stdout.splitlines()[1:2]
+    assert first.startswith("FAULTS     not_saved") and first.endswith("is full")
 
     disk = Path(f"/proc/{daemon.pid}/root{inline.state_dir}")
     for name in "1234567":
         (disk / name).unlink()
     daemon.wait_until(lambda: "opened the control socket" in daemon.log, "the control socket")
     wait_for(lambda: ask(disk, "status")["decisions"]["store_fault"] is None, "the store to recover")
+    daemon.wait_until(lambda: "fault over: not_saved" in daemon.log, "the fault to end")
 
 
 def test_a_first_start_with_a_read_only_state_dir_protects_and_takes_commands(lab):
@@ -63,7 +66,8 @@ def test_a_first_start_with_a_read_only_state_dir_protects_and_takes_commands(la
     daemon.wait_until(lambda: "is ready" in daemon.log, "Inline to start")
     assert "Read-only file system" in daemon.log
     assert is_limiting(lab)
-    assert inline.json("status")["web"]["up"]
+    status = inline.json("status")
+    assert status["web"]["up"] and status["faults"][0]["detail"].endswith("is read-only")
     assert daemon.stop() == 0
 
 

@@ -42,7 +42,7 @@ def test_top_follows_an_attack_whose_evidence_replays(lab, run_inline):
     queries = forged.queries(100, r"\027[2J.wild.example.test", sources="198.19.5.0/24")
     with Flood(lab.client, queries, rate=500, seconds=60):
         for pattern in (
-            rf"ATTACK +dns_flood on {plan.SERVER.v4}",
+            rf"ATTACK +DNS .* on {plan.SERVER.v4}",
             r"drop +[1-9]",
             r"198\.19\.5\.0/24 +\S+ +dns_response_rate",
             r"100% 198\.19\.5\.0/24 +100% \\027\\0912j\.wild\.example\.test",

@@ -56,7 +56,7 @@ def test_it_comes_and_goes_with_the_rules_stays_through_a_restart_and_goes_in_a_
     first = program_on(lab.gateway)
     assert first and not passes(lab, BLOCKED)
     assert (dropped(inline, "blocked"), inline.metric("inline_blocked_packets_total")) == (1, 1)
-    assert "on wan, in generic mode" in inline.cli("status").stdout
+    assert "on wan, in generic mode: it is a veth" in inline.cli("status").stdout
 
     restart, seen = lab.gateway.start(*INLINE, "restart", "--rules", inline.rules_path), set()
     wait_for(lambda: seen.add(program_on(lab.gateway)) or restart.poll() is not None, "the restart", 90)

@@ -1,4 +1,6 @@
-from inline.cli._render import why_lines
+from inline.cli._render import status_lines, why_lines
+from tests.attacks.samples import attack
+from tests.daemon.samples import status
 
 
 def test_why_keeps_outside_text_inert_and_admits_a_silent_worker():
@@ -26,3 +28,24 @@ def test_why_keeps_outside_text_inert_and_admits_a_silent_worker():
         "Its own may be missing: records as recent as 3s ago were evicted to make room.",
         "This may be incomplete: dns-1 did not answer.",
     ]
+
+
+def test_status_leads_with_what_needs_attention():
+    assert list(status_lines(status(), 0))[1] == "Attacks    none"
+    troubled = status(
+        faults=[{"kind": "overloaded", "since": 0, "detail": "too fast"}],
+        attacks=[attack().to_json()],
+        xdp={"interfaces": [{"name": "eth0", "mode": None, "problem": "it is gone"}], "dropped": {}},
+    )
+    troubled["rules"] |= {"confirm_within_seconds": 90, "last_reload_error": "line 3\nline 4"}
+    troubled["decisions"]["feeds"] = [{"name": "drop", "refreshed": None, "skipped": [], "fault": "404"}]
+    *first, attacks = list(status_lines(troubled, 5))[1:8]
+    assert first == [
+        "FAULTS     overloaded, 5s ago: too fast",
+        "ATTENTION  the rules are undone in 1m30s, unless you run `inline confirm`",
+        "           the last reload failed: line 3",
+        "           the last reload failed: line 4",
+        "           feed drop: 404",
+        "           XDP is not on eth0: it is gone",
+    ]
+    assert attacks.startswith("Attacks    NTP reflection, SNMP reflection on 10.0.0.50")

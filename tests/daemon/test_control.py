@@ -11,7 +11,8 @@ from inline.daemon import find_daemon
 from inline.daemon.control_client import Beacon, NotRunningError, ask
 from inline.daemon.control_server import ControlServer
 from inline.daemon.find_daemon import find_state_dir
-from inline.daemon.metrics_server import MAX_CLIENTS, serving_metrics
+from inline.daemon.http_server import MAX_CLIENTS
+from inline.daemon.metrics_server import serving_metrics
 from inline.errors import BadInputError, InlineError
 from inline.metrics import TABLE_EVICTIONS
 from inline.rules.values import Endpoint

@@ -8,34 +8,19 @@ from rich.console import Console
 
 from inline.top.figures import Figures
 from inline.top.screen import frame
+from tests.daemon.samples import status
 from tests.packets import nxdomain, response, segment
 
 ATTACK = {"kind": "dns_flood", "target": "[red]x[/red]", "detail": "\x1b[2J", "since": 940}
-RECORD = ATTACK | {"address": None, "public_address": None, "packets": 0, "ended": None}
+RECORD = ATTACK | {
+    "vector": "DNS flood",
+    "address": None,
+    "public_address": None,
+    "packets": 0,
+    "ended": None,
+}
 EPISODE = {"network": "192.0.2.0/24", "subject": "a." * 100, "reason": "dns_response_rate"}
 EPISODE |= {"packets": 12345, "peak_rate": 900, "limit": 20}
-
-
-def status(count=0, **changes):
-    return {
-        "version": "1",
-        "pid": 7,
-        "uptime_seconds": 90,
-        "mode": "enforcing",
-        "rules": {"last_reload_error": None, "confirm_within_seconds": None},
-        "rates": {"accept": 0, "slip": 0, "drop": 0, "unjudged": 0, "would_drop": 0},
-        "would_drop": 0,
-        "faults": [],
-        "filters": [],
-        "verdicts": {"accept": 4 * count, "slip": count, "drop": count},
-        "reasons": {"dns_response_rate": 2 * count},
-        "unjudged": {"passed": count, "dropped": count},
-        "attacks": [],
-        "defences": [],
-        "heaviest": [],
-        "workers": [{"name": "dns-0", "pid": 8, "waiting": 0}],
-        "firewall": {"intact": True},
-    } | changes
 
 
 def sample(*packets):
@@ -91,7 +76,7 @@ def test_outside_text_stays_text_and_faults_stand_out():
         status(attacks=[RECORD], defences=[ATTACK], workers=down), sample(response(r"\027[2J[red]x.test")), 10
     )
     assert {r"DEFENCE dns_flood on [red]x[/red] for 1m \x1b[2J", "dns-0 is down"} <= set(rows(figures))
-    assert "ATTACK dns_flood on [red]x[/red] not measured yet" in rows(figures)
+    assert "ATTACK DNS flood on [red]x[/red] not measured yet" in rows(figures)
     assert "\x1b" not in "".join(drawn(figures))
 
 

@@ -31,6 +31,7 @@ REFUSING: Final = 5 * SECOND // 4  # Linux tells one sender only once a second
 STOPPED: Final = SECOND // 4  # with no answer; a host may refuse some senders and answer others
 SHUT_OUT: Final = 60 * SECOND  # with nothing admitted for so long, the gateway's firewall refuses it
 FEWEST_MISSING: Final = 4  # answers; some are always on their way
+FAILING_UNDER: Final = 0.75  # of its usual answers
 STATE_LASTS: Final = SECOND
 
 
@@ -74,9 +75,12 @@ class Service:
         port = "" if self.port == ABSENT else f" port {self.port}"
         return f"{address_text(self.address)} {vectors.protocol_word(self.protocol)}{port}"
 
+    def load(self, now: i64) -> float:
+        return self.opened.rate(now) + self.repeated.rate(now) + self.asked.rate(now)
+
     def to_json(self, now: i64) -> dict[str, Any]:
         trends = [self.opened, self.repeated, self.asked]
-        usual, rate = sum([each.usual(now) for each in trends]), sum([each.rate(now) for each in trends])
+        usual, rate = sum([each.usual(now) for each in trends]), self.load(now)
         # A thinly sampled service has many seconds without a sample.
         asked, answered = (rate, self.answered.rate(now)) if rate >= 1 else (usual, self.answered.usual(now))
         has_share = self.answered_at != LONG_AGO and asked > 0
@@ -187,12 +191,24 @@ class Services:
         real = sorted(self._real(now), key=_in_order)
         return [each.to_json(now) for each in real]
 
+    def health(self, most: int, now: i64) -> dict[str, Any]:
+        """For the live page: those that fail their clients, and then the busiest."""
+        real = self._real(now)
+        ranks = [(self._is_failing(each, now), each.load(now), index) for index, each in enumerate(real)]
+        # They are shown in an order that does not change with every second's rates.
+        chosen = sorted(sorted(ranks)[-most:], key=lambda rank: (not rank[0], _in_order(real[rank[2]])))
+        first = [{**real[index].to_json(now), "is_failing": is_failing} for is_failing, _, index in chosen]
+        return {"count": len(real), "first": first}
+
     def metrics(self) -> list[MetricSample]:
         return self._records.metrics()
 
     def _real(self, now: i64) -> list[Service]:
         since = now - REMEMBERED_SECONDS * SECOND
         return [each for each in self._records.all() if each.is_real and each.seen_at > since]
+
+    def _is_failing(self, service: Service, now: i64) -> bool:
+        return service.serves(now) and (service.refuses(now) or self.is_starved(service, FAILING_UNDER, now))
 
     def _spread(self, role: i64) -> float:
         """The variance that sampling adds to a count, for each packet in it."""

@@ -26,11 +26,13 @@ function show(plot, data, event) {
   plot.append(cursor);
 }
 
-for (const plot of document.querySelectorAll("[data-plot]")) {
-  const data = JSON.parse(plot.dataset.plot);
-  plot.onpointermove = plot.onpointerdown = (event) => show(plot, data, event);
-  plot.onpointerleave = () => {
+// The document listens, because the live page replaces its chart.
+document.onpointermove = document.onpointerdown = document.onpointerout = (event) => {
+  const plot = event.type !== "pointerout" && event.target.closest?.("[data-plot]");
+  if (plot) {
+    show(plot, JSON.parse(plot.dataset.plot), event);
+  } else {
     tip.hidden = true;
     cursor.remove();
-  };
-}
+  }
+};

@@ -124,9 +124,9 @@ def _facts(summary: Summary) -> list[str]:
 
 def _attack_spans(attacks: list[Attack]) -> list[Span]:
     return [
-        Span("attack", each.kind, each.target, round(each.started * SECOND), round(each.last_seen * SECOND))
+        Span("attack", each.name, each.target, round(each.started * SECOND), round(each.last_seen * SECOND))
         for attack in attacks
-        for each in attack.vectors
+        for each in attack.named_vectors()
     ]
 
 

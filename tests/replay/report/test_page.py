@@ -6,7 +6,7 @@ from inline.html.figures import size
 from inline.replay.report import Report
 from inline.replay.run import replay
 from inline.rules import parse_rules
-from tests.browser import DESKTOP, PHONE, chromium
+from tests.browser import DESKTOP, PHONE, chromium, overflowing
 from tests.packets import nxdomain, response
 from tests.script import sec
 from tests.tune.traffic import SMALL_DNS, SMALL_TCP, capture, generated, steady
@@ -63,7 +63,8 @@ def test_the_page_shows_what_happened_and_when(show):
     page = show(calm, flood, missing, generated("syn", start=60, rate=100, seconds=3, versions=(4,)))
 
     assert words(page, ".tile.slipped b") == ["545"]
-    assert words(page, ".lane b") == ["dns_flood", "syn_flood", "syn_retry"]
+    assert "100% dropped or slipped" in words(page, "#attacks td")[0]
+    assert words(page, ".lane b") == ["DNS reflection off this server", "SYN flood", "syn_retry"]
     assert across(page, ".lane i")[0] == pytest.approx(0.205, abs=0.01)
     assert across(page, ".lane.defence i")[0] == pytest.approx(0.605, abs=0.01)
     assert words(page, "#prefixes td")[:3] == [
@@ -94,7 +95,17 @@ def test_names_stay_text_and_fit_a_phone(show):
     assert words(page, "h1") == [MARKUP] and page.title().endswith(MARKUP)
     assert words(page, "#names code") == [f"{HOSTILE_NAME} TXT"]
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
-    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert overflowing(page) == []
+
+
+def test_an_attack_of_many_vectors_fits_a_phone(show):
+    rules = 'gateway.servers = ["198.51.100.53"]\nfloods.packets_per_second = 200'
+    kinds = ("ntp-reflection", "snmp-reflection", "isakmp-reflection", "bacnet-reflection")
+    page = show(
+        *(generated(kind, rate=400, seconds=2, versions=(4,)) for kind in kinds), rules=rules, viewport=PHONE
+    )
+    assert words(page, "#attacks .badge")[0].count("reflection") == 4
+    assert overflowing(page) == []
 
 
 def test_bytes_saved_are_the_drops_and_what_slips_cut_off(show):
