@@ -1,5 +1,6 @@
 """Heavy honest traffic, which the lab's hosts count in their own firewalls so that no socket must keep up."""
 
+import itertools
 import re
 import shutil
 import time
@@ -15,6 +16,8 @@ NTP = 123
 NTP_REQUEST = b"\x23".ljust(48, b"\0")
 HONEST = "198.18.0.0/16"
 
+_serials = itertools.count()
+
 
 def honest(count, first=0):
     return [str(ip_address("198.18.0.1") + first + number) for number in range(count)]
@@ -28,7 +31,7 @@ class Sink:
     """Takes the packets that fit a match, and says nothing, as a collector does."""
 
     def __init__(self, host, match, target="-j DROP"):
-        self._host, self._chain = host, f"SINK-{id(self):x}"
+        self._host, self._chain = host, f"SINK-{next(_serials)}"
         for rule in (
             f"-N {self._chain}",
             f"-A {self._chain} {target}",

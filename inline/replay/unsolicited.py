@@ -14,7 +14,7 @@ from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import ALL, Address, full_length
 from inline.wire.fast import FastReader
-from inline.wire.packet import SYN, TCP, UDP, Packet
+from inline.wire.packet import TCP, UDP, Packet
 
 MAX_TARGETS: Final = 1 << 16  # in one second
 BYTES_PER_MEGABIT: Final = 125_000
@@ -39,7 +39,7 @@ class Unsolicited:
             role = flows.leave(packet, now)
         if packet.version != 0 and self.context.protects(packet.destination, packet.version):
             role = NO_ROLE if flows.is_query(packet) else flows.arrive(packet, now)
-            if (role == FIRST or role == AGAIN) and packet.flags & SYN == 0:
+            if role == FIRST or role == AGAIN:
                 flows.admit(packet, role, now)
         return role
 

@@ -45,10 +45,11 @@ def script(server, known, others):
         (OUT, tcp(web, player, "SA", 7, 2), [], PASSES),
         (IN, tcp(player, web, "A", 2, 8), [ANSWER], PASSES),
         (IN, tcp(player, web, "A", 2, 8, b"GET"), [], PASSES),
-        # The replies to this one go around the gateway.
+        # The replies to these go around the gateway.
         (IN, tcp(caller, web, "S", 1), [FIRST], PASSES),
-        (IN, tcp(caller, web, "A", 2, 8), [FIRST], PASSES),
-        (IN, tcp(caller, web, "A", 2, 8, b"GET"), [AGAIN], PASSES),
+        (IN, tcp(caller, web, "A", 2, 8), [AGAIN], PASSES),
+        (IN, tcp(feed, web, "A", 2, 8), [FIRST], PASSES),
+        (IN, tcp(feed, web, "A", 2, 8, b"older than Inline"), [AGAIN], PASSES),
         # The filter passes one first packet a second.
         (IN, udp(peer, filtered, b"the trickle"), [FIRST], PASSES),
         (IN, udp(forged, filtered, b"first try"), [FIRST], DROPPED),

@@ -30,14 +30,14 @@ SPARED_LENGTH: Final = 0.02
 Field = Callable[[Sample], int]
 
 
-def choose(samples: list[Sample], target: IPNetwork, earlier: list[Sample], answered: float) -> list[Match]:
-    """`earlier` has a packet of each sender from before the flood. The host answers a share of these."""
+def choose(samples: list[Sample], target: IPNetwork, earlier: list[Sample], honest: float) -> list[Match]:
+    """`earlier` has a packet of each sender from before the flood. A share of these may be `honest`."""
     matches = []
     for part, match in _parts(samples, samples[0].vector):
         if len(part) >= ENOUGH_SAMPLES:
             is_one_host = len({each.destination for each in part}) == 1
             match = match._replace(to=_host(part[0].destination) if is_one_host else target)
-            matches.append(_without_usual_lengths(_without_peers(match, part), part, earlier, answered))
+            matches.append(_without_usual_lengths(_without_peers(match, part), part, earlier, honest))
     return matches
 
 
@@ -106,13 +106,10 @@ def _without_peers(match: Match, flood: list[Sample]) -> Match:
     return without_ports(match, [flood[0].source_port]) if flood[0].is_reply else match
 
 
-def _without_usual_lengths(
-    match: Match, flood: list[Sample], earlier: list[Sample], answered: float
-) -> Match:
+def _without_usual_lengths(match: Match, flood: list[Sample], earlier: list[Sample], honest: float) -> Match:
     matcher, now = Matcher(match), Counter([int(each.length) for each in flood])
     usual = Counter([int(each.length) for each in earlier if not each.is_reply and matcher.fits(each)])
     for length, _ in usual.most_common(MOST_SPARED):
-        # Honest packets are among the flood's samples too.
-        if now[length] <= (SPARED_LENGTH + 2 * answered) * len(flood):
+        if now[length] <= (SPARED_LENGTH + honest) * len(flood):
             match = match._replace(length=without(match.length, length))
     return match

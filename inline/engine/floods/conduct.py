@@ -28,6 +28,10 @@ class Conduct(NamedTuple):
     treatment: Treatment
     why: str = ""  # it is treated so; said in the attack's record or, of what passes, in a notice
 
+    def is_doubtful(self) -> bool:
+        """Whether it may drop what somebody wants, with no harm shown."""
+        return self.treatment is Treatment.TRICKLE or self.treatment is Treatment.DROP_FIRST_PACKETS
+
     def is_attack(self) -> bool:
         return self.treatment is not Treatment.PASS and self.treatment is not Treatment.PASS_UNTIL_HARM
 
@@ -76,6 +80,10 @@ TABLE: Final = (
 )
 # What `harm` blames takes this row in place of its own.
 HARMFUL: Final = Conduct("limited", _is_anything, Treatment.LIMIT, "its senders are the newest")
+
+
+# And what somebody may want takes this one while there is little of it, whatever else the host is sent.
+LIGHT: Final = Conduct("passing", _is_anything, Treatment.PASS)
 
 
 def row_for(traffic: Traffic) -> Conduct:

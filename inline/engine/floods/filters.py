@@ -11,7 +11,7 @@ from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
 from inline.engine.floods.chooser import choose, without_ports
-from inline.engine.floods.conduct import Conduct, Treatment
+from inline.engine.floods.conduct import Conduct, Treatment, row_for
 from inline.engine.floods.filter import UNLIMITED, Filter, Match, Spared
 from inline.engine.floods.matcher import Matcher, Prefix
 from inline.engine.floods.policy import Policy
@@ -127,8 +127,11 @@ class Filters:
         """`room` is how many more filters the gateway can take."""
         if len(samples) < ENOUGH_SAMPLES or policy.level(load_of(samples), self._target) < _least(row):
             return
+        # What the filters so far leave of a forged flood may be just its honest part.
+        if row.treatment is Treatment.DROP_FIRST_PACKETS and not row_for(traffic.part(samples)).is_attack():
+            return
         examples = [each.example for each in self.earlier]
-        for match in choose(samples, self._target.network, examples, traffic.answers / traffic.load.packets):
+        for match in choose(samples, self._target.network, examples, traffic.honest_share()):
             if row.treatment is not Treatment.DROP:  # resolvers retry from a new port
                 match = without_ports(match, policy.dns_ports)
             is_wide = traffic.service is None and row.treatment is Treatment.DROP_FIRST_PACKETS

@@ -12,7 +12,7 @@ from mypy_extensions import i64
 from inline.engine.alarm import LONG_AGO
 from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.conduct import ANSWERS_SOME, HARMFUL, KEEPS_UP, Conduct, Treatment, row_for
+from inline.engine.floods.conduct import ANSWERS_SOME, HARMFUL, KEEPS_UP, LIGHT, Conduct, Treatment, row_for
 from inline.engine.floods.filters import LEASE_SECONDS, LEAST_DOUBTFUL, Filters
 from inline.engine.floods.harm import SAME_TIME, Harm
 from inline.engine.floods.matcher import Prefix
@@ -36,6 +36,7 @@ WINDOW: Final = SECOND
 CALM_REVIEWS: Final = SECOND // 5  # apart, unless there is a hurry
 ONSET_ERROR: Final = SECOND // 10
 NOTICES_APART: Final = 60 * SECOND
+HEAVY: Final = 0.5  # of the threshold
 RISE: Final = 1.2  # times the peak before it
 PEAK_DECAY: Final = 0.9  # at each review, towards a load that has fallen
 FIRST_SECONDS: Final = 3 * SECOND  # after a start, until the usual rates have been learned
@@ -160,7 +161,7 @@ class Flood:
         unsolicited = [each for each in self._window if each.role != ANSWER]
         load = load_of(unsolicited)
         level = policy.level(load, self.target)
-        if level >= 0.5:
+        if level >= HEAVY:
             self._heavy_at = now
         self._peak = max(PEAK_DECAY * self._peak, min(self._peak, level))
         if level * load.certainty() > RISE * self._peak:
@@ -186,9 +187,12 @@ class Flood:
                 traffic.is_dns = service.protocol == UDP and service.port in policy.dns_ports
                 # Only of much traffic is it sure that some would have been seen to pass.
                 traffic.is_shut_out = (
-                    service.is_shut_out(now) and policy.level(traffic.load, self.target) >= 0.5
+                    service.is_shut_out(now) and policy.level(traffic.load, self.target) >= HEAVY
                 )
             judged.append((traffic, row_for(traffic)))
+        # A reflection must not lower the bar for honest traffic beside it.
+        if policy.level(_load_in([each for each in judged if each[1].is_doubtful()]), self.target) < HEAVY:
+            return [(traffic, LIGHT if row.is_doubtful() else row) for traffic, row in judged]
         return judged
 
     def _reach(self, traffic: Traffic) -> float:
@@ -218,9 +222,8 @@ class Flood:
     def _split_off_blamed(self, traffic: Traffic, row: Conduct) -> Judged:
         if row.treatment is not Treatment.PASS_UNTIL_HARM or self._harm.share() >= 1:
             return [(traffic, row)]
-        blamed, rest = [Traffic(traffic.kind, traffic.service, traffic.now) for _ in range(2)]
-        for sample in traffic.samples:
-            (blamed if self._harm.blames(sample) else rest).add(sample)
+        blamed = traffic.part([each for each in traffic.samples if self._harm.blames(each)])
+        rest = traffic.part([each for each in traffic.samples if not self._harm.blames(each)])
         return [each for each in ((rest, row), (blamed, HARMFUL)) if each[0].samples]
 
     def _sound_alarm(self, policy: Policy, now: i64) -> bool:
@@ -233,7 +236,10 @@ class Flood:
 
     def _defend(self, judged: Judged, is_busy: bool, policy: Policy, room: i64, now: i64) -> None:
         filters = self.filters
-        if now - self._spared_at >= SECOND or self._spared_for != self._harm.cutoff:
+        for traffic, row in judged:
+            for sample in traffic.regulars() if row.treatment is Treatment.DROP_FIRST_PACKETS else []:
+                self._senders.count_as_known(sample, self._known_before())
+        if now - self._spared_at >= SECOND // 2 or self._spared_for != self._harm.cutoff:
             self._spare(judged, now)
         room += len(filters.in_force())
         for (traffic, row), uncovered in zip(judged, filters.review(judged, policy, now), strict=True):

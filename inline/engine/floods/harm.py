@@ -21,6 +21,7 @@ from inline.units import SECOND
 HEALTHY: Final = 0.9
 WHOLLY_HEALTHY: Final = 0.99
 CONFIRMED_AFTER: Final = SECOND  # of starving
+DEAD_AFTER: Final = SECOND // 2  # with no answer at all
 CAUSED_WITHIN: Final = 5 * SECOND  # of a rise; what starves at another time has another cause
 RECOVERS_WITHIN: Final = 5 * SECOND // 2  # or else the limit is no cure, and goes
 LEAST_BLAMED: Final = 0.25  # of the suspects' bytes, when a service starves
@@ -100,8 +101,9 @@ class Harm:
             self._starving = max(starved, key=lambda each: each.answered_at, default=None)
             self._starving_since = now
             return None
-        is_alive = service.answered_at > self._starving_since
-        return service if is_alive and now - self._starving_since >= CONFIRMED_AFTER else None
+        if now - service.answered_at > DEAD_AFTER:
+            self._starving_since = now + SECOND  # its rate will take so long to forget this
+        return service if now - self._starving_since >= CONFIRMED_AFTER else None
 
     def _adjust(self, is_starved: bool, rose_at: i64, policy: Policy, now: i64) -> None:
         waited = now - self._changed_at

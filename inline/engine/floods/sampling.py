@@ -45,6 +45,7 @@ THIN_SAMPLING: Final = (
 # Of refusals and admissions it matters only that there are some.
 GLIMPSE: Final = Level(1, 100, 20)
 ADMITTED_ONE_IN: Final = 4  # at random, so that no regular stream can take every turn from another
+HANDSHAKE_SECONDS: Final = 3  # an ACK that follows a SYN so soon is an AGAIN, though no reply was seen
 SAMPLED_BYTES: Final = 128
 
 # What makes a link work is never sampled or filtered: MLD and neighbour discovery, and DHCP's answers.

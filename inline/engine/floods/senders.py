@@ -49,6 +49,8 @@ class Sender:
         sample.is_answered = sample.at - self.answered_at < ANSWERED_FOR and sample.port == self.example.port
         if self.is_steady():
             sample.since, sample.surged_at = self.since, self.surged_at
+        if sample.is_answered:
+            sample.since = LONG_AGO
 
     def is_at(self, target: Prefix) -> bool:
         """Fragments are filtered by the address before DNAT."""
@@ -76,19 +78,28 @@ class Senders:
         self._records = Records[Sender]("senders", MAX_SENDERS)
 
     def note(self, sample: Sample, is_attacked: bool) -> None:
-        """Count the sample, and `describe` it. Nobody becomes known during an attack."""
+        """Count the sample, and `describe` it. During an attack, only a flow that lasts makes a sender."""
         key, now = self._key(sample), sample.at
-        sender = self._records.find(key)
+        sender, may_be_forged = (
+            self._records.find(key),
+            is_attacked and (sample.role == FIRST or sample.is_reply),
+        )
         if sender is None:
-            if is_attacked:
+            if may_be_forged:
                 return
             sender = self._records.add(key, Sender(sample))
-        if sender.is_steady() or not is_attacked:
+        if sender.is_steady() or not may_be_forged:
             sender.count(sample)
         sender.describe(sample)
         if sender.is_steady() and now - sender.saved_at >= SAVED_EVERY:
             self._records.keep(key)
             self._save(sender, now)
+
+    def count_as_known(self, sample: Sample, since: i64) -> None:
+        """For a sender that has shown itself steady only in a flood. Harm may still be traced to it."""
+        key = self._key(sample)
+        sender = self._records.find(key) or self._records.add(key, Sender(sample))
+        sender.since = min(sender.since, since - STEADY_AFTER)
 
     def describe(self, sample: Sample) -> None:
         """Tell the sample what is known of its sender."""
@@ -109,12 +120,12 @@ class Senders:
         return True
 
     def before(self, time: i64, target: Prefix) -> list[Sender]:
-        """Those that were first seen before this time, if only once; the latest to be seen first."""
+        """Those that were seen before this time, if only once, or that the host answers. The latest first."""
         since = time - REMEMBERED_SECONDS * SECOND
         found = [
             each
             for each in self._records.all()
-            if each.since < time and each.seen_at > since and each.is_at(target)
+            if (each.since < time or each.answered_at > time) and each.seen_at > since and each.is_at(target)
         ]
         return sorted(found, key=lambda each: each.seen_at, reverse=True)
 

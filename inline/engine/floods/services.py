@@ -137,6 +137,8 @@ class Services:
         role, now = sample.role, sample.at
         service.seen_at = now
         if role == FIRST or role == AGAIN:
+            if role == AGAIN:  # conntrack keeps only what the firewall has let in
+                service.admitted_at = now
             (service.opened if role == FIRST else service.repeated).add(sample.packets, is_attacked, now)
             if not service.is_real and self._is_taken(service, sample, is_attacked):
                 self._confirm(service)

@@ -15,6 +15,9 @@ from inline.wire.address import Address
 ENOUGH_SAMPLES: Final = 8
 OWN_SHARE: Final = 0.2  # of a vector; a port that takes so much is judged by itself
 STEADY_SHARE: Final = 1 / 3
+# Sources that are forged within a /16 repeat too, but in a smaller share of the samples, and no more often.
+CHANCE_SHARE: Final = 0.12
+CHANCE_TRIES: Final = 3
 SHORTEST_SECONDS: Final = 0.1
 FEW_FLOWS: Final = 24  # a reflection has more
 # Where traffic goes that is not heavy at any one port.
@@ -53,6 +56,17 @@ class Traffic:
         if sample.is_answered:
             self.answers += float(sample.packets)
 
+    def part(self, samples: list[Sample]) -> "Traffic":
+        part = Traffic(self.kind, self.service, self.now)
+        part.usual = self.usual
+        for sample in samples:
+            part.add(sample)
+        return part
+
+    def honest_share(self) -> float:
+        """At most, going by what the host answers and by what is usual."""
+        return (2 * self.answers + FAR_ABOVE * self.usual * self.seconds()) / self.load.packets
+
     def name(self) -> str:
         is_fragments = self.kind.vector == vectors.FRAGMENT_FLOOD
         return vectors.vectors_in(self.samples)[0][0] if is_fragments else self.kind.vector
@@ -84,21 +98,29 @@ class Traffic:
 
     def is_steady(self) -> bool:
         """Whether its senders come back: in the same flow or, to one service, from another port."""
-        has_ports = self.has_ports()
-        first_of: dict[Address, Sample] = {}
-        returning: set[Address] = set()
-        for sample in self.samples if self.service is not None else []:
-            first = first_of.setdefault(sample.source, sample)
-            if first.source_port != sample.source_port or (first is not sample and not has_ports):
-                returning.add(sample.source)
+        has_ports, tries = self.has_ports(), self._tries_by_source()
         steady = [
-            each for each in self.samples if (each.role == AGAIN and has_ports) or each.source in returning
+            each for each in self.samples if (each.role == AGAIN and has_ports) or tries[each.source] > 1
         ]
         return load_of(steady).packets >= STEADY_SHARE * self.load.packets
+
+    def regulars(self) -> list[Sample]:
+        """The samples of senders who come back to the service more often than forged sources would."""
+        tries = self._tries_by_source()
+        twice = [each for each in self.samples if tries[each.source] > 1]
+        is_chance = len(twice) < CHANCE_SHARE * len(self.samples)
+        return [each for each in twice if not is_chance or tries[each.source] > CHANCE_TRIES]
 
     def has_ports(self) -> bool:
         """Without them a flow is an address, and forged ones repeat by chance."""
         return self.samples[0].port != ABSENT
+
+    def _tries_by_source(self) -> Counter[Address]:
+        """From how many ports each was sampled or, where there are no ports, how often."""
+        if self.service is None:
+            return Counter()
+        ends = [(each.source, each.source_port) for each in self.samples]
+        return Counter([source for source, _ in (list(set(ends)) if self.has_ports() else ends)])
 
     def _is_a_few_streams(self) -> bool:
         flows = {(each.source, each.source_port, each.port) for each in self.samples}

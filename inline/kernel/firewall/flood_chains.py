@@ -12,7 +12,13 @@ from collections.abc import Iterable, Sequence
 
 from inline.engine.floods import sampling
 from inline.engine.floods.filter import RETRY_SECONDS
-from inline.engine.floods.sampling import DHCP_ANSWER_PORTS, GLIMPSE, LINK_ICMPV6_TYPES, Level
+from inline.engine.floods.sampling import (
+    DHCP_ANSWER_PORTS,
+    GLIMPSE,
+    HANDSHAKE_SECONDS,
+    LINK_ICMPV6_TYPES,
+    Level,
+)
 from inline.kernel.firewall.chains import (
     JUDGING,
     MAX_LISTED,
@@ -48,11 +54,13 @@ SPARED_PORTS = "served"
 # The addresses and ports that have come before, and that conntrack has not kept: a filter has dropped their
 # packet, or it was TCP whose replies go around the gateway.
 CAME = "came"
+OPENED = "opened"  # those whose SYN has just been let in; apart, so that a SYN flood cannot fill the other
 
 ICMP = {4: "icmp", 6: "ipv6-icmp"}
 ICMP_TYPE = {4: "-p icmp -m icmp --icmp-type", 6: "-p ipv6-icmp -m icmp6 --icmpv6-type"}
 ECHO_REQUEST = {4: 8, 6: 128}
 SYN = "-p tcp --tcp-flags SYN,ACK,RST SYN"
+ACK = "-p tcp --tcp-flags SYN,ACK,RST ACK"
 CONFIRMED = "-m conntrack --ctstatus CONFIRMED"
 UNCONFIRMED = "-m conntrack --ctstate NEW,ESTABLISHED,INVALID,UNTRACKED ! --ctstatus CONFIRMED"
 PAIRED = "-m connlabel --label 102"
@@ -132,6 +140,7 @@ def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     plan.add_set(LEASED, "hash:net", "timeout 0")
     plan.add_set(SPARED_SENDERS, "hash:ip", f"timeout 0 maxelem {MAX_LISTED}")
     plan.add_set(SPARED_PORTS, "hash:ip,port", f"timeout 0 maxelem {MAX_LISTED}")
+    plan.add_set(OPENED, "hash:ip,port", f"timeout {HANDSHAKE_SECONDS} {filled_by_rule(buckets=16384)}")
     plan.add_set(CAME, "hash:ip,port", f"timeout {RETRY_SECONDS} {filled_by_rule(buckets=131072)}")
 
 
@@ -158,8 +167,9 @@ def _plan_admitted(plan: Plan, watched: dict[str, list[str]]) -> None:
     ahead.add(
         JUDGING,
         ADMITTED,
+        f"{SYN} -j SET --add-set {plan.family.set(OPENED)} src,src",
         f"{SYN} -j RETURN",
-        f"-p tcp --tcp-flags SYN,ACK,RST ACK -m conntrack --ctstate INVALID {note_as_come(plan.family)}",
+        f"{ACK} -m conntrack --ctstate INVALID {note_as_come(plan.family)}",
         f"{some} {_log(label(sampling.ADMITTED, 1))}",
     )
     plan.rules[:0] = ahead.rules
@@ -167,7 +177,8 @@ def _plan_admitted(plan: Plan, watched: dict[str, list[str]]) -> None:
 
 def _plan_sampling(plan: Plan) -> None:
     returning = (f"{match} -g {SAMPLE_AGAIN}" for match in (CONFIRMED, has_come(plan.family)))
-    plan.add(TABLE, SAMPLE, f"{SYN} -g {SAMPLE_FIRST}", *returning, f"-g {SAMPLE_FIRST}")
+    follows_a_syn = f"{ACK} {plan.family.member(OPENED, 'src,src')} {note_as_come(plan.family)}"
+    plan.add(TABLE, SAMPLE, f"{SYN} -g {SAMPLE_FIRST}", follows_a_syn, *returning, f"-g {SAMPLE_FIRST}")
     _plan_levels(plan, SAMPLE_FIRST, sampling.SAMPLING, {sampling.FIRST: ""})
     _plan_levels(plan, SAMPLE_AGAIN, sampling.SAMPLING, {sampling.AGAIN: ""})
     _plan_levels(plan, SAMPLE_ANSWER, sampling.THIN_SAMPLING, {sampling.ANSWER: ""})

@@ -104,9 +104,9 @@ class FloodChains:
             # Before the sample, so that a packet which starts a flood is not counted twice.
             guard.count(whole, outcome)
         self._sample(guard, packet, role, now)
-        if not is_dropped and packet.flags & (SYN | ACK | RST) != SYN:
+        if not is_dropped:
             self._flows.admit(packet, role, now)
-            self._sample(guard, packet, ADMITTED, now)
+            self._sample(guard, packet, NO_ROLE if packet.flags & (SYN | ACK | RST) == SYN else ADMITTED, now)
         return outcome
 
     def _sample(self, guard: FloodGuard, packet: Packet, role: i64, now: i64) -> None:

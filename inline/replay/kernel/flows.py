@@ -13,6 +13,7 @@ from inline.engine.floods.sampling import (
     BACK,
     FIRST,
     FORTH,
+    HANDSHAKE_SECONDS,
     ICMP_HEADER,
     REFUSAL,
     icmp_type_of,
@@ -53,6 +54,7 @@ class Flows:
         self._expires = column(0)
         self._peers = TtlSet("flood_peers", MAX_FLOWS, FLOW_TIMEOUT)
         self._came = TtlSet("flood_retries", MAX_FLOWS, RETRY_SECONDS * SECOND)
+        self._opened = TtlSet("flood_handshakes", MAX_FLOWS // 4, HANDSHAKE_SECONDS * SECOND)
         self._quoted = Packet()
         self.apply(rules)
 
@@ -119,6 +121,8 @@ class Flows:
         return NO_ROLE if is_icmp else BACK if flags & HOST_BEGAN else FORTH
 
     def admit(self, packet: Packet, role: i64, now: i64) -> None:
+        if packet.flags & (SYN | ACK | RST) == SYN:
+            self._opened.add(self._source_key(packet), now)
         is_invalid = packet.protocol == TCP and packet.flags & (SYN | ACK | RST) != ACK
         if is_invalid or packet.is_fragment or self.is_query(packet) or _is_icmp_error(packet):
             return
@@ -131,6 +135,8 @@ class Flows:
         self._came.add(self._source_key(packet), now)
 
     def _has_come(self, packet: Packet, now: i64) -> bool:
+        if packet.flags & (SYN | ACK | RST) == ACK and self._opened.holds(self._source_key(packet), now):
+            return True
         return not self._came.is_empty() and self._came.holds(self._source_key(packet), now)
 
     def _flags_of(self, key: u64, now: i64) -> i64:

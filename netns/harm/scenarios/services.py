@@ -183,18 +183,19 @@ def busy_proxies(lab, protect):
     inline, web = protect(SHIPPED), (SERVER, 443)
     ends = [(address, port) for port in range(1024, 2824) for address in honest(20)]
     steps = [(tcp(end, web, "S", 1), tcp(web, end, "SA", 7, 2), tcp(end, web, "A", 2, 8)) for end in ends]
+    following = {each[n][12:]: each[n + 1] for each in steps for n in (0, 1)}  # less what a router changes
     sink = Sink(lab.server, "-p tcp --syn")
     for host in (lab.server, lab.client):
         Sink(host, "-p tcp")
-    lag = 1200  # handshakes between one step and the next, so that each has time to cross the gateway
-    with Link(lab.client, listening=False) as proxies, Link(lab.server, listening=False) as server:
+    with Link(lab.client) as proxies, Link(lab.server) as server:
         began = time.monotonic()
-        for at in range(len(steps) + 2 * lag):
-            if at % 60 == 0:
-                time.sleep(max(0, began + at / 12_000 - time.monotonic()))
-            for step, link in enumerate((proxies, server, proxies)):
-                if 0 <= at - step * lag < len(steps):
-                    link.send(steps[at - step * lag][step])
+        for turn in range(len(steps) // 60 + 100):
+            time.sleep(max(0, began + turn / 200 - time.monotonic()))
+            for syn, _, _ in steps[60 * turn : 60 * turn + 60]:
+                proxies.send(syn)
+            for link in (server, proxies):
+                for reply in filter(None, (following.get(each[12:]) for each in link.take())):
+                    link.send(reply)
     return no_attack(inline, (sink.count(), len(steps)))
 
 

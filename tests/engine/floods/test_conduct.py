@@ -1,6 +1,7 @@
 """The rows of the table: what is done to heavy traffic, by what the host does with it."""
 
 from itertools import count
+from random import Random
 
 import pytest
 
@@ -166,11 +167,23 @@ def test_a_gateway_that_takes_over_in_a_flood_keeps_the_feeds_and_lets_a_new_one
     victim = Victim().send(
         stream("junk", junk(25, 25), 3000, 0, 3),
         stream("feed", flow(PEER), 200, 0, 3),
+        stream(
+            "logger",
+            lambda random: stamp.udp(("192.0.2.9", forged(random)[1]), (SERVER, GAME), bytes(25)),
+            200,
+            0,
+            3,
+        ),
         stream("new feed", flow("192.0.2.8"), 100, 1.5, 3),
     )
-    assert victim.passed("feed") == 1
+    assert (victim.passed("feed"), victim.passed("logger")) == (1, 1)
     assert victim.passed("new feed") > 0.99
     assert victim.passed("junk", since=1) < 0.05
+
+
+def test_a_reflection_does_not_turn_a_filter_on_a_new_silent_service_beside_it():
+    victim = Victim().send(stream("ntp", reflected(), 1500, 0, 2), stream("logs", junk(90, 90), 300, 0.5, 2))
+    assert (victim.attacks(), victim.passed("logs")) == ([(SERVER, "NTP reflection")], 1)
 
 
 def test_one_burst_is_no_flood():
@@ -226,13 +239,14 @@ def test_a_busy_network_does_not_hide_a_flood_at_one_of_its_hosts():
     assert victim.passed("time") == 1
 
 
-def test_handshakes_that_finish_are_no_syn_flood():
-    ports = count(1024)
+@pytest.mark.parametrize("is_one_way", [False, True])
+def test_handshakes_that_finish_are_no_syn_flood(is_one_way):
+    random = Random(1)
 
     def handshake(at):
-        proxy, web = (PEER, next(ports)), (SERVER, 443)
+        proxy, web = forged(random), (SERVER, 443)
         steps = [(proxy, web, "S", 1), (web, proxy, "SA", 7, 2), (proxy, web, "A", 2, 8)]
-        return [(at + n, "proxy", stamp.tcp(*step)) for n, step in enumerate(steps)]
+        return [(at + n, "proxy", stamp.tcp(*step)) for n, step in enumerate(steps[:: 1 + is_one_way])]
 
     victim = Victim().send([packet for n in range(4000) for packet in handshake(sec(n / 2000))])
     assert_untouched(victim)

@@ -79,10 +79,12 @@ def test_a_flood_that_starves_another_service_is_limited_for_as_long_as_it_is_of
     assert victim.passed("feed") == 1
 
 
-@pytest.mark.parametrize("dies_at", [3.2, 9.5], ids=["as the feed begins", "long after"])
-def test_a_service_that_dies_is_no_reason_to_limit_a_feed(dies_at):
-    victim = Victim(host=lambda at, name, packet: name == "clients" and at < dies_at and answer(packet))
-    victim.send(clients(dies_at + 3), stream("video", flow("192.0.2.99", VIDEO), 1600, 3, dies_at + 3))
+@pytest.mark.parametrize("seconds", [1, 2, 9])
+def test_a_service_that_hangs_as_a_feed_begins_is_no_reason_to_limit_that(seconds):
+    victim = Victim(
+        host=lambda at, name, packet: name == "clients" and not 3.5 < at < 3.5 + seconds and answer(packet)
+    )
+    victim.send(clients(8), stream("video", flow("192.0.2.99", VIDEO), 1600, 3, 8))
     assert (victim.attacks(), victim.passed("video")) == ([], 1)
 
 
