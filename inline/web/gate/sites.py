@@ -115,10 +115,11 @@ def _covering(listed: dict[str, Site], name: str) -> Iterator[Site]:
     """The sites whose protected paths hold for a name, the nearest first."""
     labels = name.split(".")
     wildcards = [".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1)]
-    for each in [name, twin(name), *wildcards]:
+    names = [name, twin(name), *wildcards]
+    for each in names:
         if site := listed.get(each):
             yield site
-            if site.is_public and each in (name, *wildcards):
+            if site.is_public and (each == name or each in wildcards):
                 return
 
 
