@@ -20,14 +20,13 @@ from inline.engine.floods.filter import filter_of
 from inline.errors import BadInputError, InlineError
 from inline.filters.lines import described, filter_lines
 from inline.filters.safeguards import covers_ssh, warnings_about
-from inline.filters.store import FilterStore, ManualFilter, operators_filters
+from inline.filters.store import LONGEST_SECONDS, FilterStore, ManualFilter, operators_filters
 from inline.kernel.firewall.filter_writer import finds_chains, write_filters
 from inline.rules import Rules
 from inline.rules.filters import FilterRules
 from inline.rules.values import seconds
 from inline.text import printable
 
-LONGEST_SECONDS = 3650 * 86400
 # The option for each key of a filter that is not spelt as the key is.
 OPTIONS = {
     "ports": "--port",
@@ -95,7 +94,8 @@ def add(
     as_json: JsonOption = False,
 ) -> None:
     """Add a manual filter, or give one with the same match a new limit and duration."""
-    expires = math.ceil(time.time()) + option_value("--duration", duration, seconds(1, LONGEST_SECONDS).check)
+    now = time.time()
+    expires = math.ceil(now) + option_value("--duration", duration, seconds(1, LONGEST_SECONDS).check)
     manual = ManualFilter(
         _checked(keys | {"limit": limit, "reason": printable(reason, len(reason))}), expires
     )
@@ -119,7 +119,7 @@ def add(
         raise InlineError(f"{error}; the filter was not added") from None
     for warning in warnings_about(added.filter, loaded):
         warn(warning)
-    _report("Added", [added.to_json()], as_json)
+    _report("Added", [added.to_json()], now, as_json)
 
 
 @app.command("list")
@@ -174,7 +174,7 @@ def delete(
         _put_into_effect(loaded, store)
     except InlineError as error:
         warn(f"the change is stored, but may not be in force yet: {error}")
-    _report("Deleted", [each.in_kernel().to_json() for each in removed], as_json)
+    _report("Deleted", [each.in_kernel().to_json() for each in removed], time.time(), as_json)
 
 
 def _checked(keys: dict[str, Any]) -> FilterRules:
@@ -211,9 +211,9 @@ def _write_directly(rules: Rules, manual: list[ManualFilter]) -> bool:
     return False
 
 
-def _report(verb: str, filters: list[dict[str, Any]], as_json: bool) -> None:
+def _report(verb: str, filters: list[dict[str, Any]], now: float, as_json: bool) -> None:
     if as_json:
         print_json(filters)
         return
     for each in filters:
-        print(f"{verb}: {described(each, time.time())}")
+        print(f"{verb}: {described(each, now)}")

@@ -186,8 +186,18 @@ class Dataplane:
         return True
 
     async def follow_the_clock(self) -> None:
-        """The kernel ends a manual filter by the wall clock. The store knows how long each has left."""
+        """A manual filter's expiry is a wall time. The store knows how long each has left."""
         if self.manual.has_clock_stepped():
+            await self.reload_filters()
+
+    async def take_shared_filters(self) -> None:
+        """A filter that this kernel refuses would keep every later one out too, so it is dropped here."""
+        known = {each.id for each in self.manual.stored}
+        try:
+            await self.reload_filters()
+        except InlineError as error:
+            log.error("the manual filters that have just come from Kafka are left out: %s", error)
+            await asyncio.to_thread(self.manual.store.delete, lambda each: each.id not in known, logged=False)
             await self.reload_filters()
 
     async def reload_filters(self) -> None:

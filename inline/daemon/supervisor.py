@@ -25,6 +25,7 @@ from inline.daemon.systemd import Notifier
 from inline.dashboard.service import Dashboard
 from inline.decisions.service import DecisionService
 from inline.errors import InlineError
+from inline.filters.sharing import FilterSharing
 from inline.kernel import privileges
 from inline.kernel.privileges import Capability
 from inline.rules import Rules
@@ -66,6 +67,7 @@ class Supervisor:
         self._decisions = DecisionService(loaded.rules)
         self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
         self._decisions.mirror_lists(self._dataplane.xdp.set_lists)
+        self._sharing = FilterSharing(self._dataplane.manual.store, self._decisions)
         self._web = WebService(loaded.rules, self._decisions)
         self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
         self._status = Status(self._reloader, self._dataplane, self._decisions, self._web, bounded_log)
@@ -286,6 +288,7 @@ class Supervisor:
             repeat(self._dataplane.pool.saved.write, 1),
             repeat(self._control.keep_open, 4),
             repeat(self._check_chains, 1),
+            repeat(self._share_filters, 1),
             repeat(self._dataplane.readings.check_tables, 1),
             repeat(self._dataplane.check_for_bypass, 1),
             repeat(self._dataplane.readings.count_if_busy, 2),
@@ -332,7 +335,13 @@ class Supervisor:
     async def _reload_filters(self) -> dict[str, Any]:
         async with self._reloader.changing:
             await self._dataplane.reload_filters()
+        self._sharing.is_due = True
         return await self._list_filters()
+
+    async def _share_filters(self) -> None:
+        if await self._sharing.exchange():
+            async with self._reloader.changing:
+                await self._dataplane.take_shared_filters()
 
     def _whereabouts(self) -> dict[str, str]:
         return {"state_dir": str(self._state_dir), "rules_file": str(self._reloader.loaded.file)}

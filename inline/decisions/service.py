@@ -15,6 +15,7 @@ from inline.decisions.feeds.sync import FeedSync
 from inline.decisions.host import own_addresses
 from inline.decisions.index import DecisionIndex
 from inline.decisions.ipset_sync import IpsetSync, Mirror, allow_entries
+from inline.decisions.kafka.messages import OnFilter
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.needed_hosts import dependencies
 from inline.decisions.paused_gc import SLICE, few_collections, slices
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 class DecisionService:
     def __init__(self, rules: Rules, kernel: bool = True) -> None:
+        self.on_filter_message: OnFilter | None = None  # called in Kafka's thread; set it before `start`
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
         self._dependencies: dict[Prefix, str] = {}
@@ -66,6 +68,11 @@ class DecisionService:
         self._is_cut_short = False  # by a stop, before all was loaded
         self._told_lead = 0
         self._anchor_wanted = asyncio.Event()
+
+    @property
+    def kafka(self) -> "KafkaSync | None":
+        """The link to the other gateways, if decisions are shared."""
+        return self._kafka if self._rules.kafka and self._rules.kafka.decision_topic else None
 
     @property
     def is_loading(self) -> bool:
@@ -243,7 +250,7 @@ class DecisionService:
             from inline.decisions.kafka.sync import KafkaSync
         except ImportError:
             raise InlineError("[kafka] needs confluent-kafka: pip install 'inline-gateway[kafka]'") from None
-        return KafkaSync(rules, self._table, self._commit, self._clock)
+        return KafkaSync(rules, self._table, self._commit, self._clock, self.on_filter_message)
 
     def _commit(self, changes: Changes, *, from_store: bool = False) -> None:
         self._store.note(changes, from_store=from_store)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from inline.decisions import schema
 from inline.decisions.clock import Anchor, Clock
-from inline.decisions.log import MAX_ENTRIES, Entry, Section
+from inline.decisions.log import FILTER, MAX_ENTRIES, Entry, Section
 from inline.decisions.model import BY_OPERATORS, LAST_TIME
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
@@ -114,9 +114,10 @@ class Transaction:
             self._insert("log", (section, number, *entry.shifted(-self._lead)))
         execute("DELETE FROM log WHERE section = ? AND number <= ?", [section, number - MAX_ENTRIES])
 
-    def read_log(self) -> Iterator[Entry]:
+    def read_log(self, *, only_filters: bool = False) -> Iterator[Entry]:
         """The latest entry comes first."""
-        rows = self._rows("log", "ORDER BY time DESC, rowid DESC")
+        condition = f"WHERE type = '{FILTER}'" if only_filters else ""
+        rows = self._rows("log", f"{condition} ORDER BY time DESC, rowid DESC")
         return (Entry(*row[2:]).shifted(self._lead) for row in rows)
 
     def filters(self) -> list[tuple[int, float, str]]:

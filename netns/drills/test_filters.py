@@ -7,6 +7,8 @@ import time
 import pytest
 
 from inline.engine.floods.filter import Filter, Match, filter_of
+from inline.filters.sharing import write_change
+from inline.filters.store import Change, ManualFilter
 from inline.kernel.enforcer import Dropped, Held
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.lab import plan, stamp
@@ -15,6 +17,7 @@ from inline.lab.link import Link, send
 from inline.lab.stamp import echo_request, tcp, udp
 from inline.rules.filters import MAX_LIMIT, MAX_VALUES, FilterRules
 from netns.chains import answered, install, lost, rules_of, ruleset, tracked
+from tests.decisions.kafka.broker import Broker
 
 STRANGER = plan.Pair("198.19.0.9", "2001:db8:8000::9")
 
@@ -209,3 +212,26 @@ def test_the_kernel_ends_each_manual_filter_by_itself_at_its_own_time(lab, gatew
     assert wait_for(lambda: gateway.passing([brief, lasting]), "one to lapse") == [brief]
     gateway.sync([])
     assert "until" not in lab.gateway.run("ipset list -name").stdout
+
+
+def test_another_gateways_filter_drops_here_until_it_is_deleted_here_for_all(lab, run_inline):
+    ends = lab.client, lab.server, plan.SERVER.v4
+
+    def on_topic():
+        with lab.gateway.entered():
+            return broker.read("inline_decisions")
+
+    with lab.gateway.entered():
+        broker = Broker()
+    inline = run_inline(broker.rules)
+    assert answered(*ends)
+    theirs = ManualFilter(FilterRules.model_validate({"to": plan.SERVER.v4}), round(time.time()) + 600)
+    _, message = write_change(
+        Change(theirs.match, round(time.time() * 1000), theirs.expires, theirs), "edge2"
+    )
+    broker.send("inline_decisions", message)
+    wait_for(lambda: lost(*ends), "the filter")
+    assert "kafka:edge2" in inline.cli("decisions", "log").stdout
+    inline.cli("filters", "delete", "--all")
+    assert answered(*ends)
+    wait_for(lambda: any(each["filter"] is None for each in on_topic()), "the removal to be sent")

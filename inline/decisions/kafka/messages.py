@@ -1,7 +1,7 @@
 """What travels on the three topics. A reader raises ValueError for junk, and nothing else."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,9 +13,12 @@ from inline.rules.decisions import MAX_SECONDS
 from inline.rules.kafka import KafkaRules
 
 FORMAT = 1
+FILTER_FORMAT = 2  # see `filters.sharing`; a reader of format 1 alone skips it
 MAX_BYTES = 1 << 20
 MAX_CLOCK_LEAD = 86400
 REPORT_KEY = b"some-key"  # Banjax's, which spreads its reports over the partitions all the same
+
+OnFilter = Callable[[Mapping[str, Any]], None]  # raises ValueError
 
 # Each command's decision, and the key that says how long it lasts.
 COMMANDS = {
@@ -77,10 +80,14 @@ def write_record(record: Record, gateway: str) -> tuple[bytes, bytes]:
     return key.encode(), json.dumps(message, separators=(",", ":")).encode()
 
 
-def read_record(payload: bytes | None, now: float) -> Record:
+def read_record(payload: bytes | None, now: float, on_filter: OnFilter | None = None) -> Record | None:
+    """None if it is about a filter, and was handed on."""
     fields = _object(payload)
+    if on_filter and fields.get("format") == FILTER_FORMAT:
+        on_filter(fields)
+        return None
     if fields.get("format") != FORMAT:
-        raise ValueError(f"its format is not {FORMAT}")
+        raise ValueError(f"its format is neither {FORMAT} nor {FILTER_FORMAT}")
     decision = Decision.from_json(fields.get("decision"))
     changed, keep_until, removed = fields.get("changed"), fields.get("keep_until"), fields.get("removed")
     if type(changed) is not int or type(keep_until) is not int or type(removed) is not bool:

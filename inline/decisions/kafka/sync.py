@@ -56,7 +56,12 @@ class Batch:
 
 class KafkaSync:
     def __init__(
-        self, rules: KafkaRules, table: DecisionTable, commit: Callable[[Changes], None], clock: Clock
+        self,
+        rules: KafkaRules,
+        table: DecisionTable,
+        commit: Callable[[Changes], None],
+        clock: Clock,
+        on_filter: messages.OnFilter | None,
     ) -> None:
         self.name = rules.name or socket.gethostname()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by kind of message, and what became of it
@@ -69,6 +74,7 @@ class KafkaSync:
         self._table = table
         self._commit = commit
         self._clock = clock
+        self._on_filter = on_filter
         self._commands = messages.CommandReader(rules)
         self._producer, self._reader = connect(rules, self.name, self._fault)
         self._thread = ThreadPoolExecutor(1, "kafka")
@@ -163,6 +169,18 @@ class KafkaSync:
                 return
         self.outcomes["report", "failed"] += 1
 
+    def send_filter(self, key: bytes, payload: bytes, not_sent: Callable[[], None]) -> None:
+        def delivered(error: KafkaError | None, _: Any) -> None:
+            self.outcomes["decision", "failed" if error else "sent"] += 1
+            if error:
+                self._cannot_send(self._rules.decision_topic, error)
+                not_sent()
+
+        try:
+            self._producer.produce(self._rules.decision_topic, payload, key, on_delivery=delivered)
+        except (BufferError, KafkaException):
+            not_sent()
+
     def _is_ours(self, record: Record) -> bool:
         # Baskerville chooses which gateways hear a command, but an operator's removal is for them all.
         wanted = record.removed or record.decision.origin != BASKERVILLE
@@ -231,7 +249,8 @@ class KafkaSync:
             outcome = "received"
             try:
                 if kind == "decision":
-                    batch.records.append(messages.read_record(message.payload, time.time()))
+                    if record := messages.read_record(message.payload, time.time(), self._on_filter):
+                        batch.records.append(record)
                 elif command := self._command_in(message):
                     batch.commands.append(command)
                 else:
