@@ -37,7 +37,7 @@ class Conduct(NamedTuple):
 
 
 def _is_answered(traffic: Traffic) -> bool:
-    return traffic.answered >= KEEPS_UP
+    return traffic.answers >= KEEPS_UP * traffic.load.packets
 
 
 def _is_syns(traffic: Traffic) -> bool:
@@ -45,7 +45,11 @@ def _is_syns(traffic: Traffic) -> bool:
 
 
 def _is_partly_answered(traffic: Traffic) -> bool:
-    return traffic.answered >= ANSWERS_SOME
+    """It can answer only what a filter passes. Of that it must answer more, as some clients get round one."""
+    return (
+        traffic.answers >= ANSWERS_SOME * traffic.load.packets
+        or traffic.answers >= KEEPS_UP * traffic.limit > 0
+    )
 
 
 def _is_dns(traffic: Traffic) -> bool:

@@ -12,7 +12,7 @@ from mypy_extensions import i64
 from inline.engine.alarm import LONG_AGO
 from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
-from inline.engine.floods.conduct import ANSWERS_SOME, HARMFUL, KEEPS_UP, LIGHT, Conduct, Treatment, row_for
+from inline.engine.floods.conduct import HARMFUL, LIGHT, Conduct, Treatment, row_for
 from inline.engine.floods.filters import LEASE_SECONDS, LEAST_DOUBTFUL, Filters
 from inline.engine.floods.harm import SAME_TIME, Harm
 from inline.engine.floods.matcher import Prefix
@@ -177,7 +177,7 @@ class Flood:
         for traffic in sort(self._window, self._known_before(), least, self._services, now):
             service = traffic.service
             traffic.usual = (self.usual if service is None else service.opened).usual(now)
-            traffic.answered = traffic.answers / self._reach(traffic)
+            traffic.limit = self._limit_on(traffic)
             traffic.was_there_first = self._known_before() - self.started_at < ONSET_ERROR and (
                 now - self.started_at < FIRST_SECONDS
             )
@@ -195,15 +195,10 @@ class Flood:
             return [(traffic, LIGHT if row.is_doubtful() else row) for traffic, row in judged]
         return judged
 
-    def _reach(self, traffic: Traffic) -> float:
-        """The packets against which the host's answers count.
-
-        It can answer only what a filter passes. Clients who get round it are answered too, hence the margin.
-        """
+    def _limit_on(self, traffic: Traffic) -> int:
+        """Of a filter that the traffic has lately met for want of answers; 0 if there is none."""
         met = None if traffic.kind.is_known else self.filters.meeting(traffic.samples[-1])
-        if met is None or met.filter.limit == 0 or met.row is HARMFUL:
-            return traffic.load.packets
-        return min(traffic.load.packets, met.filter.limit * KEEPS_UP / ANSWERS_SOME)
+        return met.filter.limit if met is not None and met.row.is_doubtful() else 0
 
     def _weigh_harm(self, judged: Judged, policy: Policy, excess: float, now: i64) -> float:
         # Whatever was there at the start, or has long been, is usual.

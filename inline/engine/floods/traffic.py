@@ -16,7 +16,7 @@ ENOUGH_SAMPLES: Final = 8
 OWN_SHARE: Final = 0.2  # of a vector; a port that takes so much is judged by itself
 STEADY_SHARE: Final = 1 / 3
 # Sources that are forged within a /16 repeat too, but in a smaller share of the samples, and no more often.
-CHANCE_SHARE: Final = 0.12
+CHANCE_SHARE: Final = 0.07
 CHANCE_TRIES: Final = 3
 SHORTEST_SECONDS: Final = 0.1
 FEW_FLOWS: Final = 24  # a reflection has more
@@ -43,7 +43,7 @@ class Traffic:
         self.answers = 0.0
         # The flood fills these in.
         self.usual = 0.0  # new flows a second
-        self.answered = 0.0  # the share of what reached the host
+        self.limit = 0  # of the filter that it has been meeting
         self.was_there_first = False  # when Inline started
         self.host_is_mute = False  # nothing that it sends crosses this gateway
         self.host_is_reached = False
@@ -93,8 +93,12 @@ class Traffic:
         return self.service is not None and (self.service.refuses(self.now) or self.is_shut_out)
 
     def is_down(self) -> bool:
-        """Its clients go on calling a service that has stopped, and must find it when it is back."""
-        return self.service is not None and self.service.serves(self.now) and self.is_refused()
+        """Its clients go on calling a service that has stopped, and must find it when it is back.
+
+        What was being filtered while it still answered is not theirs.
+        """
+        has_served = self.service is not None and self.service.serves(self.now)
+        return has_served and self.limit == 0 and self.is_refused()
 
     def is_steady(self) -> bool:
         """Whether its senders come back: in the same flow or, to one service, from another port."""

@@ -117,6 +117,16 @@ def test_a_game_that_is_down_is_not_attacked_by_its_players(refuses):
     assert_untouched(victim)
 
 
+def test_a_forged_flood_stays_filtered_when_its_service_stops():
+    def game(at, name, packet):
+        return stamp.port_unreachable(packet) if at > 2 else name == "players" and answer(packet)
+
+    victim = Victim(host=game).send(
+        stream("players", steady(5), 50, 0, 3), stream("junk", junk(30, 30), 2000, 0.5, 3)
+    )
+    assert victim.passed("junk", since=1.5) < 0.05
+
+
 def test_what_a_host_refuses_is_dropped_until_its_first_answer():
     def game(at, _, packet):
         return stamp.port_unreachable(packet) if at < 3 else answer(packet)
@@ -179,6 +189,26 @@ def test_a_gateway_that_takes_over_in_a_flood_keeps_the_feeds_and_lets_a_new_one
     assert (victim.passed("feed"), victim.passed("logger")) == (1, 1)
     assert victim.passed("new feed") > 0.99
     assert victim.passed("junk", since=1) < 0.05
+
+
+def test_a_tunnels_new_peer_is_spared_once_it_is_answered_and_does_not_lift_the_filter():
+    back = stamp.udp((SERVER, 50000), (PEER, GAME), bytes(25))
+    victim = Victim(host=lambda _, name, __: name != "junk" and back).send(
+        stream("junk", junk(25, 25), 2000, 0, 4),
+        stream("first flow", flow(PEER), 100, 1, 4),
+        stream("new flows", newcomer(25), 20, 2.5, 4),
+    )
+    assert victim.passed("new flows") == 1
+    assert victim.passed("junk", since=1) < 0.05
+
+
+def test_a_length_that_only_earlier_senders_use_is_left_out_of_the_filter():
+    def once(*sizes):
+        return lambda random: stamp.udp(forged(random), (SERVER, SYSLOG), bytes(random.choice(sizes)))
+
+    victim = Victim().send(stream("logs", once(150), 80, 0, 5), stream("junk", once(48, 200), 1500, 3, 5))
+    assert victim.passed("logs") == 1
+    assert victim.passed("junk", since=4) < 0.15
 
 
 def test_a_reflection_does_not_turn_a_filter_on_a_new_silent_service_beside_it():
