@@ -15,6 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from inline import __version__
 from inline.errors import BadInputError, InlineError
 from inline.text import printable
+from inline.times import THOUSANDS
 
 HEADINGS = {
     "Set up": ("check", "doctor", "import", "tune", "password", "notify"),
@@ -46,22 +47,29 @@ def _options(
     """
 
 
-class _EachOptionOnce:
-    """Left to itself, the parser takes the last of `--from A --from B` and says nothing of the first."""
+class _StrictOptions:
+    """Left to itself, the parser takes the last of `--from A --from B`, and `--limit 10.000` for ten."""
 
     def parse_args(self: Any, context: Any, arguments: list[str]) -> Any:
-        _, _, given = self.make_parser(context).parse_args(list(arguments))
+        written, _, given = self.make_parser(context).parse_args(list(arguments))
         for option, count in Counter(given).items():
             if count > 1 and not (option.multiple or option.is_flag or context.resilient_parsing):
                 raise BadInputError(f"{option.opts[0]} is given {count} times, and takes one value")
-        return super().parse_args(context, arguments)  # type: ignore[misc]
+        rest = super().parse_args(context, arguments)  # type: ignore[misc]
+        for option in given:
+            text, value = str(written.get(option.name)), context.params.get(option.name)
+            if type(value) is int and THOUSANDS.fullmatch(text):
+                raise BadInputError(
+                    f"{option.opts[0]} {text}: could be {value} or {value}000; write one of those"
+                )
+        return rest
 
 
-class _Command(_EachOptionOnce, TyperCommand):
+class _Command(_StrictOptions, TyperCommand):
     pass
 
 
-class _Group(_EachOptionOnce, TyperGroup):
+class _Group(_StrictOptions, TyperGroup):
     def list_commands(self, context: Any) -> list[str]:
         """In the order of `HEADINGS`, where Typer would put every group after every plain command."""
         names = super().list_commands(context)

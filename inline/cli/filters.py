@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +35,7 @@ OPTIONS = {
     "tcp_flags": "--tcp-flags",
     "icmp_types": "--icmp-type",
 }
+LIST_COMMA = re.compile(r",(?!0\d)")  # 27,015 is no list of two
 
 app = typer.Typer(help="Drop or limit kinds of packet in the kernel.", no_args_is_help=True)
 Several = list[str] | None
@@ -63,7 +65,7 @@ def _match_keys(
         "icmp_types": icmp_types,
     }
     keys: dict[str, Any] = {"to": to, "from": source, "protocol": protocol, "fragments": fragments or None}
-    keys |= {name: ",".join(values).split(",") for name, values in lists.items() if values}
+    keys |= {name: LIST_COMMA.split(",".join(values)) for name, values in lists.items() if values}
     return {name: value for name, value in keys.items() if value is not None}
 
 

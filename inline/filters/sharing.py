@@ -12,13 +12,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from inline.decisions.kafka.messages import FILTER_FORMAT, MAX_CLOCK_LEAD
+from inline.decisions.kafka.messages import FILTER_FORMAT, MAX_CLOCK_LEAD, RESEND_SECONDS
 from inline.decisions.service import DecisionService
 from inline.filters.store import LONGEST_SECONDS, Change, FilterStore, ManualFilter
 from inline.rules.filters import FilterRules
 from inline.text import printable
 
-RESEND_SECONDS = 86400  # so that a filter outlives the topic's retention
 MAX_WAITING = 4096
 MAX_MATCH = 2000
 

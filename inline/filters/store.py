@@ -23,8 +23,9 @@ from inline.errors import BadInputError, InlineError
 from inline.kernel.enforcer import Held, static_filters
 from inline.rules import Rules
 from inline.rules.filters import MAX_FILTERS, FilterRules
+from inline.times import DAY
 
-LONGEST_SECONDS = 3650 * 86400
+LONGEST_SECONDS = 3650 * DAY
 FROM_KAFKA = "kafka:"  # and then the gateway, as the log names who made such a change
 LIMIT = ", limit "  # after the match, in the log
 

@@ -24,6 +24,7 @@ from inline.errors import InlineError
 from inline.rules import Rules
 from inline.rules.http import HttpRules, Site
 from inline.web.gate.sites import password_exceptions, protected_prefixes, sites_by_name
+from inline.web.gate.urls import caseless
 
 LINK, VERSION = "hosts", "version-"
 # A path holds 4,096 bytes and a name 255, and `shutil` recurses once for each folder.
@@ -112,6 +113,6 @@ def _folds() -> dict[str, list[tuple[str, str]]]:
     """By first letter, each character beyond ASCII that folds to something else, and that fold."""
     folds = defaultdict(list)
     for character in map(chr, range(0x80, LAST_LETTER)):
-        if (fold := unicodedata.normalize("NFD", character).casefold()) != character:
+        if (fold := caseless(character)) != character:
             folds[fold[0]].append((character, fold))
     return folds

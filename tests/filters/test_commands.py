@@ -76,6 +76,8 @@ def test_filters_are_deleted_by_id_by_options_or_all_at_once(inline, listed):
         (["--source-port", "123,70000"], "--source-port 70000: must be 0 to 65535"),
         (["--protocol", "udp -j ACCEPT"], "--protocol udp -j ACCEPT: must be icmp"),
         (["--protocol", "icmp", "--port", "80"], "has ports, so its protocol must be tcp or udp"),
+        (["--port", "80,27,015"], "--port 27,015: must be 0 to 65535"),
+        ([*NTP, "--limit", "10.000"], "--limit 10.000: could be 10 or 10000"),
         ([*NTP, "--limit", "-1"], "--limit -1: must be"),
         ([*NTP, "--duration", "soon"], "--duration soon: must be"),
         ([*NTP, "--duration", "0"], "--duration 0: must be"),

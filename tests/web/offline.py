@@ -32,7 +32,7 @@ SPELLINGS = [
         "/;a%2fb/wp-admin",
         "//a/wp-admin",
     ),
-    *("/a#/../wp-admin", "/wp-admin%0a%7c=/wp-admin%7c%0a/wp-admin"),
+    *("/wp-adm%C4%B1n", "/a#/../wp-admin", "/wp-admin%0a%7c=/wp-admin%7c%0a/wp-admin"),
 ]
 MARKUP = '<script>alert("x")</script>\'$host&'
 

@@ -16,6 +16,7 @@ FORMAT = 1
 FILTER_FORMAT = 2  # see `filters.sharing`; a reader of format 1 alone skips it
 MAX_BYTES = 1 << 20
 MAX_CLOCK_LEAD = 86400
+RESEND_SECONDS = 86400  # so that what is in force outlives the topic's retention
 REPORT_KEY = b"some-key"  # Banjax's, which spreads its reports over the partitions all the same
 
 OnFilter = Callable[[Mapping[str, Any]], None]  # raises ValueError

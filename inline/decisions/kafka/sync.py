@@ -37,7 +37,6 @@ from inline.throttle import Throttle
 from inline.units import duration_text
 
 STATUS_SECONDS = 19  # as Banjax sends it
-RESEND_SECONDS = 86400  # so that a decision outlives the topic's retention
 RETRY_SECONDS = 2
 CORRECTION_SECONDS = 2
 FAULT_SECONDS = 60  # for which `status` shows a fault that has not come again
@@ -125,7 +124,7 @@ class KafkaSync:
             repeat(self._receive, 0),
             repeat(self._send, 0.1, self._to_send),
             repeat(self._send_status, STATUS_SECONDS),
-            repeat(self._resend, RESEND_SECONDS),
+            repeat(self._resend, messages.RESEND_SECONDS),
         ]
 
     def apply(self, rules: KafkaRules) -> None:

@@ -43,8 +43,12 @@ def folded(path: str) -> str:
     """Some origins ignore letter case, and whether an accent is a character of its own. Gives Unicode."""
     if path.isascii():
         return path.lower()
-    letters = path.encode("latin-1").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", letters).casefold())
+    return unicodedata.normalize("NFC", caseless(path.encode("latin-1").decode(errors="surrogateescape")))
+
+
+def caseless(letters: str) -> str:
+    """By way of capitals, as some origins compare, and to which a dotless i is an i."""
+    return unicodedata.normalize("NFD", letters).upper().casefold()
 
 
 def _decoded(target: str) -> str:
