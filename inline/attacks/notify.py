@@ -98,6 +98,7 @@ class Receiver:
     def inherit(self, earlier: "Receiver") -> None:
         """Take over from the same destination with other keys, so that no end is lost."""
         self._told, self._waiting = earlier._told, earlier._waiting.copy()
+        earlier._sending.cancel()
         self._arrived.set()
 
     def fault(self, fault: Json) -> None:
@@ -192,10 +193,12 @@ class Receivers:
                 same.number = number
             self.all.append(same or Receiver(table, number))
             self.all[-1].report_only = report_only
-            if not same and (earlier := next((each for each in old if _same_place(each.rules, table)), None)):
-                self.all[-1].inherit(earlier)
+            gone = (each for each in old if each.rules not in tables)
+            if not same and (
+                earlier := next((each for each in gone if _same_place(each.rules, table)), None)
+            ):
                 old.remove(earlier)
-                await earlier.close(0)
+                self.all[-1].inherit(earlier)
         self._leaving = {each: task for each, task in self._leaving.items() if not task.done()}
         for each in old:
             each.end_all()

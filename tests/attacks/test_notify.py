@@ -230,6 +230,26 @@ def test_a_script_hears_the_end_of_a_filter_that_the_record_has_forgotten(tmp_pa
     ]
 
 
+def test_a_new_table_takes_no_attack_from_one_that_stays(tmp_path):
+    log = tmp_path / "events"
+    stays = f'command = ["tee", "-a", "{log}"]'
+
+    async def main():
+        receivers = notify.Receivers()
+        await receivers.apply(tables(stays))
+        receivers.all[0].attack_goes_on(record := with_filters(19))
+        await receivers.apply(tables(f"{stays}\nevents = ['fault']", stays))
+        for each in receivers.all:
+            each.attack_ended(record)
+        await receivers.close(60)
+
+    asyncio.run(main())
+    assert [json.loads(line)["event"] for line in log.read_text().splitlines()] == [
+        "attack_started",
+        "attack_ended",
+    ]
+
+
 def test_a_receiver_that_leaves_the_rules_in_an_attack_hears_of_its_end(tmp_path):
     log = tmp_path / "events"
 
