@@ -18,8 +18,8 @@ If none is, it is dropped. It is also challenged if it is a repeat or from a kno
 has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
 
 An answer is a reset, so it ends the mapping of a NAT, which may give the next try another address. A
-challenged SYN is therefore also remembered by its number alone. Whoever answered for it may have forged that
-next try, so it cannot be charged to its own address.
+challenged SYN is therefore also remembered by its number and IP version alone. Whoever answered for it may
+have forged that next try, so it cannot be charged to its own address.
 
 A live host answers the challenges to SYNs that forge its address, and so could be made to spend its budget.
 It resets those handshakes too, so a reset refunds a prompt answer. Late ones are not refunded, or a flood
@@ -89,7 +89,6 @@ class Admission:
         self.clients = Clients(policy, context.journal)
         self.challenger = Challenger(context, policy)
         self.connection_rate = ConnectionRate(context, policy)
-        self._anywhere = context.seed  # stands for the address, in the key of a SYN that may have moved
         self._syn = DroppedSyn()  # reused, as the segment is
         self._detector = detector
         self._ipvs = ipvs
@@ -127,7 +126,7 @@ class Admission:
 
     def prefetch(self, segment: Segment, sequence: i64) -> None:
         self.syn_cache.prefetch(syn_key(segment.source_key, sequence))
-        self.syn_cache.prefetch(syn_key(self._anywhere, sequence))
+        self.syn_cache.prefetch(syn_key(segment.family_key, sequence))
 
     def take_answer(self, segment: Segment, number: i64, now: i64) -> bool:
         """If a reset with this number answers a challenge, note that, and say so."""
@@ -168,7 +167,7 @@ class Admission:
         target = self._detector.targets.service(segment, now) if defender is None else defender
         syn, cache, room = self._syn, self.syn_cache, target.open_room(self.policy)
         is_remembered = cache.recall(syn_key(segment.source_key, sequence), syn, now)
-        was_dropped = is_remembered or cache.recall(syn_key(self._anywhere, sequence), syn, now)
+        was_dropped = is_remembered or cache.recall(syn_key(segment.family_key, sequence), syn, now)
         answered_elsewhere = syn.is_answered and not is_remembered
         syn.is_answered &= is_remembered
         dropped_at = syn.tried_at
@@ -206,7 +205,7 @@ class Admission:
                 syn.tries, syn.tried_at, syn.early_repeats = max(syn.tries, 2), now, 0
                 syn.is_challenged = syn.is_answered = False
                 self._keep(segment, sequence, now)
-                cache.forget(syn_key(self._anywhere, sequence))
+                cache.forget(syn_key(segment.family_key, sequence))
             return ACCEPTED, way
         is_challenged = self._may_challenge(segment, now) and (
             is_repeat or is_known or self.challenger.spend(now)
@@ -225,7 +224,7 @@ class Admission:
     def _keep(self, segment: Segment, sequence: i64, now: i64) -> None:
         self.syn_cache.keep(syn_key(segment.source_key, sequence), self._syn, now)
         if self._syn.is_challenged:
-            self.syn_cache.keep(syn_key(self._anywhere, sequence), self._syn, now)
+            self.syn_cache.keep(syn_key(segment.family_key, sequence), self._syn, now)
 
     def _way_by_answer(
         self, segment: Segment, client: i64, was_dropped: bool, is_prompt: bool, now: i64

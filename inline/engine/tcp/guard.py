@@ -148,6 +148,7 @@ class TcpGuard(Guard):
         segment.port = packet.destination_port if to_server else packet.source_port
         segment.client = source
         segment.client_key = segment.source_key = mix_address(seed, source)
+        segment.family_key = seed ^ u64(packet.version)
         if packet.version == 6:
             client = segment.client = self.context.nat64.client(source)
             segment.client_key = mix_address(

@@ -18,6 +18,7 @@ class Segment:
         self.client: Address = (0, 0)  # behind NAT64, the IPv4 address
         self.client_key: u64 = 0  # of that address, or of its /64
         self.source_key: u64 = 0  # of the client's address as it is on the wire
+        self.family_key: u64 = 0  # of every address of that IP version
         self.client_port: i64 = 0
         self.server: Address = (0, 0)
         self.port: i64 = 0

@@ -299,7 +299,7 @@ static __always_inline void note_answer(const struct settings *settings, __u64 s
     struct dropped_syn syn = recall(settings, mix(source_key, sequence), now);
     if (syn.flags & CHALLENGED) {
         syn.flags |= ANSWERED;
-        keep(settings, source_key, sequence, syn, now);
+        keep(settings, source_key, reset->version, sequence, syn, now);
         store(settings, port_key(source_key, reset->source_port), MARK, now, now);
     }
 }
@@ -354,7 +354,7 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     if (!syn.tries) {
         if (find(own, port_key(source_key, packet->source_port), now))
             return XDP_PASS;
-        syn = recall(own, mix(own->seed, packet->sequence), now);
+        syn = recall(own, mix(own->seed ^ packet->version, packet->sequence), now);
     }
     if (syn.flags & ANSWERED)
         return XDP_PASS;
@@ -374,7 +374,7 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     bool challenges =
         service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
     syn.flags |= challenges ? CHALLENGED : 0;
-    keep(own, source_key, packet->sequence, syn, now);
+    keep(own, source_key, packet->version, packet->sequence, syn, now);
     count(challenges ? service->lease.answered : service->lease.dropped, packet);
     sample(frame, packet, service->lease.dropped, now);
     return challenges ? send_challenge(frame, packet, packet->sequence - distance(own, source_key))

@@ -93,12 +93,12 @@ static __always_inline struct dropped_syn recall(const struct settings *settings
                                 cell & (CHALLENGED | ANSWERED)};
 }
 
-/* A challenged SYN is also kept by its number alone, for which the seed stands in as the address. */
-static __always_inline void keep(const struct settings *settings, __u64 source_key, __u32 sequence,
-                                 struct dropped_syn syn, __u64 now)
+/* A challenged SYN is also kept by its number and IP version alone. */
+static __always_inline void keep(const struct settings *settings, __u64 source_key, __u8 version,
+                                 __u32 sequence, struct dropped_syn syn, __u64 now)
 {
     __u64 low_byte = syn.flags | syn.early_repeats << 3 | syn.tries;
     store(settings, mix(source_key, sequence), low_byte, syn.tried_at, now);
     if (syn.flags & CHALLENGED)
-        store(settings, mix(settings->seed, sequence), low_byte, syn.tried_at, now);
+        store(settings, mix(settings->seed ^ version, sequence), low_byte, syn.tried_at, now);
 }

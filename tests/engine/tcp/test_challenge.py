@@ -92,6 +92,7 @@ def test_pf_answers_for_its_client_and_then_lets_the_real_server_in():
 def test_a_nat_may_give_the_next_syn_another_address_once_for_each_answer():
     gateway = flooded()
     answers(gateway, Call(first=7))
+    assert gateway.send(Call(CLIENT6, first=7).syn()) == CHALLENGE
     gateway.connect(Call("203.0.113.1", 50000, first=7))
     assert gateway.send(Call("203.0.113.2", 50000, first=7).syn()) == CHALLENGE
 
