@@ -10,7 +10,7 @@ While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first wa
 | BYSTANDER     | is for a host that a network's flood spares  | a quota, while that host is idle        |
 | KNOWN_GOOD    | is from a client that has connected          | the client's budget, and a quota        |
 | SECOND_TRY    | was dropped 0.75 to 6.5 s ago                | a quota; later tries have their own     |
-| UNTRIED_PORT  | is a repeat, for a port that may yet be open | one for each port in 6.5 s              |
+| UNTRIED_PORT  | is a repeat, for a port that may yet be open | a moment for each port, every 6.5 s     |
 | SPARE         | is a repeat, for a server that is coping     | the server's answers                    |
 | PROBE         | is lucky                                     | the target's probes                     |
 
@@ -58,7 +58,7 @@ from inline.engine.tcp.room import (
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import after
 from inline.engine.tcp.syn_cache import DroppedSyn, SynCache, port_key, syn_key
-from inline.engine.tcp.target import CALM, HOST, NETWORK, Target
+from inline.engine.tcp.target import CALM, HOST, NETWORK, ROUND_TRIP, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
 
@@ -261,9 +261,12 @@ class Admission:
         if target.has_backlog():
             return SPARE if target.is_served and room.spares.take(policy, now) else NO_WAY
         # One SYN, whoever sent it, shows whether a port is open. If it is, it leaves this target.
-        if self.syn_cache.holds(port, now) or not room.take_untried_port(policy, now):
+        was_tried = self.syn_cache.holds(port, now)
+        has_had_time = was_tried and self.syn_cache.age_of(port, now) > ROUND_TRIP
+        if has_had_time or not room.take_untried_port(policy, now):
             return NO_WAY
-        self.syn_cache.mark(port, now)
+        if not was_tried:
+            self.syn_cache.mark(port, now)
         return UNTRIED_PORT
 
     def _is_by_evidence(self, target: Target, now: i64) -> bool:

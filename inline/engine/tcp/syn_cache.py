@@ -73,6 +73,10 @@ class SynCache:
     def holds(self, key: u64, now: i64) -> bool:
         return self._find(key, now) != 0
 
+    def age_of(self, key: u64, now: i64) -> i64:
+        """For a key that it holds."""
+        return now - _time_of(self._find(key, now), now)
+
     def forget(self, key: u64) -> None:
         first = i64(key & self._mask) * CELLS
         for at in range(first, first + CELLS):

@@ -78,9 +78,11 @@ class TestHonestClients:
             passed.append(unanswered(gateway, calls[500 * bool(passed) :]))
             gateway.wait(1)
         assert passed[1] > 190 and passed[3] < 20  # each port is tried once
-        assert gateway.send(Call().syn()) == RETRY
+        first = gateway.strangers(3)
+        assert unanswered(gateway, first) == 0
         gateway.wait(1)
-        gateway.connect(Call())
+        assert unanswered(gateway, first) == 3
+        gateway.passes(*(call.syn_ack() for call in first))
         assert gateway.offer(gateway.strangers(20), finish=True) == {ACCEPT: 20}
 
 
