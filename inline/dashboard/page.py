@@ -94,10 +94,10 @@ def level_of(service: Json) -> str:
     if service["is_failing"]:
         return "bad"
     is_flooded = service["packets_per_second"] > max(FLOODED, FAR_ABOVE * service["usual_packets_per_second"])
-    share = service["answered"]
+    share = None if service["is_rough"] else service["answered"]
     if service["state"] in STRAINED_STATES or (is_flooded and share is not None and share < 0.5):
         return "warning"
-    return "good" if share else ""
+    return "good" if service["state"] == "answering" and share != 0 else ""
 
 
 def _chart(traffic: dict[int, tuple[float, ...]], now: float) -> Chart:

@@ -9,6 +9,7 @@ from inline.rules import parse_rules
 from tests.attacks.samples import NOON, attack
 from tests.browser import DESKTOP, PHONE, chromium, overflowing
 from tests.daemon.samples import status
+from tests.engine.floods.test_guard import sample
 from tests.engine.floods.victim import Victim, answer, junk, newcomer, stream
 from tests.packets import SERVER
 from tests.script import sec
@@ -23,6 +24,7 @@ SERVICE = {
     "answered": 1,
     "state": "answering",
     "is_failing": False,
+    "is_rough": False,
 }
 SERVED, RETRY, UNSERVED = (
     "Clients are being served",
@@ -87,6 +89,14 @@ def test_the_heading_says_what_the_flood_guard_sees_of_a_service(host, junk_rate
     streams = stream("clients", newcomer(30), 40, 0, 22), stream("junk", junk(30, 30), junk_rate, 20, 22)
     services = Victim(host=host).send(*streams).engine.guards["floods"].services
     assert headline(status(), services.health(8, sec(22))).text == expected
+
+
+@pytest.mark.parametrize(("rate", "weight", "expected"), [(1, 512, SERVED), (32, 16, RETRY)])
+def test_one_heavy_sample_of_a_small_service_raises_no_alarm(rate, weight, expected):
+    victim = Victim("[floods]", host=lambda at, name, packet: answer(packet))
+    victim.send(stream("client", newcomer(30), 1, 0, 3))
+    sample(victim, stream("unanswered", junk(30, 30), rate, 20, 21), weight)
+    assert headline(status(), victim.engine.guards["floods"].services.health(8, sec(21))).text == expected
 
 
 def test_the_heading_never_claims_more_than_is_known():

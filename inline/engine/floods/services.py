@@ -32,6 +32,7 @@ STOPPED: Final = SECOND // 4  # with no answer; a host may refuse some senders a
 SHUT_OUT: Final = 60 * SECOND  # with nothing admitted for so long, the gateway's firewall refuses it
 FEWEST_MISSING: Final = 4  # answers; some are always on their way
 FAILING_UNDER: Final = 0.75  # of its usual answers
+ENOUGH_SAMPLES: Final = 16
 STATE_LASTS: Final = SECOND
 
 
@@ -199,7 +200,14 @@ class Services:
         ranks = [(self._is_failing(each, now), each.load(now), index) for index, each in enumerate(real)]
         # They are shown in an order that does not change with every second's rates.
         chosen = sorted(sorted(ranks)[-most:], key=lambda rank: (not rank[0], _in_order(real[rank[2]])))
-        first = [{**real[index].to_json(now), "is_failing": is_failing} for is_failing, _, index in chosen]
+        first = [
+            {
+                **real[index].to_json(now),
+                "is_failing": is_failing,
+                "is_rough": self._is_rough(real[index], now),
+            }
+            for is_failing, _, index in chosen
+        ]
         return {"count": len(real), "first": first}
 
     def metrics(self) -> list[MetricSample]:
@@ -211,6 +219,11 @@ class Services:
 
     def _is_failing(self, service: Service, now: i64) -> bool:
         return service.serves(now) and (service.refuses(now) or self.is_starved(service, FAILING_UNDER, now))
+
+    def _is_rough(self, service: Service, now: i64) -> bool:
+        """Whether its last second had too few samples for a share, as a small one's has in a flood."""
+        roles = [FIRST, ANSWER] if service.protocol == TCP else [FIRST, FORTH, BACK]
+        return service.load(now) < ENOUGH_SAMPLES * max([self._spread(role) for role in roles])
 
     def _spread(self, role: i64) -> float:
         """The variance that sampling adds to a count, for each packet in it."""
