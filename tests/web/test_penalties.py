@@ -1,7 +1,9 @@
 """What the supervisor makes of a web process that has been taken over."""
 
 import asyncio
+import io
 import json
+import os
 import pickle
 import socket
 import sys
@@ -140,7 +142,7 @@ def test_a_message_out_of_bounds_ends_the_process_unheard(sent):
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-Sc", "input()", stdin=pipe, stderr=pipe
         )
-        child = Child(WEB, process, *await asyncio.open_connection(sock=ours))
+        child = Child(WEB, process, *await asyncio.open_connection(sock=ours), io.FileIO(os.eventfd(0)))
         child.on_beat = hear
         _, writer = await asyncio.open_connection(sock=theirs)
         writer.write(Frame.BEAT.pack(0, b"{}") + Frame.BEAT.pack(0, sent))
