@@ -26,11 +26,18 @@ def test_rules_from_half_a_day_spare_the_other_half_and_stop_attacks(tmp_path, s
     limited = later.frames - later.verdicts["accept"]
     print(f"\nsecond half: {limited:,} of {later.frames:,} frames limited")
     assert limited < later.frames / 1000
+    # A victim, one in each family, keeps its allowance unless the flood is many times over it.
+    allowed = {
+        "reflection": tuned.rules.dns.responses_per_second,
+        "wildcard": tuned.rules.dns.same_answer_per_second,
+    }
+    length = 10 if seconds > 2400 else 4
     for kind in ("reflection", "random-subdomain", "wildcard", "error"):
-        flood = replay([capture(tmp_path, generated(kind, seconds=10 if seconds > 2400 else 4))], tuned.rules)
-        stopped = (flood.frames - flood.verdicts["accept"]) / flood.seen["dns_responses"]
-        print(f"{kind}: {stopped:.1%} of {flood.seen['dns_responses']:,} whole responses stopped")
-        assert 0.95 < stopped <= 1, kind
+        flood = replay([capture(tmp_path, generated(kind, seconds=length))], tuned.rules)
+        responses = flood.seen["dns_responses"]
+        whole = responses - (flood.frames - flood.verdicts["accept"])
+        print(f"{kind}: {1 - whole / responses:.1%} of {responses:,} whole responses stopped")
+        assert 0 <= whole <= max(0.05 * responses, 2 * length * allowed.get(kind, 0)), kind
 
 
 def test_rules_tuned_on_other_projects_captures_limit_nothing_in_them():
