@@ -37,6 +37,7 @@ CALM_REVIEWS: Final = SECOND // 5  # apart, unless there is a hurry
 ONSET_ERROR: Final = SECOND // 10
 NOTICES_APART: Final = 60 * SECOND
 HEAVY: Final = 0.5  # of the threshold
+SEEN_WITHIN: Final = SECOND // 4  # if heavy traffic reaches the host, the sample shows that so soon
 RISE: Final = 1.2  # times the peak before it
 PEAK_DECAY: Final = 0.9  # at each review, towards a load that has fallen
 FIRST_SECONDS: Final = 3 * SECOND  # after a start, until the usual rates have been learned
@@ -75,6 +76,7 @@ class Flood:
         self._wanted_places: set[int] = set()
         self._spared_for: i64 = LONG_AGO  # the cutoff of harm, when the spared were last listed
         self._resumed_at: i64 = LONG_AGO
+        self._opened_at = now
         self._heavy_at = now
         self._rose_at = now
         self._reviewed_at: i64 = LONG_AGO
@@ -182,7 +184,7 @@ class Flood:
                 now - self.started_at < FIRST_SECONDS
             )
             traffic.host_is_mute = self.is_mute
-            traffic.host_is_reached = self.is_reached
+            traffic.host_is_reached = self.is_reached or now - self._opened_at < SEEN_WITHIN
             if service is not None:
                 traffic.is_dns = service.protocol == UDP and service.port in policy.dns_ports
                 # Only of much traffic is it sure that some would have been seen to pass.
@@ -263,7 +265,8 @@ class Flood:
 
     def _report(self, attack: Judged, is_busy: bool, policy: Policy, now: i64) -> None:
         record, detail, about_syns = self.record, "", ""
-        if is_busy:
+        # A flood's last second, which is only partly in the window, must not rewrite its story.
+        if is_busy and (self._harm.cause or policy.level(self.attack, self.target) >= 1):
             record.name(attack, self.attack, policy, now)
             threshold = policy.threshold_text(self.attack, self.target.is_network)
             detail = self._harm.cause or f"unsolicited traffic is over {threshold}"

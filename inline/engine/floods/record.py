@@ -62,7 +62,7 @@ class FloodRecord:
     def describe(
         self, detail: str, about_syns: str, filters: Filters, public: IPNetwork | None, now: i64
     ) -> None:
-        """An empty `detail` leaves the last one, so that a flood's end does not rewrite its story."""
+        """An empty `detail` leaves the last one."""
         in_force = [each.filter.to_json() for each in filters.in_force()]
         for counter in self._counters.values():
             counter.filters = in_force

@@ -19,7 +19,7 @@ from inline.engine.floods.sampling import ABSENT, AGAIN, ANSWER, BACK, FIRST, FO
 from inline.engine.journal import Journal
 from inline.metrics import MetricSample
 from inline.units import SECOND
-from inline.wire.address import Address, address_text, ip_of
+from inline.wire.address import Address, address_text
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import ICMP, ICMPV6, TCP
 
@@ -191,7 +191,7 @@ class Services:
         self._confirm(service)
 
     def to_json(self, now: i64) -> list[dict[str, Any]]:
-        real = sorted(self._real(now), key=_in_order)
+        real = sorted(self._real(now), key=_numbers)
         return [each.to_json(now) for each in real]
 
     def health(self, most: int, now: i64) -> dict[str, Any]:
@@ -248,12 +248,10 @@ class Services:
         pause = min(max(3 * (service.saved_at - service.since), 2 * SECOND), USUAL_SECONDS * SECOND)
         if service.is_real and now - service.saved_at >= pause:
             service.saved_at = now
-            key = int(service.address[0]), int(service.address[1]), int(service.protocol), int(service.port)
             usual = [round(1000 * each.usual(now)) for each in service.trends()]
             values = (int((now - service.since) // SECOND), int(service.serves(now)), *usual)
-            self._journal.save(Saved(SAVED_SERVICE, key, REMEMBERED_SECONDS, values))
+            self._journal.save(Saved(SAVED_SERVICE, _numbers(service), REMEMBERED_SECONDS, values))
 
 
-def _in_order(service: Service) -> tuple[int, int, int, int]:
-    address = ip_of(service.address)
-    return address.version, int(address), int(service.protocol), int(service.port)
+def _numbers(service: Service) -> tuple[int, int, int, int]:
+    return int(service.address[0]), int(service.address[1]), int(service.protocol), int(service.port)

@@ -99,6 +99,10 @@ def test_a_time_server_whose_replies_go_around_the_gateway_may_grow_and_may_be_t
     assert_untouched(Victim(is_new=True).send(stream("a", junk(48, 48), 2000, 0, 5)))
 
 
+def test_a_resolver_whose_queries_go_around_the_gateway_keeps_its_answers():
+    assert_untouched(Victim(is_new=True).send(stream("answers", reflected(53), 2000, 0, 4)))
+
+
 def test_a_flood_that_is_there_at_the_start_is_not_usual_for_a_host_whose_replies_are_seen():
     victim = Victim(host=answers("players"), is_new=True).send(
         stream("junk", junk(30, 30), 3000, 0, 2), stream("players", newcomer(25), 10, 0, 2)

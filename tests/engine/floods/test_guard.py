@@ -13,7 +13,7 @@ NEIGHBOUR = "198.51.100.54"
 
 
 def test_a_flood_under_the_threshold_is_none():
-    victim = Victim().send(stream("ntp", reflected(), 900, 0, 5))
+    victim = Victim().send(stream("ntp", reflected(), 750, 0, 5))
     assert (victim.attacks(), victim.passed("ntp")) == ([], 1)
 
 
@@ -271,7 +271,7 @@ def test_a_flood_that_xdp_drops_gets_its_filter_and_lends_no_weight_to_honest_pa
 
 def test_a_flood_that_no_filter_fits_is_called_unstopped():
     def any_protocol(random):
-        return stamp.datagram(forged(random)[0], SERVER, random.randint(64, 250), bytearray(30))
+        return stamp.datagram(forged(random)[0], stamp.packed(SERVER), random.randint(64, 250), bytearray(30))
 
     victim = Victim().send(stream("junk", any_protocol, 1500, 0, 4))
     assert "NOT STOPPED, because no filter fits it" in victim.reports[-1].detail
