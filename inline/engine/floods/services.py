@@ -199,7 +199,7 @@ class Services:
         real = self._real(now)
         ranks = [(self._is_failing(each, now), each.load(now), index) for index, each in enumerate(real)]
         # They are shown in an order that does not change with every second's rates.
-        chosen = sorted(sorted(ranks)[-most:], key=lambda rank: (not rank[0], _in_order(real[rank[2]])))
+        chosen = sorted(sorted(ranks)[-most:], key=lambda rank: (not rank[0], _numbers(real[rank[2]])))
         first = [
             {
                 **real[index].to_json(now),

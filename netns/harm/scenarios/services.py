@@ -292,7 +292,11 @@ def services_under_a_carpet(lab, protect):
     carpet = [udp(anywhere(plan.SILENT.v4), anywhere("198.51.100.0/24"), bytes(100)) for _ in range(200_000)]
     with Flood(lab.client, messages, rate=60, seconds=60) as sending:
         time.sleep(3)
-        with Flood(lab.client, carpet, rate=25_600, seconds=8):
+        # Two senders, since one may not reach the rate.
+        with (
+            Flood(lab.client, carpet[::2], rate=12_800, seconds=8),
+            Flood(lab.client, carpet[1::2], rate=12_800, seconds=8),
+        ):
             a_filter(inline)
             time.sleep(3)
     return sink.count(), sending.sent
