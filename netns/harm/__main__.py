@@ -1,4 +1,4 @@
-"""Prints the table of docs/benchmarks.md, and fails if honest clients fare worse with Inline."""
+"""Prints how many honest clients each scenario serves, and fails if honest clients fare worse with Inline."""
 
 import argparse
 import sys
