@@ -13,6 +13,7 @@ from inline.engine.outcome import REASONS
 from inline.metrics import METRICS
 from inline.rules import Rules
 from inline.rules.dns import Zone
+from inline.rules.host import Overrides
 from inline.rules.section import Section
 from inline.rules.values import Kind
 
@@ -84,6 +85,10 @@ def describe(table, path="", heading="The top level", meaning="", described=None
     if table is Zone:
         yield "Any key of `[dns]` from `report_only` to `surge_action`, and:\n"
         keys = {"names": keys["names"]}
+    if issubclass(table, Overrides):
+        shared = ", ".join(f"`{name}`" for name in sorted(table.shared))
+        yield "Any key of that table" + (f" but {shared}." if shared else ".")
+        return
     if keys:
         yield "| Key | Default | Meaning | Allowed |\n|---|---|---|---|"
     for name, field in keys.items():

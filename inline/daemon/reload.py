@@ -26,7 +26,7 @@ from inline.engine.guards import guards_in
 from inline.errors import BadInputError, InlineError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules, parse_rules
-from inline.rules.load import MAX_MIB
+from inline.rules.load import MAX_MIB, check_hosts
 from inline.rules.values import IPNetwork
 from inline.text import read_text
 
@@ -68,7 +68,10 @@ def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
     text = read_text(file, limit_mib=MAX_MIB)
     rules = parse_rules(text, str(file))
     if overrides.servers:
+        is_unchecked = not rules.gateway.servers
         rules = rules.but(gateway=rules.gateway.but(servers=overrides.servers))
+        if is_unchecked:
+            check_hosts(rules, str(file))
     if overrides.report_only:
         # Failing closed would drop packets under overload, and the flag promises that all pass.
         rules = rules.reporting_only().but(gateway=rules.gateway.but(fail_open=True))

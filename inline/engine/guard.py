@@ -6,6 +6,7 @@ from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.events import PeerUpdate, Saved
+from inline.engine.hosts import Hosts
 from inline.engine.journal import Journal
 from inline.engine.leases import Count, Leases
 from inline.engine.outcome import ACCEPTED, Outcome
@@ -38,11 +39,13 @@ class Context:
         self.journal = Journal()
         self.leases = Leases()
         self.servers = AddressSet(rules.gateway.servers)
+        self.hosts = Hosts(rules)
         self.nat64 = rules.gateway.nat64()
         self.allowed = AddressSet(self.nat64.with_translations(rules.decisions.allow))
 
     def apply(self, rules: Rules) -> None:
         self.servers = AddressSet(rules.gateway.servers)
+        self.hosts = Hosts(rules)
         self.nat64 = rules.gateway.nat64()
         self.allowed = AddressSet(self.nat64.with_translations(rules.decisions.allow))
 

@@ -132,6 +132,11 @@ class DnsRules(Limits):
             seen.add(name)
         return self
 
+    def overridden(self, changes: dict[str, Any]) -> Self:
+        if changes.get("report_only"):  # which no zone may undo
+            changes = changes | {"zone": tuple(zone.but(report_only=True) for zone in self.zone)}
+        return self.but(**changes)
+
     def limits_of(self, zone: Zone) -> Limits:
         """This table's limits, overridden by those that the zone sets."""
         return self.but(**{name: getattr(zone, name) for name in zone.model_fields_set - {"names"}})

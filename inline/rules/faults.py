@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from inline.rules.host import TABLES, HostRules
 from inline.rules.section import Section
 from inline.rules.values import GroupedNumber
 from inline.text import printable
@@ -29,12 +30,25 @@ SHAPES = {
 Location = tuple[int | str, ...]
 
 
-def describe(error: ValidationError, root: type[Section], source: str) -> str:
+def describe(error: ValidationError, root: type[Section], source: str, document: Any = None) -> str:
     faults = error.errors(include_url=False)
-    lines = [f"{source}: {_line(fault, root)}" for fault in faults[:MAX_FAULTS]]
-    if len(faults) > MAX_FAULTS:
-        lines.append(f"{source}: and {len(faults) - MAX_FAULTS} more")
-    return "\n".join(lines)
+    lines = [_naming_host(_line(fault, root), fault["loc"], document) for fault in faults[:MAX_FAULTS]]
+    return listed(lines, len(faults), source)
+
+
+def listed(lines: list[str], total: int, source: str) -> str:
+    more = [f"and {total - MAX_FAULTS} more"] if total > MAX_FAULTS else []
+    return "\n".join(f"{source}: {line}" for line in lines[:MAX_FAULTS] + more)
+
+
+def _naming_host(line: str, location: Location, document: Any) -> str:
+    """Among a thousand tables, a name is easier to find than a number."""
+    match location:
+        case ("host", int(index), *keys) if document and keys != ["name"]:
+            table = document["host"][index]
+            if isinstance(table, dict) and isinstance(name := table.get("name"), str):
+                return f'host "{printable(name, 64)}": {line.partition("]")[2].lstrip(".: ")}'
+    return line
 
 
 def _line(fault: ErrorDetails, root: type[Section]) -> str:
@@ -71,6 +85,8 @@ def _suggestion(location: Location, root: type[Section]) -> str:
             table = next(_tables_in(table.model_fields[part].annotation), table)
     written = str(location[-1])[:100].lower()
     homes = [path or "the top level" for path, other in _all_tables(root) if written in other.key_names()]
+    if table is HostRules and (keys := [f"{each}.{written}" for each in TABLES if f"[{each}]" in homes]):
+        return f"write {' or '.join(keys)}"
     if homes and written not in table.key_names():
         return f"it belongs in {' or '.join(homes)}"
     if nearest := difflib.get_close_matches(written, table.key_names(), n=1):
@@ -90,4 +106,5 @@ def _all_tables(table: type[Section], path: str = "") -> Iterator[tuple[str, typ
     yield path and f"[{path}]", table
     for name, field in table.model_fields.items():
         for inner in _tables_in(field.annotation):
-            yield from _all_tables(inner, f"{path}.{name}".removeprefix("."))
+            if inner is not HostRules:  # which repeats the keys of others
+                yield from _all_tables(inner, f"{path}.{name}".removeprefix("."))

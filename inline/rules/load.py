@@ -7,7 +7,7 @@ import tomli
 from pydantic import ValidationError
 
 from inline.errors import BadInputError
-from inline.rules.faults import describe
+from inline.rules.faults import describe, listed
 from inline.rules.root import Rules
 from inline.rules.values import parse_float
 from inline.text import printable, read_text
@@ -26,17 +26,25 @@ def load_rules(path: Path) -> Rules:
 
 def parse_rules(text: str, source: str = "rules") -> Rules:
     try:
-        return Rules.model_validate(tomli.loads(text, parse_float=parse_float))
+        document = tomli.loads(text, parse_float=parse_float)
+        rules = Rules.model_validate(document)
     except tomli.TOMLDecodeError as error:
         # The line is not quoted, since nothing tells whether it is a part of a secret.
         where = f"line {error.lineno}, column {error.colno}"
         raise BadInputError(f"{source}: {where}: not valid TOML ({_cause(error)})") from None
     except ValidationError as error:
-        raise BadInputError(describe(error, Rules, source)) from None
+        raise BadInputError(describe(error, Rules, source, document)) from None
     except RecursionError:
         raise BadInputError(f"{source}: lists or tables are nested too deeply") from None
     except ValueError:
         raise BadInputError(f"{source}: holds a number with thousands of digits") from None
+    check_hosts(rules, source)
+    return rules
+
+
+def check_hosts(rules: Rules, source: str) -> None:
+    if faults := list(rules.host_faults()):
+        raise BadInputError(listed(faults, len(faults), source))
 
 
 def _cause(error: tomli.TOMLDecodeError) -> str:

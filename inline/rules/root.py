@@ -13,6 +13,7 @@ from inline.rules.evidence import EvidenceRules
 from inline.rules.filters import MAX_FILTERS, FilterRules, filter_instead_of_block
 from inline.rules.floods import FloodRules
 from inline.rules.gateway import GatewayRules, MetricsRules
+from inline.rules.host import MAX_HOSTS, TABLES, HostRules, outside, overlaps
 from inline.rules.http import HttpRules
 from inline.rules.kafka import KafkaRules
 from inline.rules.section import Section, key
@@ -29,6 +30,7 @@ class Rules(Section):
     dns: DnsRules | None = key(None, "DNS response rate limiting; off when absent.")
     tcp: TcpRules | None = key(None, "TCP flood defences; off when absent.")
     floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")
+    host: tuple[HostRules, ...] = key((), "Keys that differ for some of the servers.")
     filter: tuple[FilterRules, ...] = key((), "A static filter, which the kernel enforces.")
     xdp: XdpRules | None = key(None, "Drop floods as they arrive, with a BPF program; off when absent.")
     decisions: DecisionRules = key(DecisionRules(), "Static decisions about addresses.")
@@ -38,13 +40,33 @@ class Rules(Section):
     attacks: AttackRules = key(AttackRules(), "The history that `inline attacks` lists.")
     notify: tuple[NotifyRules, ...] = key((), "Somebody to tell of attacks and faults.")
 
-    @field_validator("filter", "notify", mode="before")
+    @field_validator("filter", "notify", "host", mode="before")
     @classmethod
     def _tables_are_few(cls, tables: Any, field: ValidationInfo) -> Any:
-        most = MAX_FILTERS if field.field_name == "filter" else MAX_RECEIVERS
+        most = {"filter": MAX_FILTERS, "notify": MAX_RECEIVERS, "host": MAX_HOSTS}[field.field_name or ""]
         if isinstance(tables, list) and len(tables) > most:
             raise ValueError(f"has {len(tables):,} tables, and the most is {most}")
         return tables
+
+    def host_faults(self) -> Iterator[str]:
+        """What is wrong with the `[[host]]` tables, in the light of each other and of the other tables."""
+        yield from overlaps(self.host)
+        if self.gateway.servers:
+            yield from outside(self.host, self.gateway.servers)
+        for host in self.host:
+            for name in TABLES:
+                if getattr(host, name) and not getattr(self, name):
+                    yield f'host "{host.name}": {name}: overrides nothing, because the rules have no [{name}]'
+            try:
+                self.for_host(host)
+            except ValueError as error:
+                yield f'host "{host.name}": {error}'
+
+    def for_host(self, host: HostRules) -> "Rules":
+        """The rules as they hold at that host."""
+        tables = {name: getattr(self, name) for name in TABLES}
+        changed = {name: table.overridden(host.changes(name)) for name, table in tables.items() if table}
+        return self.but(host=(), **changed)
 
     def only_reports(self, section: Section | None) -> bool:
         """Whether a table counts without dropping: its own `report_only`, or else the top-level one."""
@@ -64,7 +86,8 @@ class Rules(Section):
         if self.dns:
             zones = tuple(zone.but(report_only=True) for zone in self.dns.zone)
             tables["dns"] = self.dns.but(report_only=True, zone=zones)
-        return self.but(report_only=True, **tables)
+        hosts = tuple(host.without_report_only() for host in self.host)
+        return self.but(report_only=True, host=hosts, **tables)
 
     def warnings(self) -> Iterator[str]:
         if blocked := first_inside(self.decisions.block, self.gateway.servers):

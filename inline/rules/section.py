@@ -73,6 +73,10 @@ class Section(BaseModel):
         """A copy with some keys replaced by values that are already checked."""
         return self.model_copy(update=changes)
 
+    def overridden(self, changes: dict[str, Any]) -> Self:
+        """As a `[[host]]` changes it. Raises ValueError if the keys no longer fit together."""
+        return self.but(**changes)
+
     def keys_needing_restart(self, wanted: Self, prefix: str = "") -> list[str]:
         """The keys that differ in `wanted`, and that a reload cannot change."""
         found = []

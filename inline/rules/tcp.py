@@ -163,15 +163,19 @@ class TcpRules(Section):
     def _written_ports(self, ports: tuple[int, ...]) -> str | list[int | str]:
         return written_ports(ports)
 
-    @model_validator(mode="after")
-    def _challenge_follows_retry(self) -> Self:
-        """A file that switches `syn_retry` off, and names no challenge, means that no SYN is dropped."""
-        if self.syn_retry is Mode.OFF and "syn_challenge" not in self.model_fields_set:
-            object.__setattr__(self, "syn_challenge", Mode.OFF)
-        return self
+    def overridden(self, changes: dict[str, Any]) -> Self:
+        if "max_half_open" in changes:  # the table's own calm level was meant for another limit
+            changes = {"calm_half_open": None} | changes
+        return self.but(**changes)._settled()
 
     @model_validator(mode="after")
-    def _levels_are_in_order(self) -> Self:
+    def _keys_fit_together(self) -> Self:
+        return self._settled()
+
+    def _settled(self) -> Self:
+        """A file that switches `syn_retry` off, and names no challenge, means that no SYN is dropped."""
+        if "syn_challenge" not in self.model_fields_set:
+            object.__setattr__(self, "syn_challenge", Mode.OFF if self.syn_retry is Mode.OFF else Mode.AUTO)
         if (self.calm_half_open or 0) > self.max_half_open:
             raise ValueError(
                 f"has calm_half_open = {self.calm_half_open}, above max_half_open = {self.max_half_open};"

@@ -166,6 +166,23 @@ def first_inside(networks: Iterable[IPNetwork], wider: Iterable[IPNetwork]) -> I
     return next((each for each, length in pairs if leading(each, length) in starts), None)
 
 
+def range_of(network: IPNetwork) -> tuple[int, int]:
+    """Its first and last addresses."""
+    first = int(network.network_address)
+    return first, first + (1 << network.max_prefixlen - network.prefixlen) - 1
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Ranges in order, with those that touch or overlap joined."""
+    joined: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
+        else:
+            joined.append((first, last))
+    return joined
+
+
 def network_text(network: IPNetwork) -> str:
     """A single address goes without its length."""
     return str(network.network_address if network.num_addresses == 1 else network)

@@ -2,9 +2,8 @@
 
 from typing import Any, Final, Literal, NamedTuple
 
-from inline.engine.address_set import merged
 from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS, FilterRules
-from inline.rules.values import IPNetwork, network_text
+from inline.rules.values import IPNetwork, merged, network_text
 
 Range = tuple[int, int]  # the first value and the last
 Ranges = tuple[Range, ...]  # in order, and apart; none at all matches every value

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Final
 
-from inline.engine.address_set import merged
 from inline.engine.floods.filter import Ranges
+from inline.rules.values import merged
 
 MAX_RANGES: Final = 7  # what one iptables rule can hold
 LARGEST: Final = 65535

@@ -1,0 +1,159 @@
+"""The `[[host]]` tables, which override keys for some of `gateway.servers`."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import create_model, model_validator
+
+from inline.rules.dns import DnsRules
+from inline.rules.floods import FloodRules
+from inline.rules.section import REQUIRED, Section, key
+from inline.rules.tcp import TcpRules
+from inline.rules.values import Flag, IPNetwork, Network, matching, merged, network_text, range_of
+
+MAX_HOSTS = 10_000
+TABLES = ("floods", "dns", "tcp")
+# Every other key of those tables can differ by host.
+SHARED_KEYS = {
+    "all hosts share the table that it sizes": "max_table_size syn_retry_table_size known_good_size",
+    "all hosts share the table of connections": (
+        "amemthresh am_droprate drop_entry drop_packet secure_tcp timeouts"
+    ),
+    "a client that one host has proven is known-good at all": "known_good_timeout known_good_budget",
+    "it limits what the gateway itself sends": "challenges_per_second",
+    "one set of the kernel's rules serves all hosts": (
+        "ports symmetric syn_proxy syn_proxy_mss syn_proxy_window_scale"
+    ),
+    "a zone's limits hold at every host": "zone",
+}
+CAUSES = {name: cause for cause, names in SHARED_KEYS.items() for name in names.split()}
+
+HostName = Annotated[
+    str,
+    matching(
+        'up to 64 letters, digits, ".", "-" and "_", with a letter among them',
+        r"(?=.*[A-Za-z])\w[\w.-]{0,63}",
+    ),
+]
+
+
+class Overrides(Section):
+    """The keys of one table that can differ by host. One that is left out is None."""
+
+    shared: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _can_differ(cls, table: Any) -> Any:
+        for written in table if isinstance(table, dict) else ():
+            if (name := written.replace("-", "_")) in cls.shared:
+                raise ValueError(f"{name} cannot differ by host, because {CAUSES[name]}")
+        return table
+
+
+def _overrides_of(table: type[Section], name: str) -> type[Overrides]:
+    keys: dict[str, Any] = {
+        each: (field.rebuild_annotation() | None, key(None, field.description or ""))
+        for each, field in table.model_fields.items()
+        if each not in CAUSES
+    }
+    overrides = create_model(name, __base__=Overrides, __module__=__name__, **keys)
+    overrides.shared = frozenset(table.model_fields.keys() & CAUSES)
+    return overrides
+
+
+if TYPE_CHECKING:
+    from inline.rules.host import Overrides as HostDns
+    from inline.rules.host import Overrides as HostFloods
+    from inline.rules.host import Overrides as HostTcp
+else:
+    HostFloods = _overrides_of(FloodRules, "HostFloods")
+    HostDns = _overrides_of(DnsRules, "HostDns")
+    HostTcp = _overrides_of(TcpRules, "HostTcp")
+
+
+class HostRules(Section):
+    name: HostName = key(REQUIRED, "What `why`, `attacks --target` and the metrics call it.")
+    addresses: tuple[Network, ...] = key(REQUIRED, "Its part of `gateway.servers`; the narrowest entry wins.")
+    report_only: Flag | None = key(None, "Overrides that key of `[floods]`, `[dns]` and `[tcp]`.")
+    floods: HostFloods | None = key(None, "What differs from `[floods]`.")
+    dns: HostDns | None = key(None, "What differs from `[dns]`.")
+    tcp: HostTcp | None = key(None, "What differs from `[tcp]`.")
+
+    @model_validator(mode="after")
+    def _has_addresses(self) -> Self:
+        if not self.addresses:
+            raise ValueError("addresses must list at least one address or network")
+        return self
+
+    def changes(self, table: str) -> dict[str, Any]:
+        """The keys that it sets in one of TABLES."""
+        written = [("report_only", self.report_only), *(getattr(self, table) or ())]
+        return {name: value for name, value in written if value is not None}
+
+    def without_report_only(self) -> Self:
+        tables = {name: table.but(report_only=None) for name, table in self if isinstance(table, Overrides)}
+        return self.but(report_only=None, **tables)
+
+
+class HostRange(NamedTuple):
+    version: int
+    first: int
+    last: int
+    host: int  # its place among the tables
+
+
+def host_ranges(hosts: Sequence[HostRules]) -> list[HostRange]:
+    """The addresses at which each host wins, in order and with no overlap.
+
+    Two networks are either apart or one inside the other. So in order of their first addresses, the widest
+    first, those that hold the current address form a stack, with the narrowest on top.
+    """
+    entries = [
+        HostRange(network.version, *range_of(network), index)
+        for index, host in enumerate(hosts)
+        for network in host.addresses
+    ]
+    entries.sort(key=lambda each: (each.version, each.first, -each.last))
+    found: list[HostRange] = []
+    around: list[HostRange] = []
+    start = 0
+    for entry in [*entries, HostRange(7, 0, 0, 0)]:  # the last is of no family, and closes all others
+        while around and (around[-1].version, around[-1].last) < (entry.version, entry.first):
+            found.append(around.pop()._replace(first=start))
+            start = found[-1].last + 1
+        if around:
+            found.append(around[-1]._replace(first=start, last=entry.first - 1))
+        around.append(entry)
+        start = entry.first
+    return [each for each in found if each.first <= each.last]
+
+
+def overlaps(hosts: Sequence[HostRules]) -> Iterator[str]:
+    names: set[str] = set()
+    owners: dict[IPNetwork, HostRules] = {}
+    for host in hosts:
+        if host.name.lower() in names:
+            yield f'host "{host.name}": two tables have this name; join them, or rename one'
+        names.add(host.name.lower())
+        for network in host.addresses:
+            if owner := owners.get(network):
+                where = "twice" if owner is host else f'as host "{owner.name}" does'
+                yield f'host "{host.name}": lists {network_text(network)} {where}; keep one'
+            owners[network] = host
+    winners = {each.host for each in host_ranges(hosts)}
+    for index, host in enumerate(hosts):
+        if index not in winners and all(owners[network] is host for network in host.addresses):
+            yield f'host "{host.name}": would apply to nothing, because narrower entries cover all of it'
+
+
+def outside(hosts: Sequence[HostRules], servers: Iterable[IPNetwork]) -> Iterator[str]:
+    listed = list(servers)
+    ranges = {v: merged(range_of(each) for each in listed if each.version == v) for v in (4, 6)}
+    for host in hosts:
+        for network in host.addresses:
+            (first, last), protected = range_of(network), ranges[network.version]
+            at = bisect_right(protected, first, key=lambda each: each[0])
+            if at == 0 or protected[at - 1][1] < last:
+                yield f'host "{host.name}": {network_text(network)} is not within gateway.servers'
