@@ -133,7 +133,7 @@ class Enforcement:
             for state in self._states:
                 if state.enforcer.takes(lease):
                     state.changed.set()
-            if TRAITS[lease.action].drops:
+            if _can_drop(lease):
                 self._has_counts.set()
 
     async def prolong(self, seconds: int) -> None:
@@ -228,21 +228,19 @@ class Enforcement:
 
     def _add(self, entry: CountedLease, dropped: Dropped) -> None:
         lease, only_reports = entry.held.lease, entry.held.only_reports
+        drops, answers, *_ = TRAITS[lease.action]
         entry.packets += dropped.packets
         entry.size += dropped.size
         if lease.action is Action.FILTER:
             labels = lease.origin, "report" if only_reports else "drop"
             self._filtered_packets[labels] += dropped.packets
             self._filtered_bytes[labels] += dropped.size
-            self.verdicts["accept" if only_reports else "drop", FILTER_DROPS[lease.origin]] += dropped.packets
-            return
-        traits = TRAITS[lease.action]
-        for verdict, packets in (
-            (traits.drops, dropped.packets - dropped.answered),
-            (traits.answers, dropped.answered),
-        ):
+            drops = "accept" if only_reports else "drop", FILTER_DROPS[lease.origin]
+        for verdict, packets in ((drops, dropped.packets - dropped.answered), (answers, dropped.answered)):
             if verdict:
                 self.verdicts[verdict] += packets
+        if only_reports:
+            return
         self._has_counts.set()
         owed = self._owed.get(entry, Count(lease, 0, 0))
         self._owed[entry] = Count(lease, owed.packets + dropped.packets, owed.size + dropped.size)
@@ -252,16 +250,22 @@ class Enforcement:
         await self._has_counts.wait()
         self._has_counts.clear()
         for state in self._states:
-            if any(TRAITS[each.held.lease.action].drops for each in self._taken_by(state)):
+            if any(each.asker and _can_drop(each.held.lease) for each in self._taken_by(state)):
                 self._has_counts.set()
                 await self._sync(state)
         charges: defaultdict[Asker | None, list[Count]] = defaultdict(list)
         while self._owed:
             entry, count = self._owed.popitem()
-            charges[entry.asker].append(count)
+            # An operator's filter may take the packets of a flood before the automatic one meets them.
+            for asker in [entry.asker] if entry.asker else {each.asker for each in self._filters()}:
+                charges[asker].append(count)
         for asker, counts in charges.items():
             if asker:
                 asker.charge(counts)
+
+
+def _can_drop(lease: Lease) -> bool:
+    return lease.action is Action.FILTER or TRAITS[lease.action].drops is not None
 
 
 def _touches(match: Match, address: IPAddress, rules: Rules) -> bool:

@@ -174,6 +174,7 @@ class Worker:
             self._engine.take_peer_updates(),
             journal.take_saved(),
             journal.take_attack_reports(time.monotonic_ns()),
+            journal.drops.take(),
         )
 
     def _apply(self, ticket: int, command: Command) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from inline.child import Child, Role
 from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
+from inline.engine.drops import Drops
 from inline.engine.events import Event, PeerUpdate, Saved
 from inline.engine.floods.filter import Match, Spared
 from inline.engine.leases import Action, Answer, Count, Lease
@@ -126,10 +127,11 @@ class Beat(NamedTuple):
     peer_updates: list[PeerUpdate]
     saved: list[Saved]
     attacks: list[AttackReport]
+    drops: list[Drops]
 
     @classmethod
     def parse(cls, body: bytes) -> "Beat":
-        received, events, leases, peer_updates, saved, attacks = json.loads(body)
+        received, events, leases, peer_updates, saved, attacks, drops = json.loads(body)
         return cls(
             received,
             [Event(*event) for event in events],
@@ -140,6 +142,7 @@ class Beat(NamedTuple):
                 for topic, key, ttl, values, text in saved
             ],
             [AttackReport(*report) for report in attacks],
+            [Drops(*each) for each in drops],
         )
 
 

@@ -15,8 +15,12 @@ from mypy_extensions import i64
 from inline.engine.outcome import ACCEPT, OUTCOMES, Outcome
 from inline.engine.table import column
 from inline.units import SECOND
+from inline.wire.address import Address, address_text
 
 QUARTER: Final = SECOND // 4
+MAX_SOURCES: Final = 1024  # between two reports
+MAX_SENDERS: Final = 64
+LEAST_SIGHTINGS: Final = 4  # between two reports; a source that is forged at random has one
 MAX_QUARTERS: Final = 128  # kept until the first report
 
 
@@ -36,6 +40,7 @@ class AttackReport(NamedTuple):
     rows: list[list[int]]  # a time, and the packets, bytes, drops and report-only drops near it
     reasons: dict[str, int]  # for the drops of both sorts
     is_over: bool
+    senders: dict[str, int]  # the packets of each that sent a fair share
 
 
 @final
@@ -67,6 +72,7 @@ class AttackCounter:
         self._peak: i64 = 0
         self._outcomes = column(len(OUTCOMES))
         self._reasons: dict[str, int] = {}
+        self._sources: dict[Address, tuple[int, int]] = {}  # the packets and the sightings of each
 
     def count(self, size: i64, outcome: Outcome, now: i64) -> None:
         """Count one judged packet. A slip counts as a drop."""
@@ -91,6 +97,12 @@ class AttackCounter:
         """Say that some of the packets given to `add` were dropped, or under report-only would have been."""
         self._reasons[reason] = self._reasons.get(reason, 0) + packets
         self._spread(0, 0, packets if enforced else 0, 0 if enforced else packets, since, now)
+
+    def note_sender(self, source: Address, packets: int) -> None:
+        """Leave out a source that is likely to be a victim's, forged."""
+        earlier, sightings = self._sources.get(source, (0, 0))
+        if sightings or len(self._sources) < MAX_SOURCES:
+            self._sources[source] = earlier + packets, sightings + 1
 
     def report(self, now: i64, is_over: bool = False) -> AttackReport:
         """Take what has been counted, apart from a quarter that is still filling."""
@@ -120,6 +132,7 @@ class AttackCounter:
             rows=rows,
             reasons=self._take_reasons(),
             is_over=is_over,
+            senders=self._take_senders(),
         )
 
     def _spread(self, packets: i64, size: i64, dropped: i64, reported: i64, since: i64, now: i64) -> None:
@@ -143,6 +156,11 @@ class AttackCounter:
                 self._quarter_ends = -1
             quarter = self._quarters[now // QUARTER] = _Quarter(now)
         return quarter
+
+    def _take_senders(self) -> dict[str, int]:
+        sources, self._sources = self._sources, {}
+        steady = [(seen[0], source) for source, seen in sources.items() if seen[1] >= LEAST_SIGHTINGS]
+        return {address_text(source): packets for packets, source in sorted(steady)[-MAX_SENDERS:]}
 
     def _take_reasons(self) -> dict[str, int]:
         reasons, self._reasons = self._reasons, {}

@@ -101,6 +101,8 @@ class Engine:
             if guard.protocol == self.packet.protocol:
                 self._decider, outcome = guard, guard.judge(self.packet, now)
         self._counts[outcome.index] += 1
+        if outcome.index:
+            self.journal.drops.count(self.packet, outcome, self.context.servers)
         return outcome
 
     def sample(

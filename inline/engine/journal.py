@@ -5,6 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64, mypyc_attr, u64
 
 from inline.engine.attack_counter import AttackCounter, AttackReport
+from inline.engine.drops import DropCounter
 from inline.engine.events import Event, PeerUpdate, Saved
 from inline.engine.history import History
 from inline.engine.outcome import Reason
@@ -31,6 +32,7 @@ class Meter:
 class Journal:
     def __init__(self) -> None:
         self.history = History()
+        self.drops = DropCounter()
         self.meter: Meter | None = None
         self.attacks: dict[tuple[str, str], AttackCounter] = {}  # under way, by kind and target
         self.explaining = False  # check this before building the text for `trace`

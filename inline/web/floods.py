@@ -15,12 +15,13 @@ import math
 from collections import Counter
 
 from inline.decisions.model import MANUAL
-from inline.decisions.prefix import Prefix
+from inline.decisions.prefix import BITS, Prefix
 from inline.engine import gcra
 from inline.engine.alarm import Alarm
 from inline.engine.attack_counter import AttackCounter, AttackReport
 from inline.units import SECOND
 from inline.web.windows import Windows
+from inline.wire.address import address_of
 
 # `inline challenge` makes decisions of this origin on these networks, so that it is stored like any other.
 SITE_CHALLENGE = f"{MANUAL}:challenge"
@@ -78,6 +79,11 @@ class SiteLoad:
             self._since = (self._since or math.inf) if is_asked else 0.0
         self._record()
         return self._since
+
+    def note_sender(self, client: Prefix) -> None:
+        """Of the request that was last counted."""
+        if self._counter:
+            self._counter.note_sender(address_of(client.first.to_bytes(BITS[client.version] // 8)), 1)
 
     def count_stopped(self, reason: str, enforced: bool) -> None:
         """The request that was last counted did not reach the origin, or under report-only would not have."""

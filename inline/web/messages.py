@@ -87,6 +87,7 @@ class FloodReport(NamedTuple):
     rows: Annotated[list[tuple[Time, Number, Number, Number, Number]], Field(max_length=MAX_ITEMS)]
     reasons: dict[Literal["challenge", "deny"], Number]
     is_over: bool
+    senders: Annotated[dict[Text, Number], Field(max_length=MAX_ITEMS)]
 
     def attack_report(self, shift: int) -> AttackReport:
         """`shift` turns its times into those of the reader's clock."""
@@ -101,6 +102,7 @@ class FloodReport(NamedTuple):
                 last=last,
                 rows=rows,
                 reasons={str(reason): count for reason, count in self.reasons.items()},
+                senders={printable(address): count for address, count in self.senders.items()},
             )
         )
 

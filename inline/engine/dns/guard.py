@@ -4,7 +4,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64, u64
 
-from inline.engine.dns import offload
+from inline.engine.dns import offload, reasons
 from inline.engine.dns.cookies import Cookies
 from inline.engine.dns.flood_detector import FloodDetector
 from inline.engine.dns.intercept import Interceptor, LimitedQuestion
@@ -133,6 +133,7 @@ class DnsGuard(Guard):
             policy = self._settings.default
             allowance = policy.requests if count.lease.action is Action.DROP_QUERIES else policy.all
             self._offloaded += count.packets
+            self.context.journal.drops.add(subject.server, reasons.OFFLOADED.dropped, count.packets)
             self._flood_detector.count_offloaded(subject.server, count, allowance.reason.name, since, now)
             client = self._client(subject.client, policy, now)
             self._charge_total(subject.server, client, Packet(), allowance, count.packets)

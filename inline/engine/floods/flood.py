@@ -60,7 +60,7 @@ class Flood:
         self.target = target
         self.usual = usual
         self.filters = Filters(target, context.leases)
-        self.record = FloodRecord(target, context.journal, context.counts_every_packet)
+        self.record = FloodRecord(target, context)
         self.began: i64 = now  # the latest surge; senders from before it are known
         self.started_at: i64 = LONG_AGO  # when Inline did, if it knew nothing then
         self.is_mute = True  # it has sent nothing through this gateway
@@ -277,6 +277,7 @@ class Flood:
         record.describe(detail, about_syns, self.filters, self._public, now)
         for traffic, row in attack:
             record.count_samples(traffic, row, self.filters, policy)
+        record.filtered.settle(now)
 
     def _tell_of_passing(self, judged: Judged, policy: Policy, now: i64) -> None:
         """Show each heavy service's state, and say once for each surge what passes in doubt."""

@@ -37,6 +37,7 @@ from inline.engine.floods.senders import SAVED_SENDER, Senders
 from inline.engine.floods.services import SAVED_SERVICE, Services
 from inline.engine.floods.targets import Targets, target_of
 from inline.engine.guard import Context, Guard
+from inline.engine.leases import Action, Count
 from inline.engine.outcome import Outcome
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
@@ -140,6 +141,11 @@ class FloodGuard(Guard):
         for flood in sorted(self._floods.values(), key=lambda each: each.began, reverse=True):
             if flood in self._floods.values():
                 excess = self._review(flood, excess, now)
+
+    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+        if count.lease.action is Action.FILTER:
+            for flood in self._attacks():
+                flood.record.charge(count, flood.filters, now)
 
     def restore(self, saved: Saved, now: i64) -> None:
         self._started_at = LONG_AGO  # what is usual is known, and need not be presumed

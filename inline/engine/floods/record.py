@@ -12,28 +12,36 @@ from inline.engine.floods.filters import Filters
 from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.policy import FLOOD_FILTER, Policy
 from inline.engine.floods.rates import Load
+from inline.engine.floods.record_drops import FilteredPart
 from inline.engine.floods.sampling import Sample
 from inline.engine.floods.traffic import Traffic
-from inline.engine.journal import Journal
+from inline.engine.guard import Context
+from inline.engine.leases import Count
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.rules.values import IPNetwork, network_text
 from inline.units import SECOND
+from inline.wire.address import full_length
+from inline.wire.hashing import mix_address
 
 MAX_VECTORS: Final = 8
 MAJOR_VECTOR: Final = 0.1  # of the flood and of the threshold; a smaller one is counted with the first
 PATIENCE: Final = 2 * SECOND  # before a flood that still passes is said to be unstopped
+MOSTLY_DROPPED: Final = 0.5
 UNDEFENDED: Final = '; NOT STOPPED, because [tcp] does not defend these ports: set tcp.ports = "all"'
 
 
 @final
 class FloodRecord:
-    def __init__(self, target: Prefix, journal: Journal, is_exact: bool) -> None:
-        """If it `is_exact`, `count` will be told of every packet from the moment of detection."""
+    def __init__(self, target: Prefix, context: Context) -> None:
+        """Under `counts_every_packet`, `count` will be told of each from the moment of detection."""
         self.alarm = Alarm()
+        self.filtered = FilteredPart()
         self._target = target
-        self._journal = journal
+        self._name = network_text(target.network)
+        self._journal = context.journal
+        self._seed = mix_address(context.seed, target.address)
         self._counters: dict[str, AttackCounter] = {}
-        self._is_exact = is_exact
+        self._is_exact = context.counts_every_packet
         self._sampled_until: i64 = FOREVER
         self._stopped_at: i64 = LONG_AGO  # when less than the threshold was last passing
 
@@ -54,9 +62,9 @@ class FloodRecord:
         ]
         for vector, protocol in major or ([] if self._counters else ranked[:1]):
             if vector not in self._counters and len(self._counters) < MAX_VECTORS:
-                name, word = network_text(self._target.network), vectors.protocol_word(protocol)
+                word = vectors.protocol_word(protocol)
                 floor = policy.trickle(self._target.is_network)
-                counter = AttackCounter(vectors.kind_of(vector), name, word, floor, sees_all=True)
+                counter = AttackCounter(vectors.kind_of(vector), self._name, word, floor, sees_all=True)
                 counter.vector, self._counters[vector] = vector, counter
 
     def describe(
@@ -91,18 +99,41 @@ class FloodRecord:
             self._counter_for(vector).count(packet.length, outcome, packet.at)
 
     def count_samples(self, traffic: Traffic, row: Conduct, filters: Filters, policy: Policy) -> None:
-        """Drops are estimated from the sample, as packets are, so that report-only can give them too."""
-        fresh = [each for each in traffic.samples if not each.is_counted and each.at <= self._sampled_until]
+        fresh = [each for each in traffic.samples if not each.is_counted]
         counter = self._counter_for(traffic.name() if fresh else "")
         for sample in fresh:
             sample.is_counted = True
-            counter.add(sample.packets, sample.size, sample.at, sample.at)
+            counter.note_sender(sample.source, sample.packets)
+            if sample.at > self._sampled_until:
+                continue
             met = filters.meeting(sample, row.treatment)
-            if met is not None and sample.at > met.since:
-                dropped = round(float(sample.packets) * met.dropped_share(sample, traffic.seconds()))
-                counter.add_drops(dropped, FLOOD_FILTER.name, not policy.only_reports, sample.at, sample.at)
+            if met is None or sample.at <= met.since or met.is_lifted:
+                counter.add(sample.packets, sample.size, sample.at, sample.at)
+                continue
+            share = met.dropped_share(sample, traffic.seconds())
+            if policy.only_reports:  # no filter is written, so there is no counter to read
+                dropped = round(float(sample.packets) * share)
+                counter.add(sample.packets, sample.size, sample.at, sample.at)
+                counter.add_drops(dropped, FLOOD_FILTER.name, False, sample.at, sample.at)
+                self._journal.drops.add(sample.destination, policy.outcome, dropped)
+            else:
+                self.filtered.add(sample, counter, 1 - share)
+            if share >= MOSTLY_DROPPED:
+                self._note_loss(sample, policy)
+
+    def charge(self, count: Count, filters: Filters, now: i64) -> None:
+        is_ours = any(each.filter.match == count.lease.match for each in filters.active)
+        if not self._is_exact and (is_ours or count.lease.origin != "automatic"):
+            self.filtered.charge(count, now)
+
+    def _note_loss(self, sample: Sample, policy: Policy) -> None:
+        """For `why`. Only the packet that was sampled is sure to be that sender's."""
+        source, history = sample.source, self._journal.history
+        key = mix_address(self._seed, source)
+        history.note(key, source, full_length(source), policy.outcome, self._name, 0, 0, sample.at)
 
     def end(self, detail: str, now: i64) -> None:
+        self.filtered.settle(now, is_last=True)
         for counter in self._counters.values():
             counter.filters = []
             self._journal.end_attack(counter, detail, now)

@@ -54,6 +54,7 @@ class Detector:
         self.proxied_syns: i64 = 0
         self._reporter = Reporter(context, self.targets)
         self._peers = Peers(context)
+        self._drops = context.journal.drops
         # Mode 2 is on for one `hold`, from the first SYN after it was set.
         self._is_trigger_set = TRIGGERED in policy.modes
         self._triggered_until: i64 = LONG_AGO
@@ -117,6 +118,7 @@ class Detector:
         service.unfinished.add(PROXY_SAMPLE)
         service.proxy_sampled_at = now
         self.proxied_syns += PROXY_SAMPLE
+        self._drops.add(service.address, self.policy.outcome(reasons.SYN_PROXY), PROXY_SAMPLE)
         attack = service.alarm.counter
         if attack is not None:
             attack.add(PROXY_SAMPLE, PROXY_SAMPLE * SYN_SIZE, now, now)

@@ -140,7 +140,7 @@ class SimulatedKernel:
             self._asked[held.id] = held
         self._asked = {name: each for name, each in self._asked.items() if (each.expires or 0) > seconds}
         for name, packets, size, _ in self.leases.sync([*self._static, *self._asked.values()], seconds):
-            if name in known and known[name].lease.action is not Action.FILTER:
+            if name in known:
                 owed = self._owed.get(name, Count(known[name].lease, 0, 0))
                 self._owed[name] = Count(owed.lease, owed.packets + packets, owed.size + size)
 

@@ -142,6 +142,7 @@ class Gate:
             return answer
         if load := self._state.floods.loads.get(_watched_name(visitor)):
             load.count_refused(DENIED if answer.status == 403 else CHALLENGED, self._enforcing, request.now)
+            load.note_sender(client.address)
         return answer if self._enforcing else REPORT_ONLY
 
     def _heeds(self, request: GateRequest, decision: Decision) -> bool:
@@ -198,6 +199,7 @@ class Gate:
         threshold = self._http.flood_threshold(visitor.site.rules)
         if not (since := load.count(threshold, self._http.challenge.auto_hold, now, is_asked=is_asked)):
             return NO_MENTION
+        load.note_sender(visitor.client.address)
         if granted := self._pass_site(request):
             return granted
         if self._sessions.was_admitted_before(request, since) and load.spares(
