@@ -51,7 +51,7 @@ BeatT = TypeVar("BeatT")
 log = logging.getLogger(__name__)
 
 
-class Frame(IntEnum):
+class FrameKind(IntEnum):
     COMMAND = 0
     BEAT = 1
     PIECE = 2  # the first items of an answer that is a long list
@@ -250,7 +250,7 @@ class Child(Generic[BeatT]):
         with contextlib.suppress(ConnectionError):
             while True:
                 ticket, command = await self._unsent.get()
-                self._writer.write(Frame.COMMAND.pack(ticket, pickle.dumps(command)))
+                self._writer.write(FrameKind.COMMAND.pack(ticket, pickle.dumps(command)))
                 await self._writer.drain()
                 await asyncio.sleep(0)
 
@@ -261,10 +261,10 @@ class Child(Generic[BeatT]):
                 if size > self._role.max_bytes:
                     raise ValueError
                 body = await reader.readexactly(size)
-                if kind == Frame.BEAT:
+                if kind == FrameKind.BEAT:
                     await self._handle_beat(self._role.parse_beat(body))
                 else:
-                    self._settle(Frame(kind), ticket, body)
+                    self._settle(FrameKind(kind), ticket, body)
                 self._time_silence()
                 await asyncio.sleep(self._role.rest_seconds)
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -284,7 +284,7 @@ class Child(Generic[BeatT]):
         finally:
             self._is_handling_beat = False
 
-    def _settle(self, kind: Frame, ticket: int, body: bytes) -> None:
+    def _settle(self, kind: FrameKind, ticket: int, body: bytes) -> None:
         question = self._questions.get(ticket)
         if question is None or question.answer.done():  # it came too late
             return
@@ -292,9 +292,9 @@ class Child(Generic[BeatT]):
         if question.size > self._role.max_bytes:
             raise ValueError
         value = json.loads(body)
-        if kind == Frame.REFUSAL:
+        if kind == FrameKind.REFUSAL:
             question.answer.set_exception(InlineError(printable(str(value), 500)))
-        elif kind == Frame.PIECE:
+        elif kind == FrameKind.PIECE:
             question.pieces += value
         else:
             question.answer.set_result(question.pieces + value if question.pieces else value)
@@ -389,15 +389,15 @@ class Parent:
             os.eventfd_read(self._busy_flag)
 
     def beat(self, beat: object) -> None:
-        self._send(Frame.BEAT, NO_TICKET, beat)
+        self._send(FrameKind.BEAT, NO_TICKET, beat)
 
     def answer(self, ticket: int, value: object = None, more: bool = False) -> None:
         """A long list can go up in pieces, all but the last with `more`."""
         if ticket != NO_TICKET:
-            self._send(Frame.PIECE if more else Frame.ANSWER, ticket, value)
+            self._send(FrameKind.PIECE if more else FrameKind.ANSWER, ticket, value)
 
     def refuse(self, ticket: int, reason: str) -> None:
-        self._send(Frame.REFUSAL, ticket, reason)
+        self._send(FrameKind.REFUSAL, ticket, reason)
 
     def flush(self) -> bool:
         """Whether all has been sent. Until it has, the caller holds back whatever nobody asked for."""
@@ -406,7 +406,7 @@ class Parent:
                 del self._outgoing[: self._socket.send(self._outgoing, socket.MSG_DONTWAIT)]
         return not self._outgoing
 
-    def _send(self, kind: Frame, ticket: int, value: object) -> None:
+    def _send(self, kind: FrameKind, ticket: int, value: object) -> None:
         self._outgoing += kind.pack(ticket, json.dumps(value, separators=(",", ":"), default=str).encode())
         self.flush()
 

@@ -144,7 +144,7 @@ class Pcap(Format):
 
 
 @final
-class Interface:
+class PcapngInterface:
     def __init__(self, link: i64, snap_length: i64) -> None:
         self.link = link
         self.snap_length = snap_length
@@ -164,7 +164,7 @@ class Interface:
 class Pcapng(Format):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._interfaces: list[Interface] = []
+        self._interfaces: list[PcapngInterface] = []
         self._time: i64 = 0
 
     def _record(self) -> Frame | None:
@@ -223,7 +223,7 @@ class Pcapng(Format):
         captured = min(min(size, length - 16), interface.snap_length or size)
         return self._frame(12, captured, size, self._time, interface.link)
 
-    def _interface(self, index: i64) -> Interface:
+    def _interface(self, index: i64) -> PcapngInterface:
         if index >= len(self._interfaces):
             raise DamageError(f"a frame names interface {index}, which is not described")
         return self._interfaces[index]
@@ -231,7 +231,7 @@ class Pcapng(Format):
     def _add_interface(self, length: i64) -> None:
         if len(self._interfaces) == MAX_INTERFACES:
             raise DamageError(f"it has more than the limit of {MAX_INTERFACES:,} interfaces")
-        interface = Interface(self._u16(8), self._u32(12))
+        interface = PcapngInterface(self._u16(8), self._u32(12))
         offset: i64 = 16
         while offset + 8 <= length:
             code, size = self._u16(offset), self._u16(offset + 2)

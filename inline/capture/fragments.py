@@ -80,7 +80,7 @@ class Datagram:
 
 
 @final
-class Reassembly:
+class Reassembler:
     def __init__(self) -> None:
         self.headless: i64 = 0  # fragments that make no datagram
         self.partial: i64 = 0  # datagrams judged by their beginning

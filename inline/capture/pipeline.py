@@ -7,20 +7,20 @@ from mypy_extensions import i64
 
 from inline.capture.decap import LINUX_SLL, LINUX_SLL2, unwrap
 from inline.capture.dedup import Deduplicator
-from inline.capture.fragments import Reassembly
+from inline.capture.fragments import Reassembler
 from inline.capture.frame import DATAGRAM, DUPLICATE, UNKNOWN_LINK, UNKNOWN_TYPE, Frame
 from inline.capture.merge import Captures
 from inline.capture.order import TimeOrder
 
 
 @final
-class Traffic:
+class Pipeline:
     """What the gateway would have seen: whole datagrams, once each, in time order."""
 
     def __init__(self, captures: Captures) -> None:
         self.captures = captures
         self.order = TimeOrder()
-        self.reassembly = Reassembly()
+        self.reassembly = Reassembler()
         self.dedup: Deduplicator | None = None  # only a capture from several places pays for this
         self.unknown_link: i64 = 0  # the last one met
         self.unknown_types: dict[int, int] = {}  # frames by EtherType

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from inline.decisions.index import DecisionIndex
-from inline.decisions.log import FILTER, Entry
+from inline.decisions.log import FILTER, LogEntry
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
 from inline.text import printable
 from inline.units import duration_text, time_text
@@ -41,7 +41,7 @@ def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> It
     return _padded(rows)
 
 
-def log_table(entries: Sequence[Entry], now: float) -> Iterator[str]:
+def log_table(entries: Sequence[LogEntry], now: float) -> Iterator[str]:
     rows = [LOG_HEADINGS] + [
         (
             time_text(entry.time),
@@ -59,7 +59,7 @@ def log_table(entries: Sequence[Entry], now: float) -> Iterator[str]:
     return _padded([[printable(cell, 400) for cell in row] for row in rows])
 
 
-def _lifetime(entry: Entry, now: float) -> str:
+def _lifetime(entry: LogEntry, now: float) -> str:
     if entry.action in ("deleted", "dropped") or not entry.expires:
         return ""
     return duration_text(int(entry.expires - entry.time)) + (" (expired)" if entry.expires <= now else "")

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from inline.cli._common import option_value, warn
-from inline.daemon.control_client import NotRunningError, ask, find_beacon
+from inline.daemon.control_client import NotRunningError, ask, running_daemon
 from inline.daemon.find_daemon import find_state_dir
 from inline.decisions import ipset_sync
-from inline.decisions.editor import Editor, Outcome, Selection
+from inline.decisions.editor import Editor, EditResult, Selection
 from inline.decisions.host import own_addresses, ssh_client
 from inline.decisions.model import Decision, DecisionType, session_id, site_name
 from inline.decisions.needed_hosts import dependencies
@@ -87,9 +87,9 @@ def open_editor(given: Path | None, force: bool = False) -> Editor:
 
 def daemon_rules(given: Path | None) -> Rules:
     """The rules in force: those of the daemon that uses the store, or else those of the file."""
-    beacon, state_dir = find_beacon(), find_state_dir(given)
-    path = given or (beacon and beacon.rules_file) or find_rules(None)
-    is_daemons = bool(beacon and beacon.rules_file and path and path.resolve() == beacon.rules_file.resolve())
+    daemon, state_dir = running_daemon(), find_state_dir(given)
+    path = given or (daemon and daemon.rules_file) or find_rules(None)
+    is_daemons = bool(daemon and daemon.rules_file and path and path.resolve() == daemon.rules_file.resolve())
     rules, text = Rules(), ""
     try:
         if path:
@@ -99,7 +99,7 @@ def daemon_rules(given: Path | None) -> Rules:
         if not is_daemons:
             raise
         warn(f"{str(error).splitlines()[0]}; going on without that file")
-    if beacon and beacon.state_dir == state_dir:
+    if daemon and daemon.state_dir == state_dir:
         with suppress(InlineError):
             rules = _as_in_force(rules, text, ask(state_dir, "rules"))
     return rules.but(gateway=rules.gateway.but(state_dir=state_dir))
@@ -128,7 +128,7 @@ def list_text(file: Path) -> tuple[str, str]:
     return decode(raw, source, errors="replace"), source
 
 
-def announce(editor: Editor, outcome: Outcome) -> None:
+def announce(editor: Editor, outcome: EditResult) -> None:
     """Put a stored change into effect: through the daemon, or in the sets that a dead one left."""
     changed = outcome.added + outcome.removed
     if not changed:
@@ -137,7 +137,7 @@ def announce(editor: Editor, outcome: Outcome) -> None:
     try:
         status = ask(state_dir, "decisions_changed")
     except NotRunningError:
-        if find_beacon():
+        if running_daemon():
             warn(f"the running Inline does not use {state_dir}, so it will not see this change")
         elif not _update_kernel(changed, outcome):
             warn("Inline is not running; the change is stored, and takes effect when it starts")
@@ -149,7 +149,7 @@ def announce(editor: Editor, outcome: Outcome) -> None:
             warn(f"the change is stored, but may not be in force yet: {printable(fault, 400)}")
 
 
-def _update_kernel(changed: list[Decision], outcome: Outcome) -> bool:
+def _update_kernel(changed: list[Decision], outcome: EditResult) -> bool:
     with suppress(InlineError):
         if os.geteuid() == 0 and ipset_sync.update_if_present(changed, outcome.index, time.time()):
             warn("the daemon is not answering, so the kernel's sets were changed directly")

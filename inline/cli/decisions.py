@@ -33,7 +33,7 @@ from inline.cli._decisions import (
 from inline.decisions.editor import Editor, Selection
 from inline.decisions.index import DecisionIndex
 from inline.decisions.lists.reader import MAX_FAULTS, Given, read_list
-from inline.decisions.log import Entry
+from inline.decisions.log import LogEntry
 from inline.decisions.model import IMPORT, MANUAL, Decision, DecisionType
 from inline.decisions.nat64 import Translations
 from inline.decisions.paused_gc import few_collections
@@ -81,7 +81,7 @@ def add(
     for decision in outcome.added:
         if is_overruled(decision, outcome.index, now):
             warn(f"{decision.subject} is allowed, so this has no effect until that allow is gone")
-        elif safeguards.misses_its_mark(decision):
+        elif safeguards.allows_a_server(decision):
             warn(allow_is_for_clients(decision.subject))
         elif harm := safeguards.harm(decision):
             warn(f"{decision.subject} {safeguards.explain(decision)}")
@@ -190,7 +190,7 @@ def import_(
     safeguards = safeguards_of(editor.rules, look_up=True)
     harmful = {} if force else dict.fromkeys(filter(safeguards.harm, listed))
     warn_of_some([f"skipped {each.subject}, which {safeguards.explain(each)}" for each in harmful])
-    warn_of_some([allow_is_for_clients(each.subject) for each in listed if safeguards.misses_its_mark(each)])
+    warn_of_some([allow_is_for_clients(each.subject) for each in listed if safeguards.allows_a_server(each)])
     harmless = [each for each in listed if each not in harmful]
     outcome = editor.add(harmless, replacing=template.origin if replace else "", action="imported")
     announce(editor, outcome)
@@ -257,7 +257,7 @@ def _find(editor: Editor, selection: Selection) -> tuple[DecisionIndex, list[Dec
     return index, sorted(found, key=lambda each: (each.address or (), *each.key[1:]))
 
 
-def _print_objects(objects: list[Decision] | list[Entry]) -> None:
+def _print_objects(objects: list[Decision] | list[LogEntry]) -> None:
     """One to a line, so that grep works as well as jq."""
     print("[" + ",\n ".join(json.dumps(each.to_json()) for each in objects) + "]")
 

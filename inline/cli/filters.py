@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from inline.cli._common import JsonOption, RulesOption, option_value, print_json, warn
 from inline.cli._decisions import DurationOption, ReasonOption, daemon_rules
-from inline.daemon.control_client import NotRunningError, ask, find_beacon
+from inline.daemon.control_client import NotRunningError, ask, running_daemon
 from inline.decisions.host import ssh_connection
 from inline.engine.floods.filter import filter_of
 from inline.errors import BadInputError, InlineError
@@ -197,7 +197,7 @@ def _put_into_effect(rules: Rules, store: FilterStore) -> None:
     try:
         ask(state_dir, "filters_changed")
     except NotRunningError:
-        if find_beacon():
+        if running_daemon():
             warn(f"the running Inline does not use {state_dir}, so it will not see this change")
         elif _write_directly(rules, store.read()):
             warn("Inline is not running, so the chains that it left were changed directly")

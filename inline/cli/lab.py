@@ -25,7 +25,7 @@ DEMO_KINDS = (
 app = typer.Typer(help="Make test traffic, and send it through sealed namespaces.", no_args_is_help=True)
 
 
-class Family(StrEnum):
+class FamilyChoice(StrEnum):
     IPV4 = "4"
     IPV6 = "6"
     BOTH = "both"
@@ -38,7 +38,7 @@ def generate(
     rate: Annotated[float | None, typer.Option(help="Packets, queries or connections a second.")] = None,
     seconds: Annotated[float | None, typer.Option(help="How long it lasts.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same file.")] = 0,
-    family: Annotated[Family, typer.Option(help="The IP version.")] = Family.BOTH,
+    family: Annotated[FamilyChoice, typer.Option(help="The IP version.")] = FamilyChoice.BOTH,
     prefixes: Annotated[
         int | None, typer.Option(help="Prefixes of each family that an attack forges.")
     ] = None,
@@ -58,7 +58,7 @@ def generate(
 
     if as_json and str(output) == "-":
         raise BadInputError("the capture and --json cannot both go to standard output")
-    versions = (4, 6) if family is Family.BOTH else (int(family),)
+    versions = (4, 6) if family is FamilyChoice.BOTH else (int(family),)
     packets = generate(
         kind,
         rate=rate,

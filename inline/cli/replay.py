@@ -23,7 +23,7 @@ from inline.cli._common import (
 from inline.cli._outputs import keep_copy, write_output
 from inline.cli._progress import Progress, stopping_on_interrupt
 from inline.errors import BadInputError
-from inline.replay.compare import Comparison
+from inline.replay.compare import RulesComparison
 from inline.replay.judge import Observer
 from inline.replay.logs import join_logs
 from inline.replay.outputs import Outputs
@@ -68,7 +68,7 @@ def command(
     """Judge captures on their own clock. Needs no root and sends nothing."""
     rules = find_rules(rules)
     loaded = rules_for_replay(rules)
-    comparison = Comparison(loaded, required_rules(against), parser.value) if against else None
+    comparison = RulesComparison(loaded, required_rules(against), parser.value) if against else None
     paths = expand(captures)
     written = [path for path in (verdicts, accepted, dropped, html) if path]
     check_outputs(written, [*paths, *filter(None, (rules, against))])

@@ -13,19 +13,19 @@ from inline.errors import BadInputError, InlineError
 
 SOCKET_NAME = "control.sock"
 # An abstract name belongs to one network namespace, as the chains and the queues do.
-BEACON_NAME = "\0inline-gateway"
+INFO_SOCKET = "\0inline-gateway"
 # Where the daemon takes commands when its `state_dir` is full or read-only.
 DISKLESS_NAME = "\0inline-gateway-control"
 CREDENTIALS = struct.Struct("iII")
 ANSWER_SECONDS = 60
-BEACON_SECONDS = 2
+INFO_SECONDS = 2
 
 
 class NotRunningError(InlineError):
     """No daemon listens there."""
 
 
-class Beacon(NamedTuple):
+class DaemonInfo(NamedTuple):
     """What the daemon of this network namespace says of itself. A stopped one gives only its `pid`."""
 
     pid: int
@@ -84,22 +84,22 @@ def _connect(connection: socket.socket, state_dir: Path) -> None:
         with socket_address(state_dir) as address:
             connection.connect(address)
     except (FileNotFoundError, ConnectionRefusedError):
-        beacon = find_beacon()
-        if not (beacon and beacon.state_dir == state_dir.absolute()):
+        daemon = running_daemon()
+        if not (daemon and daemon.state_dir == state_dir.absolute()):
             raise
         connection.connect(DISKLESS_NAME)
-        if peer_of(connection)[0] != beacon.pid:
+        if peer_of(connection)[0] != daemon.pid:
             raise
         if os.geteuid() not in (0, peer_of(connection)[1]):
             raise PermissionError from None
 
 
-def find_beacon() -> Beacon | None:
+def running_daemon() -> DaemonInfo | None:
     """The daemon of this network namespace. Anyone can take an abstract name, so only root is believed."""
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(BEACON_SECONDS)
+        connection.settimeout(INFO_SECONDS)
         try:
-            connection.connect(BEACON_NAME)
+            connection.connect(INFO_SOCKET)
         except OSError:
             return None
         pid, uid = peer_of(connection)
@@ -108,8 +108,8 @@ def find_beacon() -> Beacon | None:
         try:
             answer = _read_answer(connection)
         except (OSError, ValueError):
-            return Beacon(pid, None, None)
-    return Beacon(pid, Path(answer["state_dir"]), Path(answer["rules_file"]))
+            return DaemonInfo(pid, None, None)
+    return DaemonInfo(pid, Path(answer["state_dir"]), Path(answer["rules_file"]))
 
 
 def _read_answer(connection: socket.socket) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from inline.daemon.control_client import (
-    BEACON_NAME,
     DISKLESS_NAME,
+    INFO_SOCKET,
     SOCKET_NAME,
-    find_beacon,
     is_trusted,
     peer_of,
+    running_daemon,
     socket_address,
 )
 from inline.errors import BadInputError, InlineError
@@ -41,16 +41,16 @@ class NamespaceClaim:
 
     def __enter__(self) -> None:
         try:
-            self._listener.bind(BEACON_NAME)
+            self._listener.bind(INFO_SOCKET)
         except OSError:
-            if other := find_beacon():
+            if other := running_daemon():
                 self._listener.close()
                 raise InlineError(
                     f"Inline is already running on this host, as process {other.pid};"
                     " use `inline reload` to change its rules"
                 ) from None
             # Any user can take the name, and that must not keep the gateway unprotected.
-            log.warning("another program holds the socket name @%s; commands need --rules", BEACON_NAME[1:])
+            log.warning("another program holds the socket name @%s; commands need --rules", INFO_SOCKET[1:])
             return
         self._listener.listen(socket.SOMAXCONN)
         asyncio.get_running_loop().add_reader(self._listener, self._answer)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tomli
 
-from inline.daemon.control_client import find_beacon
+from inline.daemon.control_client import running_daemon
 from inline.rules import find_rules
 from inline.rules.gateway import GatewayRules
 from inline.rules.load import MAX_MIB
@@ -13,11 +13,11 @@ from inline.text import read_text
 
 def find_state_dir(given: Path | None) -> Path:
     """The running daemon's own word, unless a rules file is given that names another folder."""
-    beacon, path = find_beacon(), find_rules(given)
-    if beacon and beacon.state_dir and (given is None or given.absolute() == beacon.rules_file):
-        return beacon.state_dir
+    daemon, path = running_daemon(), find_rules(given)
+    if daemon and daemon.state_dir and (given is None or given.absolute() == daemon.rules_file):
+        return daemon.state_dir
     named = _named_in(read_text(path, limit_mib=MAX_MIB)) if path else None
-    return named or (beacon and beacon.state_dir) or GatewayRules().state_dir
+    return named or (daemon and daemon.state_dir) or GatewayRules().state_dir
 
 
 def _named_in(text: str) -> Path | None:

@@ -19,7 +19,7 @@ HOST = re.compile(r"\r\nhost:[ \t]*([^\s]*)", re.IGNORECASE)
 HEADERS = "Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\nX-Frame-Options: DENY\r\n"
 
 
-class Request(NamedTuple):
+class GetRequest(NamedTuple):
     host: str
     path: str
     query: str
@@ -31,7 +31,7 @@ class Response(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
-Respond = Callable[[Request], Awaitable[Response]]
+Respond = Callable[[GetRequest], Awaitable[Response]]
 
 
 class _Clients:
@@ -61,7 +61,7 @@ class _Clients:
         path, _, query = rest.partition(" ")[0].partition("?")
         if method in ("GET", "HEAD"):
             host = HOST.search(request)
-            body, status, content_type = await self._respond(Request(host[1] if host else "", path, query))
+            body, status, content_type = await self._respond(GetRequest(host[1] if host else "", path, query))
         else:
             body, status, content_type = Response(b"Use GET.\n", HTTPStatus.METHOD_NOT_ALLOWED)
         head = (

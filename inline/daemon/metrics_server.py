@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from inline.daemon.http_server import Request, Response, listen_on, serve_http
+from inline.daemon.http_server import GetRequest, Response, listen_on, serve_http
 from inline.metrics import METRICS, MetricSample
 from inline.rules.values import Endpoint
 
@@ -45,7 +45,7 @@ def exposition(samples: Iterable[MetricSample]) -> bytes:
 
 @contextlib.asynccontextmanager
 async def serving_metrics(listen: Endpoint, gather: Gather) -> AsyncIterator[None]:
-    async def respond(request: Request) -> Response:
+    async def respond(request: GetRequest) -> Response:
         if request.path not in ("/", "/metrics"):
             return Response(b"The metrics are at /metrics.\n", HTTPStatus.NOT_FOUND)
         return Response(exposition(await gather()), content_type=CONTENT_TYPE)

@@ -15,12 +15,12 @@ Sampled = tuple[
 ]  # wall time in ns, the IP datagram, its size on the wire, if it was limited
 
 
-class Source(Protocol):
+class SampledQueue(Protocol):
     def start_sample(self, count: int) -> None: ...
     def take_sample(self) -> list[Sampled]: ...
 
 
-class Piece(NamedTuple):
+class SamplePiece(NamedTuple):
     ticket: int
     packets: list[tuple[int, str, int]]  # the time, the datagram in base64, and its size
     more: bool
@@ -36,8 +36,8 @@ class _Request:
     packets: deque[Sampled] = field(default_factory=deque)
 
 
-class Sampler:
-    def __init__(self, source: Source) -> None:
+class QueueSampler:
+    def __init__(self, source: SampledQueue) -> None:
         self._source = source
         self._open: list[_Request] = []
         self.finished: deque[_Request] = deque()
@@ -68,7 +68,7 @@ class Sampler:
         # Few of the next packets may be limited, so the copies do not dwindle with what is missing.
         self._source.start_sample(max((request.count for request in self._open), default=0))
 
-    def next_piece(self) -> Piece:
+    def next_piece(self) -> SamplePiece:
         """Part of the answer to the oldest finished request."""
         request = self.finished[0]
         piece: list[tuple[int, str, int]] = []
@@ -79,4 +79,4 @@ class Sampler:
             size += len(datagram)
         if not request.packets:
             self.finished.popleft()
-        return Piece(request.ticket, piece, bool(request.packets))
+        return SamplePiece(request.ticket, piece, bool(request.packets))

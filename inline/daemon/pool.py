@@ -13,7 +13,7 @@ from typing import Any
 from inline.child import START_SECONDS, Child, ChildGoneError, keep_running
 from inline.daemon.restart import Inheritance, OldDaemon
 from inline.daemon.saved_state import SavedState
-from inline.daemon.stats import Shortfall, WorkerMetrics
+from inline.daemon.stats import UnjudgedCounter, WorkerMetrics
 from inline.daemon.worker_messages import (
     WORKER,
     Apply,
@@ -219,7 +219,7 @@ class WorkerPool:
 
     async def _resume(self, slot: WorkerSlot) -> None:
         """A worker that binds for itself is refused until the killed daemon's worker has quite ended."""
-        slot.shortfall = Shortfall()  # that worker's packets were judged, though not by ours
+        slot.missed = UnjudgedCounter()  # that worker's packets were judged, though not by ours
         if process := slot.process:
             for _ in range(RESUME_TRIES):
                 with contextlib.suppress(InlineError):

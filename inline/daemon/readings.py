@@ -122,5 +122,5 @@ class Readings:
             for slot, after in (await pool.poll(with_metrics=False)).items():
                 if slot in before and slot.queue in sent:
                     slot.read_kernel(counters.get(slot.queue))
-                    missed = slot.shortfall.growth(before[slot], sent[slot.queue], after)
+                    missed = slot.missed.growth(before[slot], sent[slot.queue], after)
                     slot.count_unjudged(missed, firewall.rules.gateway.fail_open)

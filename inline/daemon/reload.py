@@ -83,11 +83,11 @@ def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
     return LoadedRules(rules, file.absolute(), version, time.time(), text)
 
 
-class Apply(Protocol):
+class ApplyRules(Protocol):
     async def __call__(self, rules: Rules, *, going_back: bool) -> None: ...
 
 
-class Trial(NamedTuple):
+class RulesTrial(NamedTuple):
     fallback: LoadedRules | None  # None if the daemon itself is on trial
     deadline: float
 
@@ -97,7 +97,7 @@ class Reloader:
         self,
         loaded: LoadedRules,
         overrides: Overrides,
-        apply: Apply,
+        apply: ApplyRules,
         notifier: Notifier,
     ) -> None:
         self.loaded = loaded
@@ -106,13 +106,15 @@ class Reloader:
         self._overrides = overrides
         self._apply = apply
         self._notifier = notifier
-        self._trial: Trial | None = None
+        self._trial: RulesTrial | None = None
         self._error: str | None = None
         self._results = {"applied": 0, "failed": 0, "undone": 0}
 
     def start_trial(self, seconds: float, fallback: LoadedRules | None) -> None:
         """A second trial keeps the first one's fallback: the last rules known to be good."""
-        self._trial = Trial(self._trial.fallback if self._trial else fallback, time.monotonic() + seconds)
+        self._trial = RulesTrial(
+            self._trial.fallback if self._trial else fallback, time.monotonic() + seconds
+        )
         log.warning("this will be undone in %g s, unless `inline confirm` follows", seconds)
 
     async def reload(self, file: str | None = None, confirm: float | None = None) -> dict[str, Any]:

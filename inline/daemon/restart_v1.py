@@ -27,7 +27,7 @@ from inline.kernel.firewall.install import Firewall
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_numbers
 from inline.kernel.nfqueue import binding
 from inline.rules import Rules
-from inline.web.commands import Apply
+from inline.web.commands import Configure
 from inline.web.messages import WEB
 from inline.web.setup import prepare
 
@@ -69,7 +69,7 @@ class ReplacedDaemon:
         if rules.metrics and str(rules.metrics.listen) != self._metrics_listen:
             listen_on(rules.metrics.listen, "metrics.listen").close()
         if rules.http:  # the process binds its ports, and does not listen yet
-            await _try_child(WEB, Apply(pickle.dumps(prepare(rules, rules.http))))
+            await _try_child(WEB, Configure(pickle.dumps(prepare(rules, rules.http))))
         balanced = ipvs.services()
         firewall = Firewall(director.for_director(rules, balanced))
         firewall.balanced = balanced

@@ -24,7 +24,7 @@ class WorkerMetrics:
 
     def __init__(self) -> None:
         self._latest: dict[str, list[MetricSample]] = {}
-        self._banked: list[MetricSample] = []
+        self._retired: list[MetricSample] = []
 
     def update(self, worker: str, samples: Iterable[MetricSample]) -> None:
         self._latest[worker] = list(samples)
@@ -32,10 +32,10 @@ class WorkerMetrics:
     def retire(self, worker: str) -> None:
         """Keep a worker's counters, and forget its gauges."""
         last = self._latest.pop(worker, [])
-        self._banked = merged(self._banked + [r for r in last if METRICS[r.metric].kind == "counter"])
+        self._retired = merged(self._retired + [r for r in last if METRICS[r.metric].kind == "counter"])
 
     def metrics(self) -> list[MetricSample]:
-        return merged(chain(self._banked, *self._latest.values()))
+        return merged(chain(self._retired, *self._latest.values()))
 
 
 def merged(samples: Iterable[MetricSample]) -> list[MetricSample]:
@@ -100,7 +100,7 @@ class Turns:
         return LONGEST_TURN.sample(max(self._longest, self._longest_before) / SECOND)
 
 
-class Shortfall:
+class UnjudgedCounter:
     """Counts the packets that the chains sent to a queue and that no worker judged.
 
     The kernel counts no packet that fail-open or bypass lets through, so the figure is a difference: what
@@ -121,7 +121,7 @@ class Shortfall:
         return growth
 
 
-class Odometer:
+class WrappingCounter:
     """Follows a 32-bit kernel counter, which wraps."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from inline.child import Parent
 from inline.daemon.overload import Overload
-from inline.daemon.packet_sampler import Sampler
+from inline.daemon.packet_sampler import QueueSampler
 from inline.daemon.stats import Turns
 from inline.daemon.worker_messages import (
     Apply,
@@ -75,7 +75,7 @@ class Worker:
         self._poll = select.poll()
         self._poll.register(queue, select.POLLIN)
         self._poll.register(parent, select.POLLIN)
-        self._sampler = Sampler(queue)
+        self._sampler = QueueSampler(queue)
         self._turns = Turns(time.thread_time_ns())
         self._overload = Overload(start.rules, has_strangers=len(queues_of(start.kind, start.queue)) > 1)
         self._active_at = self._started_at = time.monotonic_ns()

@@ -9,7 +9,7 @@ import socket
 from collections import Counter
 from typing import Any
 
-from inline.daemon.stats import Odometer, Shortfall
+from inline.daemon.stats import UnjudgedCounter, WrappingCounter
 from inline.daemon.worker_messages import Charge, WorkerProcess
 from inline.engine.guards import GUARDS
 from inline.engine.leases import Count
@@ -59,10 +59,10 @@ class WorkerSlot:
         self.received = 0  # by the present process
         self.restarts = Counter(crashed=0, hung=0)
         self.unjudged = Counter(passed=0, dropped=0)
-        self.shortfall = Shortfall()
+        self.missed = UnjudgedCounter()
         self._waiting = 0
         self._received_earlier = 0
-        self._kernel_drops = {"queue_full": Odometer(), "socket_full": Odometer()}
+        self._kernel_drops = {"queue_full": WrappingCounter(), "socket_full": WrappingCounter()}
 
     def share_of(self, rules: Rules) -> Rules:
         """The rules without what the worker never sees, so that a reload is quick however long the lists."""

@@ -16,7 +16,7 @@ from inline.attacks.page import attack_page
 from inline.attacks.record import Json
 from inline.cli._render import why_lines
 from inline.daemon.attacks import AttackService
-from inline.daemon.http_server import Request, Response, listen_on, serve_http
+from inline.daemon.http_server import GetRequest, Response, listen_on, serve_http
 from inline.daemon.status import Status
 from inline.dashboard.page import LISTED, Traffic, live_page
 from inline.errors import BadInputError, InlineError
@@ -76,7 +76,7 @@ class Dashboard:
     def status(self) -> Json | None:
         return {"url": f"http://{self._listen}/", "problem": self._problem} if self._listen else None
 
-    async def _respond(self, request: Request) -> Response:
+    async def _respond(self, request: GetRequest) -> Response:
         if not OWN_HOST.fullmatch(request.host):
             return Response(b"Ask for this page as localhost or 127.0.0.1.\n", HTTPStatus.FORBIDDEN)
         if request.path == "/":
@@ -110,7 +110,7 @@ class Dashboard:
             count = self._services["count"] if self._services else 0
             self._services_until = time.monotonic() + count / SERVICES_PER_SECOND
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, request: GetRequest) -> Response:
         if request.path == "/why":
             address = parse_qs(request.query).get("address", [""])[0].strip()
             return Response("\n".join(why_lines(await self._status.why(address), time.time())).encode())

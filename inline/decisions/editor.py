@@ -10,10 +10,10 @@ from itertools import islice
 from inline.decisions import ipset_sync
 from inline.decisions.host import operator
 from inline.decisions.index import DecisionIndex
-from inline.decisions.log import Entry, entries_of
+from inline.decisions.log import LogEntry, entries_of
 from inline.decisions.model import Decision, DecisionType, Key
 from inline.decisions.nat64 import Translations
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.decisions.record import Record
 from inline.decisions.store import Store
 from inline.decisions.table import MAX_BY_OPERATORS, DecisionTable
@@ -44,7 +44,7 @@ class Selection:
         named = inside or (bool(self.session) and decision.session == self.session)
         return self._holds(named, decision.type, decision.origin, decision.site)
 
-    def holds_entry(self, entry: Entry) -> bool:
+    def holds_entry(self, entry: LogEntry) -> bool:
         """As `holds` with `or_wider`, for what the log says of a decision."""
         address = None
         if self.addresses:
@@ -64,7 +64,7 @@ class Selection:
 
 
 @dataclass
-class Outcome:
+class EditResult:
     index: DecisionIndex  # afterwards; it holds at least the decisions for the addresses that were changed
     added: list[Decision] = field(default_factory=list)
     removed: list[Decision] = field(default_factory=list)
@@ -92,10 +92,10 @@ class Editor:
                 index.add(record.decision)
         return index
 
-    def read_log(self, selection: Selection, since: float, most: int | None) -> list[Entry]:
+    def read_log(self, selection: Selection, since: float, most: int | None) -> list[LogEntry]:
         """The latest entries that match, oldest first."""
 
-        def work(transaction: Transaction) -> list[Entry]:
+        def work(transaction: Transaction) -> list[LogEntry]:
             entries = transaction.read_log()
             return list(
                 islice((each for each in entries if each.time >= since and selection.holds_entry(each)), most)
@@ -103,7 +103,7 @@ class Editor:
 
         return self._store.transact(work, writing=False)[::-1] if self._store.exists() else []
 
-    def add(self, decisions: Sequence[Decision], replacing: str = "", action: str = "added") -> Outcome:
+    def add(self, decisions: Sequence[Decision], replacing: str = "", action: str = "added") -> EditResult:
         """An allow removes the harsher decisions inside it. The rest of the origin `replacing` goes too."""
         for address, count in Counter(each.subject for each in decisions if each.site).most_common(1):
             if count > MOST_SITES:
@@ -126,7 +126,7 @@ class Editor:
 
         return self._change(read, must_go, decisions, action)
 
-    def delete(self, selection: Selection) -> Outcome:
+    def delete(self, selection: Selection) -> EditResult:
         def read(transaction: Transaction) -> list[Record]:
             if not (selection.addresses or selection.session):
                 return transaction.records()
@@ -140,16 +140,16 @@ class Editor:
         must_go: Callable[[Decision], bool],
         new: Sequence[Decision],
         action: str,
-    ) -> Outcome:
+    ) -> EditResult:
         who = operator()
 
-        def work(transaction: Transaction) -> Outcome:
+        def work(transaction: Transaction) -> EditResult:
             now = time.time()
             table = DecisionTable(self.rules)
             table.restore(read(transaction), now)
             withdrawn = table.withdraw([held for held in table.index if must_go(held)], now)
             proposed = table.propose(new, now)
-            outcome = Outcome(table.index, list(proposed.added.values()), list(withdrawn.removed.values()))
+            outcome = EditResult(table.index, list(proposed.added.values()), list(withdrawn.removed.values()))
             self._spare_caller(outcome, now)
             written: dict[Key, Record] = withdrawn.written | proposed.written
             transaction.write(written.values())
@@ -181,7 +181,7 @@ class Editor:
         networks = [each for address in within for each in spellings(address) if not each.is_single]
         return transaction.exactly(wanted) + transaction.inside(networks)
 
-    def _spare_caller(self, outcome: Outcome, now: float) -> None:
+    def _spare_caller(self, outcome: EditResult, now: float) -> None:
         if (caller := self._caller) is None:
             return
 
@@ -192,7 +192,7 @@ class Editor:
             return any(address.covers(each) for address in addresses if address for each in spellings)
 
         index = outcome.index
-        listed = any(map(Ranges(index.global_lists.listed[DecisionType.BLOCK]).covers, spellings))
+        listed = any(map(PrefixSet(index.global_lists.listed[DecisionType.BLOCK]).covers, spellings))
         uncovered = (
             cover(outcome.removed, DecisionType.ALLOW)
             and (listed or cover(index.about(caller, now), DecisionType.BLOCK))
@@ -209,7 +209,7 @@ def _lifted_by(allows: list[Decision]) -> Callable[[Decision], bool]:
     by_site: defaultdict[str, list[Prefix]] = defaultdict(list)
     for allow in allows:
         by_site[allow.site] += [allow.address] if allow.address else []
-    ranges = {site: Ranges(addresses) for site, addresses in by_site.items()}
+    ranges = {site: PrefixSet(addresses) for site, addresses in by_site.items()}
     sessions = {(allow.site, allow.session) for allow in allows if allow.session}
 
     def is_lifted(held: Decision) -> bool:

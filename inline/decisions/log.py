@@ -13,7 +13,7 @@ MOST_NAMED = 1000  # of the decisions in one change; a single entry counts the r
 FILTER = "filter"  # the type of an entry that is about no decision
 
 
-class Section(StrEnum):
+class LogSection(StrEnum):
     """Each has its own room, so that a flood of bans cannot push out what an operator did."""
 
     OPERATORS = "operators"
@@ -21,7 +21,7 @@ class Section(StrEnum):
     TRAFFIC = "traffic"
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     time: float
     who: str
     action: str
@@ -34,15 +34,15 @@ class Entry(NamedTuple):
     total: int = 1
 
     @classmethod
-    def of(cls, decision: Decision, who: str, action: str, now: float) -> "Entry":
+    def of(cls, decision: Decision, who: str, action: str, now: float) -> "LogEntry":
         details = (decision.site, decision.origin, decision.reason, decision.expires)
         return cls(now, who, action, decision.type.value, decision.subject, *details)
 
-    def counting(self, total: int) -> "Entry":
+    def counting(self, total: int) -> "LogEntry":
         """An entry that stands for so many, of which this is the first."""
         return self._replace(subject="", reason="", total=total)
 
-    def shifted(self, seconds: int) -> "Entry":
+    def shifted(self, seconds: int) -> "LogEntry":
         return self._replace(time=self.time + seconds, expires=self.expires and self.expires + seconds)
 
     def to_json(self) -> dict[str, Any]:
@@ -60,8 +60,8 @@ class Entry(NamedTuple):
         }
 
 
-def entries_of(decisions: Collection[Decision], who: str, action: str, now: float) -> list[Entry]:
-    entries = [Entry.of(decision, who, action, now) for decision in islice(decisions, MOST_NAMED + 1)]
+def entries_of(decisions: Collection[Decision], who: str, action: str, now: float) -> list[LogEntry]:
+    entries = [LogEntry.of(decision, who, action, now) for decision in islice(decisions, MOST_NAMED + 1)]
     if len(decisions) > len(entries):
         entries[-1] = entries[-1].counting(len(decisions) - MOST_NAMED)
     return entries

@@ -136,7 +136,7 @@ class Decision(NamedTuple):
         if not ORIGIN.fullmatch(origin):
             raise ValueError(f'"{printable(origin, 60)}" is not an origin')
         site = site_name(site)
-        reason, seen_on, gateway = _tame(reason), _tame(seen_on), _tame(gateway)
+        reason, seen_on, gateway = _bounded(reason), _bounded(seen_on), _bounded(gateway)
         return Decision(address, kind, expires, origin, reason, site, session, created, seen_on, gateway)
 
     def shifted(self, seconds: int) -> "Decision":
@@ -204,7 +204,7 @@ def session_id(text: str) -> str:
     return unquote(text).replace(" ", "+")
 
 
-def _tame(text: str) -> str:
+def _bounded(text: str) -> str:
     if text.isprintable():
         return text[:MAX_TEXT]
     return printable(text, MAX_TEXT)[:MAX_TEXT]

@@ -97,7 +97,7 @@ def _length(written: str, version: int) -> int:
     return int(written)
 
 
-class Ranges:
+class PrefixSet:
     """A fixed set of addresses of both families."""
 
     def __init__(self, prefixes: Iterable[Prefix]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from inline.decisions.model import Decision, DecisionType
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.rules import Rules
 
-LOOPBACK = Ranges([Prefix.parse("127.0.0.0/8"), Prefix.parse("::1")])
+LOOPBACK = PrefixSet([Prefix.parse("127.0.0.0/8"), Prefix.parse("::1")])
 
 
 class Refusal(StrEnum):
@@ -26,9 +26,9 @@ class Safeguards:
         dependencies: Mapping[Prefix, str] | None = None,
     ) -> None:
         self._roles = dependencies or {}
-        self._dependencies = Ranges(self._roles)
-        self._servers = Ranges(map(Prefix.of, rules.gateway.servers))
-        self._gateway = Ranges(address for address in own_addresses if not LOOPBACK.covers(address))
+        self._dependencies = PrefixSet(self._roles)
+        self._servers = PrefixSet(map(Prefix.of, rules.gateway.servers))
+        self._gateway = PrefixSet(address for address in own_addresses if not LOOPBACK.covers(address))
 
     def harm(self, decision: Decision) -> Refusal | None:
         """Which of our own hosts, or of those that we need, the decision would act against, even in part."""
@@ -43,7 +43,7 @@ class Safeguards:
             return Refusal.DEPENDENCY
         return None
 
-    def misses_its_mark(self, decision: Decision) -> bool:
+    def allows_a_server(self, decision: Decision) -> bool:
         """Whether it is an allow for a protected server, which stays protected all the same."""
         return decision.overrules and decision.address is not None and self._servers.covers(decision.address)
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from inline.decisions.model import DecisionType
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.rules.decisions import DecisionRules, SiteLists
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class StaticLists:
 
     def __init__(self, table: DecisionRules | SiteLists) -> None:
         self.listed = {kind: set(map(Prefix.of, getattr(table, kind))) for kind in DecisionType}
-        self.allowed = Ranges(self.listed[DecisionType.ALLOW])
+        self.allowed = PrefixSet(self.listed[DecisionType.ALLOW])
         # Sorted integers, because the web process must take in a long list without a pause.
         self._singles: dict[int, list[tuple[DecisionType, list[int]]]] = {4: [], 6: []}
         for kind in SINGLES_ORDER:
@@ -39,10 +39,10 @@ class StaticLists:
                 of_version = (each for each in self.listed[kind] if each.version == version)
                 if numbers := sorted(each.first for each in of_version if each.is_single):
                     tables.append((kind, numbers))
-        self._networks: list[tuple[DecisionType, Ranges]] = []
+        self._networks: list[tuple[DecisionType, PrefixSet]] = []
         for kind, prefixes in self.listed.items():
             if networks := [prefix for prefix in prefixes if not prefix.is_single]:
-                self._networks.append((kind, Ranges(networks)))
+                self._networks.append((kind, PrefixSet(networks)))
 
     def abridge(self, most: int) -> None:
         """Keep only so many entries of each list for showing. Look-ups are unchanged."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from inline.decisions.clock import Clock
-from inline.decisions.log import MOST_NAMED, Entry, Section
+from inline.decisions.log import MOST_NAMED, LogEntry, LogSection
 from inline.decisions.model import Decision, Key
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
@@ -20,7 +20,7 @@ from inline.decisions.table import Changes, DecisionTable
 from inline.decisions.transaction import Position, Transaction
 
 T = TypeVar("T")
-Unlogged = dict[Section, list[Entry]]
+Unlogged = dict[LogSection, list[LogEntry]]
 MAX_UNDELETED = 100_000
 
 log = logging.getLogger(__name__)
@@ -106,15 +106,15 @@ class StoreSync:
         for decision, who, action in _log_entries(changes, now):
             is_traffic = decision.automatic and action != "deleted"
             section = (
-                Section.FEEDS
+                LogSection.FEEDS
                 if decision.is_from_feed
-                else Section.TRAFFIC
+                else LogSection.TRAFFIC
                 if is_traffic
-                else Section.OPERATORS
+                else LogSection.OPERATORS
             )
-            self._add_to_log(section, Entry.of(decision, who, action, now))
+            self._add_to_log(section, LogEntry.of(decision, who, action, now))
 
-    def _add_to_log(self, section: Section, entry: Entry) -> None:
+    def _add_to_log(self, section: LogSection, entry: LogEntry) -> None:
         entries = self._unlogged.setdefault(section, [])
         if len(entries) <= MOST_NAMED:
             entries.append(entry)

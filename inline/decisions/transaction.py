@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from inline.decisions import schema
 from inline.decisions.clock import Anchor, Clock
-from inline.decisions.log import FILTER, MAX_ENTRIES, Entry, Section
+from inline.decisions.log import FILTER, MAX_ENTRIES, LogEntry, LogSection
 from inline.decisions.model import BY_OPERATORS, LAST_TIME
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
@@ -104,7 +104,7 @@ class Transaction:
         query = f"DELETE FROM decisions WHERE keep_until <= ? AND {self._is_not_in_doubt()}"
         self._database.execute(query, [self._now()])
 
-    def log(self, entries: Iterable[Entry], section: Section = Section.OPERATORS) -> None:
+    def log(self, entries: Iterable[LogEntry], section: LogSection = LogSection.OPERATORS) -> None:
         execute = self._database.execute
         (number,) = execute("SELECT ifnull(max(number), 0) FROM log WHERE section = ?", [section]).fetchone()
         if type(number) is not int:
@@ -114,11 +114,11 @@ class Transaction:
             self._insert("log", (section, number, *entry.shifted(-self._lead)))
         execute("DELETE FROM log WHERE section = ? AND number <= ?", [section, number - MAX_ENTRIES])
 
-    def read_log(self, *, only_filters: bool = False) -> Iterator[Entry]:
+    def read_log(self, *, only_filters: bool = False) -> Iterator[LogEntry]:
         """The latest entry comes first."""
         condition = f"WHERE type = '{FILTER}'" if only_filters else ""
         rows = self._rows("log", f"{condition} ORDER BY time DESC, rowid DESC")
-        return (Entry(*row[2:]).shifted(self._lead) for row in rows)
+        return (LogEntry(*row[2:]).shifted(self._lead) for row in rows)
 
     def filters(self) -> list[tuple[int, float, str]]:
         """The id, the seconds left and the body of each manual filter in force."""

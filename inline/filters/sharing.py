@@ -14,7 +14,7 @@ from typing import Any
 
 from inline.decisions.kafka.messages import FILTER_FORMAT, MAX_CLOCK_LEAD, RESEND_SECONDS
 from inline.decisions.service import DecisionService
-from inline.filters.store import LONGEST_SECONDS, Change, FilterStore, ManualFilter
+from inline.filters.store import LONGEST_SECONDS, FilterChange, FilterStore, ManualFilter
 from inline.rules.filters import FilterRules
 from inline.text import printable
 
@@ -27,7 +27,7 @@ class FilterSharing:
         self.is_due = True  # the store or the topic may have changed
         self._store = store
         self._decisions = decisions
-        self._heard: deque[Change] = deque(maxlen=MAX_WAITING)  # filled by Kafka's thread
+        self._heard: deque[FilterChange] = deque(maxlen=MAX_WAITING)  # filled by Kafka's thread
         self._on_topic: dict[str, int] = {}  # for each match, when its last message was changed
         self._resend_at = time.monotonic() + RESEND_SECONDS
         decisions.on_filter_message = lambda fields: self._heard.append(read_change(fields, time.time()))
@@ -70,7 +70,7 @@ class FilterSharing:
         self.is_due = True
 
 
-def write_change(change: Change, gateway: str) -> tuple[bytes, bytes]:
+def write_change(change: FilterChange, gateway: str) -> tuple[bytes, bytes]:
     """The key and the message."""
     manual = change.manual
     message = {
@@ -85,7 +85,7 @@ def write_change(change: Change, gateway: str) -> tuple[bytes, bytes]:
     return f"filter {change.match}".encode(), json.dumps(message, separators=(",", ":")).encode()
 
 
-def read_change(fields: Mapping[str, Any], now: float) -> Change:
+def read_change(fields: Mapping[str, Any], now: float) -> FilterChange:
     """Raises ValueError."""
     kinds = {"match": str, "gateway": str, "changed": int, "keep_until": int, "expires": int}
     if "filter" not in fields or any(type(fields.get(name)) is not kind for name, kind in kinds.items()):
@@ -102,4 +102,4 @@ def read_change(fields: Mapping[str, Any], now: float) -> Change:
         except ValueError:
             raise ValueError("its filter is not valid") from None
     match = manual.match if manual else printable(match, MAX_MATCH)
-    return Change(match, changed // 1000, keep_until, manual, printable(gateway, 64))
+    return FilterChange(match, changed // 1000, keep_until, manual, printable(gateway, 64))

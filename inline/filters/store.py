@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from inline.decisions.clock import Clock
 from inline.decisions.host import operator
-from inline.decisions.log import FILTER, Entry
+from inline.decisions.log import FILTER, LogEntry
 from inline.decisions.store import Store
 from inline.decisions.transaction import Transaction
 from inline.engine.floods.filter import filter_of
@@ -48,7 +48,7 @@ class ManualFilter(NamedTuple):
         return Held.of(filter_of(self.table, "manual"), self.expires, only_reports)
 
 
-class Change(NamedTuple):
+class FilterChange(NamedTuple):
     match: str
     changed: int  # in milliseconds since 1970
     keep_until: int  # the last expiry of any version
@@ -98,10 +98,10 @@ class FilterStore:
 
         return self._store.transact(work, writing=True, urgent=True) if self._store.exists() else []
 
-    def own_changes(self) -> list[Change]:
+    def own_changes(self) -> list[FilterChange]:
         """For each match that this gateway's operator was the last to change, while that still matters."""
 
-        def work(transaction: Transaction) -> list[Change]:
+        def work(transaction: Transaction) -> list[FilterChange]:
             held, now, changes = (
                 {each.match: each for each in self._rows(transaction).values()},
                 time.time(),
@@ -112,12 +112,12 @@ class FilterStore:
                 is_known = manual or entry.action == "deleted" or entry.expires <= now
                 if is_known and keep_until > now and not entry.who.startswith(FROM_KAFKA):
                     keep_until = max(keep_until, manual.expires if manual else 0)
-                    changes.append(Change(match, _changed(entry), keep_until, manual))
+                    changes.append(FilterChange(match, _changed(entry), keep_until, manual))
             return changes
 
         return self._store.transact(work, writing=False) if self._store.exists() else []
 
-    def merge(self, changes: Iterable[Change]) -> None:
+    def merge(self, changes: Iterable[FilterChange]) -> None:
         """Take those of other gateways' changes that are later than what is known here."""
         latest = {each.match: each for each in sorted(changes, key=lambda each: each.changed)}
         # Removals go first, since they make room.
@@ -131,7 +131,7 @@ class FilterStore:
                     continue
                 if match in rows:
                     transaction.delete_filter(rows.pop(match))
-                entry = Entry(0, "", "deleted", FILTER, match, "", "manual", "", keep_until)
+                entry = LogEntry(0, "", "deleted", FILTER, match, "", "manual", "", keep_until)
                 if manual and manual.expires > now:
                     if len(rows) >= MAX_FILTERS:
                         self._warn(f"there are {MAX_FILTERS} manual filters; one from {gateway} is left out")
@@ -191,9 +191,9 @@ def _insert(transaction: Transaction, manual: ManualFilter) -> int:
     return transaction.add_filter(body, manual.expires - time.time() - 0.5)  # which the store rounds up
 
 
-def _versions(transaction: Transaction) -> dict[str, tuple[Entry, int]]:
+def _versions(transaction: Transaction) -> dict[str, tuple[LogEntry, int]]:
     """For each match, the log's last entry, and the last expiry in any."""
-    versions: dict[str, tuple[Entry, int]] = {}
+    versions: dict[str, tuple[LogEntry, int]] = {}
     for entry in transaction.read_log(only_filters=True):
         match = entry.subject.partition(LIMIT)[0]
         last, keep_until = versions.get(match, (entry, 0))
@@ -201,7 +201,7 @@ def _versions(transaction: Transaction) -> dict[str, tuple[Entry, int]]:
     return versions
 
 
-def _changed(entry: Entry) -> int:
+def _changed(entry: LogEntry) -> int:
     return round(entry.time * 1000)
 
 
@@ -214,7 +214,7 @@ def _log_own(transaction: Transaction, filters: Iterable[ManualFilter], action: 
         transaction.log([entry._replace(time=changed / 1000)])
 
 
-def _entry(manual: ManualFilter, action: str) -> Entry:
+def _entry(manual: ManualFilter, action: str) -> LogEntry:
     match, limit, origin, reason, *_ = manual.in_kernel().filter
     subject = f"{match.text()}{LIMIT}{limit}" if limit else match.text()
-    return Entry(time.time(), operator(), action, FILTER, subject, "", origin, reason, manual.expires)
+    return LogEntry(time.time(), operator(), action, FILTER, subject, "", origin, reason, manual.expires)

@@ -6,7 +6,7 @@ from typing import Any
 
 from inline.errors import BadInputError
 from inline.importer import banjax_keys as keys
-from inline.importer.banjax_keys import Target
+from inline.importer.banjax_keys import NewKey
 from inline.importer.banjax_order import warn_of_order
 from inline.importer.banjax_yaml import read_yaml
 from inline.importer.draft import Draft, Table, fault_of, number_in
@@ -64,7 +64,7 @@ class _Converter:
             return {}
         kafka: Table = {}
         self._carry(
-            kafka, KafkaRules, Target("brokers", "list"), self._config["kafka_brokers"], "kafka_brokers"
+            kafka, KafkaRules, NewKey("brokers", "list"), self._config["kafka_brokers"], "kafka_brokers"
         )
         if not kafka.get("brokers"):
             return {}
@@ -148,7 +148,7 @@ class _Converter:
         for name, members in self._mapping(lists, where).items():
             if key := self._decision(name, f"{where}.{name}"):
                 key = key if key in section.model_fields else "deny"
-                self._carry(table, section, Target(key, "list"), members, f"{where}.{name}")
+                self._carry(table, section, NewKey(key, "list"), members, f"{where}.{name}")
 
     def _rules(self, written: Any, where: str) -> list[Table]:
         rules = (
@@ -168,17 +168,17 @@ class _Converter:
         if not decision or not self._draft.put(rule, LogRule, "regex", regex, where):
             return None
         self._carry(
-            rule, LogRule, Target("hits_per_interval", "whole"), fields.get("hits_per_interval", 0), where
+            rule, LogRule, NewKey("hits_per_interval", "whole"), fields.get("hits_per_interval", 0), where
         )
         if "hits_per_interval" not in rule:
             return None  # the default would fire on the first request
         if "interval" in fields:
-            self._carry(rule, LogRule, Target("interval", "interval"), fields["interval"], where)
+            self._carry(rule, LogRule, NewKey("interval", "interval"), fields["interval"], where)
         skipped = fields.get("hosts_to_skip")
         if isinstance(skipped, dict):
             skipped = [host for host, flag in skipped.items() if keys.BOOLEANS.get(str(flag).lower())]
         rule["decision"] = decision
-        self._carry(rule, LogRule, Target("hosts_to_skip", "list"), skipped, f"{where}.hosts_to_skip")
+        self._carry(rule, LogRule, NewKey("hosts_to_skip", "list"), skipped, f"{where}.hosts_to_skip")
         return rule
 
     def _decision(self, name: Any, where: str) -> str | None:
@@ -188,12 +188,12 @@ class _Converter:
             )
         return decision
 
-    def _carry_all(self, table: Table, section: type[Section], targets: dict[str, Target]) -> None:
+    def _carry_all(self, table: Table, section: type[Section], targets: dict[str, NewKey]) -> None:
         for name, target in targets.items():
             if name in self._config:
                 self._carry(table, section, target, self._config[name], name)
 
-    def _carry(self, table: Table, section: type[Section], target: Target, value: Any, where: str) -> None:
+    def _carry(self, table: Table, section: type[Section], target: NewKey, value: Any, where: str) -> None:
         if target.form == "list":
             self._draft.extend(table, section, target.key, self._sequence(value, where), where)
         elif target.form == "whole":

@@ -6,66 +6,66 @@ from inline.rules.http import ChallengeRules, HttpRules, LoginRules, SessionRule
 from inline.rules.section import Section
 
 
-class Target(NamedTuple):
+class NewKey(NamedTuple):
     key: str
     form: Literal["text", "whole", "interval", "flag", "list"] = "text"
 
 
-HTTP: dict[str, tuple[type[Section], dict[str, Target]]] = {
+HTTP: dict[str, tuple[type[Section], dict[str, NewKey]]] = {
     "": (
         HttpRules,
         {
-            "config_version": Target("config_version"),
-            "server_log_file": Target("access_log"),
-            "banning_log_file": Target("ban_log"),
-            "banning_log_file_temp": Target("ban_log_temp"),
-            "hmac_secret": Target("secret"),
-            "expiring_decision_ttl_seconds": Target("decision_duration", "whole"),
-            "iptables_ban_seconds": Target("block_duration", "whole"),
+            "config_version": NewKey("config_version"),
+            "server_log_file": NewKey("access_log"),
+            "banning_log_file": NewKey("ban_log"),
+            "banning_log_file_temp": NewKey("ban_log_temp"),
+            "hmac_secret": NewKey("secret"),
+            "expiring_decision_ttl_seconds": NewKey("decision_duration", "whole"),
+            "iptables_ban_seconds": NewKey("block_duration", "whole"),
         },
     ),
     "challenge": (
         ChallengeRules,
         {
-            "sha_inv_expected_zero_bits": Target("difficulty", "whole"),
-            "sha_inv_cookie_ttl_seconds": Target("lifetime", "whole"),
-            "too_many_failed_challenges_threshold": Target("max_failures", "whole"),
-            "too_many_failed_challenges_interval_seconds": Target("failure_interval", "interval"),
+            "sha_inv_expected_zero_bits": NewKey("difficulty", "whole"),
+            "sha_inv_cookie_ttl_seconds": NewKey("lifetime", "whole"),
+            "too_many_failed_challenges_threshold": NewKey("max_failures", "whole"),
+            "too_many_failed_challenges_interval_seconds": NewKey("failure_interval", "interval"),
         },
     ),
-    "login": (LoginRules, {"password_cookie_ttl_seconds": Target("lifetime", "whole")}),
-    "session": (SessionRules, {"session_cookie_ttl_seconds": Target("lifetime", "whole")}),
+    "login": (LoginRules, {"password_cookie_ttl_seconds": NewKey("lifetime", "whole")}),
+    "session": (SessionRules, {"session_cookie_ttl_seconds": NewKey("lifetime", "whole")}),
 }
 # Keys that map each host to a value.
 HTTP_SITE = {
-    "sitewide_sha_inv_list": Target("challenge"),
-    "sha_inv_path_exceptions": Target("challenge_exceptions", "list"),
-    "password_protected_paths": Target("protected_paths", "list"),
-    "password_protected_path_exceptions": Target("protected_path_exceptions", "list"),
-    "password_hashes": Target("password_hash"),
-    "password_hash_roaming": Target("password_from"),
-    "password_persite_cookie_ttl_seconds": Target("login_lifetime", "whole"),
-    "use_user_agent_in_cookie": Target("bind_to_user_agent", "flag"),
-    "sites_to_disable_baskerville": Target("ignore_baskerville", "flag"),
-    "disable_logging": Target("disable_logging", "flag"),
+    "sitewide_sha_inv_list": NewKey("challenge"),
+    "sha_inv_path_exceptions": NewKey("challenge_exceptions", "list"),
+    "password_protected_paths": NewKey("protected_paths", "list"),
+    "password_protected_path_exceptions": NewKey("protected_path_exceptions", "list"),
+    "password_hashes": NewKey("password_hash"),
+    "password_hash_roaming": NewKey("password_from"),
+    "password_persite_cookie_ttl_seconds": NewKey("login_lifetime", "whole"),
+    "use_user_agent_in_cookie": NewKey("bind_to_user_agent", "flag"),
+    "sites_to_disable_baskerville": NewKey("ignore_baskerville", "flag"),
+    "disable_logging": NewKey("disable_logging", "flag"),
 }
 TRUE_IF_PRESENT = ("use_user_agent_in_cookie", "sites_to_disable_baskerville")
 KAFKA = {
-    "kafka_command_topic": Target("command_topic"),
-    "kafka_report_topic": Target("report_topic"),
-    "expiring_decision_ttl_seconds": Target("challenge_ttl", "whole"),
-    "block_ip_ttl_seconds": Target("block_ip_ttl", "whole"),
-    "block_session_ttl_seconds": Target("block_session_ttl", "whole"),
+    "kafka_command_topic": NewKey("command_topic"),
+    "kafka_report_topic": NewKey("report_topic"),
+    "expiring_decision_ttl_seconds": NewKey("challenge_ttl", "whole"),
+    "block_ip_ttl_seconds": NewKey("block_ip_ttl", "whole"),
+    "block_session_ttl_seconds": NewKey("block_session_ttl", "whole"),
 }
 KAFKA_TLS = {
-    "kafka_ssl_ca": Target("tls_ca"),
-    "kafka_ssl_cert": Target("tls_cert"),
-    "kafka_ssl_key": Target("tls_key"),
-    "kafka_ssl_key_password": Target("tls_key_password"),
+    "kafka_ssl_ca": NewKey("tls_ca"),
+    "kafka_ssl_cert": NewKey("tls_cert"),
+    "kafka_ssl_key": NewKey("tls_key"),
+    "kafka_ssl_key_password": NewKey("tls_key_password"),
 }
 KAFKA_SITE = {
-    "sites_to_block_ip_ttl_seconds": Target("block_ip_ttl", "whole"),
-    "sites_to_block_session_ttl_seconds": Target("block_session_ttl", "whole"),
+    "sites_to_block_ip_ttl_seconds": NewKey("block_ip_ttl", "whole"),
+    "sites_to_block_session_ttl_seconds": NewKey("block_session_ttl", "whole"),
 }
 RULE_KEYS = ("rule", "name", "regex", "interval", "hits_per_interval", "decision", "hosts_to_skip")
 SITE_RULES = ("per_site_regexes_with_rates", "per_site_rate_limited_regexes")  # today's, and the first name

@@ -1,6 +1,6 @@
 """Warns where Inline's order of precedence gives some request another answer than Banjax's did."""
 
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.importer.draft import Draft
 from inline.rules import Rules
 from inline.rules.decisions import DecisionRules, SiteLists
@@ -46,8 +46,8 @@ def _warn_of_blocks(draft: Draft, lists: DecisionRules) -> None:
         "global_decision_lists.iptables_block",
         "is now dropped in the kernel, on every port; Banjax only answered 403, as decisions.deny does",
     )
-    allowed = Ranges(map(Prefix.of, lists.allow))
-    blocked = Ranges(map(Prefix.of, lists.block))
+    allowed = PrefixSet(map(Prefix.of, lists.allow))
+    blocked = PrefixSet(map(Prefix.of, lists.block))
     for where, site in _site_lists(lists):
         for address in map(Prefix.of, (*site.allow, *site.challenge)):
             if blocked.overlaps(address) and not allowed.covers(address):

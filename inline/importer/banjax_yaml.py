@@ -35,7 +35,7 @@ def read_yaml(text: str, warn: Callable[[str, str], None]) -> dict[str, Any]:
         warn(
             f"line {later.start_mark.line + 1}", "not carried over: Banjax reads only the first YAML document"
         )
-    return _Reader(warn).mapping(documents[0], is_top=True)
+    return _NodeReader(warn).mapping(documents[0], is_top=True)
 
 
 def _check_size(text: str) -> None:
@@ -64,7 +64,7 @@ def _check_size(text: str) -> None:
             raise BadInputError(f"holds over {MAX_ALIASES:,} aliases")
 
 
-class _Reader:
+class _NodeReader:
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self._warn = warn
 

@@ -15,20 +15,20 @@ from inline.rules.load import parse_rules
 LONGEST_INLINE_LIST = 70
 
 
-class Source(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     sign: re.Pattern[str]
     convert: Callable[[str, Draft], None]
 
 
-SOURCES = (
-    Source(
+FILE_KINDS = (
+    FileKind(
         "Banjax",
         re.compile(rf"""(?:^|[{{,])[ \t]*["']?(?:{"|".join(KNOWN)})["']?[ \t]*:""", re.M),
         banjax.convert,
     ),
-    Source("BIND", re.compile(r"(?<![\w-])rate-limit\s*(?:\{|/[*/]|#)"), bind.convert),
-    Source("CoreDNS", re.compile(r"(?:^|\{)[ \t]*rrl(?![\w.-])", re.M), corefile.convert),
+    FileKind("BIND", re.compile(r"(?<![\w-])rate-limit\s*(?:\{|/[*/]|#)"), bind.convert),
+    FileKind("CoreDNS", re.compile(r"(?:^|\{)[ \t]*rrl(?![\w.-])", re.M), corefile.convert),
 )
 
 
@@ -39,19 +39,19 @@ class Conversion(NamedTuple):
 
 def convert(text: str, name: str) -> Conversion:
     uncommented = re.sub(r"(?m)^[ \t]*(?:#|//).*", "", text)
-    source = next((source for source in SOURCES if source.sign.search(uncommented)), None)
-    if source is None:
+    kind = next((kind for kind in FILE_KINDS if kind.sign.search(uncommented)), None)
+    if kind is None:
         raise BadInputError(
             f"{name}: found no Banjax key, no rrl block of a Corefile and no rate-limit block of BIND"
         )
     draft = Draft()
     try:
-        source.convert(text, draft)
+        kind.convert(text, draft)
     except BadInputError as error:
         raise BadInputError(f"{name}: {error}") from None
     except RecursionError:
         raise BadInputError(f"{name}: is nested too deeply, or refers to itself") from None
-    heading = f"# Converted from {source.name}. Add the servers to protect as [gateway] servers = [...].\n\n"
+    heading = f"# Converted from {kind.name}. Add the servers to protect as [gateway] servers = [...].\n\n"
     rules = heading + tomlkit.dumps(_laid_out(draft.tables)).strip() + "\n"
     advice = parse_rules(rules, f"the rules made from {name}").all_warnings()
     return Conversion(rules, list(dict.fromkeys(draft.warnings + advice)))

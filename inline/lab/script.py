@@ -12,7 +12,7 @@ import tomlkit
 from inline.capture.fragments import piece_of
 from inline.capture.frame import Frame
 from inline.capture.merge import Captures
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from inline.engine.address_set import AddressSet
 from inline.engine.guards import GUARDS
 from inline.errors import BadInputError
@@ -121,7 +121,7 @@ class Script:
 
     def _frames_of(self, captures: Captures) -> Iterator[Frame]:
         finder = None if self._servers.ranges else ServerFinder(self._rules)
-        for _, ready in Traffic(captures).rounds():
+        for _, ready in Pipeline(captures).rounds():
             if finder and finder.look(ready):
                 self._servers = AddressSet(finder.servers())
             yield from ready

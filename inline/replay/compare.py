@@ -61,7 +61,7 @@ class Side:
 
 
 @final
-class Comparison(Observer):
+class RulesComparison(Observer):
     def __init__(self, rules: Rules, other: Rules, parser: str = "fast", capacity: i64 = MAX_CLIENTS) -> None:
         self.packets: i64 = 0  # that were treated differently
         self.complete = True  # false once a client has been forgotten to make room

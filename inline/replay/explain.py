@@ -9,7 +9,7 @@ from inline.capture import frame as kinds
 from inline.capture.decap import MAX_DEPTH, NFLOG, RAW
 from inline.capture.frame import Frame
 from inline.capture.merge import Captures
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from inline.engine.outcome import ACCEPT, ACCEPTED, REASONS, VERDICTS, Outcome
 from inline.errors import BadInputError
 from inline.replay.dissect import dissect
@@ -83,13 +83,13 @@ def explain(
     judge = Judge(rules, parser, 0, [])
     wanted: Frame | None = None
     with closing(captures):
-        for arrived, ready in judge.prepared(Traffic(captures).rounds()):
+        for arrived, ready in judge.prepared(Pipeline(captures).rounds()):
             if arrived and arrived[0].number <= number <= arrived[-1].number:
                 wanted = arrived[number - arrived[0].number]
-            speaker = _speaker_for(wanted) if wanted else None
-            if wanted and speaker in ready:
-                judge.judge_all(ready[: ready.index(speaker)])
-                return _explained(judge, wanted, speaker)
+            leader = _leader_of(wanted) if wanted else None
+            if wanted and leader in ready:
+                judge.judge_all(ready[: ready.index(leader)])
+                return _explained(judge, wanted, leader)
             judge.judge_all(ready)
             if progress:
                 progress(captures)
@@ -99,28 +99,28 @@ def explain(
     )
 
 
-def _speaker_for(frame: Frame) -> Frame:
+def _leader_of(frame: Frame) -> Frame:
     """The frame at which this one's datagram is judged."""
-    return _speaker_for(frame.leader) if frame.leader else frame
+    return _leader_of(frame.leader) if frame.leader else frame
 
 
-def _explained(judge: Judge, wanted: Frame, speaker: Frame) -> Explanation:
+def _explained(judge: Judge, wanted: Frame, leader: Frame) -> Explanation:
     journal = judge.engine.journal
     journal.explaining = True
-    judge.judge(speaker)
+    judge.judge(leader)
     judged = journal.steps or ["no rule covers this packet"]
     dissection = dissect(wanted.raw(), wanted.link)
-    if speaker.is_stray_fragment():
+    if leader.is_stray_fragment():
         stray = "the other fragments of its datagram are missing or overlap, so it is judged by itself"
-        return Explanation(wanted, dissection, [stray, *judged], speaker.outcome or ACCEPTED)
-    if speaker.kind == kinds.UNKNOWN_TYPE:
-        return Explanation(wanted, dissection, [f"not judged: {unsupported(speaker.ether_type)}"], ACCEPTED)
-    if speaker.kind != kinds.DATAGRAM:
-        return Explanation(wanted, dissection, [f"not judged: {UNJUDGED[speaker.kind]}"], ACCEPTED)
+        return Explanation(wanted, dissection, [stray, *judged], leader.outcome or ACCEPTED)
+    if leader.kind == kinds.UNKNOWN_TYPE:
+        return Explanation(wanted, dissection, [f"not judged: {unsupported(leader.ether_type)}"], ACCEPTED)
+    if leader.kind != kinds.DATAGRAM:
+        return Explanation(wanted, dissection, [f"not judged: {UNJUDGED[leader.kind]}"], ACCEPTED)
     steps = [EXCERPT] * judge.was_led_in + judged
-    if speaker.ip_data is not speaker.data:
-        steps.insert(0, f"this is a fragment; its datagram is judged whole, at frame {speaker.number}")
-        dissection += ["", "Reassembled:", *dissect(speaker.ip(), RAW)]
-    elif speaker.link == NFLOG:  # which Scapy does not know
-        dissection = dissect(speaker.ip(), RAW)
-    return Explanation(wanted, dissection, steps, speaker.outcome or ACCEPTED)
+    if leader.ip_data is not leader.data:
+        steps.insert(0, f"this is a fragment; its datagram is judged whole, at frame {leader.number}")
+        dissection += ["", "Reassembled:", *dissect(leader.ip(), RAW)]
+    elif leader.link == NFLOG:  # which Scapy does not know
+        dissection = dissect(leader.ip(), RAW)
+    return Explanation(wanted, dissection, steps, leader.outcome or ACCEPTED)

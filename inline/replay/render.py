@@ -6,7 +6,7 @@ from inline.attacks import words
 from inline.attacks.record import Json
 from inline.columns import columns
 from inline.engine.outcome import REASONS, VERDICTS
-from inline.replay.compare import Comparison
+from inline.replay.compare import RulesComparison
 from inline.replay.summary import Summary
 from inline.replay.warnings import listed
 from inline.text import counted, printable
@@ -40,7 +40,7 @@ def render(summary: Summary) -> str:
     return "\n\n".join(text for part in parts if (text := "\n".join(part(summary))))
 
 
-def render_comparison(comparison: Comparison, ours: str, theirs: str) -> str:
+def render_comparison(comparison: RulesComparison, ours: str, theirs: str) -> str:
     differences = comparison.differences()
     if not differences:
         return f"{ours} and {theirs} treat every client alike."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from inline.capture.frame import Frame
 from inline.capture.merge import Captures
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from inline.replay.advice import Adviser
 from inline.replay.judge import Judge, Observer
 from inline.replay.outputs import Outbox, Outputs
@@ -33,10 +33,10 @@ def replay(
     opened = captures if isinstance(captures, Captures) else Captures(captures)
     with ExitStack() as stack:
         stack.callback(opened.close)
-        traffic, judge = Traffic(opened), Judge(rules, parser, seed, list(observers))
+        pipeline, judge = Pipeline(opened), Judge(rules, parser, seed, list(observers))
         outbox = Outbox(outputs, opened, stack) if outputs and any(outputs) else None
         judge.keeps_slips = bool(outputs and (outputs.accepted or outputs.dropped))
-        adviser, rounds = Adviser(), traffic.rounds()
+        adviser, rounds = Adviser(), pipeline.rounds()
         if select:
             rounds = ((arrived, select(ready)) for arrived, ready in rounds)
         for arrived, ready in judge.prepared(rounds):
@@ -47,4 +47,4 @@ def replay(
                 outbox.push(arrived)
             if progress:
                 progress(opened)
-        return summarise(traffic, judge, adviser)
+        return summarise(pipeline, judge, adviser)

@@ -34,7 +34,7 @@ MAX_SERVERS: Final = 1024
 
 @final
 @mypyc_attr(acyclic=True)
-class Pair:
+class HostPair:
     """What one host sent to another in a batch."""
 
     def __init__(self, source: Address, destination: Address, spoke_first: bool) -> None:
@@ -87,8 +87,8 @@ class ServerFinder:
     def _is_inside(self, address: Address) -> bool:
         return self._inside.holds(address, 4 if is_ipv4(address) else 6)
 
-    def _pairs_in(self, frames: list[Frame]) -> list[Pair]:
-        pairs: dict[int, Pair] = {}
+    def _pairs_in(self, frames: list[Frame]) -> list[HostPair]:
+        pairs: dict[int, HostPair] = {}
         for frame in frames:
             if not frame.is_judged():
                 continue
@@ -104,7 +104,7 @@ class ServerFinder:
                 self._count(pair, self._packet)
         return list(pairs.values())
 
-    def _pair_at(self, frame: Frame, start: i64, pairs: dict[int, Pair]) -> Pair | None:
+    def _pair_at(self, frame: Frame, start: i64, pairs: dict[int, HostPair]) -> HostPair | None:
         """None if there is nothing to learn from the packet."""
         packet = self._packet
         self._reader.read(packet, frame.ip_data, start, frame.ip_end)
@@ -115,12 +115,12 @@ class ServerFinder:
         pair = pairs.get(key)
         if pair is None:
             reverse = pairs.get(_key(destination, source))
-            pair = pairs[key] = Pair(source, destination, reverse is None)
+            pair = pairs[key] = HostPair(source, destination, reverse is None)
             if reverse is not None:
                 reverse.is_answered = True
         return pair
 
-    def _count(self, pair: Pair, packet: Packet) -> None:
+    def _count(self, pair: HostPair, packet: Packet) -> None:
         if packet.protocol == TCP:
             if packet.flags & (SYN | ACK) == SYN:
                 pair.syns += 1
@@ -152,8 +152,8 @@ def _key(source: Address, destination: Address) -> int:
     return int(mix_address(mix_address(0, source), destination) >> 2)
 
 
-def _targets_among(pairs: list[Pair]) -> list[IPNetwork]:
-    by_network: dict[Address, list[Pair]] = {}
+def _targets_among(pairs: list[HostPair]) -> list[IPNetwork]:
+    by_network: dict[Address, list[HostPair]] = {}
     for pair in pairs:
         if pair.spoke_first or pair.syns:
             by_network.setdefault(prefix_of(pair.destination, _length(pair.destination)), []).append(pair)
@@ -172,7 +172,7 @@ def _targets_among(pairs: list[Pair]) -> list[IPNetwork]:
     return [each for each in targets if not each.is_multicast and str(each) != "255.255.255.255/32"]
 
 
-def _resolvers_among(pairs: list[Pair]) -> list[IPNetwork]:
+def _resolvers_among(pairs: list[HostPair]) -> list[IPNetwork]:
     asked = {
         (pair.source, prefix_of(pair.destination, _length(pair.destination)))
         for pair in pairs

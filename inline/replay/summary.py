@@ -14,7 +14,7 @@ from inline.capture.frame import (
     UNKNOWN_LINK,
     UNKNOWN_TYPE,
 )
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from inline.engine.dns.guard import DnsGuard
 from inline.engine.engine import FAULT
 from inline.engine.events import Episode, Event
@@ -99,7 +99,7 @@ class Summary:
         }
 
 
-def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
+def summarise(pipeline: Pipeline, judge: Judge, adviser: Adviser) -> Summary:
     judge.kernel.tick(judge.now, is_last=True)  # so that the last packets are counted in their attack
     judge.collect_events()
     attacks = judge.attacks.finish(judge.now)
@@ -114,7 +114,7 @@ def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
     unreadable = kinds[UNKNOWN_LINK] + kinds[UNKNOWN_TYPE] + kinds[TOO_DEEP] + kinds[TOO_SHORT]
     dns = judge.engine.guards.get("dns")
     return Summary(
-        frames=traffic.captures.frames,
+        frames=pipeline.captures.frames,
         seen={
             "ip": kinds[DATAGRAM] + kinds[FRAGMENT] + kinds[DUPLICATE] + kinds[TOO_DEEP],
             "dns_queries": counts.queries,
@@ -132,15 +132,15 @@ def summarise(traffic: Traffic, judge: Judge, adviser: Adviser) -> Summary:
         delayed=judge.delayed,
         intercepted=dns.intercepted if isinstance(dns, DnsGuard) else 0,
         duplicates=kinds[DUPLICATE],
-        unreadable=unreadable + counts.cut_headers + traffic.reassembly.headless,
-        incomplete_fragments=traffic.reassembly.incomplete,
+        unreadable=unreadable + counts.cut_headers + pipeline.reassembly.headless,
+        incomplete_fragments=pipeline.reassembly.incomplete,
         start=max(judge.first, 0),
         end=judge.now,
         attacks=attacks,
         advice=adviser.advise(judge.rules, attacks),
         events=judge.events,
         heaviest=[each for each in judge.engine.journal.history.heaviest(0) if _stands_out(each, outcomes)],
-        warnings=[*traffic.captures.warnings, *warnings_about(traffic, judge)],
+        warnings=[*pipeline.captures.warnings, *warnings_about(pipeline, judge)],
     )
 
 

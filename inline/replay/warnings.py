@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from inline.capture.decap import MAX_DEPTH
 from inline.capture.frame import DATAGRAM, DUPLICATE, TOO_DEEP, TOO_SHORT, UNKNOWN_LINK
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from inline.engine.engine import FAULT
 from inline.engine.guards import guards_in
 from inline.replay.attacks import MAX_ATTACKS
@@ -39,13 +39,13 @@ def listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:LISTED])) + more
 
 
-def warnings_about(traffic: Traffic, judge: Judge) -> Iterator[str]:
+def warnings_about(pipeline: Pipeline, judge: Judge) -> Iterator[str]:
     rules = judge.rules
-    if not traffic.captures.frames:
+    if not pipeline.captures.frames:
         yield "the capture holds no frames"
         return
-    yield from _unread(traffic, judge)
-    yield from _disorder(traffic, judge)
+    yield from _unread(pipeline, judge)
+    yield from _disorder(pipeline, judge)
     yield from _one_sided(judge, rules)
     yield from _unmatched(judge, rules)
     if judge.was_led_in:
@@ -56,10 +56,10 @@ def warnings_about(traffic: Traffic, judge: Judge) -> Iterator[str]:
         yield f"only the first {MAX_EVENTS:,} events are kept"
 
 
-def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
+def _unread(pipeline: Pipeline, judge: Judge) -> Iterator[str]:
     causes = [
-        (judge.kinds[UNKNOWN_LINK], f"link type {traffic.unknown_link} is not supported"),
-        *((count, unsupported(kind)) for kind, count in Counter(traffic.unknown_types).most_common(LISTED)),
+        (judge.kinds[UNKNOWN_LINK], f"link type {pipeline.unknown_link} is not supported"),
+        *((count, unsupported(kind)) for kind, count in Counter(pipeline.unknown_types).most_common(LISTED)),
         (judge.kinds[TOO_DEEP], f"nested deeper than the limit of {MAX_DEPTH} headers"),
         (judge.kinds[TOO_SHORT], "the link or IP header is malformed, or cut by the snap length"),
         (judge.counts.cut_headers, "the snap length cut the TCP or UDP header"),
@@ -68,25 +68,25 @@ def _unread(traffic: Traffic, judge: Judge) -> Iterator[str]:
     for count, cause in causes:
         if count:
             yield f"could not read {counted(count, 'frame')}, accepted unjudged: {cause}"
-    if count := traffic.reassembly.headless:
+    if count := pipeline.reassembly.headless:
         yield (
             f"could not reassemble {counted(count, 'fragment')}: the other fragments are missing or overlap,"
             " so only [floods], filters and blocks could judge them"
         )
-    if count := traffic.reassembly.partial:
+    if count := pipeline.reassembly.partial:
         yield (
             f"judged {counted(count, 'fragmented datagram')} by the beginning alone, as fragments are"
             " missing; a capture filter such as `port 53` keeps only the first"
         )
-    if (count := judge.counts.cut_messages - traffic.reassembly.partial) > 0:
+    if (count := judge.counts.cut_messages - pipeline.reassembly.partial) > 0:
         yield (
             f"the snap length cut {counted(count, 'DNS message')} short, so categories and verdicts may"
             " differ from a gateway's; capture with `tcpdump -s 0`"
         )
 
 
-def _disorder(traffic: Traffic, judge: Judge) -> Iterator[str]:
-    order = traffic.order
+def _disorder(pipeline: Pipeline, judge: Judge) -> Iterator[str]:
+    order = pipeline.order
     if order.steps:
         yield (
             f"the capture is out of time order: its clock went back by over a second"
@@ -102,7 +102,7 @@ def _disorder(traffic: Traffic, judge: Judge) -> Iterator[str]:
             f"found {counted(count, 'duplicate frame')}: packets seen twice, on two interfaces or going in"
             " and out, as `tcpdump -i any` records them; each packet was judged once"
         )
-    if traffic.dedup and traffic.dedup.pairs * 4 > judge.kinds[DATAGRAM]:
+    if pipeline.dedup and pipeline.dedup.pairs * 4 > judge.kinds[DATAGRAM]:
         yield (
             "many packets appear twice, as on a bond or a bridge, but this link type names no interface, so"
             " both were judged; capture one interface, or use `tcpdump -i any -y LINUX_SLL2`"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.engine.dns.reasons import WIDE_RATE
 from inline.engine.outcome import BLOCKED
 from inline.metrics import TABLE_ENTRIES
@@ -153,7 +153,7 @@ def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, st
 
 def _exemptions(base: Rules, recursion: Recursion) -> dict[tuple[str, str], Any]:
     listed = base.dns.exempt if base.dns else ()
-    ranges = Ranges(map(Prefix.of, listed))
+    ranges = PrefixSet(map(Prefix.of, listed))
     added = [each for each in recursion.exempt if not ranges.covers(Prefix.of(each))]
     return {("dns", "exempt"): (*listed, *added)} if added else {}
 

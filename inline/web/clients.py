@@ -4,7 +4,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from inline.decisions.index import DecisionIndex
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.rules import Rules
 from inline.rules.http import HttpRules
 from inline.wire.address import address_of, address_text
@@ -20,7 +20,7 @@ class Client(NamedTuple):
     translated: Prefix | None = None  # the IPv6 address under which NAT64 showed this IPv4 client
 
 
-class Clients:
+class ClientCache:
     def __init__(self, rules: Rules, http: HttpRules) -> None:
         self.at = lru_cache(REMEMBERED)(partial(_client_at, rules.gateway.nat64(), http.ipv6_prefix_length))
 
@@ -35,8 +35,8 @@ def _client_at(nat64: Nat64, ipv6_prefix_length: int, text: str) -> Client:
     return Client(address, network, str(network), None if address == seen else seen)
 
 
-def trusted_proxies(http: HttpRules) -> Ranges:
-    return Ranges(map(Prefix.of, http.trusted_proxies))
+def trusted_proxies(http: HttpRules) -> PrefixSet:
+    return PrefixSet(map(Prefix.of, http.trusted_proxies))
 
 
 def is_allowed(index: DecisionIndex, client: Client, host: str, now: float) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from inline.decisions.model import Decision
 
 
-class Apply(NamedTuple):
+class Configure(NamedTuple):
     """The first command, and the one for each reload."""
 
     setup: bytes  # a pickle of its own, so that the web process can leave the reading of it to a thread

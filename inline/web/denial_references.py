@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from inline.decisions.model import Decision
 from inline.decisions.prefix import BITS, Prefix
-from inline.web.gate.answers import Answer, Reason, deny
+from inline.web.gate.answers import Answer, GateReason, deny
 
 NO_ADDRESS = Prefix.parse("0.0.0.0")
 GROUP = 5
@@ -20,21 +20,21 @@ ADDRESS_AT = 7
 LOOK_ALIKES = str.maketrans("018", "OIB", "- ")
 # Visitors may hold a reference for long, so a reason keeps its place here for good.
 MEANINGS = {
-    Reason.SITE_DENY: "the site's deny or block list in the rules held the address",
-    Reason.GLOBAL_DENY: "decisions.deny or decisions.block in the rules held the address",
-    Reason.SITE_AGENT_DENY: "its User-Agent matched the site's user_agents.deny",
-    Reason.GLOBAL_AGENT_DENY: "its User-Agent matched http.user_agents.deny",
-    Reason.RUNTIME_DENY: "a run-time decision was in force",
-    Reason.TOO_MANY_FAILED_CHALLENGES: "it sent too many requests without solving the challenge",
-    Reason.TOO_MANY_FAILED_PASSWORDS: "it sent too many requests without the right password",
-    Reason.FAILED_CLOSED: "the request could not be judged, and may have been for a protected path",
+    GateReason.SITE_DENY: "the site's deny or block list in the rules held the address",
+    GateReason.GLOBAL_DENY: "decisions.deny or decisions.block in the rules held the address",
+    GateReason.SITE_AGENT_DENY: "its User-Agent matched the site's user_agents.deny",
+    GateReason.GLOBAL_AGENT_DENY: "its User-Agent matched http.user_agents.deny",
+    GateReason.RUNTIME_DENY: "a run-time decision was in force",
+    GateReason.TOO_MANY_FAILED_CHALLENGES: "it sent too many requests without solving the challenge",
+    GateReason.TOO_MANY_FAILED_PASSWORDS: "it sent too many requests without the right password",
+    GateReason.FAILED_CLOSED: "the request could not be judged, and may have been for a protected path",
 }
 REASONS = list(MEANINGS)
 
 
 class Reference(NamedTuple):
     time: int
-    reason: Reason
+    reason: GateReason
     cause: int
     address: Prefix
 
@@ -64,7 +64,7 @@ class Reference(NamedTuple):
         return f"{MEANINGS[self.reason]}: {found}"
 
 
-def denial(reason: Reason, address: Prefix, now: float, cause: str = "") -> Answer:
+def denial(reason: GateReason, address: Prefix, now: float, cause: str = "") -> Answer:
     reference = Reference(int(now), reason, _number(cause), address)
     return deny(reason).with_headers(f"X-Inline-Reference: {reference}\r\n")
 

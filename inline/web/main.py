@@ -24,9 +24,9 @@ from inline.kernel import privileges
 from inline.rules.values import Endpoint
 from inline.tasks import readable, until_next
 from inline.web.clients import trusted_proxies
-from inline.web.commands import Apply, Listen, MirrorDecisions
+from inline.web.commands import Configure, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
-from inline.web.gate.answers import Answer, Reason, text
+from inline.web.gate.answers import Answer, GateReason, text
 from inline.web.gate.http_server import MAX_CONNECTIONS, HttpRequest, Listener, Reply
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
@@ -50,7 +50,7 @@ SPARE_FILES = 256
 UNTRUSTED = text(403, "this address is not in http.trusted_proxies")
 
 
-class Judges:
+class Handlers:
     """All that is made from the rules. Making it is slow and changes nothing, so a thread may do it."""
 
     def __init__(self, setup: Setup, state: GateState) -> None:
@@ -67,7 +67,7 @@ class WebProcess:
         self._had_work = asyncio.Event()
         self._gate_port = _bind(setup.http.listen, "http.listen")
         self._admin_port = setup.http.admin_listen and _bind(setup.http.admin_listen, "http.admin_listen")
-        self._use(Judges(setup, self._state))
+        self._use(Handlers(setup, self._state))
 
     async def receive_commands(self, parent: Parent) -> None:
         while True:
@@ -76,7 +76,7 @@ class WebProcess:
                 match command:
                     case MirrorDecisions(added, removed):
                         self._mirror(added, removed)
-                    case Apply(setup):
+                    case Configure(setup):
                         self._use(await asyncio.to_thread(self._prepare, setup))
                     case Listen():
                         self._listen()
@@ -90,7 +90,7 @@ class WebProcess:
         )
         due = 0.0
         while chunk := await reader.read(LOG_CHUNK_BYTES):
-            rules, now = self._judges.log_rules, time.time()
+            rules, now = self._handlers.log_rules, time.time()
             self._had_work.set()
             for line, client in rules.read(cutter.whole_lines(chunk)):
                 if rules.patterns.is_quick_on(line.text):
@@ -132,11 +132,11 @@ class WebProcess:
                     ]
                 parent.beat(message)
 
-    def _prepare(self, setup: bytes) -> Judges:
-        return Judges(pickle.loads(setup), self._state)
+    def _prepare(self, setup: bytes) -> Handlers:
+        return Handlers(pickle.loads(setup), self._state)
 
-    def _use(self, judges: Judges) -> None:
-        self._judges, setup = judges, judges.setup
+    def _use(self, handlers: Handlers) -> None:
+        self._handlers, setup = handlers, handlers.setup
         self._state.index.use_lists_of(setup.lists)
         self._pending.wants_reports, self._pending.report_only = setup.wants_reports, setup.report_only
         gc.freeze()  # a collection that walked all this would keep requests waiting
@@ -168,17 +168,17 @@ class WebProcess:
 
     def _ask_gate(self, request: HttpRequest) -> Reply:
         self._had_work.set()
-        return self._judges.gate.answer(request, time.time())
+        return self._handlers.gate.answer(request, time.time())
 
     def _ask_admin(self, request: HttpRequest) -> Reply:
         self._had_work.set()
-        return self._judges.admin.answer(request, time.time())
+        return self._handlers.admin.answer(request, time.time())
 
     def _admit(self, peer: str) -> Answer | None:
-        if self._judges.proxies.covers(Prefix.parse(peer.partition("%")[0])):
+        if self._handlers.proxies.covers(Prefix.parse(peer.partition("%")[0])):
             return None
         self._had_work.set()
-        self._pending.counts[Reason.UNTRUSTED_PEER] += 1
+        self._pending.counts[GateReason.UNTRUSTED_PEER] += 1
         return UNTRUSTED
 
 

@@ -107,7 +107,7 @@ class FloodReport(NamedTuple):
         )
 
 
-class Message(BaseModel):
+class WebBeat(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
     bans: list[BanRequest] = Field([], max_length=MAX_ITEMS)
@@ -123,7 +123,7 @@ class Message(BaseModel):
 WEB = Role(
     "web process",
     "inline.web.main",
-    Message.model_validate_json,
+    WebBeat.model_validate_json,
     hung_seconds=5,
     max_bytes=4 << 20,
     rest_seconds=MESSAGE_SECONDS / 2,

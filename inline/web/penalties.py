@@ -15,10 +15,10 @@ from inline.rules.http import HttpRules, RuleDecision
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.web import messages
-from inline.web.clients import Client, Clients
+from inline.web.clients import Client, ClientCache
 from inline.web.gate.admin import liftable
 from inline.web.logs.ban_log import BanLog
-from inline.web.messages import BanRequest, Message, Penalty, site_name
+from inline.web.messages import BanRequest, Penalty, WebBeat, site_name
 from inline.web.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ class Penalties:
 
     def apply(self, setup: Setup) -> None:
         self._http = http = setup.http
-        self._clients = Clients(setup.rules, http)
+        self._clients = ClientCache(setup.rules, http)
         self._report_only = setup.report_only
         self._ban_log = BanLog(http, setup.report_only)
         self._permitted = permitted_penalties(http)
 
-    async def receive(self, message: Message) -> None:
+    async def receive(self, message: WebBeat) -> None:
         if message.bans:
             await self._impose(message.bans, time.time())
         for name, address, host in message.reports:

@@ -22,18 +22,18 @@ from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import time_text
 from inline.web import metrics, nginx_list
-from inline.web.clients import Clients
-from inline.web.commands import Apply, Listen, MirrorDecisions
+from inline.web.clients import ClientCache
+from inline.web.commands import Configure, Listen, MirrorDecisions
 from inline.web.denial_references import Reference, cause_of
 from inline.web.floods import EVERYONE, SITE_CHALLENGE
-from inline.web.gate.answers import Reason
+from inline.web.gate.answers import GateReason
 from inline.web.gate.state import TABLES
 from inline.web.logs.sources import LogSources
-from inline.web.messages import WEB, FloodReport, Message
+from inline.web.messages import WEB, FloodReport, WebBeat
 from inline.web.penalties import Penalties, permitted_penalties
 from inline.web.setup import Setup, prepare
 
-COUNTED = (*Reason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
+COUNTED = (*GateReason, *TABLES, "read_lines", "junk_lines", "rule_matches", "lost_offences", "lost_reports")
 DECISIONS_IN_A_COMMAND = 1000
 LOG_POLL_SECONDS = 0.05
 # A log that has been quiet for so long is read less often.
@@ -116,7 +116,7 @@ class WebService:
         if http:
             yield from http.user_agents.deny
             yield from (regex for site in http.site for regex in site.user_agents.deny)
-            client = Clients(self._rules, http).at(str(reference.address))
+            client = ClientCache(self._rules, http).at(str(reference.address))
             yield from (cause_of(each.decision_on(client, "", 0)) for each in permitted_penalties(http))
 
     def _report_attacks(self, reports: list[AttackReport]) -> None:
@@ -135,7 +135,7 @@ class _Layer:
     def __init__(
         self, setup: Setup, decisions: DecisionService, report_attacks: Callable[[list[AttackReport]], None]
     ) -> None:
-        self.child: Child[Message] | None = None
+        self.child: Child[WebBeat] | None = None
         self._is_listening = False
         self._setup = setup
         self._decisions = decisions
@@ -187,7 +187,7 @@ class _Layer:
             "restarts": self._restarts,
             "report_only": self._setup.report_only,
             "ban_log_fault": self._penalties.ban_log_fault,
-            "requests": {reason.value: counts[reason] for reason in Reason if counts[reason]},
+            "requests": {reason.value: counts[reason] for reason in GateReason if counts[reason]},
             "challenged": self._challenged(),
             "access_log": {
                 "path": ", ".join(logs.by_name),
@@ -209,7 +209,7 @@ class _Layer:
         samples = [
             metrics.UP.sample(int(self._is_up)),
             metrics.RESTARTS.sample(self._restarts),
-            *(metrics.REQUESTS.sample(counts[reason], reason.value) for reason in Reason),
+            *(metrics.REQUESTS.sample(counts[reason], reason.value) for reason in GateReason),
             *(metrics.OFFENCES.sample(earned[origin, kind], origin, kind.value) for origin, kind in causes),
             *(metrics.LOST.sample(counts[f"lost_{what}"], what) for what in ("offences", "reports")),
             metrics.LOST.sample(self._penalties.unlogged, "ban_log_lines"),
@@ -233,7 +233,7 @@ class _Layer:
     def _is_up(self) -> bool:
         return self._is_listening and self.child is not None and not self.child.is_gone
 
-    async def _launch(self) -> Child[Message]:
+    async def _launch(self) -> Child[WebBeat]:
         async with self._changing:
             child = await Child.spawn(WEB)
             child.on_beat = self._receive
@@ -251,16 +251,16 @@ class _Layer:
             self._is_listening = True
             return child
 
-    async def _send_setup(self, child: Child[Message]) -> None:
-        await child.ask(Apply(await asyncio.to_thread(pickle.dumps, self._setup)), START_SECONDS)
+    async def _send_setup(self, child: Child[WebBeat]) -> None:
+        await child.ask(Configure(await asyncio.to_thread(pickle.dumps, self._setup)), START_SECONDS)
 
-    async def _reap(self, child: Child[Message]) -> None:
+    async def _reap(self, child: Child[WebBeat]) -> None:
         self._is_listening = False
         log.error("the web process is being replaced: it %s", await child.reap())
         self.child = None
         self._restarts += 1
 
-    async def _receive(self, message: Message) -> None:
+    async def _receive(self, message: WebBeat) -> None:
         for name in COUNTED:
             self._counts[name] += message.counts.get(name, 0)
         self._entries = message.tables

@@ -14,7 +14,7 @@ from inline.wire.names import MAX_LABEL, MAX_NAME, ROOT, label_count, last_label
 from inline.wire.packet import Message
 
 
-class Header(Layer):  # type: ignore[misc]
+class DnsHeader(Layer):  # type: ignore[misc]
     fields_desc: ClassVar = [
         ShortField("id", 0),
         BitField("qr", 0, 1),
@@ -29,7 +29,7 @@ class Header(Layer):  # type: ignore[misc]
     ]
 
 
-class Question(Layer):  # type: ignore[misc]
+class DnsQuestion(Layer):  # type: ignore[misc]
     fields_desc: ClassVar = [ShortField("qtype", 0), ShortField("qclass", 0)]
 
 
@@ -55,7 +55,7 @@ class RanOutError(Exception):
     """The message ends before its counts say it should."""
 
 
-class Record(NamedTuple):
+class DnsRecord(NamedTuple):
     owner_at: int
     fields: Any
     data_at: int
@@ -83,12 +83,12 @@ class Cursor:
             labels += bytes([length]) + self.take(length)
         return labels, None
 
-    def records(self, count: int) -> Iterator[Record]:
+    def records(self, count: int) -> Iterator[DnsRecord]:
         for _ in range(count):
             owner_at = self.at
             self.labels()
             fields = RecordFields(self.take(10))
-            yield Record(owner_at, fields, self.at, self.take(fields.length))
+            yield DnsRecord(owner_at, fields, self.at, self.take(fields.length))
 
     def name_at(self, at: int) -> bytes:
         name = b""
@@ -110,7 +110,7 @@ def read_message(message: Message, wire: bytes, *, is_cut: bool) -> None:
     if len(wire) < dns.HEADER_SIZE:
         return
     cursor = Cursor(wire)
-    header = Header(cursor.take(dns.HEADER_SIZE))
+    header = DnsHeader(cursor.take(dns.HEADER_SIZE))
     message.has_header, message.id, message.questions = True, header.id, header.qdcount
     message.is_response, message.truncated = bool(header.qr), bool(header.tc)
     message.opcode, message.rcode = header.opcode, header.rcode
@@ -142,13 +142,13 @@ def read_message(message: Message, wire: bytes, *, is_cut: bool) -> None:
 def _read_questions(message: Message, cursor: Cursor) -> None:
     for index in range(message.questions):
         cursor.labels()
-        question = Question(cursor.take(4))
+        question = DnsQuestion(cursor.take(4))
         if index == 0:
             message.name = cursor.name_at(dns.HEADER_SIZE)
             message.qtype, message.qclass, message.question_end = question.qtype, question.qclass, cursor.at
 
 
-def _read_answer(message: Message, cursor: Cursor, record: Record) -> None:
+def _read_answer(message: Message, cursor: Cursor, record: DnsRecord) -> None:
     kind, data = record.fields.type, record.data
     if kind == dns.RRSIG:
         short = len(data) > 3 and data[3] < label_count(message.name)
@@ -162,7 +162,7 @@ def _read_answer(message: Message, cursor: Cursor, record: Record) -> None:
     message.answer_digest = (message.answer_digest + dns.digest(kind, data, 0, len(data))) % 2**64
 
 
-def _read_authority(message: Message, cursor: Cursor, record: Record, seen: set[int]) -> None:
+def _read_authority(message: Message, cursor: Cursor, record: DnsRecord, seen: set[int]) -> None:
     kind = record.fields.type
     if kind in (dns.SOA, dns.NS):
         if not seen & {kind, dns.SOA}:
@@ -172,7 +172,7 @@ def _read_authority(message: Message, cursor: Cursor, record: Record, seen: set[
         seen.add(dns.NXNAME)
 
 
-def _type_bitmap(record: Record) -> bytes:
+def _type_bitmap(record: DnsRecord) -> bytes:
     cursor = Cursor(record.data)
     try:
         if record.fields.type == dns.NSEC:
@@ -186,7 +186,7 @@ def _type_bitmap(record: Record) -> bytes:
     return record.data[cursor.at :]
 
 
-def _read_additional(message: Message, record: Record) -> None:
+def _read_additional(message: Message, record: DnsRecord) -> None:
     message.has_tsig |= record.fields.type == dns.TSIG
     if record.fields.type != dns.OPT or message.opt_at:
         return

@@ -8,7 +8,7 @@ import pytest
 
 from inline.engine.floods.filter import Filter, Match, filter_of
 from inline.filters.sharing import write_change
-from inline.filters.store import Change, ManualFilter
+from inline.filters.store import FilterChange, ManualFilter
 from inline.kernel.enforcer import Dropped, Held
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.lab import plan, stamp
@@ -227,7 +227,7 @@ def test_another_gateways_filter_drops_here_until_it_is_deleted_here_for_all(lab
     assert answered(*ends)
     theirs = ManualFilter(FilterRules.model_validate({"to": plan.SERVER.v4}), round(time.time()) + 600)
     _, message = write_change(
-        Change(theirs.match, round(time.time() * 1000), theirs.expires, theirs), "edge2"
+        FilterChange(theirs.match, round(time.time() * 1000), theirs.expires, theirs), "edge2"
     )
     broker.send("inline_decisions", message)
     wait_for(lambda: lost(*ends), "the filter")

@@ -10,7 +10,7 @@ from scapy.utils import rdpcap
 from inline.capture.fragments import MAX_WEIGHT
 from inline.capture.frame import DATAGRAM
 from inline.capture.merge import Captures
-from inline.capture.pipeline import Traffic
+from inline.capture.pipeline import Pipeline
 from tests.packets import CLIENT, CLIENT6, response
 from tests.replay.files import ANSWER, BURST, Replayed, pcap, save, spaced
 from tests.script import sec
@@ -32,7 +32,7 @@ def pieces(version, identity=1):
 
 
 def datagrams(folder, frames):
-    traffic = Traffic(Captures([save(folder, pcap(spaced(frames)))]))
+    traffic = Pipeline(Captures([save(folder, pcap(spaced(frames)))]))
     return [frame.ip() for _, ready in traffic.rounds() for frame in ready if frame.kind == DATAGRAM]
 
 
@@ -118,7 +118,7 @@ def test_a_missing_fragment_holds_up_a_bounded_number_of_frames(tmp_path):
     bulk = ANSWER + bytes(200_000)
     frames = [pieces(4)[1]] + [bulk] * (MAX_WEIGHT // len(bulk) + 60)
     waiting = most = 0
-    for arrived, ready in Traffic(Captures([save(tmp_path, pcap(spaced(frames)))])).rounds():
+    for arrived, ready in Pipeline(Captures([save(tmp_path, pcap(spaced(frames)))])).rounds():
         waiting += len(arrived) - len(ready)
         most = max(most, waiting)
     assert waiting == 0

@@ -8,7 +8,7 @@ import stat
 import pytest
 
 from inline.daemon import find_daemon
-from inline.daemon.control_client import Beacon, NotRunningError, ask
+from inline.daemon.control_client import DaemonInfo, NotRunningError, ask
 from inline.daemon.control_server import ControlServer
 from inline.daemon.find_daemon import find_state_dir
 from inline.daemon.http_server import MAX_CLIENTS
@@ -95,7 +95,7 @@ def test_state_dir_is_found_in_a_broken_file(tmp_path, text):
 def test_the_daemon_says_where_it_is_when_the_file_is_not_even_toml(tmp_path, monkeypatch):
     (tmp_path / "rules.toml").write_text("[dns\n")
     monkeypatch.setattr(
-        find_daemon, "find_beacon", lambda: Beacon(1, tmp_path / "state", tmp_path / "other.toml")
+        find_daemon, "running_daemon", lambda: DaemonInfo(1, tmp_path / "state", tmp_path / "other.toml")
     )
     assert find_state_dir(tmp_path / "rules.toml") == tmp_path / "state"
 

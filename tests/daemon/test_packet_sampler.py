@@ -1,6 +1,6 @@
 import base64
 
-from inline.daemon.packet_sampler import PIECE_BYTES, Sampler
+from inline.daemon.packet_sampler import PIECE_BYTES, QueueSampler
 
 
 class Tap:
@@ -28,7 +28,7 @@ def pieces(sampler):
 
 def test_a_glance_from_top_takes_nothing_from_the_evidence():
     tap = Tap()
-    sampler = Sampler(tap)
+    sampler = QueueSampler(tap)
     sampler.request(ticket=1, count=6, deadline=100, now=0)
     tap.carry([1, 2])
     sampler.request(ticket=2, count=50, deadline=20, now=10)
@@ -43,7 +43,7 @@ def test_a_glance_from_top_takes_nothing_from_the_evidence():
 
 def test_evidence_waits_for_limited_packets_and_takes_no_others():
     tap = Tap()
-    sampler = Sampler(tap)
+    sampler = QueueSampler(tap)
     sampler.request(ticket=1, count=3, deadline=100, now=0, only_limited=True)
     for now in (10, 20, 30):
         tap.carry([now - 2], limited=True)
@@ -54,7 +54,7 @@ def test_evidence_waits_for_limited_packets_and_takes_no_others():
 
 def test_large_sample_goes_up_whole_in_small_pieces():
     tap = Tap()
-    sampler = Sampler(tap)
+    sampler = QueueSampler(tap)
     sampler.request(ticket=1, count=100, deadline=100, now=0)
     tap.carry(range(100), size=4096)
     sampler.collect(1)

@@ -5,7 +5,7 @@ from random import Random
 
 from inline.daemon.events import Defences
 from inline.daemon.kernel_verdicts import KernelVerdicts
-from inline.daemon.stats import Odometer, Rates, Shortfall, Turns, WorkerMetrics, totals
+from inline.daemon.stats import Rates, Turns, UnjudgedCounter, WorkerMetrics, WrappingCounter, totals
 from inline.engine.events import Event
 from inline.kernel.firewall.install import BLOCKED_PACKETS
 from inline.metrics import METRICS, TABLE_ENTRIES, TABLE_EVICTIONS, Metric
@@ -36,35 +36,35 @@ def test_counters_outlive_their_worker_and_gauges_do_not():
 
 
 def test_counters_left_by_an_earlier_daemon_and_flushed_counters_are_no_loss():
-    shortfall = Shortfall()
-    assert shortfall.growth(0, 5000, 0) == 0
-    assert shortfall.growth(100, 5130, 100) == 30
-    assert shortfall.growth(200, 0, 200) == 0
-    assert shortfall.growth(250, 57, 250) == 7
+    counter = UnjudgedCounter()
+    assert counter.growth(0, 5000, 0) == 0
+    assert counter.growth(100, 5130, 100) == 30
+    assert counter.growth(200, 0, 200) == 0
+    assert counter.growth(250, 57, 250) == 7
 
 
 def test_unjudged_count_never_overshoots_under_traffic_and_is_exact_once_it_stops():
     random = Random(4)
-    shortfall = Shortfall()
+    counter = UnjudgedCounter()
     taken = missed = 0
-    counted = shortfall.growth(0, 0, 0)
+    counted = counter.growth(0, 0, 0)
     for _ in range(2000):
         before = taken
         taken += random.randrange(500)
         missed += random.choice([0, 0, 0, 3, 900])
         sent = taken + missed
         taken += random.randrange(500)
-        counted += shortfall.growth(before, sent, taken)
+        counted += counter.growth(before, sent, taken)
         assert missed - 500 <= counted <= missed
-    assert counted + shortfall.growth(taken, taken + missed, taken) == missed
+    assert counted + counter.growth(taken, taken + missed, taken) == missed
 
 
 def test_kernel_counter_is_followed_through_a_wrap():
-    odometer = Odometer()
-    odometer.read(2**32 - 1)
-    odometer.read(4)
-    odometer.read(6)
-    assert odometer.total == 2**32 + 6
+    counter = WrappingCounter()
+    counter.read(2**32 - 1)
+    counter.read(4)
+    counter.read(6)
+    assert counter.total == 2**32 + 6
 
 
 def test_rates_forget_a_flood_within_seconds_however_often_they_are_marked():

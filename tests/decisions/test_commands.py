@@ -24,7 +24,7 @@ ME, NET = "203.0.113.7", "203.0.113.0/24"
 def decisions(tmp_path, capsys, monkeypatch):
     # These tests must neither touch the host's own sets nor depend on the host.
     monkeypatch.setattr(_decisions, "_update_kernel", lambda *_: False)
-    monkeypatch.setattr(_decisions, "find_beacon", lambda: None)
+    monkeypatch.setattr(_decisions, "running_daemon", lambda: None)
     monkeypatch.setattr(_decisions, "own_addresses", lambda: [Prefix.parse("192.0.2.1")])
     monkeypatch.setattr(_decisions, "ssh_client", partial(ssh_client, proc=tmp_path))
     monkeypatch.setattr(_decisions, "dependencies", partial(dependencies, root=tmp_path))

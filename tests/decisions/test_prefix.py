@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.rules.values import parse_network
 
 small_networks = st.builds(
@@ -65,10 +65,10 @@ def test_it_reads_what_the_rules_file_reads(address, length):
 def test_ranges_agree_with_a_set_of_addresses(networks, asked):
     held = {address for each in networks for address in ipaddress.ip_network(each, strict=False)}
     wanted = set(ipaddress.ip_network(asked, strict=False))
-    ranges = Ranges(map(Prefix.parse, networks))
+    ranges = PrefixSet(map(Prefix.parse, networks))
     assert ranges.covers(Prefix.parse(asked)) == (wanted <= held)
     assert ranges.overlaps(Prefix.parse(asked)) == bool(wanted & held)
 
 
 def test_the_families_never_meet():
-    assert not Ranges([Prefix.parse("::/0")]).overlaps(Prefix.parse("0.0.0.0/0"))
+    assert not PrefixSet([Prefix.parse("::/0")]).overlaps(Prefix.parse("0.0.0.0/0"))

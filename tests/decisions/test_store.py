@@ -13,7 +13,7 @@ import pytest
 
 from inline.decisions import schema
 from inline.decisions import transaction as transaction_module
-from inline.decisions.log import Entry, Section
+from inline.decisions.log import LogEntry, LogSection
 from inline.decisions.prefix import BITS, Prefix
 from inline.decisions.record import Record
 from inline.decisions.store import Store, StoreError
@@ -186,16 +186,16 @@ def test_each_section_of_the_log_has_its_own_room(store, monkeypatch):
     monkeypatch.setattr(transaction_module, "MAX_ENTRIES", 2)
 
     def work(transaction):
-        transaction.log([Entry.of(MANY[0].decision, "root", "added", NOW)])
+        transaction.log([LogEntry.of(MANY[0].decision, "root", "added", NOW)])
         for at in range(1, 6):
-            transaction.log([Entry.of(MANY[at].decision, "log", "added", NOW + at)], Section.TRAFFIC)
+            transaction.log([LogEntry.of(MANY[at].decision, "log", "added", NOW + at)], LogSection.TRAFFIC)
         return [entry.subject for entry in transaction.read_log()]
 
     assert store.transact(work, writing=True) == ["198.18.0.5", "198.18.0.4", "198.18.0.0"]
 
 
 def test_the_log_and_the_filters_of_a_damaged_file_are_saved_too(store):
-    entry = Entry.of(MANY[0].decision, "root", "added", NOW)
+    entry = LogEntry.of(MANY[0].decision, "root", "added", NOW)
     store.transact(lambda each: (each.log([entry]), each.add_filter("{}", 600)), writing=True)
     run_sql(store, "DELETE FROM position")
     write(store, MANY[:1])

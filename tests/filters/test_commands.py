@@ -23,7 +23,7 @@ def inline(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(command, "_write_directly", lambda *_: False)
     monkeypatch.setattr(_decisions, "_update_kernel", lambda *_: False)
     for module in (command, _decisions):
-        monkeypatch.setattr(module, "find_beacon", lambda: None)
+        monkeypatch.setattr(module, "running_daemon", lambda: None)
     monkeypatch.setenv("SSH_CONNECTION", f"{ME} 50000 {GATEWAY} 22")
     rules = tmp_path / "rules.toml"
     rules.write_text(f'[gateway]\nservers = ["198.51.100.0/24"]\nstate_dir = "{tmp_path}/state"\n')

@@ -9,7 +9,7 @@ from inline.capture.merge import Captures
 from inline.lab import plan
 from inline.lab.traffic.generate import CARPET, generate
 from inline.lab.traffic.kinds import CARPET_KINDS, FLOOD_KINDS, PUBLISHED_KINDS, Kind
-from inline.replay.compare import Comparison
+from inline.replay.compare import RulesComparison
 from inline.replay.explain import explain
 from inline.replay.render import render
 from inline.replay.run import replay
@@ -203,7 +203,7 @@ def test_explain_and_a_comparison_see_an_excerpt_as_replay_does():
     path, rules = CAPTURES / "synack-reflection.pcap.gz", shipped_rules([])
     explanation = explain(Captures([path]), 5, rules).render()
     assert "filter for SYN-ACK reflection" in explanation and "Verdict: drop (flood_filter)" in explanation
-    comparison = Comparison(rules, shipped_rules([], floods={"hold": 5}))
+    comparison = RulesComparison(rules, shipped_rules([], floods={"hold": 5}))
     replay([path], rules, observers=[comparison])
     assert (comparison.packets, list(comparison.theirs.verdicts)) == (0, [0, 0, 1000])
 

@@ -7,7 +7,7 @@ from scapy.layers.dns import DNS
 from scapy.utils import rdpcap
 
 from inline.capture.writer import CaptureWriter
-from inline.replay.compare import Comparison
+from inline.replay.compare import RulesComparison
 from inline.replay.render import render
 from tests.packets import CLIENT, CLIENT6, SERVER, query, response, segment
 from tests.replay.files import (
@@ -38,7 +38,7 @@ def handshake(port, acknowledged=501):
 
 
 def compare(folder, packets, rules, other, capacity=64):
-    comparison = Comparison(rules_of(rules), rules_of(other), capacity=capacity)
+    comparison = RulesComparison(rules_of(rules), rules_of(other), capacity=capacity)
     Replayed(folder, pcap(spaced(packets, 0.1)), rules=rules, observers=[comparison])
     return comparison
 

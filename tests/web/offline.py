@@ -9,7 +9,7 @@ from urllib.parse import quote
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
-from inline.web.clients import Clients
+from inline.web.clients import ClientCache
 from inline.web.gate.answers import Answer
 from inline.web.gate.http_server import HttpRequest
 from inline.web.gate.state import GateState
@@ -78,7 +78,7 @@ class OfflineGate:
     def impose(self):
         """Make the decisions that have been asked for, as the supervisor would."""
         for ban in self.message()["bans"]:
-            client = Clients(self.setup.rules, self.setup.http).at(ban.address)
+            client = ClientCache(self.setup.rules, self.setup.http).at(ban.address)
             self.state.index.add(ban.penalty.decision_on(client, ban.host, NOW))
         return [(each.type, each.subject) for each in self.state.index]
 

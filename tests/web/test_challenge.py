@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from inline.web.clients import Clients
-from inline.web.gate.answers import Reason
+from inline.web.clients import ClientCache
+from inline.web.gate.answers import GateReason
 from tests.web.offline import (
     AWAY,
     BROWSER,
@@ -20,7 +20,7 @@ from tests.web.offline import (
     zero_bits,
 )
 
-PAGE, PASSED = Reason.CHALLENGE_PAGE, Reason.CHALLENGE_PASSED
+PAGE, PASSED = GateReason.CHALLENGE_PAGE, GateReason.CHALLENGE_PASSED
 
 
 def challenging(keys="", site='challenge = "block"', top="", difficulty=6, **options):
@@ -103,7 +103,7 @@ def test_no_cookie_stands_in_for_another_kind():
     puzzle = solution_to(page := answer.body.decode())[:-8]
     session, login = header(answer, "X-Deflect-Session"), gate.log_in().partition("=")[2]
     for token in (puzzle, session):
-        assert gate.says("/wp-admin", cookie=f"deflect_password3={token}") == Reason.PASSWORD_PAGE
+        assert gate.says("/wp-admin", cookie=f"deflect_password3={token}") == GateReason.PASSWORD_PAGE
     for token in (session, login):
         assert gate.says(cookie=f"deflect_challenge3={solution_to(page.replace(puzzle, token))}") == PAGE
 
@@ -223,7 +223,7 @@ def test_one_solution_does_not_let_a_client_swamp_the_gate():
 def test_a_log_rules_denial_spares_solved_visitors_until_a_second_program_trips_it():
     gate = challenging()
     solved = gate.solve()
-    client = Clients(gate.setup.rules, gate.setup.http).at(HOME)
+    client = ClientCache(gate.setup.rules, gate.setup.http).at(HOME)
     gate.decide("deny", origin="log")
     assert gate.says(cookie=solved, agent=BROWSER) == "ExpiringBlock"
     gate.state.note_offender(client, "x HTTP/1.1 FeedReader/2", 60, NOW)

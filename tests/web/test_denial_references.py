@@ -2,9 +2,9 @@ import pytest
 
 from inline.decisions.prefix import Prefix
 from inline.web.denial_references import MEANINGS, Reference
-from inline.web.gate.answers import Reason
+from inline.web.gate.answers import GateReason
 
-KNOWN = Reference(2_000_000_000, Reason.RUNTIME_DENY, 7, Prefix.parse("192.0.2.1"))
+KNOWN = Reference(2_000_000_000, GateReason.RUNTIME_DENY, 7, Prefix.parse("192.0.2.1"))
 
 
 @pytest.mark.parametrize("address", ["192.0.2.1", "2001:db8::1"])

@@ -5,10 +5,10 @@ import pytest
 from inline.decisions.model import Decision
 from inline.units import SECOND
 from inline.web.floods import EVERYONE, SITE_CHALLENGE
-from inline.web.gate.answers import Reason
+from inline.web.gate.answers import GateReason
 from tests.web.offline import AWAY, BROWSER, HOME, NOW, OfflineGate, header
 
-OPEN, PAGE, SPARED = Reason.NO_MENTION, Reason.CHALLENGE_PAGE, Reason.EARLIER_VISITOR
+OPEN, PAGE, SPARED = GateReason.NO_MENTION, GateReason.CHALLENGE_PAGE, GateReason.EARLIER_VISITOR
 BOTS = [f"198.18.0.{number}" for number in range(200)]
 
 
@@ -63,7 +63,7 @@ def test_the_challenge_covers_the_whole_site_and_no_other_and_ends_after_the_flo
     flood(gate, 10, 4, 100)
     assert [gate.says(host=host, at=14) for host in ("a.example.test", "other.test")] == [PAGE, OPEN]
     assert {gate.get(path, at=14).status for path in ("/feed", "/robots.txt")} == {200}
-    assert gate.says(cookie=gate.solve(at=14), at=14) == Reason.CHALLENGE_PASSED
+    assert gate.says(cookie=gate.solve(at=14), at=14) == GateReason.CHALLENGE_PASSED
 
     (during,), (after,) = reports(gate, 43), reports(gate, 45)
     assert (during.kind, during.target, during.is_over, after.is_over) == (
@@ -117,7 +117,7 @@ def test_allowed_and_denied_addresses_start_nothing():
 
 def test_report_only_records_the_flood_and_challenges_nobody():
     gate = watching("report_only = true")
-    assert {reason for _, reason in flood(gate, 0, 2, 100)} == {OPEN, Reason.REPORT_ONLY}
+    assert {reason for _, reason in flood(gate, 0, 2, 100)} == {OPEN, GateReason.REPORT_ONLY}
     (report,) = reports(gate, 3)
     assert [sum(row[column] for row in report.rows) for column in (3, 4)] == [0, 160]
 
@@ -144,7 +144,7 @@ def test_an_operators_challenge_spares_earlier_visitors_and_lapses(challenge):
     assert gate.says(cookie=later, ip=AWAY, at=5.4) == gate.says(ip="2001:db8::1", at=6) == PAGE
     assert gate.says(host="www.example.test", at=6) == PAGE
     assert gate.says(cookie=earlier, at=6) == SPARED
-    assert gate.says("/feed", at=6) == Reason.SITE_WIDE_EXCEPTION
+    assert gate.says("/feed", at=6) == GateReason.SITE_WIDE_EXCEPTION
     assert gate.says(host="other.test", at=6) == gate.says(at=67) == OPEN
 
 
@@ -195,7 +195,7 @@ def test_a_session_that_a_decision_names_is_not_renewed():
     gate = watching("http.session.lifetime = 80")
     cookie = session(gate)
     gate.decide("allow", None, session=cookie.partition("=")[2])
-    assert browse(gate, cookie, [50]) == ({Reason.RUNTIME_ALLOW}, cookie)
+    assert browse(gate, cookie, [50]) == ({GateReason.RUNTIME_ALLOW}, cookie)
 
 
 @pytest.mark.parametrize(("visitors", "spared"), [(2, 1200), (20, 4800)])

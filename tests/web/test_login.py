@@ -8,12 +8,12 @@ from urllib.parse import quote
 import pytest
 
 from inline.web.gate import login, passwords
-from inline.web.gate.answers import Reason
+from inline.web.gate.answers import GateReason
 from inline.web.gate.passwords import hash_password, password_matches
 from tests.replay.files import inline
 from tests.web.offline import AWAY, HASH, HOME, MARKUP, PASSWORD, OfflineGate, header
 
-PAGE, IN = Reason.PASSWORD_PAGE, Reason.LOGGED_IN
+PAGE, IN = GateReason.PASSWORD_PAGE, GateReason.LOGGED_IN
 BANJAX = hashlib.sha256(PASSWORD.encode()).digest()
 OTHER_HASH = hash_password("other", log_rounds=4, lanes=1)
 
@@ -88,11 +88,11 @@ def test_a_login_passes_challenges_but_not_denials():
     cookie = gate.log_in()
     assert gate.says("/", cookie=cookie) == IN
     gate.decide("deny")
-    assert gate.says("/wp-admin", cookie=cookie) == Reason.RUNTIME_DENY
+    assert gate.says("/wp-admin", cookie=cookie) == GateReason.RUNTIME_DENY
 
 
 def test_a_denied_address_cannot_guess():
-    assert protecting(top=f'decisions.deny = ["{HOME}"]').guess(PASSWORD).reason == Reason.GLOBAL_DENY
+    assert protecting(top=f'decisions.deny = ["{HOME}"]').guess(PASSWORD).reason == GateReason.GLOBAL_DENY
 
 
 def test_a_request_with_a_password_is_never_granted_onwards():
@@ -143,7 +143,7 @@ def test_a_login_that_must_wait_is_told_to_and_asking_again_is_no_new_guess(slow
     gate, editors = protecting(), [f"198.18.0.{n}" for n in range(8)]
     waiting = [send(gate, PASSWORD, ip) for ip in editors for _ in range(7)]
     assert {(each.status, header(each, "Retry-After")) for each in waiting} == {(202, "1")}
-    assert gate.says("/") == Reason.NO_MENTION
+    assert gate.says("/") == GateReason.NO_MENTION
     monkeypatch.setattr(login, "WAIT_SECONDS", 30)
     slow_hash.go.set()
     assert [send(gate, PASSWORD, ip).status for ip in editors] == [204] * 8

@@ -11,13 +11,13 @@ import time
 
 import pytest
 
-from inline.child import Child, Frame
+from inline.child import Child, FrameKind
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
 from inline.web.logs import ban_log
-from inline.web.messages import WEB, Message, Penalty
+from inline.web.messages import WEB, Penalty, WebBeat
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup
 from tests.web.offline import HOME, MARKUP
@@ -49,7 +49,7 @@ class Supervisor:
 
     def receive(self, bans=(), **message):
         message["bans"] = [ban(each) for each in bans]
-        asyncio.run(self.penalties.receive(Message.model_validate_json(json.dumps(message))))
+        asyncio.run(self.penalties.receive(WebBeat.model_validate_json(json.dumps(message))))
         return [each.subject for each in self.decisions.in_force()]
 
 
@@ -145,9 +145,9 @@ def test_a_message_out_of_bounds_ends_the_process_unheard(sent):
         child = Child(WEB, process, *await asyncio.open_connection(sock=ours), io.FileIO(os.eventfd(0)))
         child.on_beat = hear
         _, writer = await asyncio.open_connection(sock=theirs)
-        writer.write(Frame.BEAT.pack(0, b"{}") + Frame.BEAT.pack(0, sent))
+        writer.write(FrameKind.BEAT.pack(0, b"{}") + FrameKind.BEAT.pack(0, sent))
         await child.watch()
         writer.transport.abort()
         return await child.reap(), process.returncode, heard
 
-    assert asyncio.run(scene()) == ("sent a message that breaks the protocol", -9, [Message()])
+    assert asyncio.run(scene()) == ("sent a message that breaks the protocol", -9, [WebBeat()])

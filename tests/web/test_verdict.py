@@ -1,6 +1,6 @@
 import pytest
 
-from inline.web.gate.answers import Reason
+from inline.web.gate.answers import GateReason
 from inline.web.gate.http_server import HttpRequest
 from tests.web.offline import AWAY, HASH, HOME, MARKUP, NOW, OfflineGate, header
 
@@ -77,11 +77,11 @@ def test_a_sites_lists_leave_other_sites_alone():
 
 def test_the_harshest_agent_list_wins_and_case_matters():
     gate = OfflineGate('[http.user_agents]\nallow = ["bot"]\ndeny = ["Badbot", "^$", "é"]')
-    assert gate.says(agent="a Badbot/1") == Reason.GLOBAL_AGENT_DENY
-    assert gate.says(agent="a badbot/1") == Reason.GLOBAL_AGENT_ALLOW
-    assert gate.says(agent=None) == Reason.GLOBAL_AGENT_DENY
-    assert gate.says(agent="\xff Badbot") == Reason.GLOBAL_AGENT_DENY
-    assert gate.says(agent="é".encode().decode("latin-1")) == Reason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="a Badbot/1") == GateReason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="a badbot/1") == GateReason.GLOBAL_AGENT_ALLOW
+    assert gate.says(agent=None) == GateReason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="\xff Badbot") == GateReason.GLOBAL_AGENT_DENY
+    assert gate.says(agent="é".encode().decode("latin-1")) == GateReason.GLOBAL_AGENT_DENY
 
 
 def test_a_run_time_decision_ends_on_time():
@@ -104,7 +104,7 @@ def test_ignoring_baskerville_goes_by_the_value(ignore, expected):
 
 @pytest.mark.parametrize("host", ["EXAMPLE.test", "example.test.", "example.test:8443", "Example.Test.:80"])
 def test_host_spellings(host):
-    assert OfflineGate(PROTECTED).says("/wp-admin/", host=host) == Reason.PASSWORD_PAGE
+    assert OfflineGate(PROTECTED).says("/wp-admin/", host=host) == GateReason.PASSWORD_PAGE
 
 
 def test_an_exact_host_wins_and_then_the_longest_wildcard():
@@ -134,18 +134,18 @@ def test_an_exact_host_wins_and_then_the_longest_wildcard():
 )
 def test_every_spelling_of_a_protected_path_needs_the_password(path):
     gate = OfflineGate(f'{PROTECTED}protected_path_exceptions = ["wp-admin/ajax.php"]')
-    assert gate.says(path) == Reason.PASSWORD_PAGE
+    assert gate.says(path) == GateReason.PASSWORD_PAGE
 
 
 @pytest.mark.parametrize("path", ["/wp-admin/ajax.php", "/wp-admin//%61jax.php/?a=1/../"])
 def test_spellings_of_an_exception(path):
     gate = OfflineGate(f'{PROTECTED}protected_path_exceptions = ["/wp-admin/ajax.php/"]')
-    assert gate.says(path) == Reason.PASSWORD_EXCEPTION
+    assert gate.says(path) == GateReason.PASSWORD_EXCEPTION
 
 
 @pytest.mark.parametrize("path", ["/", "/blog/wp-admin", "/?/wp-admin", "/%2577p-admin", "/a;b/../c"])
 def test_other_paths_are_open(path):
-    assert OfflineGate(PROTECTED).says(path) == Reason.NO_MENTION
+    assert OfflineGate(PROTECTED).says(path) == GateReason.NO_MENTION
 
 
 def test_a_configured_path_is_spelt_as_requests_are():
@@ -160,11 +160,11 @@ def test_challenge_exceptions_spare_run_time_and_site_wide_challenges_but_no_lis
         f'decisions.challenge = ["198.18.0.1"]\n{SITE}challenge = "block"\nchallenge_exceptions = ["/feed/"]'
     )
     gate.decide("challenge")
-    assert gate.says("/%66eed/rss") == Reason.CHALLENGE_EXCEPTION
-    assert gate.says("/feed/rss", ip=AWAY) == Reason.SITE_WIDE_EXCEPTION
-    assert gate.says("/feed/rss", ip="198.18.0.1") == Reason.CHALLENGE_PAGE
+    assert gate.says("/%66eed/rss") == GateReason.CHALLENGE_EXCEPTION
+    assert gate.says("/feed/rss", ip=AWAY) == GateReason.SITE_WIDE_EXCEPTION
+    assert gate.says("/feed/rss", ip="198.18.0.1") == GateReason.CHALLENGE_PAGE
     for path in ("/feed/../search", "/feed/%2e%2e/search", "/feed/..;/search", "/feed/..\\search", "/feeds"):
-        assert (gate.says(path), gate.says(path, ip=AWAY)) == (Reason.CHALLENGE_PAGE,) * 2
+        assert (gate.says(path), gate.says(path, ip=AWAY)) == (GateReason.CHALLENGE_PAGE,) * 2
 
 
 def test_other_headers_cannot_choose_the_path_or_the_client():
@@ -177,7 +177,7 @@ def test_other_headers_cannot_choose_the_path_or_the_client():
         "x_forwarded_for": AWAY,
         "x_real_ip": AWAY,
     }
-    assert gate.says("/search", **claims) == Reason.CHALLENGE_PAGE
+    assert gate.says("/search", **claims) == GateReason.CHALLENGE_PAGE
 
 
 @pytest.mark.parametrize("address", [None, "", "unix:", "192.0.2.0/24", "192.0.2.1, 192.0.2.2", MARKUP])
@@ -192,9 +192,9 @@ def test_without_an_address_the_gate_says_why_and_fails_open_but_not_on_a_protec
 
 def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
     gate = OfflineGate(f'decisions.deny = ["{AWAY}"]\n{PROTECTED}{SITE.replace("example", "other")}')
-    assert gate.says(None) == gate.says("/wp-admin", host=None) == Reason.FAILED_CLOSED
-    assert gate.says("/", host=None) == gate.says(None, host="other.test") == Reason.NO_MENTION
-    assert gate.says("/", host=None, ip=AWAY) == Reason.GLOBAL_DENY
+    assert gate.says(None) == gate.says("/wp-admin", host=None) == GateReason.FAILED_CLOSED
+    assert gate.says("/", host=None) == gate.says(None, host="other.test") == GateReason.NO_MENTION
+    assert gate.says("/", host=None, ip=AWAY) == GateReason.GLOBAL_DENY
     assert [message.partition("proxy_set_header ")[2] for message in caplog.messages] == [
         "X-Requested-Path $request_uri",
         "X-Requested-Host $host",
@@ -204,7 +204,7 @@ def test_a_request_that_might_be_for_a_protected_path_fails_closed(caplog):
 def test_a_bug_fails_open_but_not_on_a_protected_path(caplog):
     gate = OfflineGate(PROTECTED)
     gate.state.index.global_lists = object()
-    assert [gate.says("/"), gate.says("/wp-admin")] == [Reason.FAILED_OPEN, Reason.FAILED_CLOSED]
+    assert [gate.says("/"), gate.says("/wp-admin")] == [GateReason.FAILED_OPEN, GateReason.FAILED_CLOSED]
     assert caplog.text.count("a bug in Inline") == 1
 
 
@@ -215,8 +215,8 @@ def test_the_gate_has_no_admin_routes(target):
 
 def test_report_only_grants_all_but_protected_paths():
     gate = OfflineGate(f'report_only = true\ndecisions.deny = ["{AWAY}"]\n{PROTECTED}challenge = "block"')
-    assert {gate.says(ip=ip) for ip in (HOME, AWAY)} == {Reason.REPORT_ONLY}
-    assert {gate.says("/wp-admin", ip=ip) for ip in (HOME, AWAY) * 50} == {Reason.PASSWORD_PAGE}
+    assert {gate.says(ip=ip) for ip in (HOME, AWAY)} == {GateReason.REPORT_ONLY}
+    assert {gate.says("/wp-admin", ip=ip) for ip in (HOME, AWAY) * 50} == {GateReason.PASSWORD_PAGE}
     told = gate.message()
     assert (told["counts"]["ReportOnly"], told["bans"]) == (2, [])
 
@@ -263,7 +263,7 @@ def test_a_mild_session_decision_does_not_hide_a_harsh_one_on_the_address():
     gate = OfflineGate()
     gate.decide("challenge", None, session="abc")
     gate.decide("block")
-    assert gate.says(cookie="deflect_session=abc") == Reason.RUNTIME_DENY
+    assert gate.says(cookie="deflect_session=abc") == GateReason.RUNTIME_DENY
 
 
 @pytest.mark.parametrize("value", [MARKUP, "a%0d%0aX-Accel-Redirect:%20/x", "a" * 5000, "%ff%00"])

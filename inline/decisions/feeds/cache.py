@@ -19,7 +19,7 @@ FOLDER = "feeds"
 LONGEST_WAIT_SECONDS = 86400
 
 
-class Answer(NamedTuple):
+class LastReply(NamedTuple):
     etag: str = ""
     modified: str = ""
     digest: str = ""  # of the list that those two are about
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
         left = self.retry_at - time.time()
         return left if 0 < left <= LONGEST_WAIT_SECONDS else 0
 
-    def retrying_after(self, header: str) -> "Answer":
+    def retrying_after(self, header: str) -> "LastReply":
         """The header has seconds or a date."""
         with suppress(ValueError, OverflowError):
             now = time.time()
@@ -44,16 +44,16 @@ class Cache:
         stem = state_dir / FOLDER / digest_of(feed.url.encode())
         self.paths = self._answer, self._list = stem.with_suffix(".json"), stem.with_suffix(".list")
 
-    def read(self) -> tuple[Answer, bytes]:
+    def read(self) -> tuple[LastReply, bytes]:
         """The answer names no version unless the list is whole."""
-        answer, raw = Answer(), b""
+        answer, raw = LastReply(), b""
         with suppress(OSError, ValueError, TypeError):
             etag, modified, digest, retry_at = json.loads(self._answer.read_bytes())
-            answer = Answer(str(etag), str(modified), str(digest), float(retry_at))
+            answer = LastReply(str(etag), str(modified), str(digest), float(retry_at))
             raw = self._list.read_bytes()
-        return answer if digest_of(raw) == answer.digest else Answer(retry_at=answer.retry_at), raw
+        return answer if digest_of(raw) == answer.digest else LastReply(retry_at=answer.retry_at), raw
 
-    def write(self, answer: Answer, raw: bytes | None = None) -> None:
+    def write(self, answer: LastReply, raw: bytes | None = None) -> None:
         with suppress(OSError):
             self._answer.parent.mkdir(mode=0o700, exist_ok=True)
             if raw is not None:

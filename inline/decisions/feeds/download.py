@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from inline import http_client
 from inline.child import Parent
-from inline.decisions.feeds.cache import Answer, Cache, digest_of
+from inline.decisions.feeds.cache import Cache, LastReply, digest_of
 from inline.decisions.lists.reader import Given, read_list
 from inline.decisions.model import Decision
 from inline.decisions.paused_gc import few_collections, slices
@@ -51,7 +51,7 @@ def fetch(feed: FeedRules, cache: Cache) -> bytes:
         if header := error.headers.get("Retry-After"):
             cache.write(last.retrying_after(header.strip()))
         raise
-    answer = Answer(
+    answer = LastReply(
         response.headers.get("ETag", ""), response.headers.get("Last-Modified", ""), digest_of(raw)
     )
     if answer != last:

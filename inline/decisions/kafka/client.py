@@ -62,7 +62,7 @@ def settings(rules: KafkaRules, name: str, complain: Complain) -> dict[str, Any]
     return chosen
 
 
-def connect(rules: KafkaRules, name: str, complain: Complain) -> tuple[Producer, "Reader"]:
+def connect(rules: KafkaRules, name: str, complain: Complain) -> tuple[Producer, "TopicReader"]:
     """Returns at once: the connections are made, and made again, in librdkafka's own threads."""
     for key in ("tls_ca", "tls_cert", "tls_key"):
         if (path := getattr(rules, key)) and not path.exists():
@@ -80,12 +80,12 @@ def connect(rules: KafkaRules, name: str, complain: Complain) -> tuple[Producer,
     }
     try:
         producer = Producer(shared | producing | {"compression.type": "lz4"})
-        return producer, Reader(Consumer(shared | consuming), producer, rules, complain)
+        return producer, TopicReader(Consumer(shared | consuming), producer, rules, complain)
     except KafkaException as error:
         raise InlineError(f"[kafka] cannot be set up: {error.args[0].str()}") from None
 
 
-class Reader:
+class TopicReader:
     """Reads all of the decision topic and the end of the command topic, and then follows both."""
 
     def __init__(self, consumer: Consumer, producer: Producer, rules: KafkaRules, complain: Complain) -> None:

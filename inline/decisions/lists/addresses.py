@@ -29,14 +29,14 @@ LENGTH_COLUMN = re.compile(
 FIRST_COLUMN, LAST_COLUMN = re.compile("start|first|begin"), re.compile("end|last")
 
 
-class Line(NamedTuple):
+class ListLine(NamedTuple):
     addresses: list[Prefix]
     before: list[str]  # the other words, which the caller must understand
     after: list[str]
     named: int = 1  # how many addresses, networks or ranges were written
 
 
-def in_line(written: str) -> Line:
+def in_line(written: str) -> ListLine:
     """One or more addresses, networks or ranges, perhaps among other words."""
     if not HINT_OF_ADDRESS.search(written):
         raise no_address(written.strip())
@@ -53,14 +53,14 @@ def in_line(written: str) -> Line:
     before, (first, *after) = words[:at], words[at:]
     second, third = [*after, "", ""][:2]
     if LOOSE_LENGTH.match(second) and len(found) == 1 + (second in found):
-        return Line([_with_length(first, second.removeprefix("/"))], before, after[1:])
+        return ListLine([_with_length(first, second.removeprefix("/"))], before, after[1:])
     addresses = _networks(found)
     if found == [first, second] and _may_be_ends(*addresses):
         spanned = _networks([f"{first}-{second}"])
         if [str(each.length) for each in spanned] != [third]:
             raise ValueError("may be two addresses or a range; give each a line, or join a range with a dash")
-        return Line(spanned, before, after[2:])
-    return Line(addresses, before, [word for word in after if not ADDRESS.match(word)], len(found))
+        return ListLine(spanned, before, after[2:])
+    return ListLine(addresses, before, [word for word in after if not ADDRESS.match(word)], len(found))
 
 
 def in_fields(fields: Mapping[str, Any]) -> tuple[list[Prefix], list[str]]:

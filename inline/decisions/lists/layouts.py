@@ -30,14 +30,14 @@ SAYS_REFUSE = re.compile(r"(?i:deny|denied|block|black_?list|ban|drop|reject)(?i
 Fields = dict[str, Any]
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
     where: str
     content: str | Fields  # a line, or named fields
     keys: tuple[str, ...] = ()  # in JSON, those that lead to it, and the verdicts named on the way
     is_title: bool = False
 
 
-def entries_of(text: str) -> Iterator[Entry]:
+def entries_of(text: str) -> Iterator[ListEntry]:
     """Raises ValueError if the list as a whole cannot be read."""
     if JSON_DOCUMENT.match(text) and not _is_json_lines(text):
         return _json_entries(text)
@@ -53,24 +53,26 @@ def too_long() -> ValueError:
     return ValueError(f"holds over {MAX_BY_OPERATORS:,} addresses and networks")
 
 
-def _text_entries(lines: list[str]) -> Iterator[Entry]:
+def _text_entries(lines: list[str]) -> Iterator[ListEntry]:
     filled = ((number, line) for number, line in enumerate(lines, 1) if _is_filled(line))
     top = list(islice(filled, MOST_TITLES + 2))
     above, delimiter, names = _header([line for _, line in top])
-    yield from (Entry(f"line {number}", line.strip(), is_title=True) for number, line in top[:above])
+    yield from (ListEntry(f"line {number}", line.strip(), is_title=True) for number, line in top[:above])
     if names:
         yield from _rows(lines, top[above][0], delimiter, names)
         return
     for number, line in chain(top[above:], filled):
         where = f"line {number}"
-        yield from _json_line(where, line) if line.lstrip().startswith("{") else [Entry(where, line.strip())]
+        yield from (
+            _json_line(where, line) if line.lstrip().startswith("{") else [ListEntry(where, line.strip())]
+        )
 
 
 def _is_filled(line: str) -> bool:
     return bool(line.strip().strip(",\t|});")) and not line.lstrip().startswith(("#", ";", "//"))
 
 
-def _rows(lines: list[str], header: int, delimiter: str, names: list[str]) -> Iterator[Entry]:
+def _rows(lines: list[str], header: int, delimiter: str, names: list[str]) -> Iterator[ListEntry]:
     """Strictly, or a quote that is left open would swallow the rows after it."""
     spaced = (line.rstrip() + "\n" for line in lines[header:])
     rows, where = csv.reader(spaced, delimiter=delimiter, skipinitialspace=True, strict=True), header + 1
@@ -78,7 +80,7 @@ def _rows(lines: list[str], header: int, delimiter: str, names: list[str]) -> It
         for cells in rows:
             if _is_filled("\t".join(cells)):
                 cells += [""] * (len(names) - len(cells))
-                yield Entry(f"line {where}", _fields(names, (" ".join(cell.split()) for cell in cells)))
+                yield ListEntry(f"line {where}", _fields(names, (" ".join(cell.split()) for cell in cells)))
             where = header + rows.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {where}: has a quote that does not end with its cell: {error}") from None
@@ -133,16 +135,16 @@ def _is_json_lines(text: str) -> bool:
     return first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip()[:1] not in ("", *"]},")
 
 
-def _json_line(where: str, line: str) -> Iterator[Entry]:
+def _json_line(where: str, line: str) -> Iterator[ListEntry]:
     try:
         fields = _parse(line)
         if fields.get("type") != "metadata":
-            yield from _search(fields, where, (), is_member=True)[0] or [Entry(where, fields)]
+            yield from _search(fields, where, (), is_member=True)[0] or [ListEntry(where, fields)]
     except (ValueError, RecursionError):
-        yield Entry(where, {"address": line})
+        yield ListEntry(where, {"address": line})
 
 
-def _json_entries(text: str) -> Iterator[Entry]:
+def _json_entries(text: str) -> Iterator[ListEntry]:
     try:
         document = _parse(text)
     except json.JSONDecodeError as error:
@@ -155,7 +157,7 @@ def _json_entries(text: str) -> Iterator[Entry]:
         where, fields = f"entry {number}", member if isinstance(member, dict) else {"address": member}
         is_group = fields is member and any(isinstance(value, list) for value in fields.values())
         yield from _search(member, where, (), is_member=True)[0] or (
-            [] if is_group else [Entry(where, fields)]
+            [] if is_group else [ListEntry(where, fields)]
         )
 
 
@@ -165,7 +167,9 @@ def _parse(text: str) -> Any:
     return json.loads(text)
 
 
-def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -> tuple[list[Entry], bool]:
+def _search(
+    value: Any, where: str, keys: tuple[str, ...], *, is_member: bool
+) -> tuple[list[ListEntry], bool]:
     """The entries at any depth of a value, and whether they stand in a list.
 
     Where some do, the rest are taken for remarks about that list, such as the address of who asked for it.
@@ -173,7 +177,7 @@ def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -
     if isinstance(value, list):
         return _search_list(value, where, keys, is_member), True
     if not isinstance(value, dict):
-        return [Entry(where, {"address": value}, keys)] if is_address(value) else [], False
+        return [ListEntry(where, {"address": value}, keys)] if is_address(value) else [], False
     if any(map(is_address, islice(value, 3))):
         return [_keyed(key, each, where, keys) for key, each in value.items()], True
     if "scenario" in value and isinstance(
@@ -183,7 +187,7 @@ def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -
     fields = _fields(map(_name, value), value.values())
     is_named = any(is_address(fields.get(name)) for name in ADDRESS_COLUMNS)
     if is_named and is_member:
-        return [Entry(where, fields, keys)], False
+        return [ListEntry(where, fields, keys)], False
     words = {each.lower() for each in value.values() if isinstance(each, str)}
     verdicts = sorted(each for each in words if SAYS_ALLOW.fullmatch(each) or SAYS_REFUSE.fullmatch(each))
     inner = [
@@ -198,29 +202,29 @@ def _search(value: Any, where: str, keys: tuple[str, ...], *, is_member: bool) -
             )
         return listed, True
     if any(map(is_address, fields.values())) or isinstance(fields.get("ip") or fields.get("cidr"), str):
-        return [Entry(where or "line 1", fields, keys)], False
+        return [ListEntry(where or "line 1", fields, keys)], False
     return [entry for entries, _ in inner for entry in entries], False
 
 
-def _keyed(address: str, about: Any, where: str, keys: tuple[str, ...]) -> Entry:
+def _keyed(address: str, about: Any, where: str, keys: tuple[str, ...]) -> ListEntry:
     fields = about if isinstance(about, dict) else {"": about}
     content = _fields(["address", *map(_name, fields)], [address, *fields.values()])
-    return Entry(f"{where}.{printable(address, 60)}", content, keys)
+    return ListEntry(f"{where}.{printable(address, 60)}", content, keys)
 
 
-def _search_list(members: list[Any], where: str, keys: tuple[str, ...], is_member: bool) -> list[Entry]:
+def _search_list(members: list[Any], where: str, keys: tuple[str, ...], is_member: bool) -> list[ListEntry]:
     if not any(isinstance(each, dict | list) for each in members):
         if not HINT_OF_ADDRESS.search(" ".join(each for each in members if isinstance(each, str))):
             return []
         if is_member:  # a row of a table
-            return [Entry(where, " ".join(map(str, members)), keys)]
+            return [ListEntry(where, " ".join(map(str, members)), keys)]
     if len(members) > MAX_BY_OPERATORS:
         raise too_long()
-    found: list[Entry] = []
-    junk: list[Entry] = []
+    found: list[ListEntry] = []
+    junk: list[ListEntry] = []
     for at, member in enumerate(members):
         entries = _search(member, f"{where}[{at}]", keys, is_member=True)[0]
         found += entries
         if isinstance(member, str) and not entries:
-            junk.append(Entry(f"{where}[{at}]", {"address": member}, keys))
+            junk.append(ListEntry(f"{where}[{at}]", {"address": member}, keys))
     return found and found + junk

@@ -18,13 +18,13 @@ from typing import Any, NoReturn
 from inline.decisions.lists.addresses import (
     COMMENT,
     SEPARATORS,
-    Line,
+    ListLine,
     could_be_size,
     in_fields,
     in_line,
     restates,
 )
-from inline.decisions.lists.layouts import SAYS_ALLOW, SAYS_REFUSE, Entry, entries_of, too_long
+from inline.decisions.lists.layouts import SAYS_ALLOW, SAYS_REFUSE, ListEntry, entries_of, too_long
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
 from inline.decisions.prefix import BITS, Prefix
 from inline.decisions.table import MAX_BY_OPERATORS
@@ -91,7 +91,7 @@ def read_list(
     text: str, source: str, template: Decision, given: Given = Given.NOTHING, most_faults: int = MAX_FAULTS
 ) -> AddressList:
     """The `template` has all but the address. A line's own comment stands in for a missing reason."""
-    reader = _Reader(source, template, given)
+    reader = _EntryReader(source, template, given)
     try:
         for entry in entries_of(text):
             reader.take(entry)
@@ -107,7 +107,7 @@ def read_list(
     raise BadInputError("\n".join([*reader.found.faults[:3], summary]))
 
 
-class _Reader:
+class _EntryReader:
     def __init__(self, source: str, template: Decision, given: Given) -> None:
         self.found = AddressList()
         self._source = source
@@ -118,7 +118,7 @@ class _Reader:
         self.total = self._restored = self._shortened = self._retyped = 0
         self._first_key = ""
 
-    def take(self, entry: Entry) -> None:
+    def take(self, entry: ListEntry) -> None:
         try:
             if entry.keys:
                 self._check_keys(entry.keys)
@@ -158,7 +158,7 @@ class _Reader:
             like = like._replace(reason=comment).checked()
         self._add(like, line.addresses)
 
-    def _check_line(self, line: Line) -> None:
+    def _check_line(self, line: ListLine) -> None:
         address = line.addresses[0]
         self._check_words(line.before + line.after)
         if address in NOWHERE and any("." in word for word in line.after):
@@ -291,5 +291,5 @@ class _Reader:
         else:
             groups.append((like, addresses))
 
-    def _at(self, entry: Entry, what: object) -> str:
+    def _at(self, entry: ListEntry, what: object) -> str:
         return f"{self._source}: {entry.where.removeprefix('.')}: {what}"

@@ -11,7 +11,15 @@ from inline.engine.events import Event
 from inline.engine.floods.policy import MEGABITS_KEY, NETWORK_KEY, PACKETS_KEY
 from inline.engine.outcome import ACCEPT, DROP, REASONS, SLIP
 from inline.html.charts import Buckets, Chart, Span, limit_chart, stacked_chart
-from inline.replay.report.recorder import NO_SUCH_NAME, ONE_ANSWER, REPORTED, Ranking, Rate, Recorder, Row
+from inline.replay.report.recorder import (
+    NO_SUCH_NAME,
+    ONE_ANSWER,
+    REPORTED,
+    BusiestAccount,
+    Ranking,
+    Recorder,
+    Talker,
+)
 from inline.replay.report.series import Series
 from inline.replay.summary import NOTABLE_SHARE, Summary
 from inline.replay.warnings import listed
@@ -66,7 +74,7 @@ class TopList(NamedTuple):
     noun: str
     is_exact: bool
     is_spread: bool  # so thinly that no row stands out
-    rows: list[tuple[Label, Row]]
+    rows: list[tuple[Label, Talker]]
 
 
 def render_page(recorder: Recorder, summary: Summary, names: Sequence[str]) -> str:
@@ -160,7 +168,7 @@ def _unlimited(recorder: Recorder, summary: Summary) -> list[str]:
     ]
 
 
-def _rate_card(recorder: Recorder, rate: Rate) -> RateCard:
+def _rate_card(recorder: Recorder, rate: BusiestAccount) -> RateCard:
     who = []
     if rate.rule in (NETWORK_KEY, MEGABITS_KEY):
         who.append(prefix_text(rate.client, recorder.network_length(rate.client)))
@@ -186,21 +194,23 @@ def _top_lists(recorder: Recorder, summary: Summary) -> list[TopList]:
     return [each for each in lists if each.rows or each.is_spread]
 
 
-def _top_list(name: str, title: str, noun: str, ranking: Ranking, label: Callable[[Row], Label]) -> TopList:
+def _top_list(
+    name: str, title: str, noun: str, ranking: Ranking, label: Callable[[Talker], Label]
+) -> TopList:
     top = ranking.top(LISTED_ROWS)
     if top and int(top[0].packets) < NOTABLE_SHARE * int(ranking.packets):
         return TopList(name, title, noun, ranking.is_exact, True, [])
     return TopList(name, title, noun, ranking.is_exact, False, [(label(row), row) for row in top])
 
 
-def _prefix_label(summary: Summary, row: Row) -> Label:
+def _prefix_label(summary: Summary, row: Talker) -> Label:
     """A prefix that our own responses flood has done nothing but have its addresses forged."""
     prefix = prefix_text(row.address, row.number)
     is_flooded = any(each.network == prefix and each.rule in REFLECTION_RULES for each in summary.heaviest)
     return prefix, "victim" if is_flooded and summary.attacks else ""
 
 
-def _name_label(row: Row) -> Label:
+def _name_label(row: Talker) -> Label:
     if row.number == ONE_ANSWER:
         return "", "many names with one answer"
     if row.number == NO_SUCH_NAME:
@@ -208,7 +218,7 @@ def _name_label(row: Row) -> Label:
     return name_text(row.name), QUERY_TYPES.get(row.number, f"TYPE{row.number}")
 
 
-def _service_label(row: Row) -> Label:
+def _service_label(row: Talker) -> Label:
     host = address_text(row.address)
     if not row.name:
         return host, ""

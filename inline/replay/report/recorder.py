@@ -36,7 +36,7 @@ ONE_ANSWER: Final = -2
 
 
 @final
-class Row:
+class Talker:
     """A prefix and its length; a service, with its protocol and port; or a name and its type."""
 
     def __init__(self, address: Address, name: bytes, number: i64) -> None:
@@ -55,7 +55,7 @@ class Ranking:
     def __init__(self) -> None:
         self.is_exact = True
         self.packets: i64 = 0
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, Talker] = {}
 
     def count(self, address: Address, name: bytes, number: i64, fate: i64, packets: i64, size: i64) -> None:
         self.packets += packets
@@ -65,21 +65,21 @@ class Ranking:
             if len(self._rows) == MAX_ROWS:
                 self._rows = dict(sorted(self._rows.items(), key=_heaviest_first)[: MAX_ROWS // 2])
                 self.is_exact = False
-            row = self._rows[key] = Row(address, name, number)
+            row = self._rows[key] = Talker(address, name, number)
         row.packets += packets
         row.size += size
         row.fates[fate] += packets
 
-    def top(self, count: int) -> list[Row]:
+    def top(self, count: int) -> list[Talker]:
         return [row for _, row in sorted(self._rows.items(), key=_heaviest_first)[:count]]
 
 
-def _heaviest_first(item: tuple[int, Row]) -> int:
+def _heaviest_first(item: tuple[int, Talker]) -> int:
     return -item[1].packets
 
 
 @final
-class Rate:
+class BusiestAccount:
     """The busiest account under one limit, second by second."""
 
     def __init__(self, rule: str, limit: i64) -> None:
@@ -92,8 +92,8 @@ class Rate:
 
 
 @final
-class _Meter(Meter):
-    def __init__(self, rates: list[Rate]) -> None:
+class _AccountMeter(Meter):
+    def __init__(self, rates: list[BusiestAccount]) -> None:
         self._rates = rates
 
     def measure(
@@ -108,13 +108,13 @@ class _Meter(Meter):
             if rate > kept.peak:
                 kept.peak, kept.client, kept.subject = rate, client, subject
 
-    def _rate_of(self, rule: str, limit: i64) -> Rate | None:
+    def _rate_of(self, rule: str, limit: i64) -> BusiestAccount | None:
         for rate in self._rates:
             if rate.limit == limit and rate.rule == rule:
                 return rate
         if limit == 0 or len(self._rates) == MAX_RATES:
             return None
-        self._rates.append(Rate(rule, limit))
+        self._rates.append(BusiestAccount(rule, limit))
         return self._rates[-1]
 
 
@@ -122,7 +122,7 @@ class _Meter(Meter):
 class Recorder(Observer):
     def __init__(self, rules: Rules) -> None:
         self.fates = Series(FATES, 10 * MILLISECOND)
-        self.rates: list[Rate] = []
+        self.rates: list[BusiestAccount] = []
         self.prefixes = Ranking()
         self.services = Ranking()
         self.answered = Ranking()
@@ -136,7 +136,7 @@ class Recorder(Observer):
         self._ipv4_length: i64 = dns.ipv4_prefix_length
         self._ipv6_length: i64 = dns.ipv6_prefix_length
         self._engine: Engine | None = None
-        self._meter = _Meter(self.rates)
+        self._meter = _AccountMeter(self.rates)
         self._rules = rules
         self._nat64 = rules.gateway.nat64()
         self._unsolicited = Unsolicited(rules) if rules.floods else None

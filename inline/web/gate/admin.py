@@ -16,7 +16,7 @@ from inline.decisions.static_lists import StaticLists
 from inline.rules.http_values import bare_host
 from inline.text import printable
 from inline.units import time_text
-from inline.web.clients import Client, Clients
+from inline.web.clients import Client, ClientCache
 from inline.web.gate.answers import NO_CACHE, Answer, text
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.state import GateState
@@ -47,7 +47,7 @@ def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
 class Admin:
     def __init__(self, setup: Setup, state: GateState) -> None:
         self._http = setup.http
-        self._clients = Clients(setup.rules, setup.http)
+        self._clients = ClientCache(setup.rules, setup.http)
         self._state = state
         self._index = state.index
         self._routes: dict[tuple[str, str], Route] = {

@@ -7,7 +7,7 @@ NO_CACHE = "Cache-Control: no-cache,no-store\r\n"
 PLAIN_TEXT = "Content-Type: text/plain; charset=utf-8\r\n"
 
 
-class Reason(StrEnum):
+class GateReason(StrEnum):
     """The values of `X-Banjax-Decision`, and then Inline's own names for the other answers."""
 
     LOGGED_IN = "PasswordProtectedPriorityPass"
@@ -47,7 +47,7 @@ class Reason(StrEnum):
 @final
 class Answer:
     def __init__(
-        self, status: int, headers: str = "", body: bytes = b"", reason: Reason | None = None
+        self, status: int, headers: str = "", body: bytes = b"", reason: GateReason | None = None
     ) -> None:
         self.status = status
         self.headers = headers  # whole lines
@@ -59,14 +59,14 @@ class Answer:
 
 
 # nginx keeps the connection after a redirect only if the answer has no body.
-def grant(reason: Reason, location: str = "@access_granted") -> Answer:
+def grant(reason: GateReason, location: str = "@access_granted") -> Answer:
     return Answer(200, f"X-Accel-Redirect: {location}\r\nX-Banjax-Decision: {reason}\r\n", b"", reason)
 
 
-def deny(reason: Reason) -> Answer:
+def deny(reason: GateReason) -> Answer:
     headers = f"X-Accel-Redirect: @access_denied\r\nX-Banjax-Decision: {reason}\r\n{NO_CACHE}"
     return Answer(403, headers, b"", reason)
 
 
-def text(status: int, message: str, reason: Reason | None = None) -> Answer:
+def text(status: int, message: str, reason: GateReason | None = None) -> Answer:
     return Answer(status, PLAIN_TEXT + NO_CACHE, f"{message}\n".encode(), reason)

@@ -8,7 +8,7 @@ those 32 bytes starts with enough zero bits.
 import hashlib
 
 from inline.web.denial_references import denial
-from inline.web.gate.answers import Answer, Reason, grant
+from inline.web.gate.answers import Answer, GateReason, grant
 from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
 from inline.web.gate.pages import Page
 from inline.web.gate.request import GateRequest, Visitor, tokens_in
@@ -19,7 +19,7 @@ from inline.web.setup import Setup
 
 CHALLENGE_COOKIE = "deflect_challenge3"
 SOLUTION_LENGTH = TOKEN_LENGTH + 8
-GRANTED = grant(Reason.CHALLENGE_PASSED)
+GRANTED = grant(GateReason.CHALLENGE_PASSED)
 
 
 def meets_difficulty(solution: str, difficulty: int) -> bool:
@@ -68,13 +68,13 @@ class Challenges:
         self._state.pending.report(FAILED, client, request.visitor.host)
         if may_punish and self._state.count_refusal(request, self._http, FAILED_CHALLENGE):
             return self._scored(
-                denial(Reason.TOO_MANY_FAILED_CHALLENGES, client.address, request.now), request
+                denial(GateReason.TOO_MANY_FAILED_CHALLENGES, client.address, request.now), request
             )
         puzzle = self._signer.issue(self._facts(request.visitor), request.now)
         return self._page.answer(
             request,
             429,
-            Reason.CHALLENGE_PAGE,
+            GateReason.CHALLENGE_PAGE,
             puzzle=puzzle,
             difficulty=rules.difficulty,
             lifetime=rules.lifetime,

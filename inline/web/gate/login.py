@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from inline.web.denial_references import denial
-from inline.web.gate.answers import NO_CACHE, Answer, Reason, grant, text
+from inline.web.gate.answers import NO_CACHE, Answer, GateReason, grant, text
 from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
 from inline.web.gate.passwords import MAX_PASSWORD_BYTES, Check
@@ -27,12 +27,12 @@ PASSWORD_HEADER = "x-inline-password"
 IS_LOGGED_IN = "%?"  # in that header; no escaped password looks like it
 WAIT_SECONDS = 1.5  # the shipped config waits for 2
 WAITING = text(
-    202, "the password is waiting to be checked; send it again", Reason.PASSWORD_WAITING
+    202, "the password is waiting to be checked; send it again", GateReason.PASSWORD_WAITING
 ).with_headers("Retry-After: 1\r\n")
 NO_PRIVATE_LOCATION = text(
     403,
     "This site cannot show protected pages yet. Its nginx needs Inline's @access_private, and private=yes.",
-    Reason.FAILED_CLOSED,
+    GateReason.FAILED_CLOSED,
 )
 
 
@@ -41,7 +41,7 @@ class Realm(NamedTuple):
 
     host: str
     password_hash: str
-    reason: Reason
+    reason: GateReason
 
     def facts(self, request: GateRequest) -> str:
         """The hash is among them, so a new password ends every login."""
@@ -62,17 +62,19 @@ class Logins:
         site, realm = request.visitor.site, self.login_of(request)
         # First, so that a password is never granted onwards to the origin.
         if request.headers.get(PASSWORD_HEADER) == IS_LOGGED_IN:
-            return Answer(204 if realm else 412, NO_CACHE, b"", Reason.LOGIN_CHECK)
+            return Answer(204 if realm else 412, NO_CACHE, b"", GateReason.LOGIN_CHECK)
         if PASSWORD_HEADER in request.headers:
             return self._guess(request)
         if realm:
             self._state.note_pass(request)
             return _private_grant(request, realm.reason)
         if site.rules.protected_paths and site.is_password_exception(request.target):
-            return grant(Reason.PASSWORD_EXCEPTION)
+            return grant(GateReason.PASSWORD_EXCEPTION)
         if not site.protects(request.target):
             return None
-        return self._refused(request, self._page.answer(request, 401, Reason.PASSWORD_PAGE), is_guess=False)
+        return self._refused(
+            request, self._page.answer(request, 401, GateReason.PASSWORD_PAGE), is_guess=False
+        )
 
     def login_of(self, request: GateRequest) -> Realm | None:
         for token in tokens_in(request.visitor.cookies, LOGIN_COOKIE):
@@ -84,9 +86,11 @@ class Logins:
 
     def _realms(self, request: GateRequest) -> list[Realm]:
         own, parent = request.visitor.site.rules.password_hash, request.visitor.site.rules.password_from
-        realms = [Realm(request.visitor.host, own, Reason.LOGGED_IN)] if own else []
+        realms = [Realm(request.visitor.host, own, GateReason.LOGGED_IN)] if own else []
         if parent and (inherited := self._sites.get(parent).rules.password_hash):
-            realms.append(Realm(parent, inherited, Reason.LOGGED_IN_AT_PARENT if own else Reason.LOGGED_IN))
+            realms.append(
+                Realm(parent, inherited, GateReason.LOGGED_IN_AT_PARENT if own else GateReason.LOGGED_IN)
+            )
         return realms
 
     def _lifetime(self, request: GateRequest) -> int:
@@ -102,7 +106,7 @@ class Logins:
             return self._verdict_on(request, key, check)
         guesses = self._state.guesses.hit(self._guesser(request), request.now, rules.guess_interval)
         if guesses > rules.max_guesses:
-            return self._refused(request, text(429, "too many guesses", Reason.TOO_MANY_GUESSES))
+            return self._refused(request, text(429, "too many guesses", GateReason.TOO_MANY_GUESSES))
         if not checks.has_room():
             self._state.guesses.refund(self._guesser(request))
             return WAITING
@@ -123,12 +127,12 @@ class Logins:
                 if is_first:
                     self._state.guesses.refund(self._guesser(request))
                 return self._logged_in(request, realm)
-        return self._refused(request, text(401, "wrong password", Reason.WRONG_PASSWORD))
+        return self._refused(request, text(401, "wrong password", GateReason.WRONG_PASSWORD))
 
     def _refused(self, request: GateRequest, answer: Answer, *, is_guess: bool = True) -> Answer:
         self._state.pending.report(FAILED, request.visitor.client, request.visitor.host)
         if self._state.count_refusal(request, self._http, FAILED_PASSWORD, is_guess=is_guess):
-            return denial(Reason.TOO_MANY_FAILED_PASSWORDS, request.visitor.client.address, request.now)
+            return denial(GateReason.TOO_MANY_FAILED_PASSWORDS, request.visitor.client.address, request.now)
         return answer
 
     def _logged_in(self, request: GateRequest, realm: Realm) -> Answer:
@@ -142,10 +146,10 @@ class Logins:
         is_plain = request.headers.get("x-forwarded-proto") == "http"
         names = (LOGIN_COOKIE, LOGIN_COOKIE + PLAIN_HTTP) if is_plain else (LOGIN_COOKIE,)
         cookies = "".join(request.set_cookie(name, value, self._lifetime(request), domain) for name in names)
-        return Answer(204, NO_CACHE + cookies, b"", Reason.RIGHT_PASSWORD)
+        return Answer(204, NO_CACHE + cookies, b"", GateReason.RIGHT_PASSWORD)
 
 
-def _private_grant(request: GateRequest, reason: Reason) -> Answer:
+def _private_grant(request: GateRequest, reason: GateReason) -> Answer:
     """nginx copies the gate's Cache-Control into the origin's answer."""
     if not request.visitor.site.protects(request.target):
         return grant(reason).with_headers("Cache-Control: private\r\n")

@@ -11,7 +11,7 @@ from typing import Final
 
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import session_id
-from inline.web.gate.answers import Answer, Reason
+from inline.web.gate.answers import Answer, GateReason
 from inline.web.gate.request import SESSION_COOKIE, GateRequest, Visitor
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
 from inline.web.setup import Setup
@@ -47,7 +47,7 @@ class Sessions:
         if self._keeps(request, answer):
             return f"X-Deflect-Session: {visitor.session}\r\nX-Deflect-Session-New: false\r\n"
         admission = self._admission(request)
-        if not admission and answer.reason is Reason.NO_MENTION:
+        if not admission and answer.reason is GateReason.NO_MENTION:
             admission = hex(int(request.now * 1000))[2:].zfill(TIME_DIGITS) + os.urandom(RANDOM_BYTES).hex()
         new = self._signer.issue(_facts(visitor, admission), request.now) + admission
         cookie = request.set_cookie(SESSION_COOKIE, new, self._rules.lifetime)
@@ -60,7 +60,7 @@ class Sessions:
         if visitor.admission:
             is_due = answer.status == 200 and 2 * life < self._rules.lifetime
         else:
-            is_due = answer.reason is Reason.NO_MENTION
+            is_due = answer.reason is GateReason.NO_MENTION
         # A new one would shed the decisions that name this one.
         return not is_due or bool(self._index.exactly(visitor.session, request.now))
 

@@ -22,10 +22,10 @@ from inline.decisions.model import BASKERVILLE, FAILED_CHALLENGE, LOG, Decision,
 from inline.rules.http import SiteChallenge
 from inline.rules.http_values import bare_host
 from inline.throttle import Throttle
-from inline.web.clients import Clients
+from inline.web.clients import ClientCache
 from inline.web.denial_references import NO_ADDRESS, cause_of, denial
 from inline.web.floods import CHALLENGED, DENIED, EVERYONE, SITE_CHALLENGE
-from inline.web.gate.answers import Answer, Reason, grant, text
+from inline.web.gate.answers import Answer, GateReason, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
@@ -43,16 +43,16 @@ MAX_VISITOR_BYTES = 4096
 EXEMPT_PER_MINUTE = 60
 # What each source of a verdict answers when it allows, and why it refuses.
 ANSWERS = {
-    "site": (grant(Reason.SITE_ALLOW), Reason.SITE_DENY),
-    "site agent": (grant(Reason.SITE_AGENT_ALLOW), Reason.SITE_AGENT_DENY),
-    "global": (grant(Reason.GLOBAL_ALLOW), Reason.GLOBAL_DENY),
-    "global agent": (grant(Reason.GLOBAL_AGENT_ALLOW), Reason.GLOBAL_AGENT_DENY),
-    "runtime": (grant(Reason.RUNTIME_ALLOW), Reason.RUNTIME_DENY),
+    "site": (grant(GateReason.SITE_ALLOW), GateReason.SITE_DENY),
+    "site agent": (grant(GateReason.SITE_AGENT_ALLOW), GateReason.SITE_AGENT_DENY),
+    "global": (grant(GateReason.GLOBAL_ALLOW), GateReason.GLOBAL_DENY),
+    "global agent": (grant(GateReason.GLOBAL_AGENT_ALLOW), GateReason.GLOBAL_AGENT_DENY),
+    "runtime": (grant(GateReason.RUNTIME_ALLOW), GateReason.RUNTIME_DENY),
 }
-NO_MENTION = grant(Reason.NO_MENTION)
-REPORT_ONLY = grant(Reason.REPORT_ONLY)
-EARLIER_VISITOR = grant(Reason.EARLIER_VISITOR)
-FAILED_OPEN = Answer(500, "X-Accel-Redirect: @fail_open\r\n", b"", Reason.FAILED_OPEN)
+NO_MENTION = grant(GateReason.NO_MENTION)
+REPORT_ONLY = grant(GateReason.REPORT_ONLY)
+EARLIER_VISITOR = grant(GateReason.EARLIER_VISITOR)
+FAILED_OPEN = Answer(500, "X-Accel-Redirect: @fail_open\r\n", b"", GateReason.FAILED_OPEN)
 MISSING = {
     "x-client-ip": "no valid address in X-Client-IP; add proxy_set_header X-Client-IP $remote_addr",
     "x-requested-host": "no X-Requested-Host; add proxy_set_header X-Requested-Host $host",
@@ -66,7 +66,7 @@ class Gate:
     def __init__(self, setup: Setup, state: GateState) -> None:
         self._http = setup.http
         self._state = state
-        self._clients = Clients(setup.rules, setup.http)
+        self._clients = ClientCache(setup.rules, setup.http)
         self._enforcing = not setup.report_only
         self._index = state.index
         self._counts = state.pending.counts
@@ -175,7 +175,7 @@ class Gate:
             and ruling.type is DecisionType.CHALLENGE
             and request.visitor.site.is_challenge_exception(request.target)
         ):
-            return grant(Reason.CHALLENGE_EXCEPTION)
+            return grant(GateReason.CHALLENGE_EXCEPTION)
         return ruling and self._by_ruling(request, ruling)
 
     def _by_ruling(self, request: GateRequest, ruling: Ruling) -> Answer:
@@ -185,7 +185,7 @@ class Gate:
     def _apply(self, request: GateRequest, source: str, kind: DecisionType, cause: str) -> Answer:
         granted, reason = ANSWERS[source]
         if kind is DecisionType.CHALLENGE:
-            return self._pass(request, Reason.CHALLENGE_EXCEPTION) or self._refuse(request)
+            return self._pass(request, GateReason.CHALLENGE_EXCEPTION) or self._refuse(request)
         return denial(reason, request.visitor.client.address, request.now, cause) if kind.refuses else granted
 
     def _site_wide(self, request: GateRequest) -> Answer:
@@ -222,10 +222,10 @@ class Gate:
     def _pass_site(self, request: GateRequest) -> Answer | None:
         site = request.visitor.site
         if site.is_password_exception(request.target) or site.is_challenge_exception(request.target):
-            return grant(Reason.SITE_WIDE_EXCEPTION)
-        return self._pass(request, Reason.SITE_WIDE_EXCEPTION)
+            return grant(GateReason.SITE_WIDE_EXCEPTION)
+        return self._pass(request, GateReason.SITE_WIDE_EXCEPTION)
 
-    def _pass(self, request: GateRequest, if_exempt: Reason) -> Answer | None:
+    def _pass(self, request: GateRequest, if_exempt: GateReason) -> Answer | None:
         if self._enforcing and (granted := self._challenges.passed(request)):
             return granted
         if not self._sites.is_exempt_everywhere(request.target):
@@ -245,7 +245,7 @@ class Gate:
         if self._sites.may_protect(
             _host(sent.headers.get("x-requested-host", "")), sent.headers.get("x-requested-path", "")
         ):
-            answer = denial(Reason.FAILED_CLOSED, NO_ADDRESS, now)
+            answer = denial(GateReason.FAILED_CLOSED, NO_ADDRESS, now)
         return answer.with_headers(f"X-Banjax-Error: {problem}\r\n")
 
     def _log_fault(self, problem: str, error: Exception | None = None) -> None:

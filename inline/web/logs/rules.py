@@ -14,13 +14,13 @@ from inline.decisions.index import DecisionIndex
 from inline.decisions.static_lists import for_host
 from inline.rules import Rules
 from inline.rules.http import HttpRules, LogRule, Site
-from inline.web.clients import Client, Clients, is_allowed, trusted_proxies
+from inline.web.clients import Client, ClientCache, is_allowed, trusted_proxies
 from inline.web.logs.formats import NO_HOST, LogLine, read_line
 from inline.web.messages import Penalty
 from inline.web.windows import Windows
 
 
-class Rule(NamedTuple):
+class NumberedRule(NamedTuple):
     number: int
     identity: str  # keeps its counters across a reload, and apart from those of a namesake
     site: Site | None
@@ -30,7 +30,7 @@ class Rule(NamedTuple):
 
 
 class RuleMatch(NamedTuple):
-    rule: Rule
+    rule: NumberedRule
     line: LogLine
     client: Client
     fired: bool
@@ -43,13 +43,13 @@ class LogRules:
         self.rules = list(_rules(http))
         self.patterns = http.patterns()
         self._http = http
-        self._clients = Clients(rules, http)
+        self._clients = ClientCache(rules, http)
         self._index = index
         self._hits = hits
         self._counts = counts
         self._proxies = trusted_proxies(http)
         self._sites = {name: site for site in http.site for name in site.names}
-        self._by_regex: dict[str, list[Rule]] = {}
+        self._by_regex: dict[str, list[NumberedRule]] = {}
         for rule in self.rules:
             self._by_regex.setdefault(rule.rule.pattern, []).append(rule)
 
@@ -88,11 +88,11 @@ class LogRules:
                 yield RuleMatch(rule, line, client, fired)
 
 
-def _rules(http: HttpRules) -> Iterator[Rule]:
+def _rules(http: HttpRules) -> Iterator[NumberedRule]:
     seen: Counter[str] = Counter()
     for number, (site, rule) in enumerate(http.every_rule()):
         name = f"{site.names[0]}: {rule.label}" if site else rule.label
         seen[name] += 1
         identity = name if seen[name] == 1 else f"{name} #{seen[name]}"
         skipped = dict.fromkeys(rule.hosts_to_skip, True)
-        yield Rule(number, identity, site, rule, skipped, Penalty.of_rule(http, rule))
+        yield NumberedRule(number, identity, site, rule, skipped, Penalty.of_rule(http, rule))

@@ -10,7 +10,7 @@ import struct
 from collections import Counter
 from contextlib import ExitStack, suppress
 
-from inline.decisions.prefix import Prefix, Ranges
+from inline.decisions.prefix import Prefix, PrefixSet
 from inline.rules.http_values import Syslog
 
 BUFFER_BYTES = 8 << 20
@@ -24,7 +24,7 @@ MEMINFO = struct.Struct("I28xI")  # the bytes that are waiting, and the datagram
 class SyslogReceiver:
     """Used as a `LogFollower` is. It counts into `counts` the lines that are refused or lost."""
 
-    def __init__(self, source: Syslog, proxies: Ranges, counts: Counter[str]) -> None:
+    def __init__(self, source: Syslog, proxies: PrefixSet, counts: Counter[str]) -> None:
         self.proxies = proxies
         self.tag = source.tag.encode()
         self.problem: str | None = None
