@@ -10,11 +10,13 @@ from inline.engine.events import BETWEEN_GUARDS, Event, PeerUpdate
 from inline.engine.floods.sampling import FIRST
 from inline.engine.guard import Context, Guard
 from inline.engine.guards import GUARDS, guards_in
+from inline.engine.hosts import ByHost
 from inline.engine.leases import Action, Count
 from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
+from inline.rules.host import TABLES
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address
@@ -76,7 +78,7 @@ class Engine:
     def apply(self, rules: Rules) -> None:
         """Take new rules, and keep every account and connection."""
         self.context.apply(rules)
-        self.leases.offer(self._offered(rules))
+        self.leases.offer(self._offered(rules), ByHost(self.context.hosts, TABLES, self._offered))
         for guard in self.guards.values():
             guard.apply(rules)
         for name in guards_in(rules):

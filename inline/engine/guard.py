@@ -1,5 +1,6 @@
 """What the engine needs from the part that judges one protocol."""
 
+from functools import lru_cache
 from typing import Any, Final, final
 
 from mypy_extensions import i64, mypyc_attr, u64
@@ -72,6 +73,7 @@ def _direction_between_servers(packet: Packet) -> i64:
     return FROM_SERVER if packet.source_port < packet.destination_port else TO_SERVER
 
 
+@lru_cache(maxsize=16)  # so that hosts' policies share one
 def port_map(ports: tuple[int, ...]) -> bytes:
     """One byte for each port number, set if the port is listed."""
     listed = bytearray(65536)

@@ -1,6 +1,6 @@
 """From an address to its `[[host]]`, and from a host's name to its networks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ipaddress import IPv4Address, IPv6Address, summarize_address_range
 from typing import Any, Final, Generic, TypeVar, final
 
@@ -9,9 +9,9 @@ from mypy_extensions import i64
 
 from inline.engine.address_set import Ranges
 from inline.rules import Rules
-from inline.rules.host import host_ranges
+from inline.rules.host import HostRange, host_ranges
 from inline.rules.values import IPNetwork
-from inline.wire.address import Address, is_ipv4
+from inline.wire.address import Address, address_of, full_length, ip_of, is_ipv4
 
 NO_HOST: Final = -1
 Made = TypeVar("Made")
@@ -22,14 +22,14 @@ class Hosts:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.names = [host.name for host in rules.host]
+        self.ranges = host_ranges(rules.host)
         self._places = {name.lower(): index for index, name in enumerate(self.names)}
-        ranges = host_ranges(rules.host)
-        self._owners = vec[i64]([each.host for each in ranges])
-        self._ranges = Ranges([(each.version, each.first, each.last) for each in ranges])
+        self._owners = vec[i64]([each.host for each in self.ranges])
+        self._search = Ranges([(each.version, each.first, each.last) for each in self.ranges])
 
     def index_of(self, address: Address) -> i64:
         """Its table's place in `rules.host` and in `names`, or NO_HOST."""
-        at = self._ranges.find(address, 4 if is_ipv4(address) else 6)
+        at = self._search.find(address, 4 if is_ipv4(address) else 6)
         return NO_HOST if at < 0 else self._owners[at]
 
     def name_of(self, address: Address) -> str:
@@ -45,41 +45,70 @@ class Hosts:
     def networks_of(self, name: str) -> list[IPNetwork]:
         """Without the parts that narrower entries give to others. Empty if no table has that name."""
         index = self._places.get(name.lower(), NO_HOST)
-        networks: list[IPNetwork] = []
-        for each in host_ranges(self.rules.host):
-            if each.host == index:
-                family: Any = IPv4Address if each.version == 4 else IPv6Address
-                networks += summarize_address_range(family(each.first), family(each.last))
-        return networks
+        return _networks([each for each in self.ranges if each.host == index])
+
+    def own_length(self, address: Address) -> i64:
+        """Of the widest network around the address that is all its host's; -1 if it has no host."""
+        at = self._search.find(address, 4 if is_ipv4(address) else 6)
+        if at < 0:
+            return -1
+        # Its prefix must tell the address from both of the range's neighbours.
+        own, bits = self.ranges[at], int(full_length(address))
+        number, top = int(ip_of(address)), 1 << bits
+        nearest = min((top + number) ^ (top + own.first - 1), (top + number) ^ (top + own.last + 1))
+        return bits + 1 - nearest.bit_length()
+
+    def index_holding(self, address: Address, length: i64) -> i64:
+        """The host that has all of this network, or NO_HOST."""
+        return self.index_of(address) if 0 <= self.own_length(address) <= length else NO_HOST
 
 
 @final
 class ByHost(Generic[Made]):
-    """What a guard makes of one table, for each host.
+    """What is made of the rules for each host, by whoever reads these tables.
 
-    It is made when first needed, and hosts that change the table alike share it.
+    It is made when first needed, and hosts that change the tables alike share it.
     """
 
-    def __init__(self, hosts: Hosts, table: str, make: Callable[[Rules], Made]) -> None:
-        self.default = make(hosts.rules)
-        self.differs = any(host.changes(table) for host in hosts.rules.host)
-        self._hosts = hosts
-        self._table = table
+    def __init__(self, hosts: Hosts, tables: tuple[str, ...], make: Callable[[Rules], Made]) -> None:
+        self.hosts = hosts
+        self.default = make(hosts.rules.but(host=()))
+        self.differs = any(len(host.changes(name)) > 0 for host in hosts.rules.host for name in tables)
+        self._tables = tables
         self._make = make
         self._made: list[Made | None] = [None] * len(hosts.names)
         self._by_changes: dict[Any, Made] = {frozenset(): self.default}
 
     def of(self, address: Address) -> Made:
-        return self.at(self._hosts.index_of(address)) if self.differs else self.default
+        return self.at(self.hosts.index_of(address)) if self.differs else self.default
+
+    def of_network(self, network: IPNetwork) -> Made:
+        """A network that is not all one host's has the default."""
+        if not self.differs:
+            return self.default
+        return self.at(self.hosts.index_holding(address_of(network.network_address), network.prefixlen))
 
     def at(self, index: i64) -> Made:
         if index == NO_HOST:
             return self.default
         made = self._made[index]
         if made is None:
-            rules = self._hosts.rules
-            changes = frozenset(rules.host[index].changes(self._table).items())
+            rules, tables = self.hosts.rules, self._tables
+            host = rules.host[index]
+            changes = frozenset([(name, each) for name in tables for each in host.changes(name).items()])
             if changes not in self._by_changes:
-                self._by_changes[changes] = self._make(rules.for_host(rules.host[index]))
+                self._by_changes[changes] = self._make(rules.for_host(host, tables))
             made = self._made[index] = self._by_changes[changes]
         return made
+
+    def exceptions(self) -> list[IPNetwork]:
+        """The networks of the hosts for which it is not the default."""
+        return _networks([each for each in self.hosts.ranges if self.at(each.host) != self.default])
+
+
+def _networks(ranges: Iterable[HostRange]) -> list[IPNetwork]:
+    networks: list[IPNetwork] = []
+    for each in ranges:
+        family: Any = IPv4Address if each.version == 4 else IPv6Address
+        networks.extend(summarize_address_range(family(each.first), family(each.last)))
+    return networks

@@ -18,6 +18,7 @@ from mypy_extensions import i64
 
 from inline.engine.floods.filter import Filter, Match, Origin, Spared
 from inline.engine.gcra import Limiter
+from inline.engine.hosts import ByHost
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
 from inline.wire.address import Address, ip_of
@@ -43,6 +44,10 @@ class Action(StrEnum):
     DROP_FIRST_SYNS = auto()  # of strangers, and let every repeat through
     REFUSE_SYNS = auto()  # drop those that `admission` would, with its own memory of them
     CHALLENGE_SYNS = auto()  # that, and answer them with its challenges
+
+
+# Their match names a client, or an address before DNAT.
+NOT_AT_A_HOST: Final = (Action.DROP_RESPONSES, Action.QUEUE_RESETS)
 
 
 class Answer(NamedTuple):
@@ -107,19 +112,28 @@ class Leases:
     def __init__(self) -> None:
         self.offered: frozenset[Action] = frozenset()
         self.unsent: list[Lease] = []
+        self._by_host: ByHost[frozenset[Action]] | None = None
         self._requests: dict[tuple[Action, Match], Request] = {}
         self._held: Counter[Action] = Counter()
         self._new = {action: Limiter() for action in Action}
 
-    def offer(self, actions: frozenset[Action]) -> None:
-        self.withdraw_all(self.offered - actions)
-        self.offered = actions
+    def offer(self, actions: frozenset[Action], by_host: ByHost[frozenset[Action]] | None = None) -> None:
+        """Some hosts may be offered fewer of them."""
+        self.offered, self._by_host = actions, by_host
+        for action, match in list(self._requests):
+            if not self.is_offered(action, match):
+                self.withdraw(action, match)
+
+    def is_offered(self, action: Action, match: Match) -> bool:
+        if self._by_host is None or match.to is None or action in NOT_AT_A_HOST:
+            return action in self.offered
+        return action in self._by_host.of_network(match.to)
 
     def ask(self, lease: Lease, now: i64, subject: Any = None, most: i64 = MAX_HELD) -> i64:
         """Returns when it lapses, or would have. `most` caps the leases of its action."""
         action = lease.action
         request, fresh = self._requests.get((action, lease.match)), Request(lease, now)
-        if action not in self.offered or len(self.unsent) >= MAX_HELD:
+        if not self.is_offered(action, lease.match) or len(self.unsent) >= MAX_HELD:
             return fresh.until
         if request is None:
             if self._held[action] >= most or not self._may_add(action, now):

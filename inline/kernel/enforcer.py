@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from inline.engine.floods.filter import Filter, Match, filter_of
 from inline.engine.leases import Action, Lease, filter_lease
 from inline.rules import Rules
+from inline.rules.host import TABLES
 from inline.rules.tcp import Mode
 from inline.rules.values import IPNetwork
 
@@ -116,8 +117,8 @@ class Growth(Generic[Key]):
 
 
 def offered(rules: Rules) -> frozenset[Action]:
-    """What the guards can ask for on a gateway. The chains are planned for these and no others."""
-    return frozenset(_offered(rules))
+    """What the guards can ask for on a gateway, at any host. The chains are planned for no others."""
+    return frozenset(action for name in TABLES for each in rules.variants(name) for action in _offered(each))
 
 
 def static_filters(rules: Rules) -> list[Held]:

@@ -9,6 +9,7 @@ from inline.capture.frame import Frame
 from inline.engine.floods.sampling import AGAIN, ANSWER, FIRST, LINK_MTU, REFUSAL
 from inline.engine.floods.targets import Targets
 from inline.engine.guard import Context
+from inline.engine.hosts import Hosts
 from inline.replay.kernel.flows import NO_ROLE, Flows
 from inline.rules import Rules
 from inline.units import SECOND
@@ -86,7 +87,7 @@ class Load(NamedTuple):
 @final
 class Loads:
     def __init__(self, rules: Rules) -> None:
-        self._targets = Targets(rules.gateway.servers, 0)
+        self._targets = Targets(Hosts(rules), 0)
         self._second: i64 = -1
         self._sums: dict[int, int] = {}
 

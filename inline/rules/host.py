@@ -89,8 +89,11 @@ class HostRules(Section):
 
     def changes(self, table: str) -> dict[str, Any]:
         """The keys that it sets in one of TABLES."""
-        written = [("report_only", self.report_only), *(getattr(self, table) or ())]
-        return {name: value for name, value in written if value is not None}
+        own = getattr(self, table)
+        written = {name: getattr(own, name) for name in own.model_fields_set} if own else {}
+        if written.get("report_only") is None:
+            written["report_only"] = self.report_only
+        return {name: value for name, value in written.items() if value is not None}
 
     def without_report_only(self) -> Self:
         tables = {name: table.but(report_only=None) for name, table in self if isinstance(table, Overrides)}
@@ -127,7 +130,11 @@ def host_ranges(hosts: Sequence[HostRules]) -> list[HostRange]:
             found.append(around[-1]._replace(first=start, last=entry.first - 1))
         around.append(entry)
         start = entry.first
-    return [each for each in found if each.first <= each.last]
+    joined: list[HostRange] = []
+    for each in (each for each in found if each.first <= each.last):
+        goes_on = joined and joined[-1]._replace(first=each.first) == each._replace(last=each.first - 1)
+        joined.append(each._replace(first=joined.pop().first) if goes_on else each)
+    return joined
 
 
 def overlaps(hosts: Sequence[HostRules]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The whole rules file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import ValidationInfo, field_validator
@@ -58,15 +58,26 @@ class Rules(Section):
                 if getattr(host, name) and not getattr(self, name):
                     yield f'host "{host.name}": {name}: overrides nothing, because the rules have no [{name}]'
             try:
-                self.for_host(host)
+                if self.tcp and host.tcp:
+                    self.tcp.overridden(host.changes("tcp"))
             except ValueError as error:
                 yield f'host "{host.name}": {error}'
 
-    def for_host(self, host: HostRules) -> "Rules":
-        """The rules as they hold at that host."""
-        tables = {name: getattr(self, name) for name in TABLES}
+    def for_host(self, host: HostRules, names: Iterable[str] = TABLES) -> "Rules":
+        """The rules, with those tables as they are at that host."""
+        tables = {name: getattr(self, name) for name in names}
         changed = {name: table.overridden(host.changes(name)) for name, table in tables.items() if table}
         return self.but(host=(), **changed)
+
+    def variants(self, name: str) -> list["Rules"]:
+        """These rules, and then each way in which hosts change that table."""
+        hosts = {frozenset(host.changes(name).items()): host for host in self.host}
+        return [self, *(self.for_host(host, [name]) for changes, host in hosts.items() if changes)]
+
+    def hosts_that_only_report(self) -> list[str]:
+        """Those that set `report_only` themselves, for any table that is on."""
+        names = [name for name in TABLES if getattr(self, name)]
+        return [each.name for each in self.host if any(each.changes(n).get("report_only") for n in names)]
 
     def only_reports(self, section: Section | None) -> bool:
         """Whether a table counts without dropping: its own `report_only`, or else the top-level one."""
@@ -94,8 +105,13 @@ class Rules(Section):
             yield f"decisions.block lists {blocked}, but {filter_instead_of_block(blocked)}"
         if allowed := first_inside(self.decisions.allow, self.gateway.servers):
             yield f"decisions.allow: {allow_is_for_clients(allowed)}"
+        if not self.gateway.fail_open and (watched := self.hosts_that_only_report()):
+            yield f'host "{watched[0]}" only reports, but fail_open = false drops what no worker can judge'
         if not self.report_only:
             return
+        for host in self.host:
+            if any(host.changes(name).get("report_only") is False for name in TABLES):
+                yield f'report_only is true, but host "{host.name}" sets it to false and so will drop packets'
         zones = self.dns.zone if self.dns else ()
         tables = [(f"[{name}]", table) for name, table in self]
         for name, table in (*tables, *((f"the zone {zone.names[0]}", zone) for zone in zones)):

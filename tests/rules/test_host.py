@@ -120,6 +120,8 @@ def test_the_narrowest_entry_wins():
             wanted = [owners[each] for each in around[-1:]]
             assert hosts.name_of(address_of(address)) == "".join(wanted)
             assert [name for name in parts for each in parts[name] if address in each] == wanted
+            lengths = [each.prefixlen for name in wanted for each in parts[name] if address in each]
+            assert hosts.own_length(address_of(address)) == min(lengths, default=-1)
 
 
 def test_a_network_is_kept_whole_and_in_its_own_family():
@@ -132,6 +134,6 @@ def test_hosts_that_differ_alike_share_what_is_made_of_their_rules():
     tables = [host(f"h{n}", f"10.0.0.{n}", keys=f"tcp.hold = {5 + n % 2}\ndns.slip = 1") for n in range(9)]
     rules = pickle.loads(pickle.dumps(parse_rules(TABLES_ON + "".join(tables) + host("plain", "10.0.0.9"))))
     made = []
-    holds = ByHost(Hosts(rules), "tcp", lambda rules: made.append(rules.tcp.hold) or rules.tcp.hold)
+    holds = ByHost(Hosts(rules), ("tcp",), lambda rules: made.append(rules.tcp.hold) or rules.tcp.hold)
     assert [holds.of(address_of(f"10.0.0.{n}")) for n in range(6, 11)] == [5, 6, 5, 10, 10]
     assert made == [10, 5, 6]

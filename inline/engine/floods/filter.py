@@ -61,6 +61,7 @@ class Spared(NamedTuple):
 
     senders: tuple[str, ...] = ()
     ports: tuple[tuple[str, int], ...] = ()  # each with its host, in the match's protocol
+    hosts: bool = False  # those of `policy.lenient_hosts`
 
 
 class Filter(NamedTuple):

@@ -245,6 +245,7 @@ class Filters:
         return Spared(
             tuple(sorted({address_text(each.example.source) for each in steady + once})),
             tuple(sorted([(address_text(each.address), max(0, int(each.port))) for each in services])),
+            self._target.gaps is not None,
         )
 
 

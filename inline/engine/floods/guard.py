@@ -17,7 +17,7 @@ from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.flood import SAVED_FLOOD, WINDOW, Flood, Learned
 from inline.engine.floods.matcher import Prefix
-from inline.engine.floods.policy import Policy
+from inline.engine.floods.policy import Policy, policies_of
 from inline.engine.floods.rates import Load, Rate, Trend, load_of
 from inline.engine.floods.reassembly import Reassembly
 from inline.engine.floods.records import Records
@@ -35,8 +35,9 @@ from inline.engine.floods.sampling import (
 )
 from inline.engine.floods.senders import SAVED_SENDER, Senders
 from inline.engine.floods.services import SAVED_SERVICE, Services
-from inline.engine.floods.targets import Targets, target_of
+from inline.engine.floods.targets import Targets
 from inline.engine.guard import Context, Guard
+from inline.engine.hosts import NO_HOST
 from inline.engine.leases import Action, Count
 from inline.engine.outcome import Outcome
 from inline.metrics import MetricSample, counter, gauge
@@ -78,25 +79,29 @@ class FloodGuard(Guard):
         self.services = Services(context.seed, context.journal)
         self._senders = Senders(context.seed, context.journal)
         self._reassembly = Reassembly(context.seed)
-        self._rules = rules
+        self._policies = policies_of(context.hosts, 0)
+        self._policy = self._policies.default
         self._link_megabits = 0
-        self._policy = Policy(rules)
-        self._targets = Targets(rules.gateway.servers, context.seed)
+        self._targets = Targets(context.hosts, context.seed)
         self._tallies = Records[Tally]("flood_targets", MAX_TARGETS)
         self._floods: dict[int, Flood] = {}  # by the key of the target
         self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES)  # of the hosts that may yet get a flood
         self._solicited = Rate()  # to the hosts, apart from TCP, which makes room by itself
+        self._solicited_at: dict[int, Rate] = {}  # the same, for each host with a capacity of its own
         self._quoted = Packet()
         self._started_at: i64 = FOREVER
         self._unsolicited: i64 = 0
         self._notices = Throttle(NOTICE_SECONDS)
 
     def apply(self, rules: Rules) -> None:
-        self._rules, self._policy = rules, Policy(rules, self._link_megabits)
-        self._targets = Targets(rules.gateway.servers, self.context.seed)
+        self.set_link_speed(self._link_megabits)
+        self._targets, self._solicited_at = Targets(self.context.hosts, self.context.seed), {}
+        for flood in self._floods.values():
+            self._targets.refit(flood.target)
 
     def set_link_speed(self, megabits: int) -> None:
-        self._link_megabits, self._policy = megabits, Policy(self._rules, megabits)
+        self._link_megabits, self._policies = megabits, policies_of(self.context.hosts, megabits)
+        self._policy = self._policies.default
 
     def is_query(self, packet: Packet) -> bool:
         is_at_dns = packet.protocol == UDP and packet.destination_port in self._policy.dns_ports
@@ -137,10 +142,14 @@ class FloodGuard(Guard):
 
     def tick(self, now: i64) -> None:
         self._started_at = min(self._started_at, now)
-        excess = self._excess(now)
+        links = {self._links_to(each.target.address, each.target.length) for each in self._floods.values()}
+        excess = {host: self._excess(host, now) for host in links | {NO_HOST}}
         for flood in sorted(self._floods.values(), key=lambda each: each.began, reverse=True):
             if flood in self._floods.values():
-                excess = self._review(flood, excess, now)
+                own = self._links_to(flood.target.address, flood.target.length)
+                worst = max(excess[own], excess[NO_HOST]) if self._policy.room else excess[own]
+                taken = worst - self._review(flood, worst, now)
+                excess |= {own: excess[own] - taken, NO_HOST: excess[NO_HOST] - taken}
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
         if count.lease.action is Action.FILTER:
@@ -155,7 +164,7 @@ class FloodGuard(Guard):
             self._senders.restore(saved, now)
         elif saved.topic == SAVED_FLOOD and len(self._floods) < MAX_FLOODS:
             high, low, length = saved.key
-            self._open(target_of((u64(high), u64(low)), length), now).resume(saved, now)
+            self._open(self._targets.at((u64(high), u64(low)), length), now).resume(saved, now)
 
     def list_services(self, now: i64) -> list[dict[str, Any]]:
         return self.services.to_json(now)
@@ -221,6 +230,8 @@ class FloodGuard(Guard):
         services, is_inbound = self.services, self.context.protects(sample.destination, version)
         if is_inbound:
             self._solicited.add(sample)
+            if (host := self._links_to(sample.destination, 128)) != NO_HOST:
+                self._solicited_at.setdefault(host, Rate()).add(sample)
         service = services.open(sample) if is_inbound and sample.role == FORTH else services.called_by(sample)
         if service is not None and (sample.role == FORTH or service.is_real):
             flood = self._flood_at(sample.destination)
@@ -253,7 +264,7 @@ class FloodGuard(Guard):
         key = self._targets.key(sample.destination, full_length(sample.destination)) ^ 1
         rate = self._tally(key, sample.at).rate
         rate.add(sample)
-        if self._policy.is_over(rate.load(sample.at), False):
+        if self._policies.of(sample.destination).is_over(rate.load(sample.at), False):
             host = address_text(sample.destination)
             if self._notices.allows(host, sample.at / SECOND):
                 detail = "heavy traffic is left alone, because its sources are on the allow list"
@@ -273,21 +284,35 @@ class FloodGuard(Guard):
     def _tally(self, key: u64, now: i64) -> Tally:
         return self._tallies.find(key) or self._tallies.add(key, Tally(now))
 
-    def _excess(self, now: i64) -> float:
-        """The bytes a second that are on their way to the hosts, beyond what the links have room for."""
-        if not self._floods or not self._policy.room:
+    def _policy_at(self, address: Address, length: i64) -> Policy:
+        return self._policies.at(self.context.hosts.index_holding(address, length))
+
+    def _links_to(self, address: Address, length: i64) -> int:
+        """The host of that target, if it has a capacity of its own."""
+        host = self.context.hosts.index_holding(address, length) if self._policies.differs else NO_HOST
+        return host if self._policies.at(host).room != self._policy.room else NO_HOST
+
+    def _excess(self, host: int, now: i64) -> float:
+        """The bytes a second on their way to one host, or to all, beyond what the links have room for."""
+        room, floods = self._policies.at(host).room, list(self._floods.values())
+        if not floods or not room:
             return 0.0
-        loads = [self._solicited.load(now), *[each.passing for each in self._floods.values()]]
-        loads.append(
-            load_of([each for each in self._latest(now) if not each.is_watched and each.role != ANSWER])
-        )
+        solicited = self._solicited
+        others = [each for each in self._latest(now) if not each.is_watched and each.role != ANSWER]
+        if host != NO_HOST:
+            solicited = self._solicited_at.setdefault(host, Rate())
+            floods = [
+                each for each in floods if self._links_to(each.target.address, each.target.length) == host
+            ]
+            others = [each for each in others if self.context.hosts.index_of(each.destination) == host]
+        loads = [solicited.load(now), load_of(others), *[each.passing for each in floods]]
         total = Load()
         for load in loads:
             total.include(load)
         # Chance must not set a limit, nor lift one.
-        is_limited = any(each.is_limited_for_links() for each in self._floods.values())
-        is_full = is_limited or total.size * total.certainty() > self._policy.room
-        return total.size - self._policy.room if is_full else 0.0
+        is_limited = any(each.is_limited_for_links() for each in floods)
+        is_full = is_limited or total.size * total.certainty() > room
+        return total.size - room if is_full else 0.0
 
     def _latest(self, now: i64) -> list[Sample]:
         while self._recent and now - self._recent[0].at >= WINDOW:
@@ -297,9 +322,10 @@ class FloodGuard(Guard):
     def _review(self, flood: Flood, excess: float, now: i64) -> float:
         was_attack = flood.record.is_open()
         room = MAX_FILTERS - sum([len(each.filters.in_force()) for each in self._floods.values()])
-        if self._policy.is_on:
-            excess = flood.review(self._policy, room, excess, now)
-        if flood.is_over(self._policy, now) or not self._policy.is_on:
+        policy = self._policy_at(flood.target.address, flood.target.length)
+        if policy.is_on:
+            excess = flood.review(policy, room, excess, now)
+        if flood.is_over(policy, now) or not policy.is_on:
             self._close(flood)
             flood.end("unsolicited traffic is under the thresholds again", now)
         elif flood.record.is_open() and not was_attack:
@@ -318,10 +344,10 @@ class FloodGuard(Guard):
             tally.rate.add(sample)
             if sample.role == FIRST and not sample.is_served:
                 tally.usual.add(sample.packets, False, now)
-            load = tally.rate.load(now)
-            if self._policy.is_over(load, is_network):
-                by_size = self._policy.is_too_heavy_only(load, is_network)
-                self._start(self._narrowed(target_of(address, length), by_size, now), now)
+            load, policy = tally.rate.load(now), self._policy_at(address, length)
+            if policy.is_over(load, is_network):
+                by_size = policy.is_too_heavy_only(load, is_network)
+                self._start(self._narrowed(self._targets.at(address, length), by_size, now), now)
                 return
 
     def _narrowed(self, target: Prefix, by_size: bool, now: i64) -> Prefix:
@@ -337,11 +363,11 @@ class FloodGuard(Guard):
                     part = (length, int(self._targets.key(sample.destination, length)))
                     weights[part], examples[part] = weights.get(part, 0) + weight, sample
         part = max([part for part, weight in weights.items() if weight >= MOST * total])
-        return target_of(examples[part].destination, part[0])
+        return self._targets.at(examples[part].destination, part[0])
 
     def _start(self, target: Prefix, now: i64) -> None:
         # What it has added to the networks around it must not start a flood there too.
-        for length in self._targets.lengths(target.address):
+        for length in self._targets.around(target):
             if length <= target.length:
                 self._tally(self._targets.key(target.address, length), now).rate = Rate()
         if int(self._targets.key(target.address, target.length)) in self._floods:
@@ -386,10 +412,13 @@ class FloodGuard(Guard):
     def _merge_around(self, flood: Flood, now: i64) -> None:
         """A new attack may hold others, or make a carpet of the others in its network."""
         whole = flood
-        for length in self._targets.lengths(flood.target.address):
-            network = target_of(flood.target.address, length)
+        for length in self._targets.around(flood.target):
+            network, policy = (
+                self._targets.at(flood.target.address, length),
+                self._policy_at(flood.target.address, length),
+            )
             parts = [each for each in self._attacks() if network.contains(each.target)]
-            level = sum([self._policy.level(each.attack, network) for each in parts])
+            level = sum([policy.level(each.attack, network) for each in parts])
             if length < flood.target.length and len(parts) >= CARPET and level >= 1:
                 whole = self._floods.get(int(self._targets.key(network.address, length))) or self._open(
                     network, now

@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from inline.engine.floods.filter import Match, Ranges
 from inline.engine.floods.sampling import ABSENT, Sample
+from inline.engine.hosts import ByHost
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, address_of, is_ipv4, prefix_of, same
 from inline.wire.packet import TCP
@@ -20,12 +21,16 @@ class Prefix:
         self.address: Address = address_of(network.network_address)
         self.length: i64 = network.prefixlen
         self.is_network = network.num_addresses > 1
+        self.gaps: ByHost[bool] | None = None  # the hosts that are no part of it, if it has any
 
     def holds(self, address: Address) -> bool:
         is_same_family = is_ipv4(address) == is_ipv4(self.address)
-        return is_same_family and same(prefix_of(address, self.length), self.address)
+        is_inside = is_same_family and same(prefix_of(address, self.length), self.address)
+        return is_inside and (self.gaps is None or not self.gaps.of(address))
 
     def contains(self, other: "Prefix") -> bool:
+        if other.gaps is not None:  # its first address may be in one
+            return other.length >= self.length and self.network.overlaps(other.network)
         return other.length >= self.length and self.holds(other.address)
 
 

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.rates import Load
 from inline.engine.guard import port_map
+from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Reason
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
@@ -23,6 +24,20 @@ CAPACITY_KEY: Final = "floods.capacity_megabits"
 BYTES_PER_MEGABIT: Final = 125_000
 NEAR_CAPACITY: Final = 0.9
 TRICKLE: Final = 0.01  # of the threshold
+
+
+def policies_of(hosts: Hosts, link_megabits: int) -> "ByHost[Policy]":
+    return ByHost(hosts, ("floods",), lambda rules: Policy(rules, link_megabits))
+
+
+def lenient_hosts(hosts: Hosts) -> ByHost[bool]:
+    """Those with a higher threshold than the rest, or another `report_only`.
+
+    They are left out of the networks around them, so a flood at one of them never brings a filter on the
+    others, nor the reverse. Every other host stays a part of its networks, where a carpet shows.
+    """
+    usual = Policy(hosts.rules)
+    return ByHost(hosts, ("floods",), lambda rules: Policy(rules).is_more_lenient(usual))
 
 
 @final
@@ -47,6 +62,13 @@ class Policy:
             if is_slow
             else f"{MEGABITS_KEY} = {floods.megabits_per_second}"
         )
+
+    def is_more_lenient(self, other: "Policy") -> bool:
+        packet, byte = Load(), Load()
+        packet.packets = byte.size = 1.0
+        loads = [(packet, False), (packet, True), (byte, False)]
+        is_higher = any(self.level_at(load, wide) < other.level_at(load, wide) for load, wide in loads)
+        return is_higher or self.only_reports != other.only_reports
 
     def level(self, load: Load, target: Prefix) -> float:
         return self.level_at(load, target.is_network)

@@ -22,6 +22,7 @@ from inline.kernel.firewall.flood_chains import (
     FILTER_PREFIX,
     ICMP_TYPE,
     OPERATORS,
+    SPARED_HOSTS,
     SPARED_PORTS,
     SPARED_SENDERS,
     TOLD,
@@ -152,7 +153,11 @@ def _timer(each: Held, family: Family) -> str:
 
 def _not_spared(filter: Filter, family: Family) -> str:
     """What one filter spares may still meet the next."""
-    sets = ((SPARED_SENDERS, "src", filter.spared.senders), (SPARED_PORTS, "dst,dst", filter.spared.ports))
+    sets = (
+        (SPARED_SENDERS, "src", filter.spared.senders),
+        (SPARED_PORTS, "dst,dst", filter.spared.ports),
+        (SPARED_HOSTS, "dst", filter.spared.hosts),
+    )
     return " ".join(
         f"-m set ! --match-set {family.set(stem)} {side}" for stem, side, members in sets if members
     )

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from inline.engine.floods import sampling
 from inline.engine.floods.filter import RETRY_SECONDS
+from inline.engine.floods.policy import lenient_hosts
 from inline.engine.floods.sampling import (
     DHCP_ANSWER_PORTS,
     GLIMPSE,
@@ -19,6 +20,7 @@ from inline.engine.floods.sampling import (
     LINK_ICMPV6_TYPES,
     Level,
 )
+from inline.engine.hosts import Hosts
 from inline.kernel.firewall.chains import (
     JUDGING,
     MAX_LISTED,
@@ -51,6 +53,7 @@ EMPTY = "-j RETURN"
 LEASED = "leased"  # the destinations of automatic filters; when an entry lapses, their filters are skipped
 SPARED_SENDERS = "known"
 SPARED_PORTS = "served"
+SPARED_HOSTS = "lenient"
 # The addresses and ports that have come before, and that conntrack has not kept: a filter has dropped their
 # packet, or it was TCP whose replies go around the gateway.
 CAME = "came"
@@ -140,6 +143,7 @@ def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     plan.add_set(LEASED, "hash:net", "timeout 0")
     plan.add_set(SPARED_SENDERS, "hash:ip", f"timeout 0 maxelem {MAX_LISTED}")
     plan.add_set(SPARED_PORTS, "hash:ip,port", f"timeout 0 maxelem {MAX_LISTED}")
+    plan.add_list(SPARED_HOSTS, lenient_hosts(Hosts(rules)).exceptions())
     plan.add_set(OPENED, "hash:ip,port", f"timeout {HANDSHAKE_SECONDS} {filled_by_rule(buckets=16384)}")
     plan.add_set(CAME, "hash:ip,port", f"timeout {RETRY_SECONDS} {filled_by_rule(buckets=131072)}")
 

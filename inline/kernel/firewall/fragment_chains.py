@@ -19,7 +19,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from inline.engine.floods.policy import lenient_hosts
 from inline.engine.floods.sampling import SAMPLING
+from inline.engine.hosts import Hosts
 from inline.kernel.enforcer import Held
 from inline.kernel.nflog import GROUP
 from inline.rules import Rules
@@ -87,9 +89,10 @@ def fragment_table(rules: Rules, reassembly: dict[int, Reassembly]) -> str:
         completed = f"meta priority {STRANGERS} meta priority set 0 update @completing {{ meta nfproto }}"
         chains["reassembled"] = [hook("prerouting", -399), completed]
     sets = [_flag("completing", 1), _flag("flooded", 1), _flag("crowded", 30)]
+    lenient = lenient_hosts(Hosts(rules)).exceptions()
     for version, each in reassembly.items():
         words = WORDS[version]
-        sets += _sets(words, rules.gateway.servers)
+        sets += _sets(words, rules.gateway.servers, lenient)
         chains["arriving"].append(f"{words.is_fragment} iif != lo goto fragment{version}")
         chains |= _family_chains(rules, words, each)
     blocks = (
@@ -159,13 +162,18 @@ def _sampling() -> NativeChains:
     return {"sample": specs}
 
 
-def _sets(words: Words, servers: Iterable[IPNetwork]) -> list[str]:
+def _sets(words: Words, servers: Iterable[IPNetwork], lenient: Iterable[IPNetwork]) -> list[str]:
     version, address = words.version, words.address
-    listed = ", ".join(str(each) for each in servers if each.version == version)
-    networks = f"type {address}; flags interval; auto-merge;"
+
+    def holding(name: str, networks: Iterable[IPNetwork]) -> str:
+        listed = ", ".join(str(each) for each in networks if each.version == version)
+        elements = listed and f"elements = {{ {listed} }};"
+        return f"set {name}{version} {{ type {address}; flags interval; auto-merge; {elements} }}"
+
     return [
-        f"set servers{version} {{ {networks} {listed and f'elements = {{ {listed} }};'} }}",
-        f"set allow{version} {{ {networks} }}",
+        holding("servers", servers),
+        holding("lenient", lenient),
+        holding("allow", ()),
         f"set peers{version} {{ type {address}; {_lapsing(PEER_SECONDS, MAX_PEERS)} }}",
         f"set probes{version} {{ typeof {words.datagram}; {_lapsing(1, 64)} }}",
     ]
@@ -211,6 +219,8 @@ def _matches(each: Held, has_nat: bool) -> Iterator[str]:
         rest += f" meta length {{ {', '.join(spans)} }}"
     if match.to and (senders := each.filter.spared.senders):
         rest += f" {WORDS[match.to.version].ip} saddr != {{ {', '.join(senders)} }}"
+    if match.to and each.filter.spared.hosts:
+        rest += f" {WORDS[match.to.version].ip} daddr != @lenient{match.to.version}"
     ends = [(side, network) for side, network in (("saddr", match.source), ("daddr", match.to)) if network]
     if ends:
         yield " ".join(f"{WORDS[network.version].ip} {side} {network}" for side, network in ends) + rest

@@ -11,7 +11,8 @@ PAUSED = "untracked"  # holds every address while tracking is paused
 
 
 def only_watches(rules: Rules) -> bool:
-    return all(rules.only_reports(table) for table in (rules.tcp, rules.floods) if table)
+    names = [name for name in ("tcp", "floods") if getattr(rules, name)]
+    return all(each.only_reports(getattr(each, name)) for name in names for each in rules.variants(name))
 
 
 def plan_pause(plan: Plan, rules: Rules) -> None:

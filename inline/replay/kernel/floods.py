@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.engine import Engine
 from inline.engine.floods.guard import FloodGuard
-from inline.engine.floods.policy import Policy
+from inline.engine.floods.policy import lenient_hosts, policies_of
 from inline.engine.floods.sampling import (
     ADMITTED,
     ADMITTED_ONE_IN,
@@ -59,7 +59,9 @@ class FloodChains:
         self._context = context = engine.context
         self._leases = leases
         self._guard: FloodGuard | None = None
-        self._outcome = self._operators_outcome = ACCEPTED
+        self._operators_outcome = ACCEPTED
+        self._policies = policies_of(context.hosts, 0)
+        self._lenient = lenient_hosts(context.hosts)
         self._flows = Flows(context, rules)
         ladders = (SAMPLING, SAMPLING, THIN_SAMPLING, THIN_SAMPLING, (GLIMPSE,))
         first, again, answer, flow, refusal = [
@@ -71,7 +73,10 @@ class FloodChains:
     def apply(self, rules: Rules) -> None:
         guard = self._engine.guards.get("floods")
         self._guard = guard if rules.floods and isinstance(guard, FloodGuard) else None
-        self._outcome = Policy(rules).outcome
+        self._policies, self._lenient = (
+            policies_of(self._context.hosts, 0),
+            lenient_hosts(self._context.hosts),
+        )
         self._operators_outcome = OPERATORS_FILTER.reported if rules.report_only else OPERATORS_FILTER.dropped
         self._flows.apply(rules)
 
@@ -100,7 +105,7 @@ class FloodChains:
             whole = Sample(packet, 1, now, role)
             if not is_dropped and not context.allowed.holds(packet.source, packet.version):
                 is_dropped = self._meets_automatic(whole, packet)
-                outcome = self._outcome if is_dropped else outcome
+                outcome = self._policies.of(packet.destination).outcome if is_dropped else outcome
             # Before the sample, so that a packet which starts a flood is not counted twice.
             guard.count(whole, outcome)
         self._sample(guard, packet, role, now)
@@ -129,6 +134,8 @@ class FloodChains:
 
     def _meets_automatic(self, whole: Sample, packet: Packet) -> bool:
         for each in self._leases.automatic:
+            if each.held.lease.spared.hosts and self._lenient.of(packet.destination):
+                continue
             if each.fits(whole) and not self._leases.spares(each, whole):
                 is_dropped = self._drops(each, whole)
                 if is_dropped and each.spares_retries:
