@@ -4,7 +4,17 @@ import time
 from ipaddress import ip_network
 
 from inline.engine.floods.filter import UNLIMITED, Filter, Match, Spared
-from inline.engine.floods.sampling import ADMITTED, AGAIN, ANSWER, BACK, FIRST, FORTH, REFUSAL, SAMPLED_BYTES
+from inline.engine.floods.sampling import (
+    ADMITTED,
+    AGAIN,
+    ANSWER,
+    BACK,
+    FIRST,
+    FORTH,
+    OUTGOING,
+    REFUSAL,
+    SAMPLED_BYTES,
+)
 from inline.engine.leases import filter_lease
 from inline.engine.outcome import ACCEPT
 from inline.kernel import nflog
@@ -29,6 +39,7 @@ PASSES, DROPPED = True, False
 def script(server, known, others):
     player, feed, peer, forged, caller = ((each, 40000) for each in others)
     game, logs, web, filtered, served = ((server, port) for port in (7777, 514, 80, 5001, 5002))
+    own, dhcp = (server, 50000), (547, 546) if ":" in server else (67, 68)
     return [
         (IN, udp(player, game, b"join"), [FIRST], PASSES),
         (OUT, udp(game, player, b"welcome"), [ANSWER, BACK], PASSES),
@@ -37,8 +48,18 @@ def script(server, known, others):
         (IN, udp(feed, logs, b"one"), [FIRST], PASSES),
         (IN, udp(feed, logs, b"two"), [AGAIN], PASSES),
         (OUT, port_unreachable(udp(feed, logs, b"two")), [REFUSAL], PASSES),
-        (OUT, udp((server, 50000), peer, b"own request"), [FORTH], PASSES),
+        (OUT, udp((server, 50000), peer, b"own request"), [FORTH, OUTGOING], PASSES),
         (IN, udp(peer, (server, 50000), b"its reply"), [BACK], PASSES),
+        (OUT, udp((server, 50000), peer, b"it was answered"), [FORTH], PASSES),
+        (IN, port_unreachable(udp((server, 50000), peer, b"it was answered")), [], PASSES),
+        (IN, port_unreachable(udp((server, 50001), peer, b"never sent")), [FIRST], PASSES),
+        (IN, udp((peer[0], dhcp[0]), (server, dhcp[1]), b"an offer"), [FIRST], PASSES),
+        (OUT, tcp(own, peer, "S", 1), [OUTGOING], PASSES),
+        (IN, tcp(peer, own, "SA", 7, 2), [], PASSES),
+        (OUT, tcp(own, peer, "A", 2, 8), [], PASSES),
+        (IN, tcp(peer, own, "A", 8, 2, b"hello"), [BACK], PASSES),
+        (IN, udp(feed, (server, 53), b"no name server"), [FIRST], PASSES),
+        (OUT, port_unreachable(udp(feed, (server, 53), b"no name server")), [REFUSAL], PASSES),
         (IN, udp(player, (server, 53), b"query"), [FIRST], PASSES),
         (OUT, udp((server, 53), player, b"response"), [BACK], PASSES),
         (IN, tcp(player, web, "S", 1), [FIRST], PASSES),
@@ -74,7 +95,8 @@ def simulated(rules, lease, steps):
             flows.admit(packet, role, SECOND)
         elif not passes:
             flows.drop(packet, SECOND)
-        yield [role] * (role != NO_ROLE) + [BACK] * (way == OUT and role == ANSWER), passes
+        more = [BACK] * (role == ANSWER) + [OUTGOING] * flows.is_outgoing if way == OUT else []
+        yield [role] * (role != NO_ROLE) + more, passes
 
 
 def real(lab, rules, lease, steps):

@@ -64,7 +64,7 @@ def test_of_two_static_filters_with_one_match_the_first_holds():
 
 def test_no_filter_cuts_off_neighbour_discovery():
     everything = wanted(to="::/0")
-    assert "--icmpv6-type 135 -j RETURN" in " ".join(
+    assert "--icmpv6-type 135 -m hl --hl-eq 255 -j RETURN" in " ".join(
         chains_for(everything, family=IPV6)[chain_of(everything)]
     )
 

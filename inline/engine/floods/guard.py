@@ -29,7 +29,9 @@ from inline.engine.floods.sampling import (
     FIRST,
     FORTH,
     ICMP_HEADER,
+    OUTGOING,
     REFUSAL,
+    UNTRACKED,
     Sample,
     is_refusal,
 )
@@ -127,7 +129,11 @@ class FloodGuard(Guard):
         if not same(public, (0, 0)):
             sample.public = public
         self.services.weigh(sample)
-        if role == FORTH or role == BACK:
+        if role == OUTGOING or (role == BACK and sample.protocol == TCP):
+            return
+        if role == UNTRACKED:
+            self._watch_untracked(sample)
+        elif role == FORTH or role == BACK:
             self._note_flow(sample, packet.version)
         elif role == ADMITTED:
             service, flood = self.services.called_by(sample), self._flood_at(sample.destination)
@@ -192,7 +198,7 @@ class FloodGuard(Guard):
         # SYNs always count, since none is filtered.
         if not sample.is_syn():
             if self.context.allowed.holds(sample.source, version):
-                self._watch_allowed(sample)
+                self._watch(sample, "its sources are on the allow list")
                 return
             self._senders.note(sample, is_attacked or sample.is_fragment)
         if self._show(flood, sample, is_attacked):
@@ -259,15 +265,19 @@ class FloodGuard(Guard):
             if flood is not None:
                 flood.is_mute = False
 
-    def _watch_allowed(self, sample: Sample) -> None:
-        """An allowed source can be forged, so this is never silent."""
+    def _watch_untracked(self, sample: Sample) -> None:
+        """Without conntrack nothing tells a flood from the host's own traffic, so this is only said."""
+        if not sample.is_fragment:  # which has been sampled as it arrived
+            self._watch(sample, "your own rules keep it out of conntrack")
+
+    def _watch(self, sample: Sample, why: str) -> None:
         key = self._targets.key(sample.destination, full_length(sample.destination)) ^ 1
         rate = self._tally(key, sample.at).rate
         rate.add(sample)
         if self._policies.of(sample.destination).is_over(rate.load(sample.at), False):
             host = address_text(sample.destination)
             if self._notices.allows(host, sample.at / SECOND):
-                detail = "heavy traffic is left alone, because its sources are on the allow list"
+                detail = f"heavy traffic is left alone, because {why}"
                 self.context.journal.record(Event(sample.at, "notice", "unfiltered_traffic", host, detail))
 
     def _flood_at(self, address: Address) -> Flood | None:

@@ -11,6 +11,7 @@ from typing import Final, NamedTuple, final
 from librt.strings import read_u16_be
 from mypy_extensions import i64, u64
 
+from inline.engine.control_traffic import is_control_traffic
 from inline.units import SECOND
 from inline.wire.address import Address
 from inline.wire.packet import ACK, ICMP, ICMPV6, RST, SYN, TCP, UDP, Packet
@@ -24,7 +25,9 @@ BACK: Final = 4  # the same, from the other end
 REFUSAL: Final = 5  # an ICMP error by which a host or the gateway turns a packet away
 ADMITTED: Final = 6  # an unsolicited packet that the gateway's firewall has let through
 DROPPED: Final = 7  # one that a lease dropped before it could be sampled as a FIRST or an AGAIN
-ROLES: Final = 8
+UNTRACKED: Final = 8  # to a host, and kept out of conntrack by the operator
+OUTGOING: Final = 9  # from a host and past the firewall, in a flow that nobody has answered
+ROLES: Final = 10
 
 
 class Level(NamedTuple):
@@ -42,20 +45,24 @@ THIN_SAMPLING: Final = (
     Level(512, 100, 20),
     Level(4096, 100, 20),
 )
+# What is untracked may be a host's heaviest flow, and is only ever named.
+ROUGH_SAMPLING: Final = (Level(64, 200, 40), Level(4096, 100, 20))
 # Of refusals and admissions it matters only that there are some.
 GLIMPSE: Final = Level(1, 100, 20)
 ADMITTED_ONE_IN: Final = 4  # at random, so that no regular stream can take every turn from another
 HANDSHAKE_SECONDS: Final = 3  # an ACK that follows a SYN so soon is an AGAIN, though no reply was seen
 SAMPLED_BYTES: Final = 128
 
-# What makes a link work is never sampled or filtered: MLD and neighbour discovery, and DHCP's answers.
-LINK_ICMPV6_TYPES: Final = (130, 131, 132, 133, 134, 135, 136, 137, 143)
+# Anybody can forge a DHCP answer, or an error about a flow of his own, so only this many are exempt.
+EXEMPT: Final = Level(1, 50, 20)
 DHCP_ANSWER_PORTS: Final = {4: (67, 68), 6: (547, 546)}  # from and to, by IP version
 
 ABSENT: Final = -1
 LEAST_RISE: Final = 0.1
 LINK_MTU: Final = 1500
 ICMP_HEADER: Final = 8
+UDP_HEADER: Final = 8
+FIRST_ICMPV6_MESSAGE: Final = 128  # the types before it are errors
 # By IP version: "destination unreachable", and IPv6's "parameter problem", which refuses a protocol.
 REFUSALS: Final = {4: (3,), 6: (1, 4)}
 FRAGMENTATION_NEEDED: Final = 4  # a code of IPv4's, which only asks for smaller packets
@@ -79,11 +86,13 @@ class Sample:
         self.flags: i64 = packet.flags
         self.icmp_type: i64 = icmp_type_of(packet)
         self.is_fragment = packet.is_fragment
+        self.is_query = is_query(packet)
         # The kernel has reassembled a long datagram, which took several packets on the wire.
         self.packets: i64 = weight if packet.protocol == TCP else weight * (1 + (packet.size - 1) // LINK_MTU)
         self.size: i64 = weight * packet.size
         self.vector = ""  # `vectors.name` gives these two
         self.is_reply = False
+        self.exemption = ""  # why no automatic filter meets it
         self.is_watched = False  # by a flood
         self.is_counted = False  # in an attack's record
         # What had been learned when it came.
@@ -103,10 +112,22 @@ class Sample:
 
 
 def is_link_control(packet: Packet) -> bool:
-    if packet.protocol == UDP:
-        ports = DHCP_ANSWER_PORTS[packet.version]
-        return packet.source_port == ports[0] and packet.destination_port == ports[1]
-    return packet.ip_protocol == ICMPV6 and icmp_type_of(packet) in LINK_ICMPV6_TYPES
+    """Whether it is MLD or neighbour discovery, and from this link."""
+    is_message = packet.ip_protocol == ICMPV6 and icmp_type_of(packet) >= FIRST_ICMPV6_MESSAGE
+    return is_message and is_control_traffic(packet)
+
+
+def is_dhcp_answer(packet: Packet) -> bool:
+    ports = DHCP_ANSWER_PORTS[packet.version]
+    return packet.protocol == UDP and packet.source_port == ports[0] and packet.destination_port == ports[1]
+
+
+def is_query(packet: Packet) -> bool:
+    """Whether it begins as a DNS query does, with no response flag and one question, whatever its port."""
+    at = packet.header_at + UDP_HEADER
+    if packet.protocol != UDP or at + 6 > packet.end:
+        return False
+    return read_u16_be(packet.data, at + 2) & 0x8000 == 0 and read_u16_be(packet.data, at + 4) == 1
 
 
 def is_refusal(packet: Packet) -> bool:

@@ -18,7 +18,7 @@ MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
 def plan_blocks(plan: Plan, rules: Rules, ssh_ports: Iterable[int]) -> None:
     """Blocks come before conntrack and routing, so they cost little and cover local traffic too."""
     family = plan.family
-    control = [match for each in CONTROL_TRAFFIC[family.version] for match in _matches(each, family)]
+    control = [match for each in CONTROL_TRAFFIC[family.version] for match in matches_for(each, family)]
     udp = [match for match in control if match.startswith("-p udp")]
     _plan_block(plan, rules, "raw", "")
     # Most of a flood is settled by the first few of these.
@@ -53,7 +53,7 @@ def _plan_block(plan: Plan, rules: Rules, table: str, match: str) -> None:
     plan.add(table, BLOCKED, "-j RETURN" if rules.only_reports(rules.decisions) else "-j DROP")
 
 
-def _matches(control: Control, family: Family) -> Iterator[str]:
+def matches_for(control: Control, family: Family) -> Iterator[str]:
     version = family.version
     to = f"-d {MULTICAST[version]} " if control.scope == "multicast" else ""
     on_link = f" -m hl --hl-eq {ON_LINK_HOP_LIMIT}" if control.scope == "on_link" else ""

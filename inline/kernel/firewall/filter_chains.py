@@ -171,7 +171,7 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
         rate += " --hashlimit-htable-size 1"
         return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
 
-    if not each.is_automatic and each.filter.match.protocol in (None, ICMP_OF[6]):
+    if each.filter.match.protocol in (None, ICMP_OF[6]):
         yield from (f"{link} -j RETURN" for link in link_traffic(family))
     limit, retry_limit = each.filter.limit, each.filter.retry_limit
     if retry_limit:

@@ -10,17 +10,13 @@ before. The sample is taken before the filters, so that the guard goes on seeing
 
 from collections.abc import Iterable, Sequence
 
+from inline.engine.control_traffic import CONTROL_TRAFFIC
 from inline.engine.floods import sampling
 from inline.engine.floods.filter import RETRY_SECONDS
 from inline.engine.floods.policy import lenient_hosts
-from inline.engine.floods.sampling import (
-    DHCP_ANSWER_PORTS,
-    GLIMPSE,
-    HANDSHAKE_SECONDS,
-    LINK_ICMPV6_TYPES,
-    Level,
-)
+from inline.engine.floods.sampling import DHCP_ANSWER_PORTS, EXEMPT, GLIMPSE, HANDSHAKE_SECONDS, Level
 from inline.engine.hosts import Hosts
+from inline.kernel.firewall.block_chains import matches_for
 from inline.kernel.firewall.chains import (
     JUDGING,
     MAX_LISTED,
@@ -38,11 +34,16 @@ TABLE = "mangle"
 FLOODS = "INLINE-FLOODS"
 SOLICITED = "INLINE-SOLICITED"
 UNSOLICITED = "INLINE-UNSOLICITED"
+UNTRACKED = "INLINE-UNTRACKED"
+ICMP_TO_HOST = "INLINE-ICMP-IN"
+FINISHED = "INLINE-FINISHED"
 FROM_HOST = "INLINE-FROM-HOST"
+ICMP_FROM_HOST = "INLINE-ICMP-OUT"
+UNANSWERED = "INLINE-UNANSWERED"
 ADMITTED = "INLINE-ADMITTED"
 SAMPLE = "INLINE-SAMPLE"
-SAMPLE_FIRST, SAMPLE_AGAIN, SAMPLE_ANSWER, SAMPLE_FLOW = (
-    f"INLINE-{name}" for name in ("FIRST", "AGAIN", "ANSWER", "FLOW")
+SAMPLE_FIRST, SAMPLE_AGAIN, SAMPLE_ANSWER, SAMPLE_FLOW, SAMPLE_ROUGH, SAMPLE_OUTGOING = (
+    f"INLINE-{name}" for name in ("FIRST", "AGAIN", "ANSWER", "FLOW", "ROUGH", "OUTGOING")
 )
 # `filter_writer` fills the chains whose names begin like this. A plan holds these two, empty.
 FILTER_PREFIX = "INLINE-FILTER"
@@ -62,6 +63,7 @@ OPENED = "opened"  # those whose SYN has just been let in; apart, so that a SYN 
 ICMP = {4: "icmp", 6: "ipv6-icmp"}
 ICMP_TYPE = {4: "-p icmp -m icmp --icmp-type", 6: "-p ipv6-icmp -m icmp6 --icmpv6-type"}
 ECHO_REQUEST = {4: 8, 6: 128}
+NEVER_TRACKED = {4: (), 6: (130, 131, 132, 133, 134, 135, 136, 143, 151, 152, 153)}  # by conntrack itself
 SYN = "-p tcp --tcp-flags SYN,ACK,RST SYN"
 ACK = "-p tcp --tcp-flags SYN,ACK,RST ACK"
 CONFIRMED = "-m conntrack --ctstatus CONFIRMED"
@@ -71,6 +73,7 @@ PAIRS_PER_SECOND = 100
 # A flow's answer has been sampled, or is not to be. A flow that is older than Inline takes no label.
 TOLD = "-m connlabel --label 103"
 TELL = f"-m connlabel ! --label 103 {TOLD} --set"
+FIRST_ERROR = "-m connlabel ! --label 104 -m connlabel --label 104 --set"
 
 
 def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str] = ()) -> None:
@@ -89,6 +92,7 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str
     for hook, matches in watched.items():
         plan.add(TABLE, hook, *(f"! -i lo {match} -g {FLOODS}" for match in matches))
     _plan_inbound(plan, rules, spared)
+    _plan_icmp(plan)
     _plan_outbound(plan)
     _plan_admitted(plan, watched)
     _plan_sampling(plan)
@@ -104,7 +108,8 @@ def plan_filters(plan: Plan) -> None:
 
 def link_traffic(family: Family) -> list[str]:
     """Matches for the packets without which IPv6 cannot find its neighbours."""
-    return [f"{ICMP_TYPE[6]} {kind}" for kind in LINK_ICMPV6_TYPES if family.version == 6]
+    own = (each for each in CONTROL_TRAFFIC[6] if each.icmp_types and each.scope != "error")
+    return [match for each in own for match in matches_for(each, family) if family.version == 6]
 
 
 def has_come(family: Family) -> str:
@@ -117,27 +122,22 @@ def note_as_come(family: Family) -> str:
 
 def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     family = plan.family
-    # Conntrack takes a ping for answered once the host has answered the first with the same id.
-    ping = f"{ICMP_TYPE[family.version]} {ECHO_REQUEST[family.version]}"
-    plan.add(TABLE, FLOODS, f"{SYN} -g {UNSOLICITED}", f"{ping} -g {UNSOLICITED}")
+    plan.add(TABLE, FLOODS, f"{SYN} -g {UNSOLICITED}", f"-p {ICMP[family.version]} -g {ICMP_TO_HOST}")
     plan.add(TABLE, FLOODS, f"-m conntrack --ctstate ESTABLISHED,RELATED -g {SOLICITED}")
     # Inline itself keeps DNS out of conntrack. What the operator does may be the host's heaviest flow.
     dns = port_matches("dports", (rules.dns or DnsRules()).ports)
     plan.add(TABLE, FLOODS, *(f"-p udp {ports} -g {UNSOLICITED}" for ports in dns))
-    unwatched = [
-        "-m conntrack --ctstate UNTRACKED",
-        "-p udp --sport {} --dport {}".format(*DHCP_ANSWER_PORTS[family.version]),
-        *link_traffic(family),
-    ]
-    plan.add(TABLE, FLOODS, *(f"{match} -g {OPERATORS}" for match in unwatched), f"-g {UNSOLICITED}")
+    plan.add(TABLE, FLOODS, f"-m conntrack --ctstate UNTRACKED -g {UNTRACKED}", f"-g {UNSOLICITED}")
+    plan.add(TABLE, UNTRACKED, f"-j {SAMPLE_ROUGH}", f"-g {OPERATORS}")
 
-    finished = f"-p tcp -m conntrack --ctstatus ASSURED {TELL} -m conntrack --ctdir ORIGINAL"
-    plan.add(TABLE, SOLICITED, f"{finished} -j {SAMPLE_ANSWER}")
-    plan.add(TABLE, SOLICITED, *(f"-p {each} -g {OPERATORS}" for each in ("tcp", ICMP[family.version])))
-    plan.add(TABLE, SOLICITED, f"-j {SAMPLE_FLOW}", f"-g {OPERATORS}")
+    finished = f"-p tcp -m conntrack --ctstatus ASSURED {TELL} -j {FINISHED}"
+    plan.add(TABLE, SOLICITED, finished, f"! -p tcp -j {SAMPLE_FLOW}", f"-g {OPERATORS}")
+    plan.add(TABLE, FINISHED, f"-m conntrack --ctdir ORIGINAL -g {SAMPLE_ANSWER}", f"-g {SAMPLE_FLOW}")
 
     plan.add(TABLE, UNSOLICITED, f"-j {SAMPLE}", f"-j {OPERATORS}")
-    passing = (f"-m set ! --match-set {family.set(LEASED)} dst", family.allowed("src"), *spared)
+    dhcp = "-p udp --sport {} --dport {}".format(*DHCP_ANSWER_PORTS[family.version])
+    exempt = (family.allowed("src"), f"{dhcp} {_within(EXEMPT)}", *spared)
+    passing = (f"-m set ! --match-set {family.set(LEASED)} dst", *exempt)
     plan.add(TABLE, UNSOLICITED, *(f"{match} -j RETURN" for match in passing), f"-j {AUTOMATIC}")
     plan.add(TABLE, AUTOMATIC, EMPTY)
     plan.add_set(LEASED, "hash:net", "timeout 0")
@@ -148,14 +148,31 @@ def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     plan.add_set(CAME, "hash:ip,port", f"timeout {RETRY_SECONDS} {filled_by_rule(buckets=131072)}")
 
 
+def _plan_icmp(plan: Plan) -> None:
+    """A request is unsolicited even when the host has answered an earlier one with the same id.
+
+    A stranger can begin a flow and then quote it for ever, so a flow is sure only of its first error.
+    """
+    version, error = plan.family.version, "-m conntrack --ctstate RELATED"
+    solicited = (
+        "-m conntrack --ctstate ESTABLISHED --ctdir REPLY",
+        f"{error} {_within(EXEMPT)}",
+        f"{error} {FIRST_ERROR}",
+    )
+    plan.add(TABLE, ICMP_TO_HOST, *(f"{match} -g {OPERATORS}" for match in solicited))
+    always = (ECHO_REQUEST[version], *NEVER_TRACKED[version])
+    plan.add(TABLE, ICMP_TO_HOST, *(f"{ICMP_TYPE[version]} {kind} -g {UNSOLICITED}" for kind in always))
+    plan.add(TABLE, ICMP_TO_HOST, f"-m conntrack --ctstate UNTRACKED -g {UNTRACKED}", f"-g {UNSOLICITED}")
+
+
 def _plan_outbound(plan: Plan) -> None:
-    version = plan.family.version
-    glimpse = f"{at_most(GLIMPSE.per_second, GLIMPSE.burst)} {_log(label(sampling.REFUSAL, 1))}"
+    # An error about an untracked query is invalid, and so has no direction.
+    refusal = "-m conntrack --ctstate RELATED,INVALID --ctdir REPLY"
+    plan.add(TABLE, ICMP_FROM_HOST, f"{refusal} {_within(GLIMPSE)} {_log(label(sampling.REFUSAL, 1))}")
     plan.add(
         TABLE,
         FROM_HOST,
-        f"-p {ICMP[version]} -m conntrack --ctstate RELATED --ctdir REPLY {glimpse}",
-        f"-p {ICMP[version]} -j RETURN",
+        f"-p {ICMP[plan.family.version]} -g {ICMP_FROM_HOST}",
         f"-m conntrack --ctdir REPLY {TELL} -j {SAMPLE_ANSWER}",
         f"-g {SAMPLE_FLOW}",
     )
@@ -163,11 +180,13 @@ def _plan_outbound(plan: Plan) -> None:
 
 def _plan_admitted(plan: Plan, watched: dict[str, list[str]]) -> None:
     """After the operator's firewall, but ahead of any rule that queues."""
-    ahead = Plan(plan.family)
-    for hook, matches in watched.items():
-        unsolicited = (f"! -i lo -m conntrack --ctstate NEW,INVALID {match}" for match in matches)
-        ahead.add(JUDGING, hook, *(f"{match} -j {ADMITTED}" for match in unsolicited))
-    some = f"{_one_in(sampling.ADMITTED_ONE_IN)} {at_most(GLIMPSE.per_second, GLIMPSE.burst)}"
+    ahead, unanswered, server = Plan(plan.family), "-m conntrack --ctstate NEW,INVALID", plan.family.server
+    ahead.add(JUDGING, "INPUT", *(f"! -i lo {unanswered} {each} -j {ADMITTED}" for each in watched["INPUT"]))
+    ahead.add(JUDGING, "FORWARD", f"{unanswered} -j {UNANSWERED}")
+    outgoing = f"-m conntrack --ctstate NEW {server('src')} -j {SAMPLE_OUTGOING}"
+    ahead.add(JUDGING, "OUTPUT", f"! -o lo {outgoing}")
+    ahead.add(JUDGING, UNANSWERED, f"{server('dst')} -g {ADMITTED}", outgoing)
+    some = f"{_one_in(sampling.ADMITTED_ONE_IN)} {_within(GLIMPSE)}"
     ahead.add(
         JUDGING,
         ADMITTED,
@@ -190,17 +209,22 @@ def _plan_sampling(plan: Plan) -> None:
     back = "-m conntrack --ctstate ESTABLISHED,UNTRACKED --ctdir REPLY"
     ways = {sampling.FORTH: "-m conntrack --ctdir ORIGINAL", sampling.BACK: back}
     _plan_levels(plan, SAMPLE_FLOW, sampling.THIN_SAMPLING, ways)
+    _plan_levels(plan, SAMPLE_ROUGH, sampling.ROUGH_SAMPLING, {sampling.UNTRACKED: ""})
+    _plan_levels(plan, SAMPLE_OUTGOING, sampling.SAMPLING, {sampling.OUTGOING: ""}, JUDGING)
 
 
-def _plan_levels(plan: Plan, chain: str, levels: Sequence[Level], roles: dict[int, str]) -> None:
+def _plan_levels(
+    plan: Plan, chain: str, levels: Sequence[Level], roles: dict[int, str], table: str = TABLE
+) -> None:
     """Each role has the match that tells it from the others."""
-    for before, level in zip((levels[0], *levels), levels, strict=False):
-        if level is not before:
-            plan.add(TABLE, chain, f"{_one_in(level.weight // before.weight, '!')} -j RETURN")
-        copy = f"{chain}-{level.weight}"
-        plan.add(TABLE, chain, f"{at_most(level.per_second, level.burst)} -g {copy}")
+    weight = 1
+    for level in levels:
+        if level.weight > weight:
+            plan.add(table, chain, f"{_one_in(level.weight // weight, '!')} -j RETURN")
+        copy, weight = f"{chain}-{level.weight}", level.weight
+        plan.add(table, chain, f"{_within(level)} -g {copy}")
         plan.add(
-            TABLE,
+            table,
             copy,
             *(f"{match} {_log(label(role, level.weight))}".strip() for role, match in roles.items()),
         )
@@ -213,6 +237,10 @@ def _plan_pairing(plan: Plan) -> None:
     plan.add(TABLE, "PREROUTING", before)
     after = f"{PAIRED} -m conntrack --ctstate DNAT {at_most(2 * PAIRS_PER_SECOND, 40)} {_log(AFTER_DNAT)}"
     plan.add(TABLE, UNSOLICITED, after)
+
+
+def _within(level: Level) -> str:
+    return at_most(level.per_second, level.burst)
 
 
 def _one_in(count: int, negation: str = "") -> str:

@@ -90,6 +90,8 @@ def fragment_table(rules: Rules, reassembly: dict[int, Reassembly]) -> str:
         chains["reassembled"] = [hook("prerouting", -399), completed]
     sets = [_flag("completing", 1), _flag("flooded", 1), _flag("crowded", 30)]
     lenient = lenient_hosts(Hosts(rules)).exceptions()
+    # An atomic fragment is a whole datagram, and is judged as one.
+    chains["arriving"].append("frag frag-off 0 frag more-fragments 0 accept")
     for version, each in reassembly.items():
         words = WORDS[version]
         sets += _sets(words, rules.gateway.servers, lenient)

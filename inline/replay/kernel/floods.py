@@ -13,12 +13,15 @@ from inline.engine.floods.sampling import (
     AGAIN,
     ANSWER,
     BACK,
+    EXEMPT,
     FIRST,
     GLIMPSE,
+    OUTGOING,
     SAMPLING,
     THIN_SAMPLING,
     Level,
     Sample,
+    is_dhcp_answer,
     is_link_control,
 )
 from inline.engine.outcome import ACCEPT, ACCEPTED, OPERATORS_FILTER, Outcome
@@ -26,7 +29,7 @@ from inline.replay.kernel.flows import NO_ROLE, Flows
 from inline.replay.kernel.leases import Installed, Limit, SimulatedLeases
 from inline.rules import Rules
 from inline.wire.hashing import mix
-from inline.wire.packet import ACK, RST, SYN, UDP, Packet
+from inline.wire.packet import ACK, RST, SYN, Packet
 
 NOWHERE: Final = Level(1, 0, 0)
 
@@ -63,12 +66,14 @@ class FloodChains:
         self._policies = policies_of(context.hosts, 0)
         self._lenient = lenient_hosts(context.hosts)
         self._flows = Flows(context, rules)
-        ladders = (SAMPLING, SAMPLING, THIN_SAMPLING, THIN_SAMPLING, (GLIMPSE,))
-        first, again, answer, flow, refusal = [
+        ladders = (SAMPLING, SAMPLING, THIN_SAMPLING, THIN_SAMPLING, (GLIMPSE,), SAMPLING)
+        first, again, answer, flow, refusal, outgoing = [
             Sampler(each, mix(context.seed, u64(at))) for at, each in enumerate(ladders)
         ]
         admitted = Sampler((NOWHERE, GLIMPSE._replace(weight=ADMITTED_ONE_IN)), context.seed)
-        self._samplers = [first, again, answer, flow, flow, refusal, admitted]  # by role
+        # By role. A capture does not show what an operator would keep untracked.
+        self._samplers = [first, again, answer, flow, flow, refusal, admitted, first, first, outgoing]
+        self._dhcp = Limit(EXEMPT.per_second, EXEMPT.burst)
 
     def apply(self, rules: Rules) -> None:
         guard = self._engine.guards.get("floods")
@@ -85,13 +90,16 @@ class FloodChains:
         outcome = self._meet_operators(packet, now) if len(self._leases.operators) > 0 else ACCEPTED
         if guard is None:
             return outcome
-        if context.protects(packet.source, packet.version):
+        is_from_host = context.protects(packet.source, packet.version)
+        if is_from_host:
             self.matched += 1
             role = self._flows.leave(packet, now)
             self._sample(guard, packet, role, now)
             if role == ANSWER:
                 self._sample(guard, packet, BACK, now)
         if not context.protects(packet.destination, packet.version):
+            if is_from_host and self._flows.is_outgoing and outcome.verdict == ACCEPT:
+                self._sample(guard, packet, OUTGOING, now)
             return outcome
         self.matched += 1
         role = self._flows.arrive(packet, now)
@@ -103,7 +111,7 @@ class FloodChains:
         is_dropped = outcome.verdict != ACCEPT
         if guard.has_floods() or len(self._leases.automatic) > 0:
             whole = Sample(packet, 1, now, role)
-            if not is_dropped and not context.allowed.holds(packet.source, packet.version):
+            if not is_dropped and not self._is_exempt(packet, now):
                 is_dropped = self._meets_automatic(whole, packet)
                 outcome = self._policies.of(packet.destination).outcome if is_dropped else outcome
             # Before the sample, so that a packet which starts a flood is not counted twice.
@@ -119,9 +127,13 @@ class FloodChains:
         if weight > 0:
             guard.sample(packet, weight, (0, 0), now, role)
 
+    def _is_exempt(self, packet: Packet, now: i64) -> bool:
+        is_allowed = self._context.allowed.holds(packet.source, packet.version)
+        return is_allowed or is_link_control(packet) or (is_dhcp_answer(packet) and self._dhcp.takes(now))
+
     def _meet_operators(self, packet: Packet, now: i64) -> Outcome:
         """The first filter that the packet fits decides. One that names no address is for the servers."""
-        if packet.protocol != UDP and is_link_control(packet):
+        if is_link_control(packet):
             return ACCEPTED
         whole, is_inbound = Sample(packet, 1, now), self._context.protects(packet.destination, packet.version)
         for each in self._leases.operators:

@@ -11,18 +11,20 @@ from inline.engine.floods.sampling import (
     AGAIN,
     ANSWER,
     BACK,
+    EXEMPT,
     FIRST,
+    FIRST_ICMPV6_MESSAGE,
     FORTH,
     HANDSHAKE_SECONDS,
     ICMP_HEADER,
     REFUSAL,
     icmp_type_of,
-    is_link_control,
 )
 from inline.engine.floods.vectors import ECHO_REQUESTS
 from inline.engine.guard import Context, port_map
 from inline.engine.table import Table, column
 from inline.engine.ttl_set import TtlSet
+from inline.replay.kernel.leases import Limit
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.units import SECOND
@@ -34,20 +36,23 @@ NO_ROLE: Final = -1
 MAX_FLOWS: Final = 262_144  # conntrack's usual size
 UNANSWERED_TIMEOUT: Final = 30 * SECOND
 FLOW_TIMEOUT: Final = 180 * SECOND
+ECHO_REPLY: Final = {4: 0, 6: 129}
 ICMP_ERRORS: Final = (3, 4, 5, 11, 12)
-FIRST_ICMPV6_MESSAGE: Final = 128  # the types before it are errors
 
 # A flow's flags. The first is also its lane, so that a flood evicts unanswered flows.
 HOST_HAS_SENT: Final = 1
 HOST_BEGAN: Final = 2
 TOLD: Final = 4
 PEER_HAS_SENT: Final = 8
+HAD_AN_ERROR: Final = 16
 
 
 @final
 class Flows:
     def __init__(self, context: Context, rules: Rules) -> None:
+        self.is_outgoing = False  # the last packet to leave is in a flow that nobody has answered
         self._context = context
+        self._errors = Limit(EXEMPT.per_second, EXEMPT.burst)
         self._dns_ports = b""
         self._table = Table(0, 2)  # its room is taken at first use
         self._flags = column(0)
@@ -70,6 +75,7 @@ class Flows:
 
     def leave(self, packet: Packet, now: i64) -> i64:
         """Take in a packet from a protected host. An ANSWER is a BACK too."""
+        self.is_outgoing = False
         if packet.flags & RST or packet.is_fragment:
             return NO_ROLE
         if _is_icmp_error(packet):
@@ -80,10 +86,14 @@ class Flows:
             self._peers.add(self._peer_key(packet.source, packet.destination), now)
         key = self._key(packet, packet.source, packet.destination, 0)
         flags = self._flags_of(key, now)
+        if packet.protocol == TCP and packet.flags & SYN:
+            # An inbound SYN is not kept, so the host's SYN-ACK stands for both.
+            flags = PEER_HAS_SENT if packet.flags & ACK else HOST_BEGAN
+        elif packet.protocol == TCP and not flags & HOST_HAS_SENT:
+            flags |= TOLD
+        self.is_outgoing = not flags & PEER_HAS_SENT
         if packet.protocol == TCP:
-            # A SYN is not kept, so the host's SYN-ACK stands for both.
-            fresh = HOST_HAS_SENT if packet.flags & (SYN | ACK) == SYN | ACK else HOST_HAS_SENT | TOLD
-            self._keep(key, fresh if packet.flags & SYN or not flags & HOST_HAS_SENT else flags, now)
+            self._keep(key, flags | HOST_HAS_SENT, now)
             return NO_ROLE
         self._keep(key, (flags or HOST_BEGAN) | HOST_HAS_SENT | TOLD, now)
         if icmp_type_of(packet) != ABSENT:
@@ -99,24 +109,18 @@ class Flows:
             return NO_ROLE if is_peer else FIRST
         is_icmp = icmp_type_of(packet) != ABSENT
         if is_icmp and _is_icmp_error(packet):
-            quoted = self._quoted
-            self._context.reader.read(quoted, packet.data, packet.header_at + ICMP_HEADER, packet.end)
-            flags = self._flags_of(self._key(quoted, quoted.source, quoted.destination, 0), now)
-            return NO_ROLE if flags & HOST_HAS_SENT else FIRST
+            return self._role_of_error(packet, now)
         key = self._key(packet, packet.destination, packet.source, 2)
         flags = self._flags_of(key, now)
-        if not flags & HOST_HAS_SENT or (
-            is_icmp and (packet.ip_protocol, icmp_type_of(packet)) in ECHO_REQUESTS
-        ):
-            if is_link_control(packet):
-                return NO_ROLE
+        if not flags & HOST_HAS_SENT or (is_icmp and icmp_type_of(packet) != ECHO_REPLY[packet.version]):
             if flags:
                 self._keep(key, flags, now)
             return AGAIN if flags or self._has_come(packet, now) else FIRST
+        flags |= PEER_HAS_SENT
         if packet.protocol == TCP:
             is_finished = not flags & TOLD and packet.flags & (SYN | ACK | RST) == ACK
             self._keep(key, flags | TOLD if is_finished else flags, now)
-            return ANSWER if is_finished else NO_ROLE
+            return NO_ROLE if not is_finished else BACK if flags & HOST_BEGAN else ANSWER
         self._keep(key, flags, now)
         return NO_ROLE if is_icmp else BACK if flags & HOST_BEGAN else FORTH
 
@@ -124,7 +128,9 @@ class Flows:
         if packet.flags & (SYN | ACK | RST) == SYN:
             self._opened.add(self._source_key(packet), now)
         is_invalid = packet.protocol == TCP and packet.flags & (SYN | ACK | RST) != ACK
-        if is_invalid or packet.is_fragment or self.is_query(packet) or _is_icmp_error(packet):
+        kind = icmp_type_of(packet)
+        is_invalid |= kind != ABSENT and (packet.ip_protocol, kind) not in ECHO_REQUESTS
+        if is_invalid or packet.is_fragment or self.is_query(packet):
             return
         key = self._key(packet, packet.destination, packet.source, 2)
         if role == FIRST or not self._flags_of(key, now):
@@ -133,6 +139,18 @@ class Flows:
     def drop(self, packet: Packet, now: i64) -> None:
         """Under a filter that lets retries through."""
         self._came.add(self._source_key(packet), now)
+
+    def _role_of_error(self, packet: Packet, now: i64) -> i64:
+        quoted = self._quoted
+        self._context.reader.read(quoted, packet.data, packet.header_at + ICMP_HEADER, packet.end)
+        key = self._key(quoted, quoted.source, quoted.destination, 0)
+        flags = self._flags_of(key, now)
+        if flags == 0:
+            return FIRST
+        if self._errors.takes(now):
+            return NO_ROLE
+        self._flags[self._table.find(key)] = flags | HAD_AN_ERROR
+        return AGAIN if flags & HAD_AN_ERROR else NO_ROLE
 
     def _has_come(self, packet: Packet, now: i64) -> bool:
         if packet.flags & (SYN | ACK | RST) == ACK and self._opened.holds(self._source_key(packet), now):
