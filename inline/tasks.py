@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from inline.errors import InlineError
+from inline.text import printable
 from inline.throttle import Throttle
 
 RETRY_SECONDS = 1
@@ -30,6 +31,13 @@ async def readable(descriptor: int) -> None:
         await is_readable.wait()
     finally:
         loop.remove_reader(descriptor)
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[None]]) -> None:
+    """Returns when they have ended."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def repeat(
@@ -64,3 +72,27 @@ def repeat(
                 timer.cancel()
 
     return asyncio.create_task(forever())
+
+
+class Attempts:
+    """How the attempts at some work are going, for the log, `status` and the metrics."""
+
+    def __init__(self, subject: str) -> None:
+        self.failures = 0
+        self.fault = ""  # why the last attempt failed
+        self._subject = subject
+        self._throttle = Throttle()
+
+    def failed(self, error: InlineError) -> None:
+        self.failures += 1
+        self.fault = str(error)
+        self.warn("fault", f"{error}; trying again")
+
+    def succeeded(self) -> None:
+        if self.fault:
+            log.info("%s: working again", self._subject)
+        self.fault = ""
+
+    def warn(self, kind: str, details: str) -> None:
+        if self._throttle.allows(kind):
+            log.warning("%s: %s", self._subject, printable(details, 400))

@@ -1,11 +1,11 @@
 """Decisions as lines for a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from inline.columns import columns
 from inline.decisions.index import DecisionIndex
 from inline.decisions.log import FILTER, LogEntry
 from inline.decisions.model import GATE_ONLY, Decision, DecisionType
-from inline.text import printable
 from inline.units import duration_text, time_text
 
 HEADINGS = ("ADDRESS", "TYPE", "SITE", "LEFT", "ORIGIN", "REASON")
@@ -26,8 +26,8 @@ def is_overruled(decision: Decision, index: DecisionIndex, now: float) -> bool:
     )
 
 
-def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> Iterator[str]:
-    rows = [HEADINGS] + [
+def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> list[str]:
+    rows = [
         (
             decision.subject,
             f"{decision.type} (overruled)" if is_overruled(decision, index, now) else decision.type.value,
@@ -38,11 +38,11 @@ def table(decisions: Sequence[Decision], index: DecisionIndex, now: float) -> It
         )
         for decision in decisions
     ]
-    return _padded(rows)
+    return columns(HEADINGS, rows)
 
 
-def log_table(entries: Sequence[LogEntry], now: float) -> Iterator[str]:
-    rows = [LOG_HEADINGS] + [
+def log_table(entries: Sequence[LogEntry], now: float) -> list[str]:
+    rows = [
         (
             time_text(entry.time),
             entry.who,
@@ -56,7 +56,7 @@ def log_table(entries: Sequence[LogEntry], now: float) -> Iterator[str]:
         )
         for entry in entries
     ]
-    return _padded([[printable(cell, 400) for cell in row] for row in rows])
+    return columns(LOG_HEADINGS, rows)
 
 
 def _lifetime(entry: LogEntry, now: float) -> str:
@@ -67,9 +67,3 @@ def _lifetime(entry: LogEntry, now: float) -> str:
 
 def _sites(site: str) -> str:
     return {"": "all", GATE_ONLY: "all (gate only)"}.get(site, site)
-
-
-def _padded(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """By hand, because `inline.columns` takes a minute over 100,000 rows."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -21,10 +21,9 @@ from inline.decisions.needed_hosts import dependencies
 from inline.decisions.prefix import Prefix
 from inline.decisions.safeguards import Safeguards
 from inline.errors import BadInputError, InlineError
-from inline.rules import Rules, find_rules, parse_rules
-from inline.rules.load import MAX_MIB
+from inline.rules import Rules, find_rules, parse_rules, read_rules_text
 from inline.rules.values import parse_network
-from inline.text import decode, printable, read_bytes, read_text
+from inline.text import decode, printable, read_bytes
 from inline.times import parse_duration
 
 MAX_LIST_MIB = 256
@@ -93,7 +92,7 @@ def daemon_rules(given: Path | None) -> Rules:
     rules, text = Rules(), ""
     try:
         if path:
-            rules = parse_rules(text := read_text(path, limit_mib=MAX_MIB), str(path))
+            rules = parse_rules(text := read_rules_text(path), str(path))
     except BadInputError as error:
         # A file that a reload has just refused must not stop an operator from lifting a block.
         if not is_daemons:

@@ -13,8 +13,7 @@ from inline.cli._common import JsonOption, RulesOption, err, out, print_json, ru
 from inline.cli._outputs import keep_copy
 from inline.errors import BadInputError
 from inline.lab.traffic.kinds import ATTACK_KINDS, Kind
-from inline.rules.load import MAX_MIB, parse_rules
-from inline.text import read_text
+from inline.rules import parse_rules, read_rules_text
 
 LONGEST_REPLAY = 3600
 DEMO_KINDS = (
@@ -150,7 +149,7 @@ def demo(
 def _rules_text(given: Path | None) -> str:
     """Checked, and read only once, since it may come from a pipe."""
     path = rules_path(given)
-    text = read_text(path, limit_mib=MAX_MIB)
+    text = read_rules_text(path)
     for warning in parse_rules(text, str(path)).all_warnings():
         warn(f"{path}: {warning}")
     return text

@@ -12,9 +12,7 @@ from inline.cli._common import JsonOption, print_json, server_network, warn
 from inline.cli._outputs import has_content, hide_like, write_rules_file
 from inline.cli._progress import Progress
 from inline.errors import BadInputError
-from inline.rules import parse_rules
-from inline.rules.load import MAX_MIB
-from inline.text import read_text
+from inline.rules import parse_rules, read_rules_text
 from inline.tune.document import write_rules
 from inline.tune.render import findings, to_json, warnings
 from inline.tune.tuner import Options, tune
@@ -74,7 +72,7 @@ def command(
 
 
 def _read_rules(path: Path) -> str:
-    text = read_text(path, limit_mib=MAX_MIB)
+    text = read_rules_text(path)
     if path.is_file() and os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno())):
         raise BadInputError(
             f"{path}: is also standard output, and `>` empties a file before tuning can read it;"

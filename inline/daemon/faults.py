@@ -33,10 +33,8 @@ class Faults:
 
     def report(self, kind: str, detail: str, subject: str = "", seconds: float = math.inf) -> None:
         """The fault lasts until `clear`, or for `seconds` after its latest report. Repeats cost nothing."""
-        fault, known = (
-            Fault(kind, subject, printable(detail, 500), time.time()),
-            self._present.get((kind, subject)),
-        )
+        fault = Fault(kind, subject, printable(detail, 500), time.time())
+        known = self._present.get((kind, subject))
         if known:
             self._present[kind, subject] = fault._replace(since=known[0].since), time.monotonic() + seconds
         elif len(self._present) < MAX_FAULTS:

@@ -5,10 +5,8 @@ from pathlib import Path
 import tomli
 
 from inline.daemon.control_client import running_daemon
-from inline.rules import find_rules
+from inline.rules import find_rules, read_rules_text
 from inline.rules.gateway import GatewayRules
-from inline.rules.load import MAX_MIB
-from inline.text import read_text
 
 
 def find_state_dir(given: Path | None) -> Path:
@@ -16,7 +14,7 @@ def find_state_dir(given: Path | None) -> Path:
     daemon, path = running_daemon(), find_rules(given)
     if daemon and daemon.state_dir and (given is None or given.absolute() == daemon.rules_file):
         return daemon.state_dir
-    named = _named_in(read_text(path, limit_mib=MAX_MIB)) if path else None
+    named = _named_in(read_rules_text(path)) if path else None
     return named or (daemon and daemon.state_dir) or GatewayRules().state_dir
 
 

@@ -10,9 +10,8 @@ PIECE_PACKETS = 200
 PIECE_BYTES = 1 << 17
 MAX_SAMPLE_BYTES = 16 << 20
 
-Sampled = tuple[
-    int, bytes, int, bool
-]  # wall time in ns, the IP datagram, its size on the wire, if it was limited
+# The wall time in ns, the IP datagram, its size on the wire, and whether it was limited.
+Sampled = tuple[int, bytes, int, bool]
 
 
 class SampledQueue(Protocol):

@@ -37,6 +37,7 @@ from inline.kernel.nfqueue.counters import worker_counters
 from inline.kernel.xdp.maps import SharedCache
 from inline.metrics import MetricSample
 from inline.rules import Rules
+from inline.tasks import cancel_all
 
 ANSWER_SECONDS = 0.5
 # Packets wait this long for a lost worker's successor. After that, new ones follow `fail_open`.
@@ -236,10 +237,7 @@ class WorkerPool:
             self._keepers[slot] = asyncio.create_task(keep_running(slot.process, reap, replace))
 
     async def _stop_keeping(self, slots: list[WorkerSlot]) -> None:
-        keepers = [self._keepers.pop(slot) for slot in slots]
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.gather(*keepers, return_exceptions=True)
+        await cancel_all([self._keepers.pop(slot) for slot in slots])
 
     async def _reap_spares(self) -> None:
         while self._spares:

@@ -25,10 +25,9 @@ from inline.daemon.systemd import Notifier
 from inline.engine.guards import guards_in
 from inline.errors import BadInputError, InlineError
 from inline.metrics import MetricSample, counter, gauge
-from inline.rules import Rules, parse_rules
-from inline.rules.load import MAX_MIB, check_hosts
+from inline.rules import Rules, parse_rules, read_rules_text
+from inline.rules.load import check_hosts
 from inline.rules.values import IPNetwork
-from inline.text import read_text
 
 VERSION_DIGITS = 12
 MAX_LOGGED_WARNINGS = 20
@@ -65,7 +64,7 @@ class LoadedRules:
 
 
 def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
-    text = read_text(file, limit_mib=MAX_MIB)
+    text = read_rules_text(file)
     rules = parse_rules(text, str(file))
     if overrides.servers:
         is_unchecked = not rules.gateway.servers

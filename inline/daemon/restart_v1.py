@@ -27,8 +27,7 @@ from inline.kernel.firewall.install import Firewall
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_numbers
 from inline.kernel.nfqueue import binding
 from inline.rules import Rules
-from inline.web.commands import Configure
-from inline.web.messages import WEB
+from inline.web.messages import WEB, Configure
 from inline.web.setup import prepare
 
 

@@ -22,6 +22,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from inline.decisions.clock import boot_id
 from inline.engine.events import Saved
 from inline.errors import InlineError
 from inline.files import write_atomically
@@ -32,7 +33,6 @@ MAX_TOPICS = 64
 MAX_ENTRIES = 1 << 17  # of each topic
 ROWS_IN_A_LINE = 1000
 SPARE_ROWS = 10_000  # out of date, that the file may hold beyond as many as are current
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 Numbers = tuple[int, ...]
 # The kind of worker, the fields of a `Saved`, and when it was saved, in monotonic seconds.
@@ -49,7 +49,7 @@ class Boot(NamedTuple):
 
     @classmethod
     def current(cls) -> "Boot":
-        return cls(BOOT_ID.read_text().strip(), time.time() - time.monotonic())
+        return cls(boot_id(), time.time() - time.monotonic())
 
 
 class SavedState:
@@ -79,7 +79,7 @@ class SavedState:
                         self._keep((kind, topic, tuple(key), int(seconds), tuple(values), text, at))
         except (OSError, ValueError, TypeError, KeyError) as error:
             log.warning("%s cannot all be read; the rest is learnt afresh: %s", self._path, error)
-        if any(row[6] + row[3] > now for row in self._rows()):
+        if _current(self._rows(), now):
             self.seed = seed
 
     def save(self, kind: str, entries: Iterable[Saved], now: float) -> None:
@@ -138,13 +138,17 @@ class SavedState:
     def _replace_file(self, rows: list[Row]) -> None:
         boot, now = Boot.current(), time.monotonic()
         header = {"version": VERSION, "seed": self.seed, "boot_id": boot.id, "booted": boot.at}
-        current = [row for row in rows if row[6] + row[3] > now]
-        write_atomically(self._path, _line(header) + b"".join(_lines(current)))
+        write_atomically(self._path, _line(header) + b"".join(_lines(_current(rows, now))))
 
     def _append(self, rows: list[Row]) -> None:
         # Never created here, where it would get no header.
         with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_APPEND), "ab") as file:
             file.writelines(_lines(rows))
+
+
+def _current(rows: list[Row], now: float) -> list[Row]:
+    """Those whose seconds, from when they were saved, have not run out."""
+    return [row for row in rows if row[6] + row[3] > now]
 
 
 def _lines(rows: list[Row]) -> Iterator[bytes]:

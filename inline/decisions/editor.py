@@ -87,7 +87,7 @@ class Editor:
             )
 
         index, now = DecisionIndex(self.rules), time.time()
-        for record in self._store.transact(work, writing=False) if self._store.exists() else ():
+        for record in self._store.read(work):
             if record.in_force(now):
                 index.add(record.decision)
         return index
@@ -101,7 +101,7 @@ class Editor:
                 islice((each for each in entries if each.time >= since and selection.holds_entry(each)), most)
             )
 
-        return self._store.transact(work, writing=False)[::-1] if self._store.exists() else []
+        return self._store.read(work)[::-1]
 
     def add(self, decisions: Sequence[Decision], replacing: str = "", action: str = "added") -> EditResult:
         """An allow removes the harsher decisions inside it. The rest of the origin `replacing` goes too."""

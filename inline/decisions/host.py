@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -48,12 +49,12 @@ def ssh_connection(environment: Mapping[str, str] = os.environ, proc: Path = Pat
     return environment.get("SSH_CONNECTION") or environment.get("SSH_CLIENT") or _before_sudo(proc)
 
 
-def operator(environment: Mapping[str, str] = os.environ) -> str:
+def operator() -> str:
     """Who runs this command, as the log names them: the account behind `sudo`, and where it is logged in."""
     name = f"user {os.getuid()}"
     with suppress(KeyError):
-        name = environment.get("SUDO_USER") or environment.get("DOAS_USER") or pwd.getpwuid(os.getuid())[0]
-    client = ssh_client(environment)
+        name = os.getenv("SUDO_USER") or os.getenv("DOAS_USER") or pwd.getpwuid(os.getuid())[0]
+    client = ssh_client()
     return printable(name, 64) + (f" from {client}" if client else "")
 
 
@@ -64,9 +65,7 @@ def _before_sudo(proc: Path) -> str:
         for _ in range(MAX_ANCESTORS):
             parent = proc / (child / "stat").read_bytes().rpartition(b")")[2].split()[1].decode()
             if (parent / "comm").read_text(errors="replace").startswith(SSH_SERVERS):
-                variables = b"\0" + (child / "environ").read_bytes()
-                return (
-                    variables.partition(b"\0SSH_CONNECTION=")[2].partition(b"\0")[0].decode(errors="replace")
-                )
+                found = re.search(rb"(?:^|\0)SSH_CONNECTION=([^\0]*)", (child / "environ").read_bytes())
+                return found[1].decode(errors="replace") if found else ""
             child = parent
     return ""

@@ -61,10 +61,10 @@ class DecisionIndex:
     def remove(self, decision: Decision) -> Decision | None:
         """Takes out the decision with the same key, and returns it."""
         address, subject = decision.address, decision.address or decision.session
-        held, site = self._by_subject.get(subject), decision.site
-        if not held or not (
-            same := [each for each in held if each.site == site and each.key == decision.key]
-        ):
+        held, site = self._by_subject.get(subject, ()), decision.site
+        # The site is compared first because it is quicker, and one address may have thousands.
+        same = held and [each for each in held if each.site == site and each.key == decision.key]
+        if not same:
             return None
         [found] = same
         self.counts[found.type] -= 1

@@ -18,10 +18,10 @@ from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
-from inline.decisions.retry_status import Attempts
 from inline.decisions.table import Changes
 from inline.errors import InlineError
 from inline.kernel.firewall import address_sets
+from inline.tasks import Attempts
 
 MOST_TO_UPDATE = 20_000  # beyond this, replacing the sets is quicker
 RENEWAL_SECONDS = 86400  # well inside the longest timeout that the kernel takes

@@ -6,10 +6,9 @@ Its callers and subscribers deal in wall times. Inside, all runs on a clock that
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
-from inline.decisions import metrics
 from inline.decisions.clock import Clock
 from inline.decisions.feeds.sync import FeedSync
 from inline.decisions.host import own_addresses
@@ -26,10 +25,10 @@ from inline.decisions.store_sync import StoreSync
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
 from inline.kernel.firewall.address_sets import Entry
-from inline.metrics import MetricSample, table_metrics
+from inline.metrics import MetricSample, counter, gauge, table_metrics
 from inline.rules import Rules
 from inline.rules.kafka import KafkaRules
-from inline.tasks import repeat
+from inline.tasks import cancel_all, repeat
 from inline.units import duration_text
 
 if TYPE_CHECKING:
@@ -42,11 +41,25 @@ ANCHOR_SECONDS = 3600
 LOOK_UP_SECONDS = 300
 TABLE = "automatic_decisions"
 
+IN_FORCE = gauge("inline_decisions", "Run-time decisions in force.", "type")
+REFUSED = counter(
+    "inline_decisions_refused_total",
+    "Decisions from traffic or other gateways that were not taken.",
+    "reason",
+)
+UNSAVED = gauge("inline_decisions_unsaved", "Changes that are in force, but not yet in the store.")
+STORE_UP = gauge("inline_decision_store_up", "Whether the last use of the store worked.")
+STORE_REPAIRS = counter("inline_decision_store_repairs_total", "Damaged stores that were set aside.")
+SET_REPAIRS = counter("inline_decision_set_repairs_total", "Times that another tool emptied the ipsets.")
+FAILURES = counter(
+    "inline_decision_failures_total", "Failed attempts to use the store or to fill the ipsets.", "part"
+)
+
 log = logging.getLogger(__name__)
 
 
 class DecisionService:
-    def __init__(self, rules: Rules, kernel: bool = True) -> None:
+    def __init__(self, rules: Rules, sets: type[IpsetSync] = IpsetSync) -> None:
         self.on_filter_message: OnFilter | None = None  # called in Kafka's thread; set it before `start`
         self._rules = rules
         self._own_addresses: frozenset[Prefix] = frozenset()
@@ -57,7 +70,7 @@ class DecisionService:
         self._table = DecisionTable(rules)
         self._store = StoreSync(rules.gateway.state_dir, self._table, self._clock)
         self._exchanging = asyncio.Lock()
-        self._kernel = IpsetSync(self._table.index, self._clock) if kernel else None
+        self._kernel = sets(self._table.index, self._clock)
         self._kafka: KafkaSync | None = None
         self._feeds = FeedSync(
             rules.gateway.state_dir, self._table, self._commit, self._clock, self._dependencies_known
@@ -103,7 +116,7 @@ class DecisionService:
 
     async def _load(self, is_long: bool) -> None:
         try:
-            if self._kernel and is_long:
+            if is_long:
                 await self._kernel.fill_early(self._store.own_blocks)
             await self.refresh()
             await self._feeds.apply(self._rules.decisions.feed)
@@ -119,9 +132,8 @@ class DecisionService:
             repeat(self._watch_addresses, 4),
             repeat(self._watch_dependencies, LOOK_UP_SECONDS, self._dependencies_wanted),
             repeat(self._renew_anchor, ANCHOR_SECONDS, self._anchor_wanted),
+            repeat(self._kernel.push, 4, self._kernel.wanted, BATCH_SECONDS),
         ]
-        if self._kernel:
-            self._tasks.append(repeat(self._kernel.push, 4, self._kernel.wanted, BATCH_SECONDS))
 
     async def stop(self) -> None:
         self._is_cut_short = self.is_loading
@@ -131,10 +143,8 @@ class DecisionService:
             await self._kafka.stop()
             self._kafka = None
         # A thread cannot be cancelled, and one left running could bring the sets back after their removal.
-        async with self._exchanging, self._kernel_held():
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+        async with self._exchanging, self._kernel.busy:
+            await cancel_all(self._tasks)
         if self._tasks:
             self._tasks = []
             await self.refresh()
@@ -172,20 +182,18 @@ class DecisionService:
         """Returns once the store, the table and the kernel agree, or have failed to."""
         with few_collections:
             await self._exchange()
-            if self._kernel and not self._is_cut_short:
+            if not self._is_cut_short:
                 await self._kernel.push()
 
     async def resync(self) -> None:
         """Fill the ipsets anew."""
         await self._loaded()
-        if self._kernel:
-            self._kernel.forget_kernel()
-            await self._kernel.push()
+        self._kernel.forget_kernel()
+        await self._kernel.push()
 
     def mirror_lists(self, mirror: Mirror) -> None:
         """It is called, in a thread, with each change that the ipsets are about to be given."""
-        if self._kernel:
-            self._kernel.mirror = mirror
+        self._kernel.mirror = mirror
 
     def subscribe(self, callback: Subscriber) -> None:
         """It is called with what was added and what was removed; a mirror applies the removals first."""
@@ -224,7 +232,7 @@ class DecisionService:
             "unsaved": self._store.unsaved,
             "store_fault": self._store.attempts.fault or None,
             "store_repair": self._store.store.last_repair,
-            "kernel_fault": self._kernel.attempts.fault or None if self._kernel else None,
+            "kernel_fault": self._kernel.attempts.fault or None,
             "feeds": self._feeds.status(),
             "kafka": self._kafka and self._kafka.status(),
         }
@@ -232,15 +240,15 @@ class DecisionService:
     def metrics(self) -> list[MetricSample]:
         table, store = self._table, self._store
         return [
-            *(metrics.IN_FORCE.sample(table.index.counts[kind], kind.value) for kind in DecisionType),
-            *(metrics.REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
+            *(IN_FORCE.sample(table.index.counts[kind], kind.value) for kind in DecisionType),
+            *(REFUSED.sample(table.refusals[why], why.value) for why in Refusal),
             *table_metrics(TABLE, table.automatic, self._rules.decisions.max_automatic, table.evictions),
-            metrics.UNSAVED.sample(store.unsaved),
-            metrics.STORE_UP.sample(int(not store.attempts.fault)),
-            metrics.STORE_REPAIRS.sample(store.store.repairs),
-            metrics.SET_REPAIRS.sample(self._kernel.repairs if self._kernel else 0),
-            metrics.FAILURES.sample(store.attempts.failures, "store"),
-            metrics.FAILURES.sample(self._kernel.attempts.failures if self._kernel else 0, "kernel"),
+            UNSAVED.sample(store.unsaved),
+            STORE_UP.sample(int(not store.attempts.fault)),
+            STORE_REPAIRS.sample(store.store.repairs),
+            SET_REPAIRS.sample(self._kernel.repairs),
+            FAILURES.sample(store.attempts.failures, "store"),
+            FAILURES.sample(self._kernel.attempts.failures, "kernel"),
             *self._feeds.metrics(),
             *(self._kafka.metrics() if self._kafka else ()),
         ]
@@ -254,8 +262,7 @@ class DecisionService:
 
     def _commit(self, changes: Changes, *, from_store: bool = False) -> None:
         self._store.note(changes, from_store=from_store)
-        if self._kernel:
-            self._kernel.note(changes)
+        self._kernel.note(changes)
         if self._kafka:
             self._kafka.share(changes)
         if changes.added or changes.removed:
@@ -302,15 +309,12 @@ class DecisionService:
             with few_collections:
                 fresh = await self._store.exchange()
                 # The kernel gets a long list once, and not again after each slice.
-                async with self._kernel_held() if len(fresh) > SLICE else nullcontext():
+                async with self._kernel.busy if len(fresh) > SLICE else nullcontext():
                     for records in slices(fresh):
                         if self._is_cut_short:
                             return
                         self._take_stored(records)
                         await asyncio.sleep(0)
-
-    def _kernel_held(self) -> AbstractAsyncContextManager[None]:
-        return self._kernel.busy if self._kernel else nullcontext()
 
     def _take_stored(self, records: Sequence[Record]) -> None:
         changes = self._table.merge(records, self._clock.now())

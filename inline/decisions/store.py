@@ -72,6 +72,10 @@ class Store:
                 raise
         return self._transact(work, writing)
 
+    def read(self, work: Callable[[Transaction], list[T]]) -> list[T]:
+        """Reading makes no file, and finds nothing where there is none."""
+        return self.transact(work, writing=False) if self.exists() else []
+
     def _transact(self, work: Callable[[Transaction], T], writing: bool) -> T:
         try:
             try:

@@ -14,10 +14,10 @@ from inline.decisions.log import MOST_NAMED, LogEntry, LogSection
 from inline.decisions.model import Decision, Key
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
-from inline.decisions.retry_status import Attempts
 from inline.decisions.store import Store, StoreError
 from inline.decisions.table import Changes, DecisionTable
 from inline.decisions.transaction import Position, Transaction
+from inline.tasks import Attempts
 
 T = TypeVar("T")
 Unlogged = dict[LogSection, list[LogEntry]]
@@ -104,15 +104,7 @@ class StoreSync:
     def _note_for_log(self, changes: Changes) -> None:
         now = self._clock.now()
         for decision, who, action in _log_entries(changes, now):
-            is_traffic = decision.automatic and action != "deleted"
-            section = (
-                LogSection.FEEDS
-                if decision.is_from_feed
-                else LogSection.TRAFFIC
-                if is_traffic
-                else LogSection.OPERATORS
-            )
-            self._add_to_log(section, LogEntry.of(decision, who, action, now))
+            self._add_to_log(_section_of(decision, action), LogEntry.of(decision, who, action, now))
 
     def _add_to_log(self, section: LogSection, entry: LogEntry) -> None:
         entries = self._unlogged.setdefault(section, [])
@@ -133,6 +125,12 @@ class StoreSync:
         return result
 
 
+def _section_of(decision: Decision, action: str) -> LogSection:
+    if decision.is_from_feed:
+        return LogSection.FEEDS
+    return LogSection.TRAFFIC if decision.automatic and action != "deleted" else LogSection.OPERATORS
+
+
 def _log_entries(changes: Changes, now: float) -> Iterator[tuple[Decision, str, str]]:
     """Who did what to which decision, for the changes that no command has logged already."""
     for key, record in changes.written.items():
@@ -144,11 +142,8 @@ def _log_entries(changes: Changes, now: float) -> Iterator[tuple[Decision, str, 
             yield decision, who, "renewed" if key in changes.removed else "added"
     for key, decision in changes.removed.items():
         if key in changes.forgotten and decision.expires > now:
-            yield (
-                (decision, decision.origin, "deleted")
-                if decision.is_from_feed
-                else (decision, "inline", "dropped")
-            )
+            who, action = (decision.origin, "deleted") if decision.is_from_feed else ("inline", "dropped")
+            yield decision, who, action
 
 
 def _exchange(

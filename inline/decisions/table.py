@@ -8,7 +8,6 @@ from itertools import count
 
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision, DecisionType, Key
-from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
 from inline.decisions.safeguards import Refusal, Safeguards, softened
 from inline.rules import Rules
@@ -27,13 +26,13 @@ class Changes:
 
 
 class DecisionTable:
-    def __init__(self, rules: Rules, own_addresses: Iterable[Prefix] = ()) -> None:
+    def __init__(self, rules: Rules) -> None:
         self.index = DecisionIndex(rules)
         self.records: dict[Key, Record] = {}
         self.refusals: Counter[Refusal] = Counter()
         self.evictions = 0
         self.wall_lead = 0  # how far the wall clock, which dates new versions, is ahead of `now`
-        self.safeguards = Safeguards(rules, own_addresses)
+        self.safeguards = Safeguards(rules)
         self._max_automatic = rules.decisions.max_automatic
         self._automatic: OrderedDict[Key, None] = OrderedDict()  # oldest first
         self._deadlines: list[tuple[int, int, Record]] = []  # a heap, which may hold replaced records

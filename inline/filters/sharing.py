@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from inline.decisions.kafka.messages import FILTER_FORMAT, MAX_CLOCK_LEAD, RESEND_SECONDS
+from inline.decisions.kafka.messages import FILTER_FORMAT, RESEND_SECONDS, check_times
 from inline.decisions.service import DecisionService
 from inline.filters.store import LONGEST_SECONDS, FilterChange, FilterStore, ManualFilter
 from inline.rules.filters import FilterRules
@@ -91,10 +91,7 @@ def read_change(fields: Mapping[str, Any], now: float) -> FilterChange:
     if "filter" not in fields or any(type(fields.get(name)) is not kind for name, kind in kinds.items()):
         raise ValueError("a field of its filter is missing or of the wrong kind")
     match, gateway, changed, keep_until, expires = (fields[name] for name in kinds)
-    if not 0 < changed <= (now + MAX_CLOCK_LEAD) * 1_000_000:
-        raise ValueError("its sender's clock is wrong")
-    if not 0 <= expires <= keep_until <= now + MAX_CLOCK_LEAD + LONGEST_SECONDS:
-        raise ValueError("keep_until is out of range")
+    check_times(changed, expires, keep_until, now, LONGEST_SECONDS)
     manual = None
     if fields["filter"] is not None:
         try:

@@ -62,7 +62,7 @@ class FilterStore:
         self._warn = warn
 
     def read(self) -> list[ManualFilter]:
-        return list(self._store.transact(self._rows, writing=False).values()) if self._store.exists() else []
+        return self._store.read(lambda transaction: list(self._rows(transaction).values()))
 
     def renew_anchor(self) -> None:
         """Tell the store the time, which brings back the filters that a wrong clock at boot had ended."""
@@ -102,11 +102,8 @@ class FilterStore:
         """For each match that this gateway's operator was the last to change, while that still matters."""
 
         def work(transaction: Transaction) -> list[FilterChange]:
-            held, now, changes = (
-                {each.match: each for each in self._rows(transaction).values()},
-                time.time(),
-                [],
-            )
+            held = {each.match: each for each in self._rows(transaction).values()}
+            now, changes = time.time(), []
             for match, (entry, keep_until) in _versions(transaction).items():
                 manual = held.get(match)
                 is_known = manual or entry.action == "deleted" or entry.expires <= now
@@ -115,7 +112,7 @@ class FilterStore:
                     changes.append(FilterChange(match, _changed(entry), keep_until, manual))
             return changes
 
-        return self._store.transact(work, writing=False) if self._store.exists() else []
+        return self._store.read(work)
 
     def merge(self, changes: Iterable[FilterChange]) -> None:
         """Take those of other gateways' changes that are later than what is known here."""

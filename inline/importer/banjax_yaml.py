@@ -86,10 +86,8 @@ class _NodeReader:
                 continue
             earlier = own.get(key, value)
             if is_top and isinstance(earlier, dict) and isinstance(value, dict):
-                value, lost = (
-                    earlier | value,
-                    any(value.get(name, was) != was for name, was in earlier.items()),
-                )
+                lost = any(value.get(name, was) != was for name, was in earlier.items())
+                value = earlier | value
             else:
                 lost = earlier != value
             if lost:

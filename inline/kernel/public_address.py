@@ -44,22 +44,17 @@ def public_address(server: IPAddress) -> IPAddress | None:
     return max(called, key=called.__getitem__, default=None)
 
 
-def public_endpoint(server: IPAddress, port: int) -> tuple[IPAddress, int] | None:
-    """The same for one TCP port. A flood may call another address than real clients do, so they go first."""
-    flows = _flows_at(server, port, socket.IPPROTO_TCP)
-    real = [flow for flow in flows if int.from_bytes(flow[STATUS]) & ASSURED] or flows
-    called = Counter(_called(flow, server, socket.IPPROTO_TCP) for flow in real)
-    return max(called, key=called.__getitem__, default=None)
+def public_endpoints(server: IPAddress, port: int, protocol: int) -> list[tuple[IPAddress, int]]:
+    """Every address and port that leads to this one, as far as its present flows show. Raises OSError.
 
-
-def public_endpoints(server: IPAddress, port: int, protocol: int) -> set[tuple[IPAddress, int]]:
-    """Every address and port that leads to this one, as far as its present flows show."""
-    return {_called(flow, server, protocol) for flow in _flows_at(server, port, protocol)}
-
-
-def _flows_at(server: IPAddress, port: int, protocol: int) -> list[Attributes]:
+    The commonest comes first. A flood may call another address than real clients do, so they count first.
+    """
     at_port = (flow for flow in _answered(server) if _port(flow[REPLY_TUPLE], SOURCE_PORT, protocol) == port)
-    return list(islice(at_port, ENOUGH_IN_A_FLOOD))
+    flows = list(islice(at_port, ENOUGH_IN_A_FLOOD))
+    by_all = Counter(_called(flow, server, protocol) for flow in flows)
+    real = (flow for flow in flows if int.from_bytes(flow[STATUS]) & ASSURED)
+    by_real = Counter(_called(flow, server, protocol) for flow in real)
+    return sorted(by_all, key=lambda each: (by_real[each], by_all[each]), reverse=True)
 
 
 def _called(flow: Attributes, server: IPAddress, protocol: int) -> tuple[IPAddress, int]:

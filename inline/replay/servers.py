@@ -108,8 +108,8 @@ class ServerFinder:
         """None if there is nothing to learn from the packet."""
         packet = self._packet
         self._reader.read(packet, frame.ip_data, start, frame.ip_end)
-        source, destination, version = packet.source, packet.destination, packet.version
-        if version == 0 or self._inside.holds(destination, version) or self._inside.holds(source, version):
+        source, destination = packet.source, packet.destination
+        if packet.version == 0 or _is_for(self._inside, packet):
             return None
         key = _key(source, destination)
         pair = pairs.get(key)
@@ -139,13 +139,15 @@ def choose_layer(
 ) -> None:
     """A gateway sees only the outside of a tunnel, unless it unwraps that for a server inside."""
     reader.read(spare, frame.ip_data, frame.ip_start, frame.ip_end)
-    if not servers.holds(spare.source, spare.version) and not servers.holds(spare.destination, spare.version):
+    if not _is_for(servers, spare):
         reader.read(spare, frame.ip_data, frame.tunnel_start, frame.ip_end)
-        is_ours = servers.holds(spare.source, spare.version) or servers.holds(
-            spare.destination, spare.version
-        )
-        if is_ours or (finder is not None and finder.is_tunnel(spare)):
+        if _is_for(servers, spare) or (finder is not None and finder.is_tunnel(spare)):
             frame.ip_start = frame.tunnel_start
+
+
+def _is_for(servers: AddressSet, packet: Packet) -> bool:
+    """In either direction."""
+    return servers.holds(packet.source, packet.version) or servers.holds(packet.destination, packet.version)
 
 
 def _key(source: Address, destination: Address) -> int:

@@ -20,8 +20,12 @@ def find_rules(given: Path | None) -> Path | None:
     return given or next((place for place in USUAL_PLACES if place.exists()), None)
 
 
+def read_rules_text(path: Path) -> str:
+    return read_text(path, limit_mib=MAX_MIB)
+
+
 def load_rules(path: Path) -> Rules:
-    return parse_rules(read_text(path, limit_mib=MAX_MIB), str(path))
+    return parse_rules(read_rules_text(path), str(path))
 
 
 def parse_rules(text: str, source: str = "rules") -> Rules:

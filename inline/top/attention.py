@@ -1,11 +1,9 @@
 """What an operator should see to, beside the faults. `status`, `top` and the live page all lead with it."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from inline.attacks.record import Json
 from inline.units import duration_text
-
-Json = dict[str, Any]
 
 
 def attention(status: Json) -> Iterator[str]:

@@ -5,13 +5,13 @@ from collections import Counter, deque
 from ipaddress import IPv6Network
 from typing import Any
 
+from inline.attacks.record import Json
 from inline.wire.address import Address, is_ipv4, prefix_text
 from inline.wire.fast import FastReader
 from inline.wire.names import name_text
 from inline.wire.nat64 import Nat64
 from inline.wire.packet import ACK, NXDOMAIN, SYN, TCP, UDP, Packet
 
-Json = dict[str, Any]
 FATES = ("accept", "slip", "drop", "unjudged")
 RANKINGS = ("dns_clients", "tcp_clients", "names")
 HISTORY = 500  # updates, which is more than a terminal has columns

@@ -8,9 +8,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from inline.attacks import words
+from inline.attacks.record import Json
 from inline.text import printable
 from inline.top.attention import attention
-from inline.top.figures import FATES, Figures, Json, totals
+from inline.top.figures import FATES, Figures, totals
 from inline.units import duration_text
 
 STYLES = {"accept": "green", "slip": "yellow", "drop": "red", "unjudged": "magenta"}

@@ -24,7 +24,6 @@ from inline.kernel import privileges
 from inline.rules.values import Endpoint
 from inline.tasks import readable, until_next
 from inline.web.clients import trusted_proxies
-from inline.web.commands import Configure, Listen, MirrorDecisions
 from inline.web.gate.admin import Admin
 from inline.web.gate.answers import Answer, GateReason, text
 from inline.web.gate.http_server import MAX_CONNECTIONS, HttpRequest, Listener, Reply
@@ -38,7 +37,10 @@ from inline.web.messages import (
     IDLE_BEAT_SECONDS,
     MAX_ITEMS,
     MESSAGE_SECONDS,
+    Configure,
     FloodReport,
+    Listen,
+    MirrorDecisions,
 )
 from inline.web.setup import Setup
 
@@ -123,10 +125,8 @@ class WebProcess:
                 sizes = {name: len(table) for name, table in tables.items()}
                 message = self._pending.take() | {"tables": sizes}
                 if is_due:
-                    due, floods = (
-                        time.monotonic() + BEAT_SECONDS,
-                        self._state.floods.reports(time.time())[:MAX_ITEMS],
-                    )
+                    due = time.monotonic() + BEAT_SECONDS
+                    floods = self._state.floods.reports(time.time())[:MAX_ITEMS]
                     message["floods"] = [
                         [getattr(each, name) for name in FloodReport._fields] for each in floods
                     ]

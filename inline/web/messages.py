@@ -1,4 +1,4 @@
-"""What the web process tells the supervisor, and the buffer in which that gathers between two messages.
+"""What passes between the supervisor and the web process: commands down, and beats up.
 
 The web process handles hostile input, so the supervisor does not trust it. A message is JSON, every list and
 text in it is bounded, and it holds requests for bans, never decisions: `penalties` checks and makes those.
@@ -36,6 +36,21 @@ PASSED, FAILED = "ip_passed_challenge", "ip_failed_challenge"
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Number = Annotated[int, Field(ge=0, lt=1 << 53)]
 Time = Annotated[int, Field(ge=-1, lt=1 << 62)]
+
+
+class Configure(NamedTuple):
+    """The first command, and the one for each reload."""
+
+    setup: bytes  # a pickle of its own, so that the web process can leave the reading of it to a thread
+
+
+class MirrorDecisions(NamedTuple):
+    added: list[Decision]
+    removed: list[Decision]
+
+
+class Listen(NamedTuple):
+    """All the decisions have been sent, so requests can be answered."""
 
 
 class Penalty(NamedTuple):
@@ -131,6 +146,8 @@ WEB = Role(
 
 
 class MessageBuffer:
+    """What gathers between two beats."""
+
     def __init__(self, capacity: int) -> None:
         self.counts: Counter[str] = Counter()
         self.wants_reports = False

@@ -14,22 +14,21 @@ from inline.decisions.model import FAILED_CHALLENGE, LOG, Decision, DecisionType
 from inline.decisions.service import DecisionService
 from inline.engine.attack_counter import AttackReport
 from inline.errors import BadInputError, InlineError
-from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample
+from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.http import SiteChallenge
-from inline.tasks import until_next
+from inline.tasks import cancel_all, until_next
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import time_text
-from inline.web import metrics, nginx_list
+from inline.web import nginx_list
 from inline.web.clients import ClientCache
-from inline.web.commands import Configure, Listen, MirrorDecisions
 from inline.web.denial_references import Reference, cause_of
 from inline.web.floods import EVERYONE, SITE_CHALLENGE
 from inline.web.gate.answers import GateReason
 from inline.web.gate.state import TABLES
 from inline.web.logs.sources import LogSources
-from inline.web.messages import WEB, FloodReport, WebBeat
+from inline.web.messages import WEB, Configure, FloodReport, Listen, MirrorDecisions, WebBeat
 from inline.web.penalties import Penalties, permitted_penalties
 from inline.web.setup import Setup, prepare
 
@@ -40,6 +39,27 @@ LOG_POLL_SECONDS = 0.05
 QUIET_AFTER_SECONDS = 10
 QUIET_POLL_SECONDS = 1
 MAX_ENDED_DENIALS = 10_000
+
+UP = gauge("inline_web_up", "Whether the web process is serving.")
+RESTARTS = counter("inline_web_restarts_total", "Times that the web process died or hung.")
+REQUESTS = counter("inline_web_requests_total", "The gate's answers, by `X-Banjax-Decision`.", "reason")
+CHALLENGED_SITES = gauge(
+    "inline_web_challenged_sites", "Sites challenged for a flood or by `inline challenge`."
+)
+LOG_LINES = counter(
+    "inline_web_log_lines_total",
+    "Lines of the access log: read, junk, or refused as forged syslog.",
+    "result",
+)
+LOG_BACKLOG = gauge("inline_web_log_backlog_bytes", "Bytes of the access log that are not yet read.")
+LOG_UP = gauge("inline_web_log_up", "Whether every access log can be read.")
+RULE_MATCHES = counter("inline_web_rule_matches_total", "Matches of log rules, whether or not they fired.")
+OFFENCES = counter(
+    "inline_web_offences_total", "Decisions earned; under report-only, they are not made.", "origin", "type"
+)
+LOST = counter(
+    "inline_web_lost_total", "Offences, reports, ban log lines and syslog lines that were let go.", "what"
+)
 
 log = logging.getLogger(__name__)
 
@@ -168,9 +188,7 @@ class _Layer:
 
     async def stop(self) -> None:
         async with self._reading:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await cancel_all(self._tasks)
         if self.child:
             await self.child.reap()
         self._logs.close()
@@ -207,25 +225,25 @@ class _Layer:
         counts, earned = self._counts, self._penalties.earned
         causes = [(origin, kind) for origin in (LOG, FAILED_CHALLENGE) for kind in DecisionType]
         samples = [
-            metrics.UP.sample(int(self._is_up)),
-            metrics.RESTARTS.sample(self._restarts),
-            *(metrics.REQUESTS.sample(counts[reason], reason.value) for reason in GateReason),
-            *(metrics.OFFENCES.sample(earned[origin, kind], origin, kind.value) for origin, kind in causes),
-            *(metrics.LOST.sample(counts[f"lost_{what}"], what) for what in ("offences", "reports")),
-            metrics.LOST.sample(self._penalties.unlogged, "ban_log_lines"),
+            UP.sample(int(self._is_up)),
+            RESTARTS.sample(self._restarts),
+            *(REQUESTS.sample(counts[reason], reason.value) for reason in GateReason),
+            *(OFFENCES.sample(earned[origin, kind], origin, kind.value) for origin, kind in causes),
+            *(LOST.sample(counts[f"lost_{what}"], what) for what in ("offences", "reports")),
+            LOST.sample(self._penalties.unlogged, "ban_log_lines"),
             *(TABLE_ENTRIES.sample(self._entries.get(table, 0), table) for table in TABLES),
             *(TABLE_CAPACITY.sample(self._setup.http.max_table_size, table) for table in TABLES),
             *(TABLE_EVICTIONS.sample(counts[table], table) for table in TABLES),
         ]
-        samples.append(metrics.CHALLENGED_SITES.sample(len({each["site"] for each in self._challenged()})))
+        samples.append(CHALLENGED_SITES.sample(len({each["site"] for each in self._challenged()})))
         if (logs := self._logs).by_name:
             samples += [
-                metrics.LOG_LINES.sample(logs.counts["refused_lines"], "refused"),
-                metrics.LOST.sample(logs.counts["lost_syslog_lines"], "syslog_lines"),
-                *(metrics.LOG_LINES.sample(counts[f"{result}_lines"], result) for result in ("read", "junk")),
-                metrics.RULE_MATCHES.sample(counts["rule_matches"]),
-                metrics.LOG_BACKLOG.sample(logs.backlog),
-                metrics.LOG_UP.sample(int(not logs.problems)),
+                LOG_LINES.sample(logs.counts["refused_lines"], "refused"),
+                LOST.sample(logs.counts["lost_syslog_lines"], "syslog_lines"),
+                *(LOG_LINES.sample(counts[f"{result}_lines"], result) for result in ("read", "junk")),
+                RULE_MATCHES.sample(counts["rule_matches"]),
+                LOG_BACKLOG.sample(logs.backlog),
+                LOG_UP.sample(int(not logs.problems)),
             ]
         return samples
 

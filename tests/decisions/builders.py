@@ -10,6 +10,7 @@ import pytest
 
 from inline.cli import main
 from inline.decisions import clock
+from inline.decisions.ipset_sync import IpsetSync
 from inline.decisions.model import Decision
 from inline.decisions.service import DecisionService
 from inline.rules.load import parse_rules
@@ -49,9 +50,19 @@ def rules_in(state_dir, rules=""):
     return parse_rules(f'gateway.state_dir = "{state_dir}"\n{rules}')
 
 
+class NoSets(IpsetSync):
+    """Leaves the kernel alone, so that a service can run without root."""
+
+    async def fill_early(self, blocks):
+        pass
+
+    async def push(self):
+        pass
+
+
 @asynccontextmanager
 async def serving(state_dir, rules=""):
-    service = DecisionService(rules_in(state_dir, rules), kernel=False)
+    service = DecisionService(rules_in(state_dir, rules), NoSets)
     await service.start()
     try:
         yield service

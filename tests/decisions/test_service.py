@@ -10,7 +10,7 @@ from inline.decisions.service import DecisionService
 from inline.decisions.store import Store
 from inline.decisions.transaction import Transaction
 from inline.errors import InlineError
-from tests.decisions.builders import live, metric_value, rules_in, serving, summary, until
+from tests.decisions.builders import NoSets, live, metric_value, rules_in, serving, summary, until
 
 ME = "203.0.113.7"
 
@@ -135,7 +135,7 @@ def test_the_allows_are_known_before_the_start_in_both_spellings(tmp_path):
     rules = rules_in(tmp_path, "decisions.allow = ['2001:db8::/32']")
     made = [("allow", ME, ""), ("allow", "198.18.0.1", "*"), ("block", "198.18.0.2", "")]
     Editor(rules, pytest.fail).add([live(kind, at, origin="manual", site=site) for kind, at, site in made])
-    allowed = asyncio.run(DecisionService(rules, kernel=False).allowed(rules))
+    allowed = asyncio.run(DecisionService(rules, NoSets).allowed(rules))
     assert {str(network) for network, _ in allowed} == {ME, "64:ff9b::cb00:7107", "2001:db8::/32"}
 
 

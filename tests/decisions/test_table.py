@@ -7,6 +7,7 @@ from inline.decisions import table as table_module
 from inline.decisions.index import DecisionIndex
 from inline.decisions.prefix import Prefix
 from inline.decisions.record import Record
+from inline.decisions.safeguards import Safeguards
 from inline.decisions.table import DecisionTable
 from inline.rules.load import parse_rules
 from tests.decisions.builders import NOW, automatic, manual, summary
@@ -20,7 +21,10 @@ GATEWAY = [Prefix.parse(address) for address in ("192.0.2.1", "2001:db8:1::1", "
 
 
 def table_with(rules=RULES):
-    return DecisionTable(parse_rules(rules), GATEWAY)
+    parsed = parse_rules(rules)
+    table = DecisionTable(parsed)
+    table.apply(parsed, Safeguards(parsed, GATEWAY))
+    return table
 
 
 def from_afar(decision, now=NOW):

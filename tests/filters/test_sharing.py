@@ -13,7 +13,7 @@ from inline.filters import store as store_module
 from inline.filters.sharing import FilterSharing, read_change, write_change
 from inline.filters.store import FilterStore, ManualFilter
 from inline.rules.filters import FilterRules
-from tests.decisions.builders import live, rules_in, summary
+from tests.decisions.builders import NoSets, live, rules_in, summary
 from tests.decisions.kafka.broker import PRODUCE, Broker
 
 TOPIC = "inline_decisions"
@@ -100,7 +100,7 @@ def test_filters_travel_both_ways_beside_decisions_and_after_a_refusal(stores, t
 
     @contextlib.asynccontextmanager
     async def gateway(name, store):
-        service = DecisionService(rules_in(tmp_path / name, broker.rules), kernel=False)
+        service = DecisionService(rules_in(tmp_path / name, broker.rules), NoSets)
         sharing = FilterSharing(store, service)
         await service.start()
         yield service, sharing

@@ -24,6 +24,7 @@ from inline.decisions.service import DecisionService
 from inline.lab.host import wait_for
 from inline.rules.load import parse_rules
 from inline.web.service import WebService
+from tests.decisions.builders import NoSets
 
 SHIPPED_CONFIG = Path(__file__).parents[2] / "deploy" / "nginx.conf"
 ORIGINS_PAGE = b'<link rel=icon href=data:,><h1>The origin</h1><p id=end style="margin:300vh 0">The end'
@@ -174,7 +175,7 @@ class Stack(ExitStack):
 
     def start(self, toml=""):
         rules = self.rules(toml)
-        self.decisions = DecisionService(rules, kernel=False)
+        self.decisions = DecisionService(rules, NoSets)
         self.web = WebService(rules, self.decisions)
         self.callback(self.stop)
         self.run(self.decisions.start())

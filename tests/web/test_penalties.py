@@ -20,6 +20,7 @@ from inline.web.logs import ban_log
 from inline.web.messages import WEB, Penalty, WebBeat
 from inline.web.penalties import Penalties
 from inline.web.setup import Setup
+from tests.decisions.builders import NoSets
 from tests.web.offline import HOME, MARKUP
 
 HONEST = {"trigger": "scraper", "from_log": True, "decision": "deny", "seconds": 300, "address": HOME}
@@ -44,7 +45,7 @@ class Supervisor:
             http.ban_log = "{self.ban_log}"
             http.rule = [{{ name = "scraper", regex = "a", decision = "deny" }}]
         """)
-        self.decisions = Recording(rules, kernel=False)
+        self.decisions = Recording(rules, NoSets)
         self.penalties = Penalties(Setup(rules, rules.http, "secret", DecisionIndex(rules)), self.decisions)
 
     def receive(self, bans=(), **message):

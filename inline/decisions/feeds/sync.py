@@ -13,19 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from inline.child import Child, Role
-from inline.decisions import metrics
 from inline.decisions.clock import Clock
 from inline.decisions.feeds import cache
 from inline.decisions.feeds.changes import Update, template_of, unwanted, update_of
 from inline.decisions.model import Key
 from inline.decisions.paused_gc import few_collections, slices
 from inline.decisions.prefix import Prefix
-from inline.decisions.retry_status import Attempts
 from inline.decisions.table import Changes, DecisionTable
 from inline.errors import InlineError
-from inline.metrics import MetricSample
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules.decisions import FeedRules
-from inline.tasks import repeat
+from inline.tasks import Attempts, cancel_all, repeat
 from inline.text import counted
 from inline.units import MEBIBYTE
 
@@ -33,6 +31,15 @@ DOWNLOAD_SECONDS = 300
 FIRST_RETRY_SECONDS = 30
 MOST_NAMED = 5
 DOWNLOADER = Role("download", "inline.decisions.feeds.download", bytes, DOWNLOAD_SECONDS, 256 * MEBIBYTE)
+
+FEED_UP = gauge(
+    "inline_feed_up", "0 while a feed keeps its old list, because the last download was bad.", "feed"
+)
+FEED_FAILURES = counter("inline_feed_failures_total", "Downloads that failed or were not believed.", "feed")
+FEED_ENTRIES = gauge(
+    "inline_feed_entries", "Addresses and networks taken from the last good download.", "feed"
+)
+FEED_REFRESHED = gauge("inline_feed_refreshed_timestamp_seconds", "When the last good download was.", "feed")
 
 log = logging.getLogger(__name__)
 
@@ -103,10 +110,10 @@ class FeedSync:
             metric.sample(value, name)
             for name, (feed, _) in self._feeds.items()
             for metric, value in (
-                (metrics.FEED_UP, int(not feed.attempts.fault)),
-                (metrics.FEED_FAILURES, feed.attempts.failures),
-                (metrics.FEED_ENTRIES, feed.entries),
-                (metrics.FEED_REFRESHED, feed.refreshed),
+                (FEED_UP, int(not feed.attempts.fault)),
+                (FEED_FAILURES, feed.attempts.failures),
+                (FEED_ENTRIES, feed.entries),
+                (FEED_REFRESHED, feed.refreshed),
             )
             if value is not None
         ]
@@ -122,10 +129,7 @@ class FeedSync:
         return repeat(follow_feed, 0)
 
     async def _end(self, names: list[str]) -> None:
-        tasks = [self._feeds.pop(name)[1] for name in names]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([self._feeds.pop(name)[1] for name in names])
 
     async def _try_refresh(self, feed: Feed) -> float:
         """Returns the seconds until the next try."""

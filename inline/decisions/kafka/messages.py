@@ -95,11 +95,16 @@ def read_record(payload: bytes | None, now: float, on_filter: OnFilter | None = 
         raise ValueError("changed, keep_until or removed is missing or of the wrong kind")
     if decision.is_from_feed:
         raise ValueError("it is from a feed, which each gateway follows for itself")
+    check_times(changed, decision.expires, keep_until, now)
+    return Record(decision, changed, keep_until, removed, local=False)
+
+
+def check_times(changed: int, expires: int, keep_until: int, now: float, longest: int = MAX_SECONDS) -> None:
+    """The latest version wins, so one that is dated far ahead could never be undone."""
     if not 0 < changed <= (now + MAX_CLOCK_LEAD) * MICROSECONDS:
         raise ValueError("its sender's clock is wrong")
-    if not decision.expires <= keep_until <= now + MAX_CLOCK_LEAD + MAX_SECONDS:
+    if not 0 <= expires <= keep_until <= now + MAX_CLOCK_LEAD + longest:
         raise ValueError("keep_until is out of range")
-    return Record(decision, changed, keep_until, removed, local=False)
 
 
 def _object(payload: bytes | None) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException
 
-from inline.decisions import metrics
 from inline.decisions.clock import Clock
 from inline.decisions.kafka import messages
 from inline.decisions.kafka.client import BATCH, TOPIC_FAULTS, Received, connect
@@ -29,9 +28,9 @@ from inline.decisions.model import BASKERVILLE, Key
 from inline.decisions.record import Record
 from inline.decisions.safeguards import softened
 from inline.decisions.table import Changes, DecisionTable, is_repeat
-from inline.metrics import MetricSample
+from inline.metrics import MetricSample, counter, gauge
 from inline.rules.kafka import KafkaRules
-from inline.tasks import repeat
+from inline.tasks import cancel_all, repeat
 from inline.text import printable
 from inline.throttle import Throttle
 from inline.units import duration_text
@@ -42,6 +41,17 @@ CORRECTION_SECONDS = 2
 FAULT_SECONDS = 60  # for which `status` shows a fault that has not come again
 MAX_REPORTS_WAITING = 10_000
 BY_KEY = -1  # in place of a partition
+
+KAFKA_UP = gauge("inline_kafka_up", "Whether a broker answers, and every topic can be used.")
+KAFKA_TOPIC_UP = gauge("inline_kafka_topic_up", "0 while a topic is missing or forbidden.", "topic")
+KAFKA_UNSENT = gauge("inline_kafka_unsent_decisions", "Changes that the broker has not yet confirmed.")
+KAFKA_MESSAGES = counter("inline_kafka_messages_total", "Messages read and written.", "kind", "outcome")
+
+KAFKA_OUTCOMES = {
+    "command": ("received", "ignored", "invalid"),
+    "decision": ("received", "invalid", "sent", "failed"),
+    "report": ("sent", "failed"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -105,15 +115,15 @@ class KafkaSync:
 
     def metrics(self) -> list[MetricSample]:
         return [
-            metrics.KAFKA_UP.sample(int(self._reader.connected and not self._topic_faults)),
+            KAFKA_UP.sample(int(self._reader.connected and not self._topic_faults)),
             *(
-                metrics.KAFKA_TOPIC_UP.sample(int(each not in self._topic_faults), each)
+                KAFKA_TOPIC_UP.sample(int(each not in self._topic_faults), each)
                 for each in self._rules.topics
             ),
-            metrics.KAFKA_UNSENT.sample(self.unsent),
+            KAFKA_UNSENT.sample(self.unsent),
             *(
-                metrics.KAFKA_MESSAGES.sample(self.outcomes[kind, outcome], kind, outcome)
-                for kind, outcomes in metrics.KAFKA_OUTCOMES.items()
+                KAFKA_MESSAGES.sample(self.outcomes[kind, outcome], kind, outcome)
+                for kind, outcomes in KAFKA_OUTCOMES.items()
                 for outcome in outcomes
             ),
         ]
@@ -131,9 +141,7 @@ class KafkaSync:
         self._commands = messages.CommandReader(rules)
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self._send()
         # What has not left by then is in the store, and leaves after the next start.
         for _ in range(50):

@@ -72,11 +72,8 @@ def in_fields(fields: Mapping[str, Any]) -> tuple[list[Prefix], list[str]]:
     named = [name for name in known if name in found or name not in VAGUE_COLUMNS]
     firsts, lasts = (list(filter(end.search, found)) for end in (FIRST_COLUMN, LAST_COLUMN))
     if not named and len(firsts) == len(lasts) == 1 and firsts != lasts:
-        return _networks([f"{fields[firsts[0]].strip()}-{fields[lasts[0]].strip()}"]), [
-            *firsts,
-            *lasts,
-            *lengths,
-        ]
+        spanned = _networks([f"{fields[firsts[0]].strip()}-{fields[lasts[0]].strip()}"])
+        return spanned, [*firsts, *lasts, *lengths]
     names = [name for name in named if fields[name]][:1] or named[:1] or found
     names += [name for name in found if name not in names and name.endswith(("end", "last", "to"))]
     if not names or not all(fields[name] and isinstance(fields[name], str) for name in names):

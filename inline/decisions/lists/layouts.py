@@ -180,9 +180,8 @@ def _search(
         return [ListEntry(where, {"address": value}, keys)] if is_address(value) else [], False
     if any(map(is_address, islice(value, 3))):
         return [_keyed(key, each, where, keys) for key, each in value.items()], True
-    if "scenario" in value and isinstance(
-        value.get("decisions"), list
-    ):  # the rest of CrowdSec's alert is why
+    # The rest of one of CrowdSec's alerts only says why.
+    if "scenario" in value and isinstance(value.get("decisions"), list):
         return _search_list(value["decisions"], f"{where}.decisions", keys, is_member=False), True
     fields = _fields(map(_name, value), value.values())
     is_named = any(is_address(fields.get(name)) for name in ADDRESS_COLUMNS)

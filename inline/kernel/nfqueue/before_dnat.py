@@ -7,8 +7,9 @@ walks conntrack's table, so it is done seldom, and in a thread that the verdict 
 import threading
 import time
 from contextlib import suppress
+from socket import IPPROTO_TCP
 
-from inline.kernel.public_address import public_endpoint
+from inline.kernel.public_address import public_endpoints
 from inline.wire.address import Address, address_of, ip_of
 
 Endpoint = tuple[Address, int]
@@ -36,8 +37,9 @@ class PublicServices:
 
     def _look_up(self, service: Endpoint) -> None:
         with suppress(OSError):
-            if public := public_endpoint(ip_of(service[0]), service[1]):
+            if found := public_endpoints(ip_of(service[0]), service[1], IPPROTO_TCP):
+                address, port = found[0]
                 if len(self._found) >= MAX_SERVICES:
                     self._found = {}
-                self._found[service] = (address_of(public[0]), public[1]), time.monotonic() + KEEP_SECONDS
+                self._found[service] = (address_of(address), port), time.monotonic() + KEEP_SECONDS
         self._next_lookup = time.monotonic() + PAUSE_SECONDS

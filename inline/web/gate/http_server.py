@@ -78,9 +78,8 @@ class Listener:
     ) -> None:
         self.handle = handle
         self.reads_bodies = reads_bodies
-        self.connections: OrderedDict[int, _Connection] = (
-            OrderedDict()
-        )  # by descriptor, the longest idle first
+        # By descriptor, the longest idle first.
+        self.connections: OrderedDict[int, _Connection] = OrderedDict()
         self.waiting: set[asyncio.Task[None]] = set()
         self.poll = select.epoll()
         self._bound, self._admit, self._room = bound, admit, room

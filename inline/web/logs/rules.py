@@ -1,8 +1,7 @@
 """Running the rate rules on lines of an access log. No I/O, and windows run on the log's own clock.
 
-Each rule that matches counts the line
-against its client, in a fixed window that opens with the first hit. With `hits_per_interval = 2`, the third
-hit in a window fires the rule, and the count starts again from zero in the same window.
+Each rule that matches counts the line against its client, in a fixed window that opens with the first hit.
+With `hits_per_interval = 2`, the third hit fires the rule, and the count starts again in the same window.
 """
 
 from collections import Counter
