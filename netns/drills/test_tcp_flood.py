@@ -92,9 +92,11 @@ def test_a_server_without_cookies_gets_back_the_room_that_spare_syns_took(lab, r
     def held():
         return host.run("ss -Htn state syn-recv").stdout.count("\n")
 
-    with Flood(lab.client, repeated(forged.segments(2000, server), 200, 2), rate=400, seconds=30):
+    with Flood(lab.client, repeated(forged.segments(1500, server), 100, 4), rate=400, seconds=30):
         wait_for(lambda: inline.metric("inline_verdicts_total", reason="tcp_abandoned") > 10, "resets")
-        wait_for(lambda: held() <= 32 + 8 + 4, "the alert's, the quota's and the probes' alone to be left", 4)
+        wait_for(
+            lambda: held() <= 32 + 16 + 4, "the alert's, the quotas' and the probes' alone to be left", 4
+        )
 
 
 def test_no_challenge_goes_in_the_clear_where_an_ipsec_policy_would_encrypt(lab, run_inline, version):

@@ -259,7 +259,7 @@ class Admission:
         if way != NO_WAY:
             return way
         if target.has_backlog():
-            return SPARE if target.is_served and room.spares.take(policy, now) else NO_WAY
+            return SPARE if target.is_served and room.take_spare(policy, now) else NO_WAY
         # One SYN, whoever sent it, shows whether a port is open. If it is, it leaves this target.
         was_tried = self.syn_cache.holds(port, now)
         has_had_time = was_tried and self.syn_cache.age_of(port, now) > ROUND_TRIP

@@ -43,7 +43,6 @@ QUOTAS: Final = {
     LATER_TRY: 2,
     MOVED_ANSWER: 4,
 }
-FIRST_SPARES: Final = 2  # in a bucket
 REPLY_BUCKETS: Final = 6  # by then a reply has come, even through a long queue
 SPARE_PAUSE: Final = 60 * SECOND
 
@@ -102,8 +101,9 @@ class Spares:
     def take(self, policy: Policy, now: i64) -> bool:
         if now < self._paused_until:
             return False
-        allowed = min(FIRST_SPARES + 2 * self._replied(), (policy.spares_per_second + 3) // 4)
-        if self._given.at(0) >= allowed or self._unreplied.total >= FIRST_SPARES + allowed // 4:
+        first = max(policy.max_half_open // 32, 2)
+        allowed = min(first + 2 * self._replied(), (policy.spares_per_second + 3) // 4)
+        if self._given.at(0) >= allowed or self._unreplied.total >= first + allowed // 4:
             return False
         self._given.add(1)
         self._unreplied.add(1)
@@ -153,6 +153,11 @@ class Room:
     def take_probe(self, policy: Policy, now: i64) -> bool:
         is_full = self.quotas[PROBE].is_full(policy)
         return not is_full and self._probes.allows(policy.probe_gap, policy.probe_burst, now)
+
+    def take_spare(self, policy: Policy, now: i64) -> bool:
+        """They risk a full backlog, so they begin only when not even a fourth try would get a client in."""
+        are_needed = self.quotas[LATER_TRY].is_full(policy) or self.spares.per_second() > 0
+        return are_needed and self.spares.take(policy, now)
 
     def take_untried_port(self, policy: Policy, now: i64) -> bool:
         rate = policy.untried_ports_per_second

@@ -147,7 +147,7 @@ def server_that_does_not_cope(lab, protect):
     serve(lab, protect, cookies=False)
     visit(lab.client, returning := strangers(CLIENTS, 4))
     with Flood(lab.client, six_times(forged.segments(5000)), rate=1500, seconds=30):
-        visits = visit(lab.client, returning * 5, over=5)
+        visits = visit(lab.client, returning * 5, over=7)
     return round(visits.within(1.5) * visits.tried), visits.tried
 
 

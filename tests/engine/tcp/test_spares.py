@@ -63,46 +63,49 @@ def flood_and_clients(server, seconds, times):
     return [tries.get(call) for call in clients[:-10]]
 
 
-@pytest.mark.parametrize("times", [2, 6])
+@pytest.mark.parametrize("times", [4, 6])
 def test_with_cookies_clients_that_can_only_repeat_soon_get_in_at_their_second_try(times):
     gateway = Gateway(max_half_open=64, **SPARES)
-    tries = flood_and_clients(Server(gateway, 128, has_cookies=True), 8, times)
-    assert max(tries) <= 4 and max(tries[30:]) == 2
+    tries = flood_and_clients(Server(gateway, 128, has_cookies=True), 9, times)
+    assert max(tries) <= 6 and max(tries[50:]) == 2
     assert gateway.log() == ATTACK
 
 
-@pytest.mark.parametrize("times", [2, 6])
-def test_without_cookies_the_backlog_is_full_for_one_moment_and_gets_little_more(times):
+@pytest.mark.parametrize(("times", "longest"), [(3, 0), (6, 0.5)])
+def test_without_cookies_the_backlog_is_full_for_a_moment_at_most_and_gets_little_more(times, longest):
     server = Server(Gateway(max_half_open=64, **SPARES), 128, has_cookies=False)
-    flood_and_clients(server, 5, times)
-    assert 0 < server.full_for <= 0.5 and len(server.held) < 64 + 32 + 8
+    flood_and_clients(server, 7, times)
+    assert server.full_for <= longest and len(server.held) < 64 + 32 + 8
     given = server.given
-    flood_and_clients(server, 4, times)
-    assert server.full_for <= 0.5 and server.given - given < 50
+    flood_and_clients(server, 2, times)
+    assert server.full_for <= longest and server.given - given < 50
+
+
+def with_full_quotas(**keys):
+    """A gateway, and forged SYNs that are due to come for the fourth time."""
+    gateway = Gateway(**SPARES, **keys)
+    gateway.offer(gateway.strangers(16))
+    flood = gateway.strangers(40)
+    for skipped in (0, 0, 4):
+        gateway.offer(flood[skipped:])
+        gateway.wait(1)
+    gateway.offer(flood[6:8])
+    return gateway, flood[8:]
 
 
 def test_replies_that_wait_in_a_long_queue_are_not_taken_for_silence():
-    gateway = Gateway(**SPARES)
-    gateway.offer(flood := gateway.strangers(100))
-    gateway.wait(1)
-    spares = [call for call in flood[16:] if gateway.send(call.syn()) == ACCEPT][4:]
+    gateway, flood = with_full_quotas()
+    spares = [call for call in flood if gateway.send(call.syn()) == ACCEPT]
     gateway.wait(1)
     gateway.passes(*(call.syn_ack() for call in spares))
-    gateway.wait(2)
-    assert (len(spares), gateway.offer(flood[50:])[ACCEPT]) == (
-        2,
-        2 + 2,
-    )  # the third tries' quota, and spares
+    gateway.wait(0.9)
+    assert (len(spares), gateway.offer(flood[2:])[ACCEPT]) == (2, 2)
 
 
 @pytest.mark.parametrize("keys", [{}, {"report_only": "true"}, {"live": False}])
 def test_the_reset_has_the_clients_number_and_is_not_for_a_server_that_gets_every_syn_anyway(keys):
-    gateway = Gateway(**SPARES, **keys)
-    gateway.offer(flood := gateway.strangers(16 + 5))
-    gateway.wait(1)
-    gateway.offer(flood[16:])
-    quota, spare = flood[-2:]
-    gateway.passes(quota.syn_ack())
+    gateway, (spare, *_) = with_full_quotas(**keys)
+    gateway.passes(spare.syn(), spare.syn_ack())
     assert gateway.send(spare.syn_ack()) == (ACCEPT if keys else ABANDONED)
     if not keys:
         reset = IP(gateway.engine.reply())
