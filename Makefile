@@ -38,6 +38,7 @@ long: packages-bench .venv/installed
 
 harm: packages-harm .venv/installed
 	$(BIN)/python -m netns.harm $(SCENARIOS)
+	$(if $(SCENARIOS),,$(BIN)/python -m tests.network.search)
 
 soak: packages-test .venv/installed
 	$(BIN)/python -m netns.soak

@@ -28,15 +28,19 @@ SHIPPED = Path(__file__).parents[2] / "rules.toml"
 THRESHOLDS = ("packets_per_second", "network_packets_per_second", "megabits_per_second")
 
 
-@cache
-def shipped_rules(scale=1):
+def document_at(scale):
     document = tomllib.loads(SHIPPED.read_text(encoding="utf-8"))
     document["gateway"]["servers"] = SERVERS
     document["floods"] |= {key: document["floods"][key] // scale for key in THRESHOLDS}
     if scale > 1:  # these take longer to allocate than a small network takes to play
         document["tcp"] |= {"max_table_size": 65536, "syn_retry_table_size": 131072, "known_good_size": 16384}
         document["dns"] |= {"max_table_size": 32768}
-    return Rules.model_validate(document)
+    return document
+
+
+@cache
+def shipped_rules(scale=1):
+    return Rules.model_validate(document_at(scale))
 
 
 class Case:
