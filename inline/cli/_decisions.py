@@ -108,7 +108,7 @@ def _as_in_force(rules: Rules, text: str, in_force: dict[str, Any]) -> Rules:
     if in_force["text"] != text:
         rules = parse_rules(in_force["text"])
     if servers := tuple(map(parse_network, in_force["servers"])):
-        rules = rules.but(gateway=rules.gateway.but(servers=servers))
+        rules = rules.with_servers(servers)
     return rules.reporting_only() if in_force["report_only"] else rules
 
 

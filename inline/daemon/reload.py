@@ -68,7 +68,7 @@ def load_rules_file(file: Path, overrides: Overrides) -> LoadedRules:
     rules = parse_rules(text, str(file))
     if overrides.servers:
         is_unchecked = not rules.gateway.servers
-        rules = rules.but(gateway=rules.gateway.but(servers=overrides.servers))
+        rules = rules.with_servers(overrides.servers)
         if is_unchecked:
             check_hosts(rules, str(file))
     if overrides.report_only:

@@ -1,28 +1,27 @@
-"""A replay's attacks, kept in the same record as a gateway's."""
+"""The attacks in a capture or an access log, kept in the same record as a gateway's."""
 
 from inline.attacks.merger import Change, Merger
 from inline.attacks.record import Attack
-from inline.engine.journal import Journal
+from inline.engine.attack_counter import AttackReport
 from inline.units import SECOND
 
 MAX_ATTACKS = 1000
 
 
 class AttackList:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self) -> None:
         self.is_full = False
-        self._journal = journal
         self._merger = Merger()
         self._attacks: dict[str, Attack] = {}
 
-    def tick(self, now: int) -> None:
-        if reports := self._journal.take_attack_reports(now):
+    def tick(self, reports: list[AttackReport], now: int) -> None:
+        if reports:
             self._keep(self._merger.receive("", reports, now))
         if self._merger.under_way():
             self._merger.tick(now)
 
-    def finish(self, now: int) -> list[Attack]:
-        self._keep(self._merger.receive("", self._journal.take_attack_reports(now, at_once=True), now))
+    def finish(self, reports: list[AttackReport], now: int) -> list[Attack]:
+        self._keep(self._merger.receive("", reports, now))
         self._merger.finish()
         attacks = [attack for attack in self._attacks.values() if not attack.merged_into]
         for attack in attacks:

@@ -81,7 +81,7 @@ class RulesComparison(Observer):
 
     def found_servers(self, servers: list[IPNetwork]) -> None:
         if self._lists_no_servers:
-            self._other = self._other.but(gateway=self._other.gateway.but(servers=tuple(servers)))
+            self._other = self._other.with_servers(servers)
             self._kernel.apply(self._other)
 
     def found_excerpt(self, frames: list[Frame]) -> None:

@@ -62,7 +62,7 @@ class Judge:
         self.kinds = column(KINDS)
         self.delayed: i64 = 0
         self.events: list[Event] = []
-        self.attacks = AttackList(self.engine.journal)
+        self.attacks = AttackList()
         self.was_led_in = False
         self.first: i64 = -1
         self.now: i64 = 0
@@ -94,7 +94,7 @@ class Judge:
         finder = self.finder
         if finder is not None and finder.look(frames):
             servers = finder.servers()
-            self.rules = self.rules.but(gateway=self.rules.gateway.but(servers=tuple(servers)))
+            self.rules = self.rules.with_servers(servers)
             self.kernel.apply(self.rules)
             for observer in self._observers:
                 observer.found_servers(servers)
@@ -167,6 +167,6 @@ class Judge:
         self.kernel.tick(now)
         self.engine.take_peer_updates()  # there is no other worker to receive them
         self.collect_events()
-        self.attacks.tick(now)
+        self.attacks.tick(self.engine.journal.take_attack_reports(now), now)
         for observer in self._observers:
             observer.ticked(now)

@@ -102,7 +102,8 @@ class Summary:
 def summarise(pipeline: Pipeline, judge: Judge, adviser: Adviser) -> Summary:
     judge.kernel.tick(judge.now, is_last=True)  # so that the last packets are counted in their attack
     judge.collect_events()
-    attacks = judge.attacks.finish(judge.now)
+    last_reports = judge.engine.journal.take_attack_reports(judge.now, at_once=True)
+    attacks = judge.attacks.finish(last_reports, judge.now)
     counts, kinds = judge.counts, list(judge.kinds)
     verdicts, sizes, outcomes = dict.fromkeys(VERDICTS, 0), dict.fromkeys(VERDICTS, 0), {}
     for outcome, frames, size in zip(OUTCOMES, judge.outcomes, judge.sizes, strict=False):

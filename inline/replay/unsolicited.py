@@ -76,7 +76,7 @@ def sampled_in(frames: list[Frame], rules: Rules) -> list[tuple[Frame, int]]:
     return [copy for copy, service in found if answered[service] > 2 * asked[service]] + fates
 
 
-class Load(NamedTuple):
+class SecondSoFar(NamedTuple):
     """What a packet's address, and the widest network around it, have had so far in this whole second."""
 
     packets: int
@@ -94,13 +94,13 @@ class Loads:
     def network_length(self, address: Address) -> i64:
         return self._targets.lengths(address)[-1]
 
-    def add(self, packet: Packet, now: i64) -> Load:
+    def add(self, packet: Packet, now: i64) -> SecondSoFar:
         if now // SECOND != self._second:
             self._second, self._sums = now // SECOND, {}
         address = packet.destination
         network = self._targets.key(address, self.network_length(address))
         packets = 1 if packet.protocol == TCP else 1 + (packet.size - 1) // LINK_MTU
-        return Load(
+        return SecondSoFar(
             self._sum(self._targets.key(address, full_length(address)), packets),
             self._sum(network, packets),
             self._sum(network ^ ALL, packet.size) // BYTES_PER_MEGABIT,

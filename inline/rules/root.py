@@ -18,7 +18,7 @@ from inline.rules.http import HttpRules
 from inline.rules.kafka import KafkaRules
 from inline.rules.section import Section, key
 from inline.rules.tcp import TcpRules
-from inline.rules.values import Flag, first_inside
+from inline.rules.values import Flag, IPNetwork, first_inside
 from inline.rules.xdp import XdpRules
 
 
@@ -62,6 +62,9 @@ class Rules(Section):
                     self.tcp.overridden(host.changes("tcp"))
             except ValueError as error:
                 yield f'host "{host.name}": {error}'
+
+    def with_servers(self, servers: Iterable[IPNetwork]) -> "Rules":
+        return self.but(gateway=self.gateway.but(servers=tuple(servers)))
 
     def for_host(self, host: HostRules, names: Iterable[str] = TABLES) -> "Rules":
         """The rules, with those tables as they are at that host."""

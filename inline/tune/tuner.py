@@ -95,7 +95,7 @@ def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progres
     passes = Passes(paths, progress)
     attacks = {path: Passes([path], progress, "attack pass") for path in options.attacks}
     if options.servers:
-        base = base.but(gateway=base.gateway.but(servers=options.servers))
+        base = base.with_servers(options.servers)
     discovery = Discovery(base.dns.ports if base.dns else DnsRules().ports)
     finder = RecursionFinder(base)
     found = choose(discovery, passes.replay(Rules(), [discovery, finder]).targets, base)

@@ -64,7 +64,7 @@ def for_director(rules: Rules, services: Services) -> Rules:
     added = {each.virtual.address for each in protected if each.virtual and not _holds(servers, each.virtual)}
     if added:
         networks = map(ipaddress.ip_network, sorted(added, key=str))
-        rules = rules.but(gateway=rules.gateway.but(servers=(*rules.gateway.servers, *networks)))
+        rules = rules.with_servers((*rules.gateway.servers, *networks))
     if rules.tcp and rules.tcp.symmetric and any(each.direct for each in tcp_services(rules, services)):
         rules = rules.but(tcp=rules.tcp.but(symmetric=False))  # or no handshake would ever seem to finish
     return rules

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 
 from inline.decisions.model import BASKERVILLE, Decision, DecisionType
 from inline.decisions.static_lists import StaticLists
+from inline.errors import BadInputError
 from inline.rules.http_values import bare_host
 from inline.text import printable
 from inline.units import time_text
@@ -29,10 +30,6 @@ UNBAN_SECONDS = 5
 FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
 Fields = dict[str, str]
 Route = Callable[[Fields, float], Awaitable[Answer]]
-
-
-class _BadRequestError(Exception):
-    pass
 
 
 def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
@@ -71,7 +68,7 @@ class Admin:
     async def _answer(self, route: Route, fields: Fields, now: float) -> Answer:
         try:
             return await route(fields, now)
-        except _BadRequestError as error:
+        except BadInputError as error:
             return _json(400, error=str(error))
 
     async def _info(self, fields: Fields, now: float) -> Answer:
@@ -152,7 +149,7 @@ class Admin:
         try:
             return self._clients.at(_required(fields, "ip").strip())
         except ValueError as error:
-            raise _BadRequestError(error) from None
+            raise BadInputError(error) from None
 
     def _in_force(self, now: float) -> Iterable[Decision]:
         return (each for each in self._index if each.expires > now)
@@ -175,7 +172,7 @@ def _form(request: HttpRequest) -> Fields:
 
 def _required(fields: Fields, name: str) -> str:
     if not fields.get(name):
-        raise _BadRequestError(f"{name} is required")
+        raise BadInputError(f"{name} is required")
     return fields[name]
 
 

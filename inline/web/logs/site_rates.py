@@ -10,10 +10,9 @@ import math
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from inline.attacks.merger import Change, Merger
-from inline.attacks.record import Attack
 from inline.decisions.index import DecisionIndex
 from inline.decisions.static_lists import for_host
+from inline.replay.attacks import AttackList
 from inline.rules.http import HttpRules, Site, SiteChallenge
 from inline.units import SECOND
 from inline.web.clients import Client, is_allowed
@@ -26,7 +25,6 @@ SMALLEST_FLOOD = 500
 MEMORY_STEPS = 30  # of the usual rate
 MAX_SITES = 1000
 MAX_STEPS = 500_000  # of all sites together; eleven days of one that is never idle
-MAX_ATTACKS = 1000
 REPORT_SECONDS = 1
 LATE_SECONDS = 60  # a line may be logged so much out of order
 
@@ -45,8 +43,7 @@ class SiteRates:
         self._sites = {name: site for site in http.site for name in site.names}
         self._steps: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._room = MAX_STEPS
-        self._floods, self._merger = Floods(), Merger()
-        self._attacks: dict[str, Attack] = {}
+        self._floods, self._attacks = Floods(), AttackList()
         self._now = self._reported_at = 0.0
 
     def count(self, line: LogLine, client: Client) -> None:
@@ -67,8 +64,7 @@ class SiteRates:
     def attacks(self) -> list[dict[str, Any]]:
         """What `challenge = "auto"` would have recorded, if no request had a session or a solution."""
         self._report(self._now + REPORT_SECONDS)
-        self._keep(self._merger.finish())
-        return [each.to_json() for each in self._attacks.values()]
+        return [each.to_json() for each in self._attacks.finish([], int(self._reported_at * SECOND))]
 
     def _detect(self, site: Site, time: float) -> None:
         now = self._now = max(time, self._now) if time > self._now - LATE_SECONDS else time
@@ -79,12 +75,8 @@ class SiteRates:
         load.count_stopped(CHALLENGED, self._enforced)
 
     def _report(self, now: float) -> None:
-        self._reported_at, at = now, int(now * SECOND)
-        self._keep(self._merger.receive("", self._floods.reports(now), at) + self._merger.tick(at))
-
-    def _keep(self, changes: list[Change]) -> None:
-        if len(self._attacks) < MAX_ATTACKS:
-            self._attacks |= {each.attack.id: each.attack for each in changes}
+        self._reported_at = now
+        self._attacks.tick(self._floods.reports(now), int(now * SECOND))
 
 
 def _rate(name: str, steps: Counter[int]) -> SiteRate:
