@@ -21,7 +21,7 @@ class End(NamedTuple):
         return f"{host}:{self.port or '*'}"
 
 
-class Service(NamedTuple):
+class VirtualService(NamedTuple):
     protocols: tuple[str, ...]
     virtual: End | None  # None where a firewall mark chooses the packets
     mark: int = 0
@@ -39,7 +39,7 @@ class Service(NamedTuple):
         return self.on_the_wire() | self.direct
 
 
-Services = frozenset[Service]
+Services = frozenset[VirtualService]
 
 
 def services() -> Services:
@@ -55,12 +55,12 @@ def parse(listing: str) -> Services:
 
 @functools.lru_cache(maxsize=1)
 def _services_in(rows: tuple[tuple[str, str, str], ...]) -> Services:
-    found: list[tuple[Service, dict[End, str]]] = []
+    found: list[tuple[VirtualService, dict[End, str]]] = []
     for kind, where, method in rows:
         if kind == "FWM":
-            found.append((Service(("tcp", "udp"), None, int(where, 16)), {}))
+            found.append((VirtualService(("tcp", "udp"), None, int(where, 16)), {}))
         elif kind != "->":
-            found.append((Service((kind.lower(),), _end(where)), {}))
+            found.append((VirtualService((kind.lower(),), _end(where)), {}))
         elif found:
             found[-1][1][_end(where)] = method
     return frozenset(

@@ -14,7 +14,7 @@ from inline.tune.attack_filter import Score, Trial
 from inline.tune.limits import HOST_PACKETS, Limit
 from inline.tune.recursion import Recursion
 from inline.tune.survey import Prefixes
-from inline.tune.suspects import Attack
+from inline.tune.suspects import SuspectedAttack
 from inline.tune.tuner import Defence, Fit, Tuning
 from inline.units import SECOND, duration_text, time_text
 from inline.wire.address import Address, address_text, prefix_text
@@ -92,7 +92,7 @@ def _about_recursion(recursion: Recursion) -> Iterator[str]:
         )
 
 
-def _attack(attack: Attack, rules: Rules) -> str:
+def _attack(attack: SuspectedAttack, rules: Rules) -> str:
     worst = attack.suspects[0]
     limit = worst.limit
     clients = list(dict.fromkeys(_client(limit, each.who, rules) for each in attack.suspects))
@@ -209,7 +209,7 @@ def _fit_json(fit: Fit, rules: Rules) -> dict[str, Any]:
     }
 
 
-def _attack_json(attack: Attack, rules: Rules) -> dict[str, Any]:
+def _attack_json(attack: SuspectedAttack, rules: Rules) -> dict[str, Any]:
     worst = attack.suspects[0]
     networks = dict.fromkeys(_client(worst.limit, each.who, rules) for each in attack.suspects)
     return {

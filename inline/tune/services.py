@@ -42,7 +42,7 @@ MANY_SERVERS: Final = 4
 
 
 @final
-class Service:
+class SeenService:
     def __init__(self, protocol: i64, address: Address, port: i64) -> None:
         self.protocol = protocol
         self.address = address
@@ -55,7 +55,7 @@ class Service:
 @final
 class Discovery(Observer):
     def __init__(self, dns_ports: tuple[int, ...]) -> None:
-        self.services: dict[int, Service] = {}
+        self.services: dict[int, SeenService] = {}
         self._dns_ports = frozenset(dns_ports)
         self._reader = FastReader()
         self._opened = TtlSet("opened_flows", MAX_FLOWS, FLOW_NS)
@@ -97,7 +97,7 @@ class Discovery(Observer):
         if service is None:
             if len(self.services) == MAX_SERVICES:
                 self._forget_the_quietest()
-            service = self.services[key] = Service(protocol, server, port)
+            service = self.services[key] = SeenService(protocol, server, port)
         if is_answer:
             service.answered += 1
         else:
@@ -111,7 +111,7 @@ class Discovery(Observer):
         self.services = dict(ranked[: MAX_SERVICES // 2])
 
 
-def _standing(service: Service) -> tuple[int, int]:
+def _standing(service: SeenService) -> tuple[int, int]:
     return int(min(service.asked, service.answered)), int(service.asked + service.answered)
 
 
@@ -156,7 +156,7 @@ def _all_within(addresses: set[Address], networks: AddressSet) -> bool:
     return all(networks.holds(address, 4 if is_ipv4(address) else 6) for address in addresses)
 
 
-def _serving(seen: list[Service], protocol: int, usual_ports: tuple[int, ...]) -> list[Service]:
+def _serving(seen: list[SeenService], protocol: int, usual_ports: tuple[int, ...]) -> list[SeenService]:
     unicast = [each for each in seen if each.protocol == protocol and each.port and _is_unicast(each.address)]
     answering = [
         each
@@ -175,7 +175,7 @@ def _is_unicast(address: Address) -> bool:
     return not (ip.is_multicast or ip.is_unspecified or ip == ipaddress.IPv4Address("255.255.255.255"))
 
 
-def _not_upstream(serving: list[Service]) -> list[Service]:
+def _not_upstream(serving: list[SeenService]) -> list[SeenService]:
     """Without the hosts that only our own hosts talk to, such as those that a resolver asks."""
     clients_of: dict[Address, set[Address]] = {}
     for service in serving:
@@ -185,7 +185,7 @@ def _not_upstream(serving: list[Service]) -> list[Service]:
     return [service for service in serving if not clients_of[service.address] <= inside]
 
 
-def _ports(services: list[Service], protocol: int) -> list[int]:
+def _ports(services: list[SeenService], protocol: int) -> list[int]:
     """The busiest first."""
     use: Counter[int] = Counter()
     for service in services:

@@ -49,7 +49,7 @@ class Suspect(NamedTuple):
         return who in network or (self.limit is not HOST_PACKETS and who.version == network.version)
 
 
-class Attack(NamedTuple):
+class SuspectedAttack(NamedTuple):
     """Suspects of one kind at one time, the heaviest first."""
 
     suspects: list[Suspect]
@@ -140,7 +140,7 @@ def _explains(one: Suspect, other: Suspect) -> bool:
     return overlap and other.limit.table in (one.limit.table, "floods") and one.limit is not other.limit
 
 
-def attacks_of(suspects: list[Suspect]) -> list[Attack]:
+def attacks_of(suspects: list[Suspect]) -> list[SuspectedAttack]:
     groups: list[list[Suspect]] = []
     end = 0
     for suspect in sorted(suspects, key=lambda each: (each.limit.key, each.first)):
@@ -150,7 +150,7 @@ def attacks_of(suspects: list[Suspect]) -> list[Attack]:
         groups[-1].append(suspect)
         end = max(end, suspect.last)
     attacks = [
-        Attack(
+        SuspectedAttack(
             sorted(group, key=lambda each: -each.peak),
             group[0].first + MARGIN_SECONDS,
             max(each.last for each in group) - MARGIN_SECONDS,

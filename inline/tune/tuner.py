@@ -22,7 +22,7 @@ from inline.tune.peaks import Peak, Peaks
 from inline.tune.recursion import Recursion, RecursionFinder
 from inline.tune.services import Discovery, Found, choose
 from inline.tune.survey import Survey
-from inline.tune.suspects import Attack, attacks_of
+from inline.tune.suspects import SuspectedAttack, attacks_of
 
 NEAREST = 3
 MAX_PORT_RANGES = 15  # with more, "all" is easier to read
@@ -53,7 +53,7 @@ class Defence(NamedTuple):
     """What the rules do to one capture of an attack."""
 
     path: Path
-    attacks: list[Attack]  # empty if none stood out, and then the whole file was taken for one
+    attacks: list[SuspectedAttack]  # empty if none stood out, and then the whole file was taken for one
     trial: Trial
     strict: Trial | None  # with the suggested limits on too
 
@@ -68,7 +68,7 @@ class Tuning:
     spared: list[Place]  # new limits that are kept away from a zone which had none
     capture: Summary
     ordinary: Survey
-    attacks: list[Attack]
+    attacks: list[SuspectedAttack]
     check: Summary  # of the ordinary traffic under `rules`
     defences: list[Defence]
 

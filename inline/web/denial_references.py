@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from inline.decisions.model import Decision
 from inline.decisions.prefix import BITS, Prefix
-from inline.web.gate.answers import Answer, GateReason, deny
+from inline.web.gate.answers import GateAnswer, GateReason, deny
 
 NO_ADDRESS = Prefix.parse("0.0.0.0")
 GROUP = 5
@@ -64,7 +64,7 @@ class Reference(NamedTuple):
         return f"{MEANINGS[self.reason]}: {found}"
 
 
-def denial(reason: GateReason, address: Prefix, now: float, cause: str = "") -> Answer:
+def denial(reason: GateReason, address: Prefix, now: float, cause: str = "") -> GateAnswer:
     reference = Reference(int(now), reason, _number(cause), address)
     return deny(reason).with_headers(f"X-Inline-Reference: {reference}\r\n")
 

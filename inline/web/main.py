@@ -25,7 +25,7 @@ from inline.rules.values import Endpoint
 from inline.tasks import readable, until_next
 from inline.web.clients import trusted_proxies
 from inline.web.gate.admin import Admin
-from inline.web.gate.answers import Answer, GateReason, text
+from inline.web.gate.answers import GateAnswer, GateReason, text
 from inline.web.gate.http_server import MAX_CONNECTIONS, HttpRequest, Listener, Reply
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
@@ -174,7 +174,7 @@ class WebProcess:
         self._had_work.set()
         return self._handlers.admin.answer(request, time.time())
 
-    def _admit(self, peer: str) -> Answer | None:
+    def _admit(self, peer: str) -> GateAnswer | None:
         if self._handlers.proxies.covers(Prefix.parse(peer.partition("%")[0])):
             return None
         self._had_work.set()

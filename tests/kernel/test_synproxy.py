@@ -3,9 +3,9 @@ from ipaddress import ip_network
 import pytest
 
 from inline.kernel.firewall.save_restore import parse
-from inline.kernel.firewall.synproxy import Services, obstacles
+from inline.kernel.firewall.synproxy import ProxiedServices, obstacles
 
-SERVICES = Services([ip_network("198.51.100.0/24")], (80, 443))
+SERVICES = ProxiedServices([ip_network("198.51.100.0/24")], (80, 443))
 REPLIES = "-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
 WEB = "-A FORWARD -d 198.51.100.53/32 -p tcp -m multiport --dports 22,70:90 -j ACCEPT"
 

@@ -10,7 +10,7 @@ from inline.decisions.index import DecisionIndex
 from inline.decisions.model import Decision
 from inline.rules.load import parse_rules
 from inline.web.clients import ClientCache
-from inline.web.gate.answers import Answer
+from inline.web.gate.answers import GateAnswer
 from inline.web.gate.http_server import HttpRequest
 from inline.web.gate.state import GateState
 from inline.web.gate.verdict import Gate
@@ -56,7 +56,7 @@ class OfflineGate:
 
     def get(self, *path, **details):
         reply = self.ask(*path, **details)
-        return reply if isinstance(reply, Answer) else asyncio.run(reply)
+        return reply if isinstance(reply, GateAnswer) else asyncio.run(reply)
 
     def says(self, *path, **details):
         return self.get(*path, **details).reason

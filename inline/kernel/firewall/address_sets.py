@@ -10,7 +10,7 @@ from inline.kernel.firewall.chains import Family, IpSet
 from inline.kernel.firewall.iptables import families
 
 Kind = Literal["allow", "block"]
-Entry = tuple[ipset.Network, float | None]  # and its seconds left; None is for ever
+Entry = tuple[ipset.SetNetwork, float | None]  # and its seconds left; None is for ever
 SetId = tuple[Kind, int]  # and the IP version
 
 KINDS: tuple[Kind, ...] = ("allow", "block")
@@ -55,7 +55,7 @@ def add(kind: Kind, entries: Iterable[Entry]) -> bool:
     return _change("add", kind, _members(entries))
 
 
-def remove(kind: Kind, networks: Iterable[ipset.Network]) -> bool:
+def remove(kind: Kind, networks: Iterable[ipset.SetNetwork]) -> bool:
     """False if Inline has no sets in this kernel. A /0 and its two halves share their entries."""
     members: dict[int, list[str]] = {4: [], 6: []}
     for network in networks:

@@ -30,7 +30,7 @@ from inline.kernel.firewall.chains import (
 from inline.kernel.firewall.dns_chains import DNS
 from inline.kernel.firewall.flood_chains import OPERATORS, TABLE
 from inline.kernel.firewall.save_restore import planned
-from inline.kernel.ipvs import End, Service, Services
+from inline.kernel.ipvs import End, Services, VirtualService
 from inline.rules import Rules
 from inline.wire.address import address_of
 
@@ -70,13 +70,13 @@ def for_director(rules: Rules, services: Services) -> Rules:
     return rules
 
 
-def protected_services(rules: Rules, services: Services) -> list[Service]:
+def protected_services(rules: Rules, services: Services) -> list[VirtualService]:
     """A mark may stand for any address."""
     servers = AddressSet(rules.gateway.servers)
     return [each for each in services if each.mark or any(_holds(servers, end) for end in each.ends())]
 
 
-def tcp_services(rules: Rules, services: Services) -> list[Service]:
+def tcp_services(rules: Rules, services: Services) -> list[VirtualService]:
     return _serving(protected_services(rules, services), "tcp", rules.tcp.ports) if rules.tcp else []
 
 
@@ -204,7 +204,7 @@ def _copy_chains(plan: Plan) -> None:
             plan.add(TABLE, chain, *judging[chain])
 
 
-def _unlisted_ports(services: list[Service], key: str, ports: Collection[int]) -> Iterator[Gap]:
+def _unlisted_ports(services: list[VirtualService], key: str, ports: Collection[int]) -> Iterator[Gap]:
     virtual = {each.virtual.port for each in services if each.virtual}
     for port in sorted(virtual - {0, *ports}):
         yield Gap(
@@ -214,7 +214,7 @@ def _unlisted_ports(services: list[Service], key: str, ports: Collection[int]) -
         )
 
 
-def _serving(services: list[Service], protocol: str, ports: Collection[int]) -> list[Service]:
+def _serving(services: list[VirtualService], protocol: str, ports: Collection[int]) -> list[VirtualService]:
     wanted = {0, *ports}
     return [
         each for each in services if protocol in each.protocols and {end.port for end in each.ends()} & wanted
@@ -225,7 +225,7 @@ def _holds(servers: AddressSet, end: End) -> bool:
     return servers.holds(address_of(end.address.packed), end.address.version)
 
 
-def _named(services: list[Service]) -> str:
+def _named(services: list[VirtualService]) -> str:
     names = sorted(map(str, services))
     more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
     return f"the IPVS service{'s' * (len(names) > 1)} {', '.join(names[:MOST_NAMED])}{more}"

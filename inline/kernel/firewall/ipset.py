@@ -34,7 +34,7 @@ MEMBERS = 24
 _changing = threading.RLock()
 
 
-class Network(Protocol):
+class SetNetwork(Protocol):
     """An ipaddress network, or anything else that prints as one."""
 
     @property
@@ -140,7 +140,7 @@ def destroy(names: Iterable[str]) -> None:
     )
 
 
-def written(network: Network | str) -> list[str]:
+def written(network: SetNetwork | str) -> list[str]:
     """The members that stand for a network. A hash:net set refuses /0, so that goes in as its two halves."""
     text = str(network)
     return HALVES.get(text) or [text]

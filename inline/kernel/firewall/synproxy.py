@@ -35,7 +35,7 @@ BACK = ("-s", "--sport", "--sports")
 
 
 @dataclass(frozen=True)
-class Services:
+class ProxiedServices:
     networks: list[IPNetwork]
     ports: tuple[int, ...]  # in order
 
@@ -53,7 +53,7 @@ class Services:
         )
 
 
-class Line:
+class OperatorRule:
     """One rule as iptables-save prints it. Negated options are left out, so it seems to match more."""
 
     def __init__(self, chain: str, spec: str) -> None:
@@ -66,7 +66,7 @@ class Line:
         self.is_catch_all = "!" not in words and self.options.keys() <= ALWAYS_TRUE
         self.target = self.options.get("-j") or self.options.get("-g", "")
 
-    def may_match(self, services: Services, side: tuple[str, str, str]) -> bool:
+    def may_match(self, services: ProxiedServices, side: tuple[str, str, str]) -> bool:
         """Whether it could match the first packets of a connection to one of the services."""
         address, port, ports = map(self.options.get, side)
         states = self.options.get("--ctstate") or self.options.get("--state")
@@ -78,7 +78,7 @@ class Line:
             and all(services.use_port(each) for each in (port, ports) if each)
         )
 
-    def redirects_to(self, services: Services) -> bool:
+    def redirects_to(self, services: ProxiedServices) -> bool:
         if self.options.get("-p", "tcp") != "tcp":
             return False
         host, port = _split_endpoint(self.options.get("--to-destination") or self.options.get("--to", ""))
@@ -99,7 +99,7 @@ def proxy_obstacle(rules: Rules, family: Family) -> str | None:
         return None
     if tcp_services(rules, ipvs.services()):
         return "the proxy cannot hand a connection to IPVS"
-    services, found = Services(networks, rules.tcp.ports), iptables.read(family)
+    services, found = ProxiedServices(networks, rules.tcp.ports), iptables.read(family)
     hooks = {hook for network in networks for hook in _hooks_of(network)}
     reasons = [
         *obstacles(found, services, hooks),
@@ -114,10 +114,10 @@ def proxy_obstacle(rules: Rules, family: Family) -> str | None:
     return f"{family.tool}: {reasons[0]}" if reasons else None
 
 
-def obstacles(ruleset: Ruleset, services: Services, hooks: set[str]) -> Iterator[str]:
+def obstacles(ruleset: Ruleset, services: ProxiedServices, hooks: set[str]) -> Iterator[str]:
     """`hooks` holds FORWARD for servers behind this host, and INPUT for servers on it."""
     for chain, spec in ruleset.get("nat", Table()).theirs():
-        line = Line(chain, spec)
+        line = OperatorRule(chain, spec)
         if line.target in REDIRECTS and (line.redirects_to(services) or line.may_match(services, TOWARDS)):
             yield f"the proxy needs untracked SYNs, which `{line.text}` could not translate"
     table = ruleset.get("filter", Table())
@@ -133,13 +133,15 @@ def obstacles(ruleset: Ruleset, services: Services, hooks: set[str]) -> Iterator
             yield f"filter {hook} would drop {lost}"
 
 
-def _path(table: Table, chain: str, services: Services, side: tuple[str, str, str]) -> Iterator[Line]:
+def _path(
+    table: Table, chain: str, services: ProxiedServices, side: tuple[str, str, str]
+) -> Iterator[OperatorRule]:
     """The rules that the packets may meet, in order. Each chain is visited once."""
     visited = set()
 
-    def walk(name: str, is_certain: bool) -> Iterator[Line]:
+    def walk(name: str, is_certain: bool) -> Iterator[OperatorRule]:
         visited.add(name)
-        for line in (Line(name, spec) for spec in table.specs(name)):
+        for line in (OperatorRule(name, spec) for spec in table.specs(name)):
             if line.may_match(services, side):
                 line.is_catch_all &= is_certain
                 is_certain &= line.target != "RETURN"
@@ -153,7 +155,7 @@ def _path(table: Table, chain: str, services: Services, side: tuple[str, str, st
             return
 
 
-def _is_closed(lines: list[Line], policy: str) -> bool:
+def _is_closed(lines: list[OperatorRule], policy: str) -> bool:
     if any(line.target == "ACCEPT" for line in lines):
         return False
     return policy != "ACCEPT" or any(

@@ -12,15 +12,15 @@ SOCKADDR_SIZE = 28  # of IPv6's, the longer one
 DESTINATIONS = {socket.AF_INET: (16, 4, 4), socket.AF_INET6: (24, 8, 16)}
 
 
-class Span(ctypes.Structure):
+class IoVector(ctypes.Structure):
     _fields_ = (("base", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-class Header(ctypes.Structure):
+class MsgHeader(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_void_p),
         ("name_size", ctypes.c_uint32),
-        ("spans", ctypes.POINTER(Span)),
+        ("spans", ctypes.POINTER(IoVector)),
         ("span_count", ctypes.c_size_t),
         ("control", ctypes.c_void_p),
         ("control_size", ctypes.c_size_t),
@@ -28,15 +28,15 @@ class Header(ctypes.Structure):
     )
 
 
-class Message(ctypes.Structure):
-    _fields_ = (("header", Header), ("received", ctypes.c_uint))
+class MmsgHeader(ctypes.Structure):
+    _fields_ = (("header", MsgHeader), ("received", ctypes.c_uint))
 
 
 def address_in_memory(data: bytes) -> int:
     return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
-class Receiver:
+class BatchReceiver:
     """Reads up to `most` messages in one call, each into a slot of its own."""
 
     def __init__(self, link: socket.socket, slot_size: int, most: int) -> None:
@@ -44,9 +44,9 @@ class Receiver:
         # copies of its parts are ever kept.
         self.slots = bytes(most * slot_size)
         base = address_in_memory(self.slots)
-        self._spans = [Span(base + slot * slot_size, slot_size) for slot in range(most)]
-        headers = [Header(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
-        messages = (Message * most)(*[Message(header) for header in headers])
+        self._spans = [IoVector(base + slot * slot_size, slot_size) for slot in range(most)]
+        headers = [MsgHeader(spans=ctypes.pointer(span), span_count=1) for span in self._spans]
+        messages = (MmsgHeader * most)(*[MmsgHeader(header) for header in headers])
         self._arguments = link.fileno(), messages, most, int(socket.MSG_DONTWAIT), None
         self._recvmmsg = LIBC.recvmmsg
 
@@ -71,11 +71,13 @@ class RawSender:
         self.socket = socket.socket(family, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_RAW)
         self._destination = DESTINATIONS[family]
         self._names = ctypes.create_string_buffer(struct.pack("H", family).ljust(SOCKADDR_SIZE, b"\0") * most)
-        self._spans = (Span * most)()
-        self._messages = (Message * most)()
+        self._spans = (IoVector * most)()
+        self._messages = (MmsgHeader * most)()
         for index in range(most):
             name = ctypes.addressof(self._names) + index * SOCKADDR_SIZE
-            self._messages[index].header = Header(name, SOCKADDR_SIZE, ctypes.pointer(self._spans[index]), 1)
+            self._messages[index].header = MsgHeader(
+                name, SOCKADDR_SIZE, ctypes.pointer(self._spans[index]), 1
+            )
         # Writing through these views is several times faster than through the structures.
         self._name_bytes = memoryview(self._names).cast("B")
         self._span_words = memoryview(self._spans).cast("B").cast("P")
@@ -92,7 +94,7 @@ class RawSender:
             target += SOCKADDR_SIZE
         done = refused = 0
         while done < len(datagrams):
-            first = ctypes.byref(self._messages, done * ctypes.sizeof(Message))
+            first = ctypes.byref(self._messages, done * ctypes.sizeof(MmsgHeader))
             sent = LIBC.sendmmsg(self.socket.fileno(), first, len(datagrams) - done, 0)
             done += max(sent, 1)
             refused += sent < 1

@@ -22,7 +22,7 @@ from inline.kernel.nfqueue.messages import (
     host32,
     write_verdict,
 )
-from inline.kernel.nfqueue.mmsg import Receiver
+from inline.kernel.nfqueue.mmsg import BatchReceiver
 from inline.kernel.nfqueue.replies import Replies
 from inline.wire.packet import FROM_GATEWAY
 
@@ -168,7 +168,7 @@ class Queue(BaseQueue):
         super().__init__(numbers, limit, whole_datagrams)
         self.links = [self._link] * len(numbers)
         self._slot_size: i64 = (binding.WHOLE_DATAGRAM if whole_datagrams else binding.HEADERS) + METADATA
-        self._receiver = Receiver(self._link, self._slot_size, BATCH)
+        self._receiver = BatchReceiver(self._link, self._slot_size, BATCH)
         self.attach()
 
     def answer_batch(self, engine: Engine, now: i64) -> i64:

@@ -16,7 +16,7 @@ from inline.lab.traffic import floods
 from inline.lab.traffic.exchanges import MICROSECONDS_PER_SECOND, Timed, evenly
 from inline.lab.traffic.flows import FLOWS
 from inline.lab.traffic.kinds import ATTACK_KINDS, CARPET_KINDS, DEFAULTS, MAX_PREFIXES, Kind
-from inline.lab.traffic.ordinary import Site
+from inline.lab.traffic.ordinary import OrdinaryTraffic
 from inline.lab.traffic.shapes import SHAPES, Attacker
 
 EPOCH = 1_767_225_600 * MICROSECONDS_PER_SECOND  # The first moment of 2026.
@@ -112,7 +112,7 @@ def _honest(
 ) -> Iterator[Timed]:
     if kind in FLOWS:
         return _in_time_order(FLOWS[kind](evenly(rate, start, end), versions, seed, rate))
-    site = Site(versions, Random(f"ordinary {seed}"))
+    site = OrdinaryTraffic(versions, Random(f"ordinary {seed}"))
     return _in_time_order(site.traffic(rate, start, end, daily=kind is Kind.DAY))
 
 

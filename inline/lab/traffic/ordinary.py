@@ -39,7 +39,7 @@ WEB_TALK = (
 
 
 @dataclass(frozen=True)
-class Network:
+class ClientNetwork:
     """The clients in one prefix."""
 
     addresses: list[bytes]
@@ -53,14 +53,14 @@ def _zipf(count: int) -> list[float]:
     return list(accumulate(1 / rank for rank in range(1, count + 1)))
 
 
-def _networks(versions: tuple[int, ...]) -> list[Network]:
+def _networks(versions: tuple[int, ...]) -> list[ClientNetwork]:
     """The site's clients, heaviest first. They are the same for every seed, as on a real site's next day."""
     random = Random(0)
     forms = {4: "198.18.{}.0/24", 6: "2001:db8:100:{:x}00::/56"}
     prefixes = [forms[version].format(number) for version in versions for number in range(PREFIXES[version])]
     random.shuffle(prefixes)
     return [
-        Network(
+        ClientNetwork(
             addresses=[address_in(prefix, random) for _ in range(2 + 40 // rank)],
             round_trip=random.randint(2_000, 150_000),
             edns=random.random() < 0.93,
@@ -83,7 +83,7 @@ def _reply(host: int, kind: int) -> Reply:
     return messages.MAIL if kind == MX and host < 20 else messages.NO_DATA
 
 
-class Site:
+class OrdinaryTraffic:
     def __init__(self, versions: tuple[int, ...], random: Random) -> None:
         self._random = random
         self._networks = _networks(versions)
@@ -118,7 +118,7 @@ class Site:
         expired = self._topic() if random.random() < 0.3 else None
         return [packet for time in times for packet in self._ask(time, network, *expired or self._topic())]
 
-    def _visit(self, at: int, network: Network) -> list[Timed]:
+    def _visit(self, at: int, network: ClientNetwork) -> list[Timed]:
         random = self._random
         client, server = ends(random.choice(network.addresses), random.choice((80, 443, 443)), random)
         return connection(at, client, server, WEB_TALK, network.round_trip, random)
@@ -136,7 +136,7 @@ class Site:
         [kind] = random.choices((A, AAAA, HTTPS, TXT, MX), cum_weights=(58, 84, 93, 97, 100))
         return f"host{host}.{ZONE}" if host else f"www.{ZONE}", kind, _reply(host, kind)
 
-    def _ask(self, at: int, network: Network, name: str, kind: int, reply: Reply) -> list[Timed]:
+    def _ask(self, at: int, network: ClientNetwork, name: str, kind: int, reply: Reply) -> list[Timed]:
         random = self._random
         resolver = random.choice(network.addresses)
         if network.mixes_case:

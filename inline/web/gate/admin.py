@@ -18,7 +18,7 @@ from inline.rules.http_values import bare_host
 from inline.text import printable
 from inline.units import time_text
 from inline.web.clients import Client, ClientCache
-from inline.web.gate.answers import NO_CACHE, Answer, text
+from inline.web.gate.answers import NO_CACHE, GateAnswer, text
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.state import GateState
 from inline.web.setup import MAX_LISTED, Setup
@@ -29,7 +29,7 @@ UNBAN_SECONDS = 5
 # Set by a proxy or a web page, neither of which has any business here.
 FOREIGN_HEADERS = ("x-client-ip", "x-forwarded-for", "x-real-ip", "forwarded", "origin")
 Fields = dict[str, str]
-Route = Callable[[Fields, float], Awaitable[Answer]]
+Route = Callable[[Fields, float], Awaitable[GateAnswer]]
 
 
 def liftable(decisions: Iterable[Decision], client: Client) -> list[Decision]:
@@ -65,16 +65,16 @@ class Admin:
             return _json(404, error="no such route", routes=[" ".join(each) for each in self._routes])
         return self._answer(route, dict(parse_qsl(query)) | _form(request), now)
 
-    async def _answer(self, route: Route, fields: Fields, now: float) -> Answer:
+    async def _answer(self, route: Route, fields: Fields, now: float) -> GateAnswer:
         try:
             return await route(fields, now)
         except BadInputError as error:
             return _json(400, error=str(error))
 
-    async def _info(self, fields: Fields, now: float) -> Answer:
+    async def _info(self, fields: Fields, now: float) -> GateAnswer:
         return _json(200, config_version=self._http.config_version)
 
-    async def _decision_lists(self, fields: Fields, now: float) -> Answer:
+    async def _decision_lists(self, fields: Fields, now: float) -> GateAnswer:
         sites = self._index.site_lists.items()
         expiring = (
             f"{each.subject}: {BANJAX_NAMES[each.type]} until {time_text(each.expires)}"
@@ -87,13 +87,13 @@ class Admin:
             ("expiring", expiring),
         )
 
-    async def _rate_limit_states(self, fields: Fields, now: float) -> Answer:
+    async def _rate_limit_states(self, fields: Fields, now: float) -> GateAnswer:
         state = self._state
         return await asyncio.to_thread(
             _dump, ("regexes", _states(state.rule_hits)), ("failed challenges", _states(state.failures))
         )
 
-    async def _is_banned(self, fields: Fields, now: float) -> Answer:
+    async def _is_banned(self, fields: Fields, now: float) -> GateAnswer:
         client = self._client(fields)
         harshest = _harshest(self._index.about(client.address, now))
         expiring = harshest and {
@@ -104,7 +104,7 @@ class Admin:
         banned = {"Entries": await asyncio.to_thread(self._blocks, now)}
         return _json(200, ip=str(client.address), banned=banned, expiringDecision=expiring)
 
-    async def _banned(self, fields: Fields, now: float) -> Answer:
+    async def _banned(self, fields: Fields, now: float) -> GateAnswer:
         domain = bare_host(_required(fields, "domain"))
         entries = (
             {
@@ -119,10 +119,10 @@ class Admin:
         listed = await asyncio.to_thread(lambda: list(islice(entries, MAX_LISTED)))
         return _json(200, domain=domain, entries=listed or None)
 
-    async def _ipset_list(self, fields: Fields, now: float) -> Answer:
+    async def _ipset_list(self, fields: Fields, now: float) -> GateAnswer:
         return _json(200, entries=await asyncio.to_thread(self._blocks, now))
 
-    async def _unban(self, fields: Fields, now: float) -> Answer:
+    async def _unban(self, fields: Fields, now: float) -> GateAnswer:
         client = self._client(fields)
         harshest = _harshest(liftable(self._index.about(client.address, now), client))
         if not harshest:
@@ -192,13 +192,13 @@ def _states(windows: Windows) -> Iterable[str]:
     )
 
 
-def _dump(*sections: tuple[str, Iterable[str]]) -> Answer:
+def _dump(*sections: tuple[str, Iterable[str]]) -> GateAnswer:
     lines = []
     for title, entries in sections:
         lines += [f"{title}:", *(f"\t{printable(entry, 600)}" for entry in islice(entries, MAX_LISTED))]
     return text(200, "\n".join(lines))
 
 
-def _json(status: int, **fields: object) -> Answer:
+def _json(status: int, **fields: object) -> GateAnswer:
     headers = f"Content-Type: application/json\r\nX-Content-Type-Options: nosniff\r\n{NO_CACHE}"
-    return Answer(status, headers, json.dumps(fields).replace("<", "\\u003c").encode())
+    return GateAnswer(status, headers, json.dumps(fields).replace("<", "\\u003c").encode())

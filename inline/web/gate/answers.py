@@ -45,7 +45,7 @@ class GateReason(StrEnum):
 
 
 @final
-class Answer:
+class GateAnswer:
     def __init__(
         self, status: int, headers: str = "", body: bytes = b"", reason: GateReason | None = None
     ) -> None:
@@ -54,19 +54,19 @@ class Answer:
         self.body = body
         self.reason = reason
 
-    def with_headers(self, more: str) -> "Answer":
-        return Answer(self.status, self.headers + more, self.body, self.reason) if more else self
+    def with_headers(self, more: str) -> "GateAnswer":
+        return GateAnswer(self.status, self.headers + more, self.body, self.reason) if more else self
 
 
 # nginx keeps the connection after a redirect only if the answer has no body.
-def grant(reason: GateReason, location: str = "@access_granted") -> Answer:
-    return Answer(200, f"X-Accel-Redirect: {location}\r\nX-Banjax-Decision: {reason}\r\n", b"", reason)
+def grant(reason: GateReason, location: str = "@access_granted") -> GateAnswer:
+    return GateAnswer(200, f"X-Accel-Redirect: {location}\r\nX-Banjax-Decision: {reason}\r\n", b"", reason)
 
 
-def deny(reason: GateReason) -> Answer:
+def deny(reason: GateReason) -> GateAnswer:
     headers = f"X-Accel-Redirect: @access_denied\r\nX-Banjax-Decision: {reason}\r\n{NO_CACHE}"
-    return Answer(403, headers, b"", reason)
+    return GateAnswer(403, headers, b"", reason)
 
 
-def text(status: int, message: str, reason: GateReason | None = None) -> Answer:
-    return Answer(status, PLAIN_TEXT + NO_CACHE, f"{message}\n".encode(), reason)
+def text(status: int, message: str, reason: GateReason | None = None) -> GateAnswer:
+    return GateAnswer(status, PLAIN_TEXT + NO_CACHE, f"{message}\n".encode(), reason)

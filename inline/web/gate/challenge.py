@@ -8,7 +8,7 @@ those 32 bytes starts with enough zero bits.
 import hashlib
 
 from inline.web.denial_references import denial
-from inline.web.gate.answers import Answer, GateReason, grant
+from inline.web.gate.answers import GateAnswer, GateReason, grant
 from inline.web.gate.bot_score import INTEGRITY_COOKIE, bot_headers
 from inline.web.gate.pages import Page
 from inline.web.gate.request import GateRequest, Visitor, tokens_in
@@ -48,7 +48,7 @@ class Challenges:
                 solved.append((puzzle, issued + self._rules.lifetime))
         return solved
 
-    def passed(self, request: GateRequest) -> Answer | None:
+    def passed(self, request: GateRequest) -> GateAnswer | None:
         """The grant for a solution. Uses count by puzzle, so a second solution to one buys nothing."""
         state, visitor, limit = self._state, request.visitor, self._rules.max_requests_per_minute
         for puzzle, expiry in visitor.solutions:
@@ -62,7 +62,7 @@ class Challenges:
                 return self._scored(GRANTED, request)
         return None
 
-    def refuse(self, request: GateRequest, *, may_punish: bool = True) -> Answer:
+    def refuse(self, request: GateRequest, *, may_punish: bool = True) -> GateAnswer:
         """The puzzle, or a denial for a client that has had too many."""
         rules, client = self._rules, request.visitor.client
         self._state.pending.report(FAILED, client, request.visitor.host)
@@ -84,7 +84,7 @@ class Challenges:
         holder = f"agent {visitor.agent}" if visitor.site.rules.bind_to_user_agent else visitor.client.name
         return f"{self._rules.difficulty}\n{visitor.host}\n{holder}"
 
-    def _scored(self, answer: Answer, request: GateRequest) -> Answer:
+    def _scored(self, answer: GateAnswer, request: GateRequest) -> GateAnswer:
         if not self._rules.bot_score:
             return answer
         return answer.with_headers(bot_headers(request.visitor.cookies.get(INTEGRITY_COOKIE, "")))

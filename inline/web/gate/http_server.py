@@ -18,7 +18,7 @@ from typing import Any, final
 
 import h11
 
-from inline.web.gate.answers import Answer, text
+from inline.web.gate.answers import GateAnswer, text
 
 MAX_HEAD_BYTES = 256 << 10  # several times what nginx accepts from a visitor
 MAX_BODY_BYTES = 4096
@@ -43,7 +43,7 @@ class HttpRequest:
         self.body = ""
 
 
-Reply = Answer | Coroutine[Any, Any, Answer]
+Reply = GateAnswer | Coroutine[Any, Any, GateAnswer]
 
 
 def parse_head(head: str) -> HttpRequest | None:
@@ -71,7 +71,7 @@ class Listener:
         self,
         bound: socket.socket,
         handle: Callable[[HttpRequest], Reply],
-        admit: Callable[[str], Answer | None],
+        admit: Callable[[str], GateAnswer | None],
         room: int,
         *,
         reads_bodies: bool = False,
@@ -159,7 +159,7 @@ class _Connection:
             return self.close()
         return self._wait_for(select.EPOLLOUT if self._unsent else select.EPOLLIN)
 
-    def finish(self, answer: Answer, method: str = "", linger: float = LINGER_SECONDS) -> None:
+    def finish(self, answer: GateAnswer, method: str = "", linger: float = LINGER_SECONDS) -> None:
         """Closing with input unread would reset the connection, and the answer could be lost."""
         self._has_last_request, self._received, self._linger = True, "", linger
         self._unsent += _encoded(answer, method, "Connection: close\r\n")
@@ -210,7 +210,7 @@ class _Connection:
 
     def _answer(self, request: HttpRequest) -> None:
         reply, headers = self._listener.handle(request), request.headers
-        if not isinstance(reply, Answer):
+        if not isinstance(reply, GateAnswer):
             # Nothing is read meanwhile, since a client may stop sending and still want its answer.
             self._has_last_request = True
             self._wait_for(0)
@@ -225,7 +225,7 @@ class _Connection:
         else:
             self._unsent += _encoded(reply, request.method, "")
 
-    async def _answer_later(self, reply: Coroutine[Any, Any, Answer], method: str) -> None:
+    async def _answer_later(self, reply: Coroutine[Any, Any, GateAnswer], method: str) -> None:
         answer = text(503, "the request could not be handled")
         try:
             answer = await reply
@@ -234,7 +234,7 @@ class _Connection:
             self.send()
 
 
-def _encoded(answer: Answer, method: str, connection: str) -> bytes:
+def _encoded(answer: GateAnswer, method: str, connection: str) -> bytes:
     status, headers, body = answer.status, answer.headers, answer.body
     head = f"{STATUS_LINES[status]}{headers}{connection}Content-Length: {len(body)}\r\n\r\n".encode("latin-1")
     return head if method == "HEAD" else head + body

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from inline.web.denial_references import denial
-from inline.web.gate.answers import NO_CACHE, Answer, GateReason, grant, text
+from inline.web.gate.answers import NO_CACHE, GateAnswer, GateReason, grant, text
 from inline.web.gate.http_server import Reply
 from inline.web.gate.pages import Page
 from inline.web.gate.passwords import MAX_PASSWORD_BYTES, Check
@@ -62,7 +62,7 @@ class Logins:
         site, realm = request.visitor.site, self.login_of(request)
         # First, so that a password is never granted onwards to the origin.
         if request.headers.get(PASSWORD_HEADER) == IS_LOGGED_IN:
-            return Answer(204 if realm else 412, NO_CACHE, b"", GateReason.LOGIN_CHECK)
+            return GateAnswer(204 if realm else 412, NO_CACHE, b"", GateReason.LOGIN_CHECK)
         if PASSWORD_HEADER in request.headers:
             return self._guess(request)
         if realm:
@@ -117,7 +117,7 @@ class Logins:
         realms = self._realms(request)
         return request.visitor.client.name, realms[-1].password_hash if realms else ""
 
-    async def _verdict_on(self, request: GateRequest, key: Hashable, check: Check) -> Answer:
+    async def _verdict_on(self, request: GateRequest, key: Hashable, check: Check) -> GateAnswer:
         await asyncio.wait([asyncio.wrap_future(check.matched)], timeout=WAIT_SECONDS)
         if not check.matched.done() or check.matched.cancelled():
             return WAITING
@@ -129,13 +129,13 @@ class Logins:
                 return self._logged_in(request, realm)
         return self._refused(request, text(401, "wrong password", GateReason.WRONG_PASSWORD))
 
-    def _refused(self, request: GateRequest, answer: Answer, *, is_guess: bool = True) -> Answer:
+    def _refused(self, request: GateRequest, answer: GateAnswer, *, is_guess: bool = True) -> GateAnswer:
         self._state.pending.report(FAILED, request.visitor.client, request.visitor.host)
         if self._state.count_refusal(request, self._http, FAILED_PASSWORD, is_guess=is_guess):
             return denial(GateReason.TOO_MANY_FAILED_PASSWORDS, request.visitor.client.address, request.now)
         return answer
 
-    def _logged_in(self, request: GateRequest, realm: Realm) -> Answer:
+    def _logged_in(self, request: GateRequest, realm: Realm) -> GateAnswer:
         self._state.failures.forget(request.visitor.client.name)
         self._state.pending.report(PASSED, request.visitor.client, request.visitor.host)
         earlier = [
@@ -146,10 +146,10 @@ class Logins:
         is_plain = request.headers.get("x-forwarded-proto") == "http"
         names = (LOGIN_COOKIE, LOGIN_COOKIE + PLAIN_HTTP) if is_plain else (LOGIN_COOKIE,)
         cookies = "".join(request.set_cookie(name, value, self._lifetime(request), domain) for name in names)
-        return Answer(204, NO_CACHE + cookies, b"", GateReason.RIGHT_PASSWORD)
+        return GateAnswer(204, NO_CACHE + cookies, b"", GateReason.RIGHT_PASSWORD)
 
 
-def _private_grant(request: GateRequest, reason: GateReason) -> Answer:
+def _private_grant(request: GateRequest, reason: GateReason) -> GateAnswer:
     """nginx copies the gate's Cache-Control into the origin's answer."""
     if not request.visitor.site.protects(request.target):
         return grant(reason).with_headers("Cache-Control: private\r\n")

@@ -6,7 +6,7 @@ import html
 import re
 from importlib.resources import files
 
-from inline.web.gate.answers import NO_CACHE, Answer, GateReason
+from inline.web.gate.answers import NO_CACHE, GateAnswer, GateReason
 from inline.web.gate.request import GateRequest
 from inline.web.setup import MARKER
 
@@ -37,10 +37,10 @@ class Page:
                 " connect-src 'self'; base-uri 'none'\r\n"
             )
 
-    def answer(self, request: GateRequest, status: int, reason: GateReason, **values: object) -> Answer:
+    def answer(self, request: GateRequest, status: int, reason: GateReason, **values: object) -> GateAnswer:
         values |= {"host": request.visitor.host, "method": request.method[:20], "sender": request.sender()}
         part = self._part.format_map({name: html.escape(str(value)) for name, value in values.items()})
-        return Answer(status, self._headers, self._before + part.encode() + self._after, reason)
+        return GateAnswer(status, self._headers, self._before + part.encode() + self._after, reason)
 
 
 def _source(text: str) -> str:

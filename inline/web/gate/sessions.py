@@ -11,7 +11,7 @@ from typing import Final
 
 from inline.decisions.index import DecisionIndex
 from inline.decisions.model import session_id
-from inline.web.gate.answers import Answer, GateReason
+from inline.web.gate.answers import GateAnswer, GateReason
 from inline.web.gate.request import SESSION_COOKIE, GateRequest, Visitor
 from inline.web.gate.tokens import TOKEN_LENGTH, Signer
 from inline.web.setup import Setup
@@ -39,7 +39,7 @@ class Sessions:
         admission = self._admission(request)
         return bool(admission) and (int(admission[:TIME_DIGITS], 16) + 1) / 1000 <= moment
 
-    def headers_for(self, request: GateRequest, answer: Answer) -> str:
+    def headers_for(self, request: GateRequest, answer: GateAnswer) -> str:
         """Those that name a valid session, or start one."""
         visitor = request.visitor
         if not self._rules.enabled:
@@ -53,7 +53,7 @@ class Sessions:
         cookie = request.set_cookie(SESSION_COOKIE, new, self._rules.lifetime)
         return f"X-Deflect-Session: {new}\r\nX-Deflect-Session-New: true\r\n{cookie}"
 
-    def _keeps(self, request: GateRequest, answer: Answer) -> bool:
+    def _keeps(self, request: GateRequest, answer: GateAnswer) -> bool:
         visitor, life = request.visitor, self._life_left(request)
         if life <= 0:
             return not self._rules.verify and bool(SAFE_TO_ECHO.fullmatch(visitor.session))

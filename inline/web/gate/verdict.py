@@ -25,7 +25,7 @@ from inline.throttle import Throttle
 from inline.web.clients import ClientCache
 from inline.web.denial_references import NO_ADDRESS, cause_of, denial
 from inline.web.floods import CHALLENGED, DENIED, EVERYONE, SITE_CHALLENGE
-from inline.web.gate.answers import Answer, GateReason, grant, text
+from inline.web.gate.answers import GateAnswer, GateReason, grant, text
 from inline.web.gate.challenge import Challenges
 from inline.web.gate.http_server import HttpRequest, Reply
 from inline.web.gate.login import Logins
@@ -52,7 +52,7 @@ ANSWERS = {
 NO_MENTION = grant(GateReason.NO_MENTION)
 REPORT_ONLY = grant(GateReason.REPORT_ONLY)
 EARLIER_VISITOR = grant(GateReason.EARLIER_VISITOR)
-FAILED_OPEN = Answer(500, "X-Accel-Redirect: @fail_open\r\n", b"", GateReason.FAILED_OPEN)
+FAILED_OPEN = GateAnswer(500, "X-Accel-Redirect: @fail_open\r\n", b"", GateReason.FAILED_OPEN)
 MISSING = {
     "x-client-ip": "no valid address in X-Client-IP; add proxy_set_header X-Client-IP $remote_addr",
     "x-requested-host": "no X-Requested-Host; add proxy_set_header X-Requested-Host $host",
@@ -85,7 +85,7 @@ class Gate:
             reply = self._answer(sent, now)
         except Exception as error:
             reply = self._failure(sent, now, "a bug in Inline; see its log", error)
-        return self._counted(reply) if isinstance(reply, Answer) else self._counted_later(reply)
+        return self._counted(reply) if isinstance(reply, GateAnswer) else self._counted_later(reply)
 
     def _answer(self, sent: HttpRequest, now: float) -> Reply:
         headers = sent.headers
@@ -106,7 +106,7 @@ class Gate:
             # A visitor can make either empty, so failing open would be a way round every denial.
             self._log_fault(problem)
         reply = self._judge(request)
-        if not isinstance(reply, Answer):
+        if not isinstance(reply, GateAnswer):
             return reply
         return reply.with_headers(self._sessions.headers_for(request, reply))
 
@@ -164,7 +164,7 @@ class Gate:
             or self._sites.is_exempt_everywhere(request.target)
         )
 
-    def _by_lists(self, request: GateRequest, ruling: Ruling | None) -> Answer | None:
+    def _by_lists(self, request: GateRequest, ruling: Ruling | None) -> GateAnswer | None:
         for source, agents in (("site", request.visitor.site.agents), ("global", self._agents)):
             if ruling and ruling.source == source:
                 return self._by_ruling(request, ruling)
@@ -178,17 +178,17 @@ class Gate:
             return grant(GateReason.CHALLENGE_EXCEPTION)
         return ruling and self._by_ruling(request, ruling)
 
-    def _by_ruling(self, request: GateRequest, ruling: Ruling) -> Answer:
+    def _by_ruling(self, request: GateRequest, ruling: Ruling) -> GateAnswer:
         cause = cause_of(ruling.decision) if ruling.decision and ruling.type.refuses else ""
         return self._apply(request, ruling.source, ruling.type, cause)
 
-    def _apply(self, request: GateRequest, source: str, kind: DecisionType, cause: str) -> Answer:
+    def _apply(self, request: GateRequest, source: str, kind: DecisionType, cause: str) -> GateAnswer:
         granted, reason = ANSWERS[source]
         if kind is DecisionType.CHALLENGE:
             return self._pass(request, GateReason.CHALLENGE_EXCEPTION) or self._refuse(request)
         return denial(reason, request.visitor.client.address, request.now, cause) if kind.refuses else granted
 
-    def _site_wide(self, request: GateRequest) -> Answer:
+    def _site_wide(self, request: GateRequest) -> GateAnswer:
         mode, now = request.visitor.site.rules.challenge, request.now
         if mode is SiteChallenge.BLOCK or mode is SiteChallenge.NO_BLOCK:
             return self._pass_site(request) or self._refuse(request, may_punish=mode is SiteChallenge.BLOCK)
@@ -219,13 +219,13 @@ class Gate:
                 return True
         return False
 
-    def _pass_site(self, request: GateRequest) -> Answer | None:
+    def _pass_site(self, request: GateRequest) -> GateAnswer | None:
         site = request.visitor.site
         if site.is_password_exception(request.target) or site.is_challenge_exception(request.target):
             return grant(GateReason.SITE_WIDE_EXCEPTION)
         return self._pass(request, GateReason.SITE_WIDE_EXCEPTION)
 
-    def _pass(self, request: GateRequest, if_exempt: GateReason) -> Answer | None:
+    def _pass(self, request: GateRequest, if_exempt: GateReason) -> GateAnswer | None:
         if self._enforcing and (granted := self._challenges.passed(request)):
             return granted
         if not self._sites.is_exempt_everywhere(request.target):
@@ -235,10 +235,12 @@ class Gate:
         allowance = EXEMPT_PER_MINUTE * len(request.visitor.site.rules.names)
         return grant(if_exempt) if self._state.free_requests.hit(key, request.now, 60) <= allowance else None
 
-    def _refuse(self, request: GateRequest, *, may_punish: bool = True) -> Answer:
+    def _refuse(self, request: GateRequest, *, may_punish: bool = True) -> GateAnswer:
         return self._challenges.refuse(request, may_punish=may_punish) if self._enforcing else REPORT_ONLY
 
-    def _failure(self, sent: HttpRequest, now: float, problem: str, error: Exception | None = None) -> Answer:
+    def _failure(
+        self, sent: HttpRequest, now: float, problem: str, error: Exception | None = None
+    ) -> GateAnswer:
         """Failing closed is a denial, because many nginx configs send every 500 on to the origin."""
         self._log_fault(problem, error)
         answer = FAILED_OPEN
@@ -252,12 +254,12 @@ class Gate:
         if self._throttle.allows(problem):
             log.error("the gate could not fully judge a request: %s", problem, exc_info=error)
 
-    def _counted(self, answer: Answer) -> Answer:
+    def _counted(self, answer: GateAnswer) -> GateAnswer:
         if answer.reason:
             self._counts[answer.reason] += 1
         return answer
 
-    async def _counted_later(self, reply: Coroutine[Any, Any, Answer]) -> Answer:
+    async def _counted_later(self, reply: Coroutine[Any, Any, GateAnswer]) -> GateAnswer:
         return self._counted(await reply)
 
 
