@@ -36,7 +36,7 @@ class TimeOrder:
             early = [frame for frame in batch if frame.time < self._held_until]
             ready = sorted(ready + early, key=_time_of)
             self._held = sorted([frame for frame in batch if frame.time >= self._held_until], key=_time_of)
-        self._held_until = self._held[-1].time if self._held else -1
+        self._held_until = self._held[-1].time if self._held else i64(-1)
         for frame in ready:
             frame.now = self._advance(frame.time)
         return ready

@@ -98,8 +98,9 @@ class Table:
 
     def touch(self, slot: i64, lane: i64 = 0) -> None:
         """Make the slot the newest of a lane, which need not be the one it was in."""
-        self._unlink(slot)
-        self._link(slot, lane)
+        if i64(self._newer[slot]) != self.capacity + lane:
+            self._unlink(slot)
+            self._link(slot, lane)
 
     def oldest(self, lane: i64 = 0) -> i64:
         return self.newer(self.capacity + lane)
@@ -113,11 +114,11 @@ class Table:
 
     def newer(self, slot: i64) -> i64:
         neighbour = i64(self._newer[slot])
-        return neighbour if neighbour < self.capacity else ABSENT
+        return neighbour if neighbour < self.capacity else i64(ABSENT)
 
     def older(self, slot: i64) -> i64:
         neighbour = i64(self._older[slot])
-        return neighbour if neighbour < self.capacity else ABSENT
+        return neighbour if neighbour < self.capacity else i64(ABSENT)
 
     def _head_of(self, key: u64) -> i64:
         return self.capacity + i64(key & self._mask)

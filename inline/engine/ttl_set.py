@@ -34,7 +34,7 @@ class TtlSet:
     def added_at(self, key: u64) -> i64:
         """When it was last added."""
         slot = self._table.find(key)
-        return LONG_AGO if slot == ABSENT else self._expires[slot] - self._lifetime
+        return i64(LONG_AGO) if slot == ABSENT else self._expires[slot] - self._lifetime
 
     def add(self, key: u64, now: i64, valued: bool = False) -> bool:
         """Returns whether the key is new. One that is added again becomes valued."""

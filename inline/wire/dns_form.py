@@ -42,8 +42,8 @@ def has_plain_edns(packet: Packet) -> bool:
 
 
 def largest_response(query: Packet) -> i64:
-    offered = _word(query, query.dns.opt_at + UDP_SIZE) if query.dns.opt_at else 0
-    return offered if offered > WITHOUT_EDNS else WITHOUT_EDNS
+    offered = _word(query, query.dns.opt_at + UDP_SIZE) if query.dns.opt_at else i64(0)
+    return offered if offered > WITHOUT_EDNS else i64(WITHOUT_EDNS)
 
 
 def _word(packet: Packet, at: i64) -> i64:

@@ -124,4 +124,4 @@ def _read_tcp(packet: Packet, data: bytes, at: i64) -> None:
     packet.acknowledgement = i64(read_u32_be(data, at + 8))
     packet.flags = data[at + 13]
     payload = packet.start + packet.size - at - 4 * (i64(data[at + 12]) >> 4)
-    packet.payload_size = payload if payload > 0 else 0
+    packet.payload_size = payload if payload > 0 else i64(0)

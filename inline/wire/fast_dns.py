@@ -180,7 +180,7 @@ class MessageReader:
             if length == 0:
                 return at + 1
             if length >= POINTER:
-                return at + 2 if at + 2 <= self._end else RAN_OUT
+                return at + 2 if at + 2 <= self._end else i64(RAN_OUT)
             if length > MAX_LABEL:
                 return BROKEN
             at += length + 1

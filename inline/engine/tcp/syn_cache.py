@@ -89,7 +89,7 @@ class SynCache:
         for at in range(first, first + CELLS):
             cell = self._read(at)
             if cell >> 32 == i64(key >> 33):
-                return cell if now - _time_of(cell, now) <= LIFETIME else 0
+                return cell if now - _time_of(cell, now) <= LIFETIME else i64(0)
         return 0
 
     def _store(self, key: u64, low_byte: i64, when: i64, now: i64) -> None:
@@ -101,14 +101,14 @@ class SynCache:
             if cell >> 32 == fingerprint:
                 chosen = at
                 break
-            age = _age(cell, now) if cell else TIMES
+            age = _age(cell, now) if cell else i64(TIMES)
             if age > greatest:
                 chosen, greatest = at, age
         time = (when >> UNIT_BITS) & TIMES
         self._write(chosen, fingerprint << 32 | time << 8 | low_byte)
 
     def _read(self, at: i64) -> i64:
-        return self._cells[at] if self._shared is None else self._shared[at]
+        return self._cells[at] if self._shared is None else i64(self._shared[at])
 
     def _write(self, at: i64, cell: i64) -> None:
         if self._shared is None:
