@@ -22,6 +22,7 @@ class Hosts:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.names = [host.name for host in rules.host]
+        self.labels = [name.lower().encode() for name in self.names]
         self.ranges = host_ranges(rules.host)
         self._places = {name.lower(): index for index, name in enumerate(self.names)}
         self._owners = vec[i64]([each.host for each in self.ranges])
@@ -70,9 +71,15 @@ class ByHost(Generic[Made]):
     It is made when first needed, and hosts that change the tables alike share it.
     """
 
-    def __init__(self, hosts: Hosts, tables: tuple[str, ...], make: Callable[[Rules], Made]) -> None:
+    def __init__(
+        self,
+        hosts: Hosts,
+        tables: tuple[str, ...],
+        make: Callable[[Rules], Made],
+        default: Made | None = None,
+    ) -> None:
         self.hosts = hosts
-        self.default = make(hosts.rules.but(host=()))
+        self.default = make(hosts.rules.but(host=())) if default is None else default
         self.differs = any(len(host.changes(name)) > 0 for host in hosts.rules.host for name in tables)
         self._tables = tables
         self._make = make
@@ -100,6 +107,10 @@ class ByHost(Generic[Made]):
                 self._by_changes[changes] = self._make(rules.for_host(host, tables))
             made = self._made[index] = self._by_changes[changes]
         return made
+
+    def label_at(self, index: i64) -> bytes:
+        """What keeps the counts of a host that differs apart from all others'. Empty for any other."""
+        return b"" if self.at(index) is self.default else self.hosts.labels[index]
 
     def exceptions(self) -> list[IPNetwork]:
         """The networks of the hosts for which it is not the default."""

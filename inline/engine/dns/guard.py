@@ -10,10 +10,10 @@ from inline.engine.dns.flood_detector import FloodDetector
 from inline.engine.dns.intercept import Interceptor, LimitedQuestion
 from inline.engine.dns.known import Resolvers
 from inline.engine.dns.offload import Offload, OffloadedQuestion, OffloadedTotal
-from inline.engine.dns.policy import WATCHED_SIZE, Allowance, DnsPolicy, Settings
+from inline.engine.dns.policy import WATCHED_SIZE, Allowance, DnsPolicy, Settings, settings_of
 from inline.engine.dns.rate_limiter import DnsClient, RateLimiter
 from inline.engine.dns.responses import account_category, charge_beyond_bind, charge_category
-from inline.engine.dns.surge import Surge
+from inline.engine.dns.surge import Surge, zone_at
 from inline.engine.dns.unsolicited import SentQueries
 from inline.engine.events import PROVEN_CLIENT, PeerUpdate, Saved
 from inline.engine.guard import Context, Guard
@@ -56,7 +56,10 @@ MAX_SIDE_TABLE: Final = 131_072  # allocated at first use, which must not pause 
 class DnsGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self._settings = Settings(rules, context)
+        self._by_host = settings_of(context)
+        # These two are for the server of the packet that is being judged.
+        self._settings = self._by_host.default
+        self._host = b""
         capacity = max(16, (rules.dns or DnsRules()).max_table_size // context.workers)
         side_capacity = min(capacity, MAX_SIDE_TABLE)
         self._resolvers = Resolvers(context, side_capacity)
@@ -76,7 +79,8 @@ class DnsGuard(Guard):
         self._offloaded: i64 = 0
 
     def apply(self, rules: Rules) -> None:
-        self._settings = Settings(rules, self.context)
+        self._by_host = settings_of(self.context)
+        self._settings, self._host = self._by_host.default, b""
         self._intercepts = Action.QUEUE_QUERIES in self.context.leases.offered
         self.context.leases.withdraw_all(offload.ACTIONS)
         self._interceptor.forget_questions()
@@ -95,7 +99,8 @@ class DnsGuard(Guard):
             return self._judge_inbound_response(packet, now)
         if to_port and context.protects(packet.destination, packet.version):
             return self._judge_query(packet, now)
-        if to_port and self._settings.drops_unsolicited and context.protects(packet.source, packet.version):
+        settings = self._turn_to(packet.source)
+        if to_port and settings.drops_unsolicited and context.protects(packet.source, packet.version):
             self._questions.note(packet, now)
         return ACCEPTED
 
@@ -130,7 +135,7 @@ class DnsGuard(Guard):
         if isinstance(subject, OffloadedQuestion):
             self._charge_offloaded_question(count, subject, since, now)
         elif isinstance(subject, OffloadedTotal):
-            policy = self._settings.default
+            policy = self._turn_to(subject.server).default
             allowance = policy.requests if count.lease.action is Action.DROP_QUERIES else policy.all
             self._offloaded += count.packets
             self.context.journal.drops.add(subject.server, reasons.OFFLOADED.dropped, count.packets)
@@ -153,8 +158,16 @@ class DnsGuard(Guard):
         samples += self._limiter.accounts.metrics() + self._cookies.metrics() + self._resolvers.metrics()
         return samples + self._surge.metrics() + self._questions.metrics() + self._interceptor.metrics()
 
+    def _turn_to(self, server: Address) -> Settings:
+        if self._by_host.differs:
+            host = self.context.hosts.index_of(server)
+            self._settings, self._host = self._by_host.at(host), self._by_host.label_at(host)
+            if len(self._host) and self.context.journal.explaining:
+                self.context.journal.trace(f'the rules of host "{self.context.hosts.names[host]}" apply')
+        return self._settings
+
     def _judge_response(self, packet: Packet, now: i64) -> Outcome:
-        message, settings = packet.dns, self._settings
+        message, settings = packet.dns, self._turn_to(packet.source)
         category, policy = account_category(message), settings.for_name(message.name)
         if self._is_exempt(packet.destination, packet.version):
             is_allowed = self.context.allowed.holds(packet.destination, packet.version)
@@ -162,7 +175,7 @@ class DnsGuard(Guard):
                 self._judge_by_twin(packet, category, policy.exempt, now)
             return ACCEPTED
         self._responses[message.category] += 1
-        self._surge.note_response(packet, category, settings, policy, now)
+        self._surge.note_response(packet, category, settings, policy, self._host, now)
         vouched = settings.exempts_cookies and self._cookies.vouch_for_response(packet, now)
         if vouched and category != ERROR:  # BIND limits errors to such clients too
             self._vouched += 1
@@ -208,7 +221,7 @@ class DnsGuard(Guard):
         return outcome
 
     def _judge_query(self, query: Packet, now: i64) -> Outcome:
-        message, settings = query.dns, self._settings
+        message, settings = query.dns, self._turn_to(query.destination)
         if self._is_exempt(query.source, query.version):
             return ACCEPTED
         client = self._client(query.source, settings.for_name(message.name), now)
@@ -223,7 +236,7 @@ class DnsGuard(Guard):
         if outcome is not ACCEPTED:
             self._flood_detector.count(query.destination, client, b"", query.size, outcome)
         elif is_lookup:
-            outcome = self._surge.judge(query, client.policy, now)
+            outcome = self._surge.judge(query, client.policy, client.host, now)
         if outcome is not ACCEPTED:
             self._requests_exceeded += 1
         elif self._intercepts and not vouched and not settings.own.holds(query.source, query.version):
@@ -250,9 +263,9 @@ class DnsGuard(Guard):
         is_missing = question.category == NXDOMAIN
         zone = self._settings.zone_of(query.dns.name, question.owner) if is_missing else b""
         if is_missing and client.policy.surge.rate:
-            self._surge.count_missing(zone, client.policy, query.size, client.now)
+            self._surge.count_missing(zone_at(client.host, zone), client.policy, query.size, client.now)
         self._flood_detector.count(query.destination, client, zone, question.size, outcome)
-        is_due = question.offered_in != question.second
+        is_due = question.offered_in != question.second and self._settings.offloads_questions
         if is_due and self._offload.is_worthwhile(client, question, question.repeats):
             question.offered_in = question.second
             self._offload.offer_question(query, client, question)
@@ -265,7 +278,7 @@ class DnsGuard(Guard):
         query, question = asked.query, self._interceptor.find(u64(asked.key))
         if question is None:
             return
-        client = self._client(query.source, self._settings.for_name(query.dns.name), now)
+        client = self._client(query.source, self._turn_to(query.destination).for_name(query.dns.name), now)
         charge_category(self._limiter, client, query, question.category, question.owner, count.packets)
         self._count_intercepted(question, count.packets)
         spared = count._replace(size=count.packets * question.size)
@@ -297,9 +310,8 @@ class DnsGuard(Guard):
         return self.context.can_reply and len(packet.dns.cookie) == 0
 
     def _judge_inbound_response(self, packet: Packet, now: i64) -> Outcome:
-        if not self._settings.drops_unsolicited or not self.context.protects(
-            packet.destination, packet.version
-        ):
+        settings = self._turn_to(packet.destination)
+        if not settings.drops_unsolicited or not self.context.protects(packet.destination, packet.version):
             return self._spared("it is not from a protected server")
         if self._is_exempt(packet.source, packet.version):
             return ACCEPTED
@@ -310,7 +322,7 @@ class DnsGuard(Guard):
         return outcome
 
     def _client(self, address: Address, policy: DnsPolicy, now: i64) -> DnsClient:
-        return DnsClient(self.context, address, policy, now)
+        return DnsClient(self.context, address, policy, self._host, now)
 
     def _charge_total(
         self, server: Address, client: DnsClient, packet: Packet, allowance: Allowance, packets: i64

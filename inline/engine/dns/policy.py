@@ -8,6 +8,7 @@ from inline.engine.address_set import AddressSet
 from inline.engine.dns import reasons
 from inline.engine.dns.suffixes import Suffixes
 from inline.engine.guard import Context, port_map
+from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Reason
 from inline.rules import Rules
 from inline.rules.dns import DnsRules, Limits, SlipBy, SurgeAction, Zone
@@ -141,26 +142,39 @@ class DnsPolicy:
 class Settings:
     """All that a reload replaces: a policy for each zone, and the keys that no zone can set."""
 
-    def __init__(self, whole: Rules, context: Context) -> None:
-        rules = whole.dns or DnsRules(ports=())
+    def __init__(self, whole: Rules, context: Context, usual: "Settings | None" = None) -> None:
+        """A host's settings share with the `usual` ones whatever may be large."""
+        self._whole, self._context = whole, context
+        self._rules = rules = whole.dns or DnsRules(ports=())
         self.ports = port_map(rules.ports)
-        self.exempt = AddressSet(whole.gateway.nat64().with_translations(rules.exempt))
-        servers = whole.gateway.servers
-        self.own = AddressSet([each for each in servers if each.prefixlen >= SHORTEST_OWN_NETWORK])
+        if usual is None:
+            servers = whole.gateway.servers
+            self.own = AddressSet([each for each in servers if each.prefixlen >= SHORTEST_OWN_NETWORK])
+            self._places = {
+                name_from_text(name): at for at, zone in enumerate(rules.zone) for name in zone.names
+            }
+            self._zones = Suffixes(self._places)
+        else:
+            self.own, self._places, self._zones = usual.own, usual._places, usual._zones
+        # The kernel knows only the usual exemptions.
+        self.offloads_questions = usual is None or rules.exempt is usual._rules.exempt
+        self.exempt: AddressSet = (
+            usual.exempt
+            if usual is not None and self.offloads_questions
+            else AddressSet(whole.gateway.nat64().with_translations(rules.exempt))
+        )
         self.exempts_cookies = rules.exempt_cookies
         self.cookie_secrets = [bytes.fromhex(secret) for secret in rules.cookie_secrets]
         self.drops_unsolicited = rules.drop_unsolicited
         self.default = DnsPolicy(whole, rules, None, context)
-        self._by_zone: dict[bytes, DnsPolicy] = {}
-        for zone in rules.zone:
-            policy = DnsPolicy(whole, rules.limits_of(zone), zone, context)
-            self._by_zone.update({name_from_text(name): policy for name in zone.names})
-        self._zones = Suffixes(self._by_zone)
+        self._by_place = {-1: self.default}  # each is made when first needed
         self.wildcards = Suffixes([name_from_text(name) for name in rules.wildcards])
         self.may_queue_queries = rules.offload
         # The kernel cannot read names, so it can only stand in for totals that are the same in every zone.
-        self.offloads = rules.offload and not any(
-            zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone
+        self.offloads = (
+            usual is None
+            and rules.offload
+            and not any(zone.model_fields_set & (TOTALS | ACCOUNT_SHAPE) for zone in rules.zone)
         )
 
     def zone_of(self, name: bytes, owner: bytes) -> bytes:
@@ -173,7 +187,23 @@ class Settings:
     def for_name(self, name: bytes) -> DnsPolicy:
         if self._zones.is_empty:
             return self.default
-        return self._by_zone.get(self._zones.longest(name), self.default)
+        place = self._places.get(self._zones.longest(name), -1)
+        policy = self._by_place.get(place)
+        if policy is None:
+            zone = self._rules.zone[place]
+            policy = DnsPolicy(self._whole, self._rules.limits_of(zone), zone, self._context)
+            self._by_place[place] = policy
+        return policy
+
+
+def settings_of(context: Context) -> "ByHost[Settings]":
+    usual = Settings(context.hosts.rules, context)
+    return ByHost(context.hosts, ("dns",), lambda rules: Settings(rules, context, usual), usual)
+
+
+def differing_hosts(hosts: Hosts) -> ByHost[bool]:
+    """Those with DNS rules of their own. Each has accounts of its own, which only the workers keep."""
+    return ByHost(hosts, ("dns",), lambda rules: True, False)
 
 
 class TrafficNeeded(NamedTuple):
@@ -184,7 +214,11 @@ class TrafficNeeded(NamedTuple):
     inbound_responses: bool  # and the protected hosts' own queries
 
 
-def traffic_needed(rules: DnsRules) -> TrafficNeeded:
-    tables: list[Limits] = [rules, *rules.zone]
-    all_queries = any(table.requests_per_second or table.nxdomain_surge_per_second for table in tables)
-    return TrafficNeeded(all_queries, rules.exempt_cookies, rules.drop_unsolicited)
+def traffic_needed(variants: list[DnsRules]) -> TrafficNeeded:
+    """By any of them. They all have the same zones."""
+    tables: list[Limits] = [*variants, *variants[0].zone]
+    return TrafficNeeded(
+        any(table.requests_per_second or table.nxdomain_surge_per_second for table in tables),
+        any(each.exempt_cookies for each in variants),
+        any(each.drop_unsolicited for each in variants),
+    )

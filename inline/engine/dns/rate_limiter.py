@@ -49,12 +49,17 @@ MOST_TOLERATED: Final = 500
 class DnsClient:
     """The client of one packet, with what all of its charges share."""
 
-    def __init__(self, context: Context, on_the_wire: Address, policy: DnsPolicy, now: i64) -> None:
+    def __init__(
+        self, context: Context, on_the_wire: Address, policy: DnsPolicy, host: bytes, now: i64
+    ) -> None:
+        """`host` is the label of the server's host, if that has accounts of its own."""
         self.on_the_wire = on_the_wire
         self.address = address = context.nat64.client(on_the_wire)
         self.policy = policy
         self.prefix_length = policy.ipv4_length if is_ipv4(address) else policy.ipv6_length
-        self.prefix_key = mix_address(context.seed, prefix_of(address, self.prefix_length))
+        self.host = host
+        seed = mix_bytes(context.seed, host) if len(host) else context.seed
+        self.prefix_key = mix_address(seed, prefix_of(address, self.prefix_length))
         self.now = now
 
     def account(self, allowance: Allowance, subject: bytes = b"", detail: u64 = 0) -> u64:

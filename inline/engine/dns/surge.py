@@ -60,6 +60,25 @@ NAME: Final[u64] = 1
 DELEGATION: Final[u64] = 2
 
 
+APART: Final = b"\xff"  # no name begins with it, and no host's label has it
+
+
+def zone_at(host: bytes, zone: bytes) -> bytes:
+    """What a zone is counted under. At a host with rules of its own, it surges apart from the other hosts."""
+    return APART + host + APART + zone if len(host) else zone
+
+
+def _host_and_name(zone: bytes) -> tuple[bytes, bytes]:
+    if not zone.startswith(APART):
+        return b"", zone
+    host, _, name = zone[1:].partition(APART)
+    return host, name
+
+
+def _text(zone: bytes) -> str:
+    return name_text(_host_and_name(zone)[1])
+
+
 @final
 class ZoneCount:
     """One zone, with its counts of the current second."""
@@ -90,12 +109,12 @@ class Surge:
         self._senders = column(SENDERS)  # until when each is booked
         self._counts: dict[bytes, ZoneCount] = {}
         self._surges: dict[bytes, ZoneCount] = {}
-        self._zones = Suffixes([])
+        self._zones: dict[bytes, Suffixes] = {}  # that surge, by their host
         self._peer_counts: dict[int, int] = {}
         self._second: i64 = 0
 
     def note_response(
-        self, response: Packet, category: i64, settings: Settings, policy: DnsPolicy, now: i64
+        self, response: Packet, category: i64, settings: Settings, policy: DnsPolicy, host: bytes, now: i64
     ) -> None:
         message, is_missing = response.dns, category == NXDOMAIN
         self.loads.count_response(response.source)
@@ -106,7 +125,7 @@ class Surge:
             if policy.surge.rate and not is_missing and not self._surges:
                 self._resolvers.answered(response.destination, now)
         if is_missing:
-            zone = settings.zone_of(message.name, message.owner)
+            zone = zone_at(host, settings.zone_of(message.name, message.owner))
             self.count_missing(zone, policy, response.size, now)
             if settings.may_queue_queries:
                 self.loads.count_missing(response.source, zone, now)
@@ -123,18 +142,20 @@ class Surge:
         if count.alarm.counter is not None:
             count.alarm.counter.count(size, ACCEPTED, now)
         if level and self._journal.meter is not None:
-            self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), zone, count.own, level, now)
+            name = _host_and_name(zone)[1]
+            self._journal.meter.measure(NXDOMAIN_SURGE, count.key, (0, 0), name, count.own, level, now)
         if level and not count.room:
             count.level = level
             if count.own >= level:
                 self._start(zone, count, now)
 
-    def judge(self, query: Packet, policy: DnsPolicy, now: i64) -> Outcome:
+    def judge(self, query: Packet, policy: DnsPolicy, host: bytes, now: i64) -> Outcome:
         self._turn_second(now)
-        zone = self._zones.longest(query.dns.name)
+        zones = self._zones.get(host) if self._zones else None
+        zone = b"" if zones is None else zones.longest(query.dns.name)
         if len(zone) == 0 or self._exists(query.dns.name, zone, now):
             return ACCEPTED
-        count = self._surges[zone]
+        count = self._surges[zone_at(host, zone)]
         if not count.room and not policy.surge.rate:  # the rules set none for this part of the zone
             return ACCEPTED
         is_proven = self._resolvers.is_proven(query.source, now)
@@ -171,7 +192,8 @@ class Surge:
             self._second = now // SECOND
             count = ZoneCount(u64(saved.key[0]), saved.values[0], now)
             count.room = saved.values[1] if len(saved.values) > 1 else 0
-            self._start(name_from_text(saved.text), count, now)
+            name, _, host = saved.text.partition(" ")
+            self._start(zone_at(host.encode(), name_from_text(name)), count, now)
 
     def metrics(self) -> list[MetricSample]:
         return self._names.metrics()
@@ -210,8 +232,8 @@ class Surge:
         if zone in self._surges or len(self._surges) >= MAX_SURGES:
             return
         self._surges[zone] = count
-        self._zones = Suffixes(self._surges)
-        counter = AttackCounter(ATTACK, name_text(zone), "udp", count.level // 2)
+        self._list_zones()
+        counter = AttackCounter(ATTACK, _text(zone), "udp", count.level // 2)
         counter.vector = "DNS queries for random names"
         counter.add(count.own, count.size, count.first, now)
         detail = f"{count.level} NXDOMAINs in a second"
@@ -220,20 +242,25 @@ class Surge:
         count.alarm.busy_at = now // SECOND * SECOND
         count.alarm.start(counter, detail, self._journal, now)
         self._save(zone, count)
-        self._journal.record(Event(now, "defence_on", ATTACK, name_text(zone), ""))
+        self._journal.record(Event(now, "defence_on", ATTACK, _text(zone), ""))
 
     def _save(self, zone: bytes, count: ZoneCount) -> None:
         values = (int(count.level), int(count.room))
-        self._journal.save(Saved(SURGE, (count.key,), HOLD_SECONDS, values, name_text(zone)))
+        text = f"{_text(zone)} {_host_and_name(zone)[0].decode()}".rstrip()
+        self._journal.save(Saved(SURGE, (count.key,), HOLD_SECONDS, values, text))
 
     def _end(self, zones: list[bytes], now: i64) -> None:
         for zone in zones:
-            self._journal.record(Event(now, "defence_off", ATTACK, name_text(zone), ""))
+            self._journal.record(Event(now, "defence_off", ATTACK, _text(zone), ""))
             count = self._surges.pop(zone)
             count.alarm.end("", self._journal, now)
             self._journal.save(Saved(SURGE, (count.key,), 0))  # or the next worker would take it up again
         if zones:
-            self._zones = Suffixes(self._surges)
+            self._list_zones()
+
+    def _list_zones(self) -> None:
+        parts = [_host_and_name(zone) for zone in self._surges]
+        self._zones = {host: Suffixes([name for at, name in parts if at == host]) for host, _ in parts}
 
     def _exists(self, name: bytes, zone: bytes, now: i64) -> bool:
         if name == zone or self._names.holds(self._name_key(NAME, name), now):

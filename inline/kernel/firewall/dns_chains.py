@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from inline.engine.dns.policy import WATCHED_SIZE, traffic_needed
+from inline.engine.dns.policy import WATCHED_SIZE, differing_hosts, traffic_needed
+from inline.engine.hosts import Hosts
 from inline.engine.leases import MAX_HELD, Action
 from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.firewall.chains import (
@@ -16,12 +17,13 @@ from inline.kernel.firewall.chains import (
     queue_chain,
 )
 from inline.kernel.firewall.set_writer import STEMS
+from inline.rules import Rules
 from inline.rules.dns import DnsRules
-from inline.wire.nat64 import Nat64
 from inline.wire.slip import JUDGED_HOP_LIMIT
 
 DNS = "INLINE-DNS"
 EXEMPT = "dns-exempt"
+DIFFERING = "dns-hosts"
 REASSEMBLE = "INLINE-REASSEMBLE"
 
 # The code and length of an EDNS option that holds a client cookie and an RFC 9018 server cookie.
@@ -49,10 +51,15 @@ UPSTREAM_QUERY = DnsRoute("INLINE-DNS-UPSTREAM-TO", "src", "dst", "dports")
 UPSTREAM_ANSWER = DnsRoute("INLINE-DNS-UPSTREAM-FROM", "dst", "src", "sports")
 
 
-def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
-    needed = traffic_needed(dns)
+def plan_dns(plan: Plan, rules: Rules, dns: DnsRules) -> None:
+    """The exemptions and offloads are for the usual hosts. The workers judge for those that differ."""
+    variants = [each.dns or dns for each in rules.variants("dns")]
+    anywhere, offloads = traffic_needed(variants), any(each.offload for each in variants)
+    needed = anywhere._replace(all_queries=traffic_needed([dns]).all_queries)
     if dns.exempt:
-        plan.add_list(EXEMPT, nat64.with_translations(dns.exempt))
+        plan.add_list(EXEMPT, rules.gateway.nat64().with_translations(dns.exempt))
+    if len(variants) > 1:
+        plan.add_list(DIFFERING, differing_hosts(Hosts(rules)).exceptions())
     # Loading the socket match makes the kernel reassemble, without conntrack. No packet need meet it.
     plan.add("raw", REASSEMBLE, "-m socket")
     plan.judge(f"-p udp -j {DNS}")
@@ -63,8 +70,9 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
             plan.add(JUDGING, DNS, f"-p udp {ports} {plan.family.server(route.server)} -g {route.chain}")
         plan.add(JUDGING, route.chain, f"{plan.family.allowed(route.client)} -j RETURN")
         queue = f"-j {queue_chain('dns', route.client)}"
+        usual = f" -m set ! --match-set {plan.family.set(DIFFERING)} {route.server}" * (len(variants) > 1)
         if dns.exempt:
-            exempt = plan.family.member(EXEMPT, route.client)
+            exempt = plan.family.member(EXEMPT, route.client) + usual
             if route is RESPONSE:  # so that a reflection at them is named
                 plan.add(JUDGING, route.chain, f"{exempt} -m length --length {WATCHED_SIZE}:65535 {queue}")
             plan.add(JUDGING, route.chain, f"{exempt} -j RETURN")
@@ -72,8 +80,10 @@ def plan_dns(plan: Plan, dns: DnsRules, nat64: Nat64) -> None:
             hop_limit = "-m ttl --ttl-eq" if plan.family.version == 4 else "-m hl --hl-eq"
             plan.add(JUDGING, route.chain, f"{hop_limit} {JUDGED_HOP_LIMIT} -j RETURN")
         if dns.offload and route not in upstream:
-            _plan_offload(plan, dns, route)
-        if dns.offload and route is QUERY and not needed.all_queries:
+            _plan_offload(plan, dns, route, usual)
+        if route is QUERY and anywhere.all_queries and not needed.all_queries:
+            plan.add(JUDGING, route.chain, f"{plan.family.member(DIFFERING, route.server)} {queue}")
+        if offloads and route is QUERY and not needed.all_queries:
             _plan_leased_queries(plan)
         if route is not QUERY or needed.all_queries:
             plan.add(JUDGING, route.chain, queue)
@@ -97,13 +107,13 @@ def plan_untracking(plan: Plan, dns: DnsRules | None) -> None:
                 plan.add("raw", hook, f"-p udp {ports} {plan.family.server(route.server)} -j CT --notrack")
 
 
-def _plan_offload(plan: Plan, dns: DnsRules, route: DnsRoute) -> None:
+def _plan_offload(plan: Plan, dns: DnsRules, route: DnsRoute, usual: str) -> None:
     """Drop for the prefixes that the engines have handed over. Their sets count only what is dropped."""
     stem = STEMS[Action.DROP_QUERIES if route is QUERY else Action.DROP_RESPONSES]
     chain = CHAIN_PREFIX + stem.upper()
     member = plan.family.member(stem, route.client)
     plan.add_set(stem, "hash:net", f"maxelem {MAX_HELD} timeout 0 counters")
-    plan.add(JUDGING, route.chain, f"{member} ! --update-counters -j {chain}")
+    plan.add(JUDGING, route.chain, f"{member} ! --update-counters{usual} -j {chain}")
     # Only the engine can tell a query from a response between two DNS ports, or a good cookie from a bad.
     far_port: Ports = "dports" if route.dns_port == "sports" else "sports"
     unsure = [f"-p udp {ports}" for ports in port_matches(far_port, dns.ports)]

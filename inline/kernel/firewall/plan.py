@@ -56,7 +56,7 @@ def _plan_counting(plan: Plan) -> None:
 
 def _plan_guards(plan: Plan, rules: Rules, has_nat: bool) -> None:
     if rules.dns:
-        plan_dns(plan, rules.dns, rules.gateway.nat64())
+        plan_dns(plan, rules, rules.dns)
     plan_tcp(plan, rules)
     _plan_queues(plan, rules)
     if rules.floods:

@@ -44,10 +44,11 @@ def first_queue_of(number: int) -> int:
 
 def steering_length(rules: Rules, family: Family, guard: str) -> int:
     """The shortest prefix that shares an account. Every longer one lies inside it."""
-    dns = rules.dns or DnsRules()
+    key, dns = f"ipv{family.version}_prefix_length", rules.dns or DnsRules()
     # Whatever its own limit uses, the TCP engine also remembers good clients by the default prefix.
     tables = (dns, *map(dns.limits_of, dns.zone)) if guard == "dns" else (TcpRules(), rules.tcp or TcpRules())
-    return min(each.ipv4_prefix_length if family.version == 4 else each.ipv6_prefix_length for each in tables)
+    lengths = [getattr(each, key) for each in tables] + [host.changes(guard).get(key) for host in rules.host]
+    return int(min(filter(None, lengths)))
 
 
 def queue_rules(rules: Rules, family: Family, guard: str, client: Side, offset: int = 0) -> Iterator[str]:

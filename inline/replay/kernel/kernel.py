@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.control_traffic import is_control_traffic
+from inline.engine.dns.policy import differing_hosts
 from inline.engine.dns.reasons import OFFLOADED
 from inline.engine.engine import Engine
 from inline.engine.floods.sampling import Sample
@@ -53,6 +54,7 @@ class SimulatedKernel:
         self._blocked = AddressSet([])
         self._block = BLOCKED.dropped
         self._dns_ports = b""
+        self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static: list[Held] = []
         self._asked: dict[str, Held] = {}
         self._owed: dict[str, Count] = {}
@@ -66,6 +68,7 @@ class SimulatedKernel:
         self._blocked = AddressSet(self.engine.context.nat64.with_translations(rules.decisions.block))
         self._block = BLOCKED.reported if rules.only_reports(rules.decisions) else BLOCKED.dropped
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static = static_filters(rules)
         self._sync(self._counted_at)
 
@@ -128,8 +131,11 @@ class SimulatedKernel:
         offloads = self.leases.queries if is_query else self.leases.responses
         if len(offloads) > 0 and is_query != (self._dns_ports[packet.source_port] != 0):
             whole, client = Sample(packet, 1, now), packet.source if is_query else packet.destination
+            differs = self._dns_hosts.of(packet.destination if is_query else packet.source)
             for each in offloads:
-                if each.fits(whole) and not self.engine.context.allowed.holds(client, packet.version):
+                if each.fits(whole) and not (
+                    differs or self.engine.context.allowed.holds(client, packet.version)
+                ):
                     each.count(packet.size)
                     return OFFLOADED.dropped
         return self.engine.judge_packet(now)
