@@ -9,7 +9,7 @@ from pydantic import create_model, model_validator
 from inline.rules.dns import DnsRules
 from inline.rules.floods import FloodRules
 from inline.rules.section import REQUIRED, Section, key
-from inline.rules.tcp import TcpRules
+from inline.rules.tcp import Mode, TcpRules
 from inline.rules.values import Flag, IPNetwork, Network, matching, merged, network_text, range_of
 
 MAX_HOSTS = 10_000
@@ -82,9 +82,11 @@ class HostRules(Section):
     tcp: HostTcp | None = key(None, "What differs from `[tcp]`.")
 
     @model_validator(mode="after")
-    def _has_addresses(self) -> Self:
+    def _is_usable(self) -> Self:
         if not self.addresses:
             raise ValueError("addresses must list at least one address or network")
+        if Mode.TRIGGERED in [each for each in self.changes("tcp").values() if isinstance(each, Mode)]:
+            raise ValueError("mode 2 starts a defence at every host, so it belongs in [tcp]")
         return self
 
     def changes(self, table: str) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def at_acme(toml):
         (acme("max_half_open = 9"), 'host "acme": max_half_open: unknown key; write tcp.max_half_open'),
         (acme("tcp.max-table-size = 99"), "tcp: max_table_size cannot differ by host, because all hosts sha"),
         (acme("tcp.calm_half_open = 2000"), 'host "acme": has calm_half_open = 2000, above max_half_open'),
+        (acme("tcp.syn_retry = 2"), 'host "acme": mode 2 starts a defence at every host'),
         (acme("tcp = 3"), 'host "acme": tcp = 3: must be a table'),
         (acme() + host("ACME", "10.0.0.2"), 'host "ACME": two tables have this name'),
         (acme() + host("beta", "10.0.0.1/32"), 'host "beta": lists 10.0.0.1 as host "acme" does; keep one'),

@@ -84,11 +84,10 @@ class Admission:
     def __init__(
         self, context: Context, policy: Policy, detector: Detector, ipvs: IpvsDefences, held: OpenConnections
     ) -> None:
-        self.policy = policy
         self.syn_cache = SynCache(policy.syn_retry_table_size)
         self.clients = Clients(policy, context.journal)
-        self.challenger = Challenger(context, policy)
-        self.connection_rate = ConnectionRate(context, policy)
+        self.challenger = Challenger(context)
+        self.connection_rate = ConnectionRate(context)
         self._syn = DroppedSyn()  # reused, as the segment is
         self._detector = detector
         self._ipvs = ipvs
@@ -96,22 +95,22 @@ class Admission:
         self._journal = context.journal
 
     def apply(self, policy: Policy) -> None:
-        self.policy = self.clients.policy = self.challenger.policy = self.connection_rate.policy = policy
+        self.clients.policy = policy
 
     def judge(
         self, segment: Segment, defender: Target | None, sequence: i64, now: i64
     ) -> tuple[Outcome, i64]:
         """The verdict on a SYN, and its way in."""
-        policy, cap = self.policy, self.policy.max_open_per_client
+        policy, cap = segment.policy, segment.policy.max_open_per_client
         outcome = ACCEPTED
         if policy.connections_per_second > 0:
             outcome = self.connection_rate.judge(segment, now)
         if cap > 0 and outcome is ACCEPTED:
-            outcome = self._held.judge(segment, policy, self._journal, now)
+            outcome = self._held.judge(segment, self._journal, now)
         if outcome is not ACCEPTED:
             return outcome, NO_WAY
         # SYNs can be forged, so those that would overshoot the cap are only made to wait for the others.
-        is_hasty = cap > 0 and self._held.could_overshoot(segment.client_key, cap, now)
+        is_hasty = cap > 0 and self._held.could_overshoot(segment.cap_key(), cap, now)
         way: i64 = DIRECT
         # A SYN that is queued is bound for the server, so this also covers for a proxy that is not yet on.
         if is_hasty or policy.always_asks or (defender is not None and policy.defends):
@@ -148,7 +147,7 @@ class Admission:
         return self._syn if self.syn_cache.recall(key, self._syn, now) else None
 
     def refuse(self, segment: Segment, target: Target, reason: Reason, now: i64) -> Outcome:
-        outcome, client = self.policy.outcome(reason), segment.client
+        outcome, client = segment.policy.outcome(reason), segment.client
         key = segment.source_key ^ target.key
         self._journal.history.note(key, client, full_length(client), outcome, target.name(), 0, 0, now)
         return outcome
@@ -157,7 +156,7 @@ class Admission:
         """A client that came in this way has proven real, so a flood must not push it out of `inline why`."""
         targets, client = self._detector.targets, segment.client
         target = targets.defender(segment, now) or targets.service(segment, now)
-        outcome = self.policy.outcome(reasons.SYN_CHALLENGE if way >= MOVED_ANSWER else reasons.SYN_RETRY)
+        outcome = segment.policy.outcome(reasons.SYN_CHALLENGE if way >= MOVED_ANSWER else reasons.SYN_RETRY)
         key = segment.source_key ^ target.key
         self._journal.history.note_proven(key, client, full_length(client), outcome, target.name(), now)
 
@@ -165,7 +164,7 @@ class Admission:
         self, segment: Segment, defender: Target | None, sequence: i64, is_hasty: bool, now: i64
     ) -> tuple[Outcome, i64]:
         target = self._detector.targets.service(segment, now) if defender is None else defender
-        syn, cache, room = self._syn, self.syn_cache, target.open_room(self.policy)
+        syn, cache, room = self._syn, self.syn_cache, target.open_room()
         is_remembered = cache.recall(syn_key(segment.source_key, sequence), syn, now)
         was_dropped = is_remembered or cache.recall(syn_key(segment.family_key, sequence), syn, now)
         answered_elsewhere = syn.is_answered and not is_remembered
@@ -184,19 +183,19 @@ class Admission:
         way: i64 = NO_WAY
         if client != ABSENT:
             way = self._way_by_answer(segment, client, was_dropped, is_early and syn.tries == 1, now)
-        if way == NO_WAY and answered_elsewhere and not room.quotas[MOVED_ANSWER].is_full(self.policy):
+        if way == NO_WAY and answered_elsewhere and not room.quotas[MOVED_ANSWER].is_full(segment.policy):
             way = MOVED_ANSWER
         needs_proof = is_hasty or not self._is_by_evidence(target, now)
         if way == NO_WAY and not needs_proof and target.scope == NETWORK:
             way = BYSTANDER if self._is_bystander(segment, room, now) else NO_WAY
         if way == NO_WAY and is_known and not is_hasty:
-            way = self._way_by_trust(room, client, now)
+            way = self._way_by_trust(segment, room, client, now)
         if way == NO_WAY and is_repeat:
             way = self._way_for_repeat(segment, target, room, now)
-        if way == NO_WAY and not needs_proof and room.take_probe(self.policy, now):
+        if way == NO_WAY and not needs_proof and room.take_probe(segment.policy, now):
             way = PROBE
         if self._journal.explaining:
-            self._explain(room, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
+            self._explain(segment, room, way, syn.tries, is_early, now - dropped_at if was_dropped else -1)
 
         if way != NO_WAY:
             if was_dropped:
@@ -208,7 +207,7 @@ class Admission:
                 cache.forget(syn_key(segment.family_key, sequence))
             return ACCEPTED, way
         is_challenged = self._may_challenge(segment, now) and (
-            is_repeat or is_known or self.challenger.spend(now)
+            is_repeat or is_known or self.challenger.spend(segment.policy, now)
         )
         syn.is_challenged |= is_challenged
         self._keep(segment, sequence, now)
@@ -238,8 +237,8 @@ class Admission:
         self.syn_cache.forget(by_port)
         return PROMPT_ANSWER if is_prompt else LATE_ANSWER
 
-    def _way_by_trust(self, room: Room, client: i64, now: i64) -> i64:
-        if room.quotas[KNOWN_GOOD].is_full(self.policy):
+    def _way_by_trust(self, segment: Segment, room: Room, client: i64, now: i64) -> i64:
+        if room.quotas[KNOWN_GOOD].is_full(segment.policy):
             self._journal.trace("the source is known-good, but so were too many that have not finished")
             return NO_WAY
         return KNOWN_GOOD if self.clients.spend_trust(client, now) else NO_WAY
@@ -248,14 +247,14 @@ class Admission:
         """An idle host looks like one that the flood has yet to reach, so those share a quota."""
         is_idle = True
         for target in (segment.service, self._detector.targets.around(segment, HOST, False, now)):
-            if target is not None and not target.is_untouched(self.policy):
+            if target is not None and not target.is_untouched():
                 return False
             is_idle &= target is None or target.finished.total == 0
-        return not (is_idle and room.quotas[BYSTANDER].is_full(self.policy))
+        return not (is_idle and room.quotas[BYSTANDER].is_full(segment.policy))
 
     def _way_for_repeat(self, segment: Segment, target: Target, room: Room, now: i64) -> i64:
-        policy, port = self.policy, segment.service_key
-        way = SECOND_TRY if target.is_crowd(policy) else room.way_for_repeat(self._syn.tries, policy)
+        policy, port = segment.policy, segment.service_key
+        way = SECOND_TRY if target.is_crowd() else room.way_for_repeat(self._syn.tries, policy)
         if way != NO_WAY:
             return way
         if target.has_backlog():
@@ -271,11 +270,11 @@ class Admission:
 
     def _is_by_evidence(self, target: Target, now: i64) -> bool:
         """If the defence is on by the operator's word instead, nobody passes without proof."""
-        return target.phase != CALM and not self.policy.always_asks and not self._detector.is_triggered(now)
+        return target.phase != CALM and not target.policy.always_asks and not self._detector.is_triggered(now)
 
     def _may_challenge(self, segment: Segment, now: i64) -> bool:
         """Unless the operator insists, only in place of a SYN-ACK that the server would have sent."""
-        mode, service = self.policy.syn_challenge, segment.service
+        mode, service = segment.policy.syn_challenge, segment.service
         if mode == OFF:
             return False
         return (
@@ -288,7 +287,9 @@ class Admission:
         client = self.clients.find(segment)
         return self.clients.is_known_good(client, now) and self.clients.spend_trust(client, now)
 
-    def _explain(self, room: Room, way: i64, tries: i64, is_early: bool, waited: i64) -> None:
+    def _explain(
+        self, segment: Segment, room: Room, way: i64, tries: i64, is_early: bool, waited: i64
+    ) -> None:
         trace, gap = self._journal.trace, f"{waited / SECOND:.1f} s"
         if way in EXPLANATIONS:
             trace(f"{EXPLANATIONS[way]}, so it passes")
@@ -299,7 +300,7 @@ class Admission:
         else:
             trace(f"this SYN was dropped {gap} ago; this is try {tries}")
             quota = room.quotas[way_of_try(tries) if way == NO_WAY else way]
-            size, verdict = quota.size(self.policy), "refused" if way == NO_WAY else "admitted"
+            size, verdict = quota.size(segment.policy), "refused" if way == NO_WAY else "admitted"
             trace(f"{quota.half_open.total} such repeats are half-open, of {size} allowed: it is {verdict}")
 
     def _drop_one_in_n(self, segment: Segment, now: i64) -> Outcome:

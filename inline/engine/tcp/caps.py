@@ -12,11 +12,10 @@ from inline.engine.guard import Context
 from inline.engine.journal import Journal
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT, Table, column
-from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.reasons import CONNECTION_RATE, MAX_OPEN
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
 from inline.units import SECOND
-from inline.wire.address import Address, full_length, is_ipv4, prefix_of
+from inline.wire.address import full_length, is_ipv4, prefix_of
 from inline.wire.hashing import mix_address
 
 MAX_PREFIXES: Final = 32_768
@@ -36,16 +35,16 @@ class OpenConnections:
         self._opening = column(MAX_CLIENTS)  # SYNs let through and not yet proven, since the time below
         self._opening_since = column(MAX_CLIENTS)
 
-    def judge(self, segment: Segment, policy: Policy, journal: Journal, now: i64) -> Outcome:
-        slot, limit = self.table.find(segment.client_key), policy.max_open_per_client
+    def judge(self, segment: Segment, journal: Journal, now: i64) -> Outcome:
+        slot, limit = self.table.find(segment.cap_key()), segment.policy.max_open_per_client
         if slot == ABSENT or self._open[slot] < limit:
             return ACCEPTED
-        client, held, outcome = segment.client, self._open[slot], policy.outcome(MAX_OPEN)
+        client, held, outcome = segment.client, self._open[slot], segment.policy.outcome(MAX_OPEN)
         length = min(full_length(client), CLIENT_LENGTH)
         if journal.explaining:
             journal.trace(f"the client's /{length} holds {held} connections, and may hold {limit}")
         journal.history.note(
-            segment.client_key, client, length, outcome, segment.service_name(), held, limit, now
+            segment.cap_key(), client, length, outcome, segment.service_name(), held, limit, now
         )
         return outcome
 
@@ -89,8 +88,7 @@ class OpenConnections:
 
 @final
 class ConnectionRate:
-    def __init__(self, context: Context, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, context: Context) -> None:
         self.table = Table(MAX_PREFIXES)
         self.evictions: i64 = 0
         self._context = context
@@ -98,17 +96,19 @@ class ConnectionRate:
         self._second = column(MAX_PREFIXES)
         self._attempts = column(MAX_PREFIXES)  # in that second
 
-    def _length_for(self, client: Address) -> i64:
-        return self.policy.ipv4_prefix_length if is_ipv4(client) else self.policy.ipv6_prefix_length
+    def _length_for(self, segment: Segment) -> i64:
+        policy = segment.policy
+        return policy.ipv4_prefix_length if is_ipv4(segment.client) else policy.ipv6_prefix_length
 
-    def _key_of(self, client: Address) -> u64:
-        return mix_address(self._context.seed ^ 2, prefix_of(client, self._length_for(client)))
+    def _key_of(self, segment: Segment) -> u64:
+        prefix = prefix_of(segment.client, self._length_for(segment))
+        return mix_address(self._context.seed ^ 2 ^ segment.host_key, prefix)
 
-    def charge(self, client: Address, now: i64) -> None:
-        limit, meter = self.policy.connections_per_second, self._context.journal.meter
+    def charge(self, segment: Segment, now: i64) -> None:
+        limit, meter = segment.policy.connections_per_second, self._context.journal.meter
         if limit == 0 and meter is None:
             return
-        key = self._key_of(client)
+        key = self._key_of(segment)
         slot = self.table.find(key)
         if slot == ABSENT:
             if self.table.is_full() and self._booked_until[self.table.oldest()] > now:
@@ -117,21 +117,21 @@ class ConnectionRate:
             self._booked_until[slot] = self._attempts[slot] = 0
         if limit > 0:
             gap = SECOND // limit
-            deepest = now + self.policy.connection_burst * gap + MAX_DEBT
+            deepest = now + segment.policy.connection_burst * gap + MAX_DEBT
             self._booked_until[slot] = min(gcra.book(self._booked_until[slot], gap, now), deepest)
         rate = self._count(slot, now)
         if meter is not None:
-            meter.measure(CONNECTION_RATE, key, client, b"", rate, limit, now)
+            meter.measure(CONNECTION_RATE, key, segment.client, b"", rate, limit, now)
 
     def judge(self, segment: Segment, now: i64) -> Outcome:
-        client, policy, journal = segment.client, self.policy, self._context.journal
-        key, limit = self._key_of(client), policy.connections_per_second
+        client, policy, journal = segment.client, segment.policy, self._context.journal
+        key, limit = self._key_of(segment), policy.connections_per_second
         slot, gap = self.table.find(key), SECOND // limit
         if slot == ABSENT or gcra.conforms(self._booked_until[slot], gap, policy.connection_burst, now):
             return ACCEPTED
         attempts, length, outcome = (
             self._count(slot, now),
-            self._length_for(client),
+            self._length_for(segment),
             policy.outcome(CONNECTION_RATE),
         )
         if journal.explaining:

@@ -38,11 +38,11 @@ MAX_PUBLIC_SERVICES: Final = 4096
 
 @final
 class Challenger:
-    def __init__(self, context: Context, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._inner_secret, self._outer_secret = secrets_of(context.seed)
         self._limiter = gcra.Limiter()
+        self._reported = gcra.Limiter()
         # A lease is too costly to build for each challenge.
         self._listening = TtlSet("tcp_public_services", MAX_PUBLIC_SERVICES, SECOND)
 
@@ -51,10 +51,10 @@ class Challenger:
         hashed = mix(mix(source_key, self._inner_secret), self._outer_secret)
         return NEAREST + (i64(hashed >> 32) * (FARTHEST - NEAREST) >> 32)
 
-    def spend(self, now: i64) -> bool:
-        """Whether `challenges_per_second` allows one more."""
-        rate = self.policy.challenges_per_second
-        return rate > 0 and self._limiter.allows(SECOND // rate, (rate + 3) // 4, now)
+    def spend(self, policy: Policy, now: i64) -> bool:
+        """Whether `challenges_per_second` allows one more. Report-only spends no real challenge."""
+        rate, limiter = policy.challenges_per_second, self._reported if policy.only_reports else self._limiter
+        return rate > 0 and limiter.allows(SECOND // rate, (rate + 3) // 4, now)
 
     def challenge(self, syn: Packet, source_key: u64) -> bytes:
         number = after(syn.sequence, -self.distance(source_key))

@@ -10,6 +10,7 @@ from inline.engine.tcp.caps import OpenConnections
 from inline.engine.tcp.handshake import CLOSED, OPEN
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.room import DIRECT
+from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN
 from inline.engine.tcp.target import SCOPES
 from inline.units import SECOND
@@ -97,12 +98,12 @@ class Connections:
             self.held.close(self._holder[slot])
             self._holder[slot] = 0
 
-    def hold(self, slot: i64, client: u64) -> None:
+    def hold(self, slot: i64, segment: Segment) -> None:
         """The handshake is proven, so the connection is this client's until it leaves the stage."""
         self.enter(slot, OPEN)
-        if self.policy.max_open_per_client > 0:
-            self._holder[slot] = client
-            self.held.open(client)
+        if segment.policy.max_open_per_client > 0:
+            self._holder[slot] = segment.cap_key()
+            self.held.open(segment.cap_key())
 
     def counted_by(self, slot: i64, scope: i64) -> i64:
         return i64(self._counted_by[slot * SCOPES + scope])

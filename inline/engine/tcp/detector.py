@@ -12,6 +12,7 @@ from mypy_extensions import i64, u64
 from inline.engine.alarm import LONG_AGO
 from inline.engine.events import PeerUpdate, Saved
 from inline.engine.guard import Context
+from inline.engine.hosts import ByHost
 from inline.engine.table import ABSENT
 from inline.engine.tcp import reasons
 from inline.engine.tcp.offload import Offload
@@ -46,11 +47,11 @@ Counted = tuple[i64, i64, i64]
 
 @final
 class Detector:
-    def __init__(self, context: Context, policy: Policy) -> None:
-        self.policy = policy
-        self.targets = Targets(policy, context.seed)
+    def __init__(self, context: Context, policies: ByHost[Policy]) -> None:
+        self.policy = policy = policies.default
+        self.targets = Targets(policies, context.seed)
         self.offload = Offload(context)
-        self.strays = Strays(context, policy, self.targets)
+        self.strays = Strays(context, self.targets)
         self.proxied_syns: i64 = 0
         self._reporter = Reporter(context, self.targets)
         self._peers = Peers(context)
@@ -60,11 +61,13 @@ class Detector:
         self._triggered_until: i64 = LONG_AGO
         self._syns: i64 = 0  # whose own service was not their defender
 
-    def apply(self, policy: Policy) -> None:
+    def apply(self, policies: ByHost[Policy]) -> None:
+        policy = policies.default
         for old, new in zip(self.policy.modes, policy.modes, strict=True):
             if new == TRIGGERED and old != TRIGGERED:
                 self._is_trigger_set = True
-        self.policy = self.targets.policy = self.strays.policy = policy
+        self.policy = policy
+        self.targets.apply(policies)
 
     def defender(self, segment: Segment, now: i64) -> Target | None:
         if self._is_trigger_set:
@@ -93,7 +96,7 @@ class Detector:
                 continue
             slots[scope], was_busy = target.slot, target.is_busy()
             self._begin(target, segment, way, now)
-            if defender is None and target.is_over_limit(self.policy):
+            if defender is None and target.is_over_limit():
                 self._review(target, now)
             if was_busy:
                 if defender is not None:
@@ -118,12 +121,12 @@ class Detector:
         service.unfinished.add(PROXY_SAMPLE)
         service.proxy_sampled_at = now
         self.proxied_syns += PROXY_SAMPLE
-        self._drops.add(service.address, self.policy.outcome(reasons.SYN_PROXY), PROXY_SAMPLE)
+        self._drops.add(service.address, service.policy.outcome(reasons.SYN_PROXY), PROXY_SAMPLE)
         attack = service.alarm.counter
         if attack is not None:
             attack.add(PROXY_SAMPLE, PROXY_SAMPLE * SYN_SIZE, now, now)
-            attack.add_drops(PROXY_SAMPLE, reasons.SYN_PROXY.name, not self.policy.only_reports, now, now)
-        if service.phase == CALM and service.is_over_limit(self.policy):
+            attack.add_drops(PROXY_SAMPLE, reasons.SYN_PROXY.name, not service.policy.only_reports, now, now)
+        if service.phase == CALM and service.is_over_limit():
             self._review(service, now)
 
     def mark_served(self, service: Target, now: i64) -> None:
@@ -183,14 +186,13 @@ class Detector:
         self.targets.file(target)
 
     def _review(self, target: Target, now: i64) -> None:
-        policy = self.policy
         self._review_route(target, now)
-        shows_load = target.shows_load(policy, now)
+        shows_load = target.shows_load(now)
         if shows_load:
             target.alarm.busy_at = now
         finding: i64 = QUIET
-        if target.alarm.is_held(policy.hold, now) or (target.phase != CALM and self.is_triggered(now)):
-            finding = FLOOD if target.phase == ALERT and target.shows_flood(policy, now) else BUSY
+        if target.alarm.is_held(target.policy.hold, now) or (target.phase != CALM and self.is_triggered(now)):
+            finding = FLOOD if target.phase == ALERT and target.shows_flood(now) else BUSY
         is_rising = finding == FLOOD or (finding == BUSY and target.phase == CALM)
         narrowest = target.sample.narrowest() if is_rising and target.scope != SERVICE else None
         if narrowest is not None:
@@ -211,12 +213,11 @@ class Detector:
 
     def _step(self, target: Target, finding: i64, now: i64) -> None:
         """Take a step through the target's table, and make everything else agree with its phase."""
-        policy = self.policy
         if self.targets.can_defend(target):
-            target.step(finding, policy, now)
+            target.step(finding, now)
         self.targets.file(target)
         if target.scope == SERVICE:
-            self.offload.follow_phase(target, policy, now)
-            if target.phase == ATTACKED and policy.defends:
+            self.offload.follow_phase(target, now)
+            if target.phase == ATTACKED and target.policy.defends:
                 self.strays.drop(target, now)
-        self._reporter.follow_phase(target, policy, now)
+        self._reporter.follow_phase(target, now)

@@ -12,7 +12,7 @@ from inline.engine.table import ABSENT
 from inline.engine.tcp import offload
 from inline.engine.tcp.allowed import AllowedFlood
 from inline.engine.tcp.metrics import read_metrics
-from inline.engine.tcp.policy import OFF, Policy
+from inline.engine.tcp.policy import challenges_anywhere, policies_of
 from inline.engine.tcp.reasons import CHALLENGE_ANSWER, STRAY
 from inline.engine.tcp.segment import CLIENT_LENGTH, Segment
 from inline.engine.tcp.target import SERVICE
@@ -21,7 +21,7 @@ from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.units import SECOND
 from inline.wire.address import Address, address_of, address_text, is_ipv4, prefix_of, same
-from inline.wire.hashing import mix, mix_address
+from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.packet import ACK, BEFORE_ROUTING, RST, SYN, Packet
 from inline.wire.tcp_reply import tcp_reply
 
@@ -34,19 +34,23 @@ PHASE_WORDS: Final = ("calm", "alert", "under attack")
 class TcpGuard(Guard):
     def __init__(self, context: Context, rules: Rules) -> None:
         super().__init__(context)
-        self._policy = Policy(rules, context.workers)
-        self._tracker = Tracker(context, self._policy)
+        self._policies = policies_of(context.hosts, context.workers)
+        self._policy = self._policies.default
+        self._challenges = challenges_anywhere(rules)
+        self._tracker = Tracker(context, self._policies)
         self._targets = self._tracker.detector.targets
         self._allowed_flood = AllowedFlood(context)
-        self._segment = Segment()
+        self._segment = Segment(self._policy)
         self._ticked: i64 = -1
 
     def apply(self, rules: Rules) -> None:
-        self._policy = Policy(rules, self.context.workers)
-        self._tracker.apply(self._policy)
+        self._policies = policies_of(self.context.hosts, self.context.workers)
+        self._policy, self._challenges = self._policies.default, challenges_anywhere(rules)
+        self._segment.policy, self._segment.host_key = self._policy, 0
+        self._tracker.apply(self._policies)
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
-        if packet.flags & RST and self._policy.syn_challenge != OFF:
+        if packet.flags & RST and self._challenges:
             outcome = self._judge_as_answer(packet, now)
             if outcome is not ACCEPTED:
                 self.matched += 1
@@ -66,7 +70,7 @@ class TcpGuard(Guard):
         if self.context.allowed.holds(packet.source if to_server else packet.destination, packet.version):
             self.context.journal.trace("the client is on the allow list")
             if to_server:
-                self._allowed_flood.count(packet, segment, self._policy, now)
+                self._allowed_flood.count(packet, segment, segment.policy, now)
             return ACCEPTED
         if to_server:
             return self._tracker.from_client(packet, segment, now)
@@ -127,10 +131,12 @@ class TcpGuard(Guard):
     def _judge_as_answer(self, packet: Packet, now: i64) -> Outcome:
         """An answer goes to the address that the client used, which behind DNAT is no protected server's."""
         self._identify(packet, True)
-        if self._tracker.admission.take_answer(self._segment, packet.sequence, now):
-            return self._policy.outcome(CHALLENGE_ANSWER)
         # To accept a packet that was queued this early would take it past the operator's own rules.
-        return STRAY.dropped if packet.hook == BEFORE_ROUTING else ACCEPTED
+        is_early = packet.hook == BEFORE_ROUTING
+        if self._tracker.admission.take_answer(self._segment, packet.sequence, now):
+            is_final = is_early and not self.context.drops_arrive
+            return CHALLENGE_ANSWER.dropped if is_final else self._segment.policy.outcome(CHALLENGE_ANSWER)
+        return STRAY.dropped if is_early else ACCEPTED
 
     def _is_known_the_other_way(self, packet: Packet, to_server: bool) -> bool:
         """Between two protected hosts the direction is a guess, unless the handshake was seen."""
@@ -154,6 +160,11 @@ class TcpGuard(Guard):
             segment.client_key = mix_address(
                 seed, client if is_ipv4(client) else prefix_of(client, CLIENT_LENGTH)
             )
+        if self._policies.differs:
+            host = self.context.hosts.index_of(segment.server)
+            label = self._policies.label_at(host)
+            segment.policy = self._policies.at(host)
+            segment.host_key = mix_bytes(seed, label) if len(label) else u64(0)
         segment.service_key = self._targets.service_key(segment.server, segment.port)
         segment.key = mix(segment.source_key ^ segment.service_key, u64(segment.client_port))
 
@@ -163,10 +174,12 @@ class TcpGuard(Guard):
         trace(
             f"TCP from {client} to the service {service}" if to_server else f"TCP from {service} to {client}"
         )
+        if segment.policy is not self._policy:
+            trace(f'the rules of host "{self.context.hosts.name_of(segment.server)}" apply')
         target = self._targets.defender(segment, now) or segment.service
         subject = "the service" if target is None or target.scope == SERVICE else target.name()
         phase, half_open = (0, 0) if target is None else (int(target.phase), int(target.half_open.total))
         trace(
             f"{subject} is {PHASE_WORDS[phase]}, with {half_open} handshakes half-open;"
-            f" max_half_open is {self._policy.max_half_open}"
+            f" max_half_open is {segment.policy.max_half_open}"
         )

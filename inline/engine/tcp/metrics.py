@@ -39,7 +39,7 @@ def read_metrics(tracker: Tracker) -> list[MetricSample]:
     conditions = {
         "alert": sum(each.phase != CALM for each in reviewed),
         "attacked": sum(each.phase == ATTACKED for each in reviewed),
-        "proxied": sum(each.is_proxied(tracker.policy) for each in reviewed),
+        "proxied": sum(each.is_proxied() for each in reviewed),
         "stray_flood": tracker.detector.strays.floods(),
         "asymmetric": sum(each.route.is_one_way for each in reviewed),
     }

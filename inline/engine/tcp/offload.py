@@ -23,7 +23,7 @@ from inline.engine.alarm import LONG_AGO
 from inline.engine.guard import Context
 from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
 from inline.engine.tcp import reasons
-from inline.engine.tcp.policy import ALWAYS, OFF, Policy
+from inline.engine.tcp.policy import ALWAYS, OFF
 from inline.engine.tcp.target import ATTACKED, CALM, Target
 from inline.units import SECOND
 
@@ -70,16 +70,16 @@ class Offload:
         self._context = context
         self._services: dict[int, ServiceOffload] = {}  # those that are defended, by their keys
 
-    def follow_phase(self, service: Target, policy: Policy, now: i64) -> None:
-        is_proxied, leases = service.is_proxied(policy), self._context.leases
-        if is_proxied and policy.syn_proxy != ALWAYS:
+    def follow_phase(self, service: Target, now: i64) -> None:
+        is_proxied, leases = service.is_proxied(), self._context.leases
+        if is_proxied and service.policy.syn_proxy != ALWAYS:
             # Cookies are honoured for longer than they are issued, so no handshake is cut in half.
             leases.ask(Lease(Action.CHECK_COOKIES, service.match(), 2 * PROXY_SECONDS), now)
             leases.ask(Lease(Action.PROXY_SYNS, service.match(), PROXY_SECONDS), now)
-        if service.phase == CALM or is_proxied or not policy.defends:
+        if service.phase == CALM or is_proxied or not service.policy.defends:
             self._services.pop(service.key, None)
         elif service.key in self._services:
-            self._services[service.key].consider(policy, now)
+            self._services[service.key].consider(now)
         else:
             self._services[service.key] = ServiceOffload(self._context, service, now)
 
@@ -107,14 +107,16 @@ class ServiceOffload:
         self._dropping_first = Effect()
         service.repeats = 0
 
-    def consider(self, policy: Policy, now: i64) -> None:
+    def consider(self, now: i64) -> None:
         if now - self._measured_at < SHORTEST_MEASURE:
             return
         service, judged = self._service, self._judged() - self._measured
         rate = judged * SECOND // (now - self._measured_at)
         repeats_itself = service.repeats * self._context.workers > judged // 10
         self._measured, self._measured_at, service.repeats = self._judged(), now, 0
-        may_challenge = policy.syn_challenge == ALWAYS or (policy.syn_challenge != OFF and service.is_served)
+        may_challenge = service.policy.syn_challenge == ALWAYS or (
+            service.policy.syn_challenge != OFF and service.is_served
+        )
         is_attacked, is_behind = service.phase == ATTACKED, self._context.is_behind
         is_urgent = is_behind and rate >= LEAST
         if is_urgent or (is_attacked and rate >= HEAVY):
@@ -151,7 +153,7 @@ class ServiceOffload:
 
     def _begin(self, action: Action, now: i64) -> bool:
         effect = self._effect_of(action)
-        if now < effect.free_at or action not in self._context.leases.offered:
+        if now < effect.free_at or not self._context.leases.is_offered(action, self._match):
             return False
         effect.begin(self._judged(), now)
         self._ask(action, now)

@@ -3,15 +3,17 @@
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.guard import port_map
+from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Outcome, Reason
 from inline.engine.tcp.ipvs_states import STATES
 from inline.rules import Rules
 from inline.rules.tcp import TcpRules
 from inline.units import SECOND
+from inline.wire.hashing import mix_bytes
 
 OFF: Final = 0
 AUTO: Final = 1
@@ -29,8 +31,13 @@ LOST: Final = 4 * SECOND  # the same, for stacks that wait three seconds
 
 @final
 class Policy:
-    def __init__(self, rules: Rules, workers: int) -> None:
+    def __init__(self, rules: Rules, workers: int, usual: "Policy | None" = None) -> None:
+        """A host's policy is given the `usual` one."""
         tcp = rules.tcp or TcpRules(ports=())
+        # Hosts whose rules differ are never one target. Every worker derives the same key.
+        self.key: u64 = (
+            u64(0) if usual is None else mix_bytes(0, tcp.model_dump_json(exclude={"ports"}).encode())
+        )
 
         def part(cap: int) -> i64:
             return max(1, cap // workers) if cap else 0
@@ -61,7 +68,7 @@ class Policy:
         self.probe_gap: i64 = self.memory // self.probe_burst
         self.resets_per_second: i64 = max(tcp.max_half_open, LEAST_RESETS)
         self.max_unserved = part(max(2 * tcp.max_half_open, LEAST_UNSERVED))
-        self.networks = AddressSet(rules.gateway.servers)
+        self.networks: AddressSet = AddressSet(rules.gateway.servers) if usual is None else usual.networks
 
         # Each worker is handed all that any has saved, so each has room for it.
         self.known_good_size: i64 = tcp.known_good_size
@@ -89,3 +96,12 @@ class Policy:
 
     def outcome(self, reason: Reason) -> Outcome:
         return reason.reported if self.only_reports else reason.dropped
+
+
+def policies_of(hosts: Hosts, workers: int) -> ByHost[Policy]:
+    usual = Policy(hosts.rules, workers)
+    return ByHost(hosts, ("tcp",), lambda rules: Policy(rules, workers, usual), usual)
+
+
+def challenges_anywhere(rules: Rules) -> bool:
+    return any(each.tcp is not None and each.tcp.syn_challenge.value != OFF for each in rules.variants("tcp"))

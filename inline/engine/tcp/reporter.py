@@ -8,7 +8,6 @@ from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.events import Event
 from inline.engine.guard import Context
-from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.target import ATTACKED, CALM, Target
 from inline.engine.tcp.targets import Targets
 
@@ -28,12 +27,12 @@ class Reporter:
         self._targets = targets
         self._defences: dict[int, Event] = {}  # that were logged as on, by their target's key
 
-    def follow_phase(self, target: Target, policy: Policy, now: i64) -> None:
+    def follow_phase(self, target: Target, now: i64) -> None:
         if target.phase == CALM:
             self._end_attack(target, now)
-        self._log_defence(target, policy, now)
+        self._log_defence(target, now)
         if target.phase != CALM and target.alarm.counter is None:
-            target.alarm.counter = _new_attack(target, policy, now)
+            target.alarm.counter = _new_attack(target, now)
         if target.phase == ATTACKED:
             self._start_attack(target, now)
 
@@ -63,10 +62,10 @@ class Reporter:
             target.alarm.counter = None
         target.alarm.end("handshakes are finishing again", self._journal, now)
 
-    def _log_defence(self, target: Target, policy: Policy, now: i64) -> None:
+    def _log_defence(self, target: Target, now: i64) -> None:
         logged = self._defences.get(target.key)
-        defence = "" if target.phase == CALM else policy.defence_name
-        defence = "syn_proxy" if target.is_proxied(policy) else defence
+        defence = "" if target.phase == CALM else target.policy.defence_name
+        defence = "syn_proxy" if target.is_proxied() else defence
         if defence == ("" if logged is None else logged.kind):
             return
         if logged is not None:
@@ -74,17 +73,19 @@ class Reporter:
             detail = f"{defence} takes over" if defence else "it is no longer needed"
             self._journal.record(Event(now, "defence_off", logged.kind, logged.target, detail))
         if defence:
-            detail = f"too many handshakes are unfinished; max_half_open is {policy.stated_max_half_open}"
+            detail = (
+                f"too many handshakes are unfinished; max_half_open is {target.policy.stated_max_half_open}"
+            )
             detail = "mode 2 starts on" if target.alarm.busy_at == LONG_AGO else detail
             self._defences[target.key] = Event(now, "defence_on", defence, target.name(), detail)
             self._journal.record(self._defences[target.key])
 
 
-def _new_attack(target: Target, policy: Policy, now: i64) -> AttackCounter:
+def _new_attack(target: Target, now: i64) -> AttackCounter:
     """It begins with the SYNs that raised the alert."""
     attack = AttackCounter("syn_flood", target.name(), "tcp")
     attack.vector = "SYN flood"
-    since, count = max(target.rising_since, now - policy.memory), target.unfinished.total
+    since, count = max(target.rising_since, now - target.policy.memory), target.unfinished.total
     if count > 0:
         attack.add(1, SYN_SIZE, since, since)
         attack.add(count - 1, (count - 1) * SYN_SIZE, since, now)

@@ -19,7 +19,6 @@ from inline.engine.guard import Context
 from inline.engine.leases import Action, Count, Lease
 from inline.engine.outcome import ACCEPTED
 from inline.engine.tcp import reasons
-from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.target import Target
 from inline.engine.tcp.targets import Targets
 from inline.units import SECOND
@@ -34,15 +33,15 @@ MAX_SUSPECTS: Final = 1024
 class Suspect:
     """A service with many strays. Their attack is counted from the first, in case it turns out to be one."""
 
-    def __init__(self, counter: AttackCounter) -> None:
+    def __init__(self, counter: AttackCounter, hold: i64) -> None:
+        self.hold = hold
         self.counter = counter
         self.alarm = Alarm()
 
 
 @final
 class Strays:
-    def __init__(self, context: Context, policy: Policy, targets: Targets) -> None:
-        self.policy = policy
+    def __init__(self, context: Context, targets: Targets) -> None:
         self.dropped: i64 = 0
         self._suspects: dict[int, Suspect] = {}  # by the service's key
         self._targets = targets
@@ -61,10 +60,10 @@ class Strays:
         counter = self._add(service, count.packets // self._context.workers, count.size // count.packets, now)
         if counter is not None:
             counter.add(count.packets, count.size, since, now)
-            counter.add_drops(count.packets, reasons.STRAY.name, not self.policy.only_reports, since, now)
+            counter.add_drops(count.packets, reasons.STRAY.name, not service.policy.only_reports, since, now)
 
     def drop(self, service: Target, now: i64) -> None:
-        if self.policy.symmetric or service.route.is_two_way():
+        if service.policy.symmetric or service.route.is_two_way():
             self._context.leases.ask(Lease(Action.DROP_STRAYS, service.match(), LEASE_SECONDS), now)
         else:
             self._context.leases.withdraw(Action.DROP_STRAYS, service.match())
@@ -73,25 +72,27 @@ class Strays:
         for key, suspect in list(self._suspects.items()):
             service = self._targets.find(key, now)
             is_suspected = service is not None and self._review(service, suspect, now)
-            if not is_suspected and not suspect.alarm.is_held(self.policy.hold, now):
+            if not is_suspected and not suspect.alarm.is_held(suspect.hold, now):
                 suspect.alarm.end("the stray packets have stopped", self._context.journal, now)
                 del self._suspects[key]
 
     def _add(self, service: Target, packets: i64, size: i64, now: i64) -> AttackCounter | None:
-        limit, strays = self.policy.strays_per_second, service.strays
+        limit, strays = service.policy.strays_per_second, service.strays
         strays.advance(now, MEMORY)
         earlier = strays.total
         strays.add(packets)
         suspect = self._suspects.get(service.key)
         if suspect is None and 0 < limit < strays.total and len(self._suspects) < MAX_SUSPECTS:
-            suspect = Suspect(AttackCounter("stray_flood", service.name(), "tcp", limit // 10))
+            suspect = Suspect(
+                AttackCounter("stray_flood", service.name(), "tcp", limit // 10), service.policy.hold
+            )
             suspect.counter.add(earlier, earlier * size, now - strays.age_of_oldest(), now)
             self._suspects[service.key] = suspect
         return None if suspect is None else suspect.counter
 
     def _review(self, service: Target, suspect: Suspect, now: i64) -> bool:
         """Whether the service still has many strays."""
-        limit, strays, alarm = self.policy.strays_per_second, service.strays, suspect.alarm
+        limit, strays, alarm = service.policy.strays_per_second, service.strays, suspect.alarm
         strays.advance(now, MEMORY)
         rate = max(strays.total - strays.heaviest_half_second(), strays.total // LARGE_BURST)
         if limit > 0 and alarm.measure(rate, limit + 1, now):

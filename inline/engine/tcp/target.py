@@ -66,7 +66,10 @@ PROXY_SAMPLE: Final = 16  # the chains queue one in this many of SYNPROXY's answ
 
 @final
 class Target:
-    def __init__(self, key: u64, slot: i64, scope: i64, address: Address, port: i64, is_served: bool) -> None:
+    def __init__(
+        self, key: u64, slot: i64, scope: i64, address: Address, port: i64, is_served: bool, policy: Policy
+    ) -> None:
+        self.policy = policy  # of its host
         self.key = key
         self.slot = slot
         self.scope = scope
@@ -112,30 +115,30 @@ class Target:
     def match(self) -> Match:
         return service_match(self.address, TCP, self.port)
 
-    def open_room(self, policy: Policy) -> Room:
+    def open_room(self) -> Room:
         room = self.room
         if room is None:
             room = self.room = Room(self.has_backlog())
-            room.advance(0, policy, self.bucket << BUCKET_BITS)
+            room.advance(0, self.policy, self.bucket << BUCKET_BITS)
         return room
 
-    def advance(self, policy: Policy, now: i64) -> None:
+    def advance(self, now: i64) -> None:
         """Call whenever the time enters a new bucket."""
         buckets, self.bucket = (now >> BUCKET_BITS) - self.bucket, now >> BUCKET_BITS
         for counter in (self.half_open, self.unfinished, self.finished, self.route.unseen):
-            counter.advance(now, policy.memory)
+            counter.advance(now, self.policy.memory)
         for counter in self.uneven:
-            counter.advance(now, policy.memory)
+            counter.advance(now, self.policy.memory)
         if self.room is not None:
-            self.room.advance(buckets, policy, now)
+            self.room.advance(buckets, self.policy, now)
         if self.scope == SERVICE:
-            self.limit = policy.max_half_open
+            self.limit = self.policy.max_half_open
         elif self.is_served:
             # Many services together have many honest handshakes under way, and some that fail.
-            self.limit = policy.max_half_open + self.finished.total // 8
+            self.limit = self.policy.max_half_open + self.finished.total // 8
         else:
             # No backlog is at stake, and the Internet scans all day, so only the last second counts.
-            self.limit, self._too_old = policy.max_unserved, self.half_open.older_than(SECOND)
+            self.limit, self._too_old = self.policy.max_unserved, self.half_open.older_than(SECOND)
 
     def begin(self, way: i64, now: i64) -> None:
         """Count a SYN that came in this way, or found none."""
@@ -157,54 +160,54 @@ class Target:
             if self.room is not None:
                 self.room.quotas[way].half_open.take(began)
 
-    def reward(self, way: i64, policy: Policy) -> None:
+    def reward(self, way: i64) -> None:
         """A handshake that came in this way has finished. Call before `end`."""
         self.finished.add(1)
         if self.room is not None:
-            self.room.reward(way, policy)
+            self.room.reward(way, self.policy)
 
-    def step(self, finding: i64, policy: Policy, now: i64) -> None:
+    def step(self, finding: i64, now: i64) -> None:
         before, self.phase = self.phase, TABLE[self.phase * FINDINGS + finding]
         if before == CALM and self.phase == ALERT:
             self._alerted_at = now
             # Some of the limit is left if another worker raised the alert.
-            self.open_room(policy).limit_first_probes(max(self._left_of_limit(policy), 0), policy, now)
+            self.open_room().limit_first_probes(max(self._left_of_limit(), 0), self.policy, now)
 
     def has_backlog(self) -> bool:
         """Not a host or a network of ports that have never accepted a SYN."""
         return self.scope == SERVICE or self.is_served
 
-    def is_untouched(self, policy: Policy) -> bool:
+    def is_untouched(self) -> bool:
         """Whether no more is unfinished than honest clients leave, so a flood nearby is not aimed here."""
-        return self.unfinished.total <= self.finished.total // 8 and not self.is_over_limit(policy)
+        return self.unfinished.total <= self.finished.total // 8 and not self.is_over_limit()
 
-    def is_proxied(self, policy: Policy) -> bool:
+    def is_proxied(self) -> bool:
         can_proxy = self.scope == SERVICE and self.is_served and not self.route.is_one_way
-        return can_proxy and self.phase != CALM and policy.syn_proxy != OFF
+        return can_proxy and self.phase != CALM and self.policy.syn_proxy != OFF
 
     def is_busy(self) -> bool:
         """Whether it has a quarter of its limit. Its SYNs are then its own affair, and not its network's."""
         return 4 * (self.unfinished.total - self._too_old) >= self.limit
 
-    def is_over_limit(self, policy: Policy) -> bool:
-        return self._left_of_limit(policy) <= 0
+    def is_over_limit(self) -> bool:
+        return self._left_of_limit() <= 0
 
-    def is_crowd(self, policy: Policy) -> bool:
+    def is_crowd(self) -> bool:
         """Whether half a limit's worth of handshakes have finished, and fewer than that are late."""
-        if self.phase == ATTACKED or 2 * self.finished.total < policy.max_half_open:
+        if self.phase == ATTACKED or 2 * self.finished.total < self.policy.max_half_open:
             return False
         return 2 * self.half_open.older_than(LATE) < self.limit
 
-    def shows_load(self, policy: Policy, now: i64) -> bool:
+    def shows_load(self, now: i64) -> bool:
         """The first-hand evidence for BUSY."""
         if self.phase == CALM:
-            return self.is_over_limit(policy)
+            return self.is_over_limit()
         if not self.has_backlog():
             return 2 * self.unfinished.newer_than(SECOND) >= self.limit
-        calm = policy.calm_half_open + self.limit - policy.max_half_open
-        return self.half_open.total >= self.limit or self._unfinished_for(OVERDUE, policy, now) >= calm
+        calm = self.policy.calm_half_open + self.limit - self.policy.max_half_open
+        return self.half_open.total >= self.limit or self._unfinished_for(OVERDUE, now) >= calm
 
-    def shows_flood(self, policy: Policy, now: i64) -> bool:
+    def shows_flood(self, now: i64) -> bool:
         """Tells a flood from a pulse, which is soon over, and from a crowd, which finishes its handshakes.
 
         The SYNs that raised the alert all passed, so they are a fair sample, and after one round trip their
@@ -212,7 +215,7 @@ class Target:
         """
         if self._is_pulse():
             return False
-        if self._unfinished_for(LOST, policy, now) >= self.limit:
+        if self._unfinished_for(LOST, now) >= self.limit:
             return True
         if now - self._alerted_at < ROUND_TRIP:
             return False
@@ -231,12 +234,12 @@ class Target:
         usual_losses = self.finished.total // 4
         return 2 * failed >= self.limit and failed > usual_losses
 
-    def _left_of_limit(self, policy: Policy) -> i64:
-        counter = self.unfinished if policy.always_defends else self.half_open
+    def _left_of_limit(self) -> i64:
+        counter = self.unfinished if self.policy.always_defends else self.half_open
         return self.limit - counter.total + self._too_old
 
-    def _unfinished_for(self, age: i64, policy: Policy, now: i64) -> i64:
+    def _unfinished_for(self, age: i64, now: i64) -> i64:
         unfinished = self.unfinished.older_than(age)
-        if now - self.proxy_sampled_at < policy.memory:  # allow for the sample's error
+        if now - self.proxy_sampled_at < self.policy.memory:  # allow for the sample's error
             return max(unfinished - PROXY_SAMPLE - self.finished.total // 8, self.half_open.older_than(age))
         return unfinished

@@ -5,6 +5,7 @@ already busy. So a flood at one service alerts that service alone, and it takes 
 host or network. The narrowest target on alert is the SYN's *defender*.
 
 A network is the entry of `gateway.servers` that holds the address, and never less than a /24 or a /64.
+It is one target for each way in which `[[host]]` tables change the rules within it.
 """
 
 from typing import Final, final
@@ -12,6 +13,7 @@ from typing import Final, final
 from mypy_extensions import i64, u64
 
 from inline.engine.alarm import BUCKET_BITS
+from inline.engine.hosts import ByHost
 from inline.engine.table import ABSENT, Table
 from inline.engine.tcp.names import subnet_length
 from inline.engine.tcp.policy import Policy
@@ -32,12 +34,17 @@ REVIEWED_LANES: Final = (ONE_WAY, DEFENDED)  # even when no packet comes
 
 @final
 class Targets:
-    def __init__(self, policy: Policy, seed: u64) -> None:
-        self.policy = policy
+    def __init__(self, policies: ByHost[Policy], seed: u64) -> None:
+        self._policies = policies
         self.table = Table(MAX_TARGETS, DEFENDED + 1)
         self.evictions: i64 = 0
         self._seed = seed
         self._targets: list[Target] = []
+
+    def apply(self, policies: ByHost[Policy]) -> None:
+        self._policies = policies
+        for target in self._targets:
+            target.policy = policies.of(target.address)
 
     def service_key(self, address: Address, port: i64) -> u64:
         return mix(mix_address(self._seed, address), u64(port))
@@ -45,11 +52,12 @@ class Targets:
     def key_of(self, scope: i64, address: Address, port: i64, is_served: bool) -> u64:
         if scope == SERVICE:
             return self.service_key(address, port)
-        if scope == NETWORK:
-            start = self.policy.networks.start_of(address, 4 if is_ipv4(address) else 6)
-            address = prefix_of(start, subnet_length(start))
         beyond_every_port = (2 * scope + (1 if is_served else 0)) << 16
-        return self.service_key(address, beyond_every_port)
+        if scope == HOST:
+            return self.service_key(address, beyond_every_port)
+        policy = self._policies.of(address)
+        start = policy.networks.start_of(address, 4 if is_ipv4(address) else 6)
+        return self.service_key(prefix_of(start, subnet_length(start)), beyond_every_port) ^ policy.key
 
     def find(self, key: u64, now: i64) -> Target | None:
         slot = self.table.find(key)
@@ -58,7 +66,7 @@ class Targets:
     def at(self, slot: i64, now: i64) -> Target:
         target = self._targets[slot]
         if now >> BUCKET_BITS > target.bucket:
-            target.advance(self.policy, now)
+            target.advance(now)
             self.file(target)
         return target
 
@@ -70,7 +78,15 @@ class Targets:
             if self.table.is_full():
                 self._evict()
             slot = self.table.insert(key, UNSERVED)
-            target = Target(key, slot, scope, address, port if scope == SERVICE else 0, is_served)
+            target = Target(
+                key,
+                slot,
+                scope,
+                address,
+                port if scope == SERVICE else 0,
+                is_served,
+                self._policies.of(address),
+            )
             self._targets[slot : slot + 1] = [target]
         return self.at(slot, now)
 

@@ -8,6 +8,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.engine.guard import Context
+from inline.engine.hosts import ByHost
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import ABSENT
 from inline.engine.tcp import handshake, ipvs_states, reasons
@@ -31,11 +32,11 @@ MAX_OWN_SYNS: Final = 8  # more than any stack sends while a handshake still cou
 
 @final
 class Tracker:
-    def __init__(self, context: Context, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, context: Context, policies: ByHost[Policy]) -> None:
+        self.policy = policy = policies.default
         self.connections = Connections(policy, context.seed)
         self.ipvs = IpvsDefences(policy, self.connections, context.journal)
-        self.detector = Detector(context, policy)
+        self.detector = Detector(context, policies)
         self.admission = Admission(context, policy, self.detector, self.ipvs, self.connections.held)
         self.opened: i64 = 0
         self.proven: i64 = 0
@@ -43,11 +44,11 @@ class Tracker:
         self._context = context
         self._journal = context.journal
 
-    def apply(self, policy: Policy) -> None:
-        self.policy = self.connections.policy = policy
+    def apply(self, policies: ByHost[Policy]) -> None:
+        self.policy = self.connections.policy = policy = policies.default
         self.ipvs.apply(policy)
         self.admission.apply(policy)
-        self.detector.apply(policy)
+        self.detector.apply(policies)
 
     def from_client(self, packet: Packet, segment: Segment, now: i64) -> Outcome:
         if packet.flags & (SYN | ACK | RST) == SYN:
@@ -66,7 +67,7 @@ class Tracker:
             if self.policy.syn_proxy and _has_no_window(packet):
                 self.detector.count_proxy_reply(service, now)
                 return ACCEPTED
-            if slot != ABSENT and self._is_abandoned(slot):
+            if slot != ABSENT and self._is_abandoned(segment, slot):
                 self.connections.remove(slot)  # it still counts as unfinished
                 return reasons.ABANDONED.dropped
             self._server_syn_ack(packet, segment, service, slot, now)
@@ -132,13 +133,13 @@ class Tracker:
         table.first[slot], table.client_next[slot] = packet.sequence, end_of(packet)
         table.stage[slot], table.way[slot] = CALLING, way
         self._count(segment, defender, slot, now)
-        if self.policy.max_open_per_client > 0:
-            table.held.begin(segment.client_key, now)
+        if segment.policy.max_open_per_client > 0:
+            table.held.begin(segment.cap_key(), now)
         self.opened += 1
         self._step(slot, self._side(segment, slot, now) + ON_SYN, now)
         meter = self._journal.meter
         if meter is not None:
-            level, limit = self._targets.service(segment, now).half_open.total, self.policy.max_half_open
+            level, limit = self._targets.service(segment, now).half_open.total, segment.policy.max_half_open
             meter.measure(reasons.HALF_OPEN, segment.service_key, segment.server, b"", level, limit, now)
 
     def _client_with_entry(self, packet: Packet, segment: Segment, slot: i64, now: i64) -> None:
@@ -176,7 +177,7 @@ class Tracker:
             table.way[slot] = LATE_ANSWER  # so that it is refunded once
             self.admission.clients.refund_answer(segment)
         # Health checks come at a modest pace. Beyond it, a reset handshake stays unfinished.
-        rate = self.policy.resets_per_second
+        rate = segment.policy.resets_per_second
         return self._targets.service(segment, now).resets.allows(SECOND // rate, rate, now)
 
     def _client_without_entry(self, packet: Packet, segment: Segment, now: i64) -> None:
@@ -192,11 +193,11 @@ class Tracker:
                 admission.syn_cache.forget(syn_ack)
                 if dropped is not None:
                     self._strike_off(segment, dropped.tried_at, now)
-                    admission.connection_rate.charge(segment.client, now)
+                    admission.connection_rate.charge(segment, now)
                 self._prove_untracked(packet, segment, now)
                 return
             is_one_way = service is not None and service.route.is_one_way
-            if dropped is not None and is_one_way and not self._do_drops_hold():
+            if dropped is not None and is_one_way and not self._do_drops_hold(segment):
                 self._strike_off(segment, dropped.tried_at, now)
         self._journal.trace("the connection has no entry, and needs none to pass")
 
@@ -208,9 +209,9 @@ class Tracker:
         defender = self._targets.defender(segment, now)
         if now - service.proxy_sampled_at < self.policy.memory:
             service.unfinished.add(-1)
-        service.reward(DIRECT, self.policy)
+        service.reward(DIRECT)
         if defender is not None and defender is not service:
-            defender.reward(DIRECT, self.policy)
+            defender.reward(DIRECT)
         slot = table.open(segment.key, now)
         table.client_next[slot] = end_of(packet)
         if packet.flags & SYN:
@@ -220,13 +221,13 @@ class Tracker:
         self._count_proof(segment, slot, now)
         self._step(slot, IN + ON_ACK, now)
 
-    def _do_drops_hold(self) -> bool:
-        return not (self.policy.only_reports or self._context.drops_arrive)
+    def _do_drops_hold(self, segment: Segment) -> bool:
+        return not (segment.policy.only_reports or self._context.drops_arrive)
 
-    def _is_abandoned(self, slot: i64) -> bool:
+    def _is_abandoned(self, segment: Segment, slot: i64) -> bool:
         """Whether a SYN-ACK is the second to a spare SYN. A real client would have finished by now."""
         table = self.connections
-        return table.way[slot] == SPARE and table.stage[slot] == REPLIED and self._do_drops_hold()
+        return table.way[slot] == SPARE and table.stage[slot] == REPLIED and self._do_drops_hold(segment)
 
     def _count_spare_reply(self, slot: i64, now: i64) -> None:
         for scope in range(SCOPES):
@@ -314,7 +315,7 @@ class Tracker:
             self._targets.file(service)
         elif stage == OPEN:
             self._count_proof(segment, slot, now)
-            self.admission.connection_rate.charge(segment.client, now)
+            self.admission.connection_rate.charge(segment, now)
             if table.way[slot] >= SECOND_TRY:
                 self.admission.remember_delay(segment, table.way[slot], now)
 
@@ -328,7 +329,7 @@ class Tracker:
             if table.counted_by(slot, scope) != ABSENT:
                 target = self._targets.at(table.counted_by(slot, scope), now)
                 if has_finished:
-                    target.reward(table.way[slot], self.policy)
+                    target.reward(table.way[slot])
                 # SYNs to closed ports are just what an unserved host or network is there to count.
                 if not was_refused or scope == SERVICE or target.is_served:
                     target.end(table.way[slot], table.opened[slot])
@@ -345,7 +346,7 @@ class Tracker:
         self._journal.trace(
             "it acknowledges the server's sequence number, which proves the handshake and the address"
         )
-        self.connections.hold(slot, segment.client_key)
+        self.connections.hold(slot, segment)
         self._targets.service(segment, now).route.proven_at = now
         self.admission.clients.learn(segment, now)
         self.proven += 1

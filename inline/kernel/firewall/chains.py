@@ -87,7 +87,8 @@ class Plan:
     def add_set(self, stem: str, kind: str, options: str = "") -> None:
         """Create the set `family.set(stem)` if it is missing. Its members outlive a reload."""
         described = f"{kind} family {self.family.ipset_name} {options}".strip()
-        self.sets.append(IpSet(self.family.set(stem), described))
+        made = IpSet(self.family.set(stem), described)
+        self.sets = [*(each for each in self.sets if each != made), made]
 
     def add_list(self, stem: str, networks: Iterable[IPNetwork]) -> None:
         """Make the set `family.set(stem)` hold exactly those of the networks that are of this family."""

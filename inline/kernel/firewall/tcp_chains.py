@@ -3,6 +3,7 @@
 `replay.kernel.tcp` plays these rules' part in replay, so the two change together.
 """
 
+from inline.engine.hosts import ByHost, Hosts
 from inline.engine.leases import Action
 from inline.engine.tcp.allowed import ALLOWED_SAMPLE
 from inline.engine.tcp.segment import CLIENT_LENGTH
@@ -76,7 +77,7 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         return
     actions = offered(rules)
     if uses_proxy(rules):
-        _plan_proxy(plan, tcp)
+        _plan_proxy(plan, rules, tcp)
     plan.judge(*(f"{match} -j {TO_SERVER}" for match in _services(plan, tcp, "dst")))
     plan.judge(*(f"{match} -j {FROM_SERVER}" for match in _services(plan, tcp, "src")))
     # A reply to a server belongs to a connection that it opened itself, whatever the ports.
@@ -102,7 +103,7 @@ def spared_by_filters(plan: Plan, rules: Rules) -> list[str]:
     tcp = rules.tcp
     if tcp is None or not tcp.ports:
         return []
-    cookies = _selected(plan, tcp, COOKIES, "dst") if uses_proxy(rules) else []
+    cookies = _selected(plan, rules, tcp, COOKIES, "dst") if uses_proxy(rules) else []
     return [_from_known_client(plan), *(f"{each} -m tcp --tcp-flags SYN,FIN,RST,ACK ACK" for each in cookies)]
 
 
@@ -123,10 +124,23 @@ def _services(plan: Plan, tcp: TcpRules, side: Side) -> list[str]:
     return [f"-p tcp {match} {plan.family.server(side)}" for match in ports]
 
 
-def _selected(plan: Plan, tcp: TcpRules, stem: str, side: Side) -> list[str]:
+def _always_on(plan: Plan, rules: Rules, key: str, side: Side) -> list[str]:
+    """The match for the hosts at which this defence is in mode 3 and enforced, if there are any."""
+    is_on = ByHost(
+        Hosts(rules), ("tcp",), lambda at: getattr(at.tcp, key) == Mode.ALWAYS and not at.only_reports(at.tcp)
+    )
+    stem, exceptions = key.replace("_", "-") + "-hosts", is_on.exceptions()
+    if not exceptions:
+        return [""] * is_on.default
+    plan.add_list(stem, exceptions)
+    return [f" -m set {'! ' * is_on.default}--match-set {plan.family.set(stem)} {side}"]
+
+
+def _selected(plan: Plan, rules: Rules, tcp: TcpRules, stem: str, side: Side) -> list[str]:
     """The services that the proxy stands in for: all of them, or those in a set."""
     if tcp.syn_proxy == Mode.ALWAYS:
-        return _services(plan, tcp, side)
+        hosts = _always_on(plan, rules, "syn_proxy", side)
+        return [service + host for service in _services(plan, tcp, side) for host in hosts]
     return [f"-p tcp {plan.family.member(stem, f'{side},{side}')}"]
 
 
@@ -239,8 +253,9 @@ def _plan_answers(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
     family = plan.family
     plan.add_set(CHALLENGING, "hash:ip,port", "timeout 0")
     addressed = [family.member(CHALLENGING, "dst,dst")]
-    if tcp.syn_challenge == Mode.ALWAYS:  # not even the first client should have to wait for the set
-        hosts = (family.server("dst"), "-m addrtype --dst-type LOCAL")
+    for always in _always_on(plan, rules, "syn_challenge", "dst"):
+        # Not even the first client should have to wait for the set.
+        hosts = (family.server("dst") + always, "-m addrtype --dst-type LOCAL" + always)
         addressed += [f"{ports} {host}" for ports in port_matches("dports", tcp.ports) for host in hosts]
     reset = "-p tcp --tcp-flags RST RST -m conntrack --ctstate INVALID"
     plan.add("mangle", "PREROUTING", *(f"{reset} {each} -j {ANSWERS}" for each in addressed))
@@ -248,20 +263,20 @@ def _plan_answers(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
     plan.add("mangle", ANSWERS, *queue_rules(rules, family, "tcp", "src"))
 
 
-def _plan_proxy(plan: Plan, tcp: TcpRules) -> None:
+def _plan_proxy(plan: Plan, rules: Rules, tcp: TcpRules) -> None:
     family = plan.family
     # The sets exist in every mode, because the engine may still be filling them during a reload.
     plan.add_set(PROXY, "hash:ip,port", "timeout 0")
     plan.add_set(COOKIES, "hash:ip,port", "timeout 0")
     stranger = f"-m set ! --match-set {family.set('allow')} src"
     answer = f'-m tcp --tcp-flags SYN,ACK SYN,ACK -m bpf --bytecode "{ZERO_WINDOW[family.version]}"'
-    for match in _selected(plan, tcp, PROXY, "dst"):
+    for match in _selected(plan, rules, tcp, PROXY, "dst"):
         plan.add("raw", "PREROUTING", f"! -i lo {match} -m tcp --syn {stranger} -j CT --notrack")
-    for match in _selected(plan, tcp, COOKIES, "src"):
+    for match in _selected(plan, rules, tcp, COOKIES, "src"):
         # Tracked, the answer would be matched to an old connection on the same ports, and spoilt.
         plan.add("raw", "OUTPUT", f"{match} {answer} -j CT --notrack")
         plan.add(JUDGING, "OUTPUT", f"{match} {answer} -g {PROXIED}")
-    for match in _selected(plan, tcp, COOKIES, "dst"):
+    for match in _selected(plan, rules, tcp, COOKIES, "dst"):
         own_ack = f"{match} {FORGED_BY_PROXY} -m tcp --tcp-flags SYN,RST,ACK ACK"
         # The proxy's ACK has a wrong timestamp, for which Linux servers would make it wait a second.
         plan.add("mangle", "OUTPUT", f"{own_ack} -j TCPOPTSTRIP --strip-options timestamp")

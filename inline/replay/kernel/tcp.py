@@ -15,7 +15,7 @@ from inline.engine.outcome import ACCEPTED, DROP, Outcome, Reason
 from inline.engine.table import ABSENT, Table, column
 from inline.engine.tcp import reasons
 from inline.engine.tcp.allowed import ALLOWED_SAMPLE
-from inline.engine.tcp.policy import ALWAYS, OFF, Policy
+from inline.engine.tcp.policy import ALWAYS, OFF, Policy, policies_of
 from inline.engine.tcp.segment import CLIENT_LENGTH
 from inline.engine.tcp.sequence import UNKNOWN, end_of, is_near
 from inline.engine.tcp.target import PROXY_SAMPLE
@@ -146,7 +146,8 @@ class TcpChains:
         self._engine = engine
         self._context = engine.context
         self._leases = leases
-        self._policy = policy = Policy(rules, 1)
+        self._policies = policies_of(engine.context.hosts, 1)
+        self._policy = policy = self._policies.default
         self._conntrack = Conntrack(policy)
         self._clients = TtlSet("clients", MAX_SET, policy.known_good_timeout)
         self._dropped = TtlSet("dropped", MAX_SET, DROPPED_SECONDS * SECOND)
@@ -160,7 +161,8 @@ class TcpChains:
         self._allowed_acks: i64 = 0
 
     def apply(self, rules: Rules) -> None:
-        self._policy = Policy(rules, 1)
+        self._policies = policies_of(self._context.hosts, 1)
+        self._policy = self._policies.default
         self._data_rate = data_adoptions_per_second(rules.tcp or TcpRules())
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
@@ -226,7 +228,8 @@ class TcpChains:
             return ACCEPTED
         if not self._conntrack.is_stray(packet, key) or self._adopts(packet, key, now):
             return ACCEPTED
-        if packet.flags & RST and self._policy.syn_challenge != OFF:  # it is queued first, for an answer
+        policy = self._policies.of(packet.destination)
+        if packet.flags & RST and policy.syn_challenge != OFF:  # it is queued first, for an answer
             outcome = self._engine.judge_packet(now, BEFORE_ROUTING)
             if outcome is not reasons.STRAY.dropped:
                 return outcome
@@ -290,7 +293,7 @@ class TcpChains:
         engine.reader.read(syn, data, start, end)
 
     def _refuse(self, packet: Packet, reason: Reason, why: str, now: i64) -> Outcome:
-        context, outcome = self._context, self._policy.outcome(reason)
+        context, outcome = self._context, self._policies.of(packet.destination).outcome(reason)
         client = context.nat64.client(packet.source)
         key = mix_address(context.seed ^ u64(outcome.index), client)
         context.journal.history.note(key, client, full_length(client), outcome, "", 0, 0, now)
