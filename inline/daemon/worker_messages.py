@@ -157,9 +157,11 @@ def _parse_lease(
     return lease._replace(answer=answer, spared=_parse_spared(*spared))
 
 
-def _parse_spared(senders: list[str], ports: list[tuple[str, int]], hosts: bool) -> Spared:
+def _parse_spared(
+    senders: list[str], ports: list[tuple[str, int]], hosts: bool, queries: list[int]
+) -> Spared:
     services = tuple((_address(host), int(port)) for host, port in ports)
-    return Spared(tuple(map(_address, senders)), services, bool(hosts))
+    return Spared(tuple(map(_address, senders)), services, bool(hosts), tuple(map(int, queries)))
 
 
 @lru_cache(maxsize=1 << 15)  # each renewal brings them all again

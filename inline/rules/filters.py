@@ -9,6 +9,9 @@ from inline.rules.section import Section, key
 from inline.rules.values import Flag, Kind, Network, Text, whole
 
 PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ah": 51, "icmpv6": 58, "sctp": 132}
+# Every protocol but the common ones.
+OTHER_PROTOCOLS = PROTOCOLS["other"] = 256
+COMMON_PROTOCOLS = tuple(PROTOCOLS[name] for name in ("tcp", "udp", "icmp", "icmpv6"))
 TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}
 
 MAX_FILTERS = 256  # static ones, and as many manual ones; a packet may meet them all, one after another

@@ -10,7 +10,7 @@ import pytest
 
 from inline.daemon.saved_state import SavedState
 from inline.daemon.xdp import XdpService
-from inline.engine.floods.filter import Filter, Match
+from inline.engine.floods.filter import Filter, Match, Spared
 from inline.engine.leases import Action, Lease, filter_lease, service_match
 from inline.engine.outcome import ACCEPT
 from inline.kernel.enforcer import Held, static_filters
@@ -19,8 +19,10 @@ from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.set_writer import SetWriter
 from inline.lab import plan
 from inline.lab.link import Link, parts, send
-from inline.lab.stamp import address_in, echo_request, fragments, port_unreachable, tcp, udp
+from inline.lab.stamp import address_in, datagram, echo_request, fragments, packed, port_unreachable, tcp, udp
+from inline.lab.traffic.messages import Question
 from inline.replay.kernel.kernel import SimulatedKernel
+from inline.rules.filters import OTHER_PROTOCOLS
 from inline.units import SECOND
 from inline.wire.address import address_of
 from inline.wire.packet import ICMP, ICMPV6, TCP, UDP
@@ -54,8 +56,17 @@ def leases_for(version):
         Match(to, protocol=TCP, source_ports=((443, 443),), flags_set=0x12),
         Match(to, protocol=icmp, icmp_types=(3 if version == 4 else 1,)),
     ]
+    spared = {
+        Match(to, protocol=UDP, ports=((53, 54),), length=((1, 39), (41, 59), (61, 900))): Spared(
+            queries=(53,)
+        ),
+        Match(to, protocol=OTHER_PROTOCOLS): Spared(ports=((server, 47),)),
+    }
+    filters = [
+        Filter(each, 0, "automatic", "a flood", 0, spared.get(each, Spared())) for each in (*matches, *spared)
+    ]
     return [
-        *(filter_lease(Filter(match, 0, "automatic", "a flood"), 600) for match in matches),
+        *(filter_lease(each, 600) for each in filters),
         Lease(Action.DROP_QUERIES, Match(source=ip_network(IN_DEBT.of(version))), 600),
         Lease(Action.DROP_STRAYS, service_match(address_of(server), TCP, 80), 600),
         Lease(Action.DROP_FIRST_SYNS, service_match(address_of(server), TCP, 443), 600),
@@ -86,6 +97,11 @@ def script(version):
         packets += [udp(stranger(network=each), (server, 53), bytes(12)) for each in (IN_DEBT, plan.SILENT)]
         packets.append(port_unreachable(udp((server, 4000), stranger(161), b"never sent")))
         packets.append(echo_request(stranger()[0], server, random.randbytes(8)))
+    query = Question(1, "www.example.test").query()
+    for payload in (query, query[:6], query[:5], b"", query[:2] + b"\x80" + query[3:], bytes(40)):
+        packets += [udp(stranger(), (server, port), payload) for port in (53, 54)]
+    for protocol in (4, 47, 50, 253):
+        packets.append(datagram(stranger()[0], packed(server), protocol, bytearray(2) + random.randbytes(30)))
     lone = [fragments(udp(stranger(), (server, 5003), bytes(2000)), number)[0] for number in range(5)]
     return sent, packets, lone
 

@@ -13,10 +13,11 @@ from typing import Final
 
 from inline.engine.floods import vectors
 from inline.engine.floods.filter import Match, Ranges
-from inline.engine.floods.matcher import Matcher
-from inline.engine.floods.ranges import MAX_RANGES, ranges_of, without
+from inline.engine.floods.matcher import Matcher, is_within
+from inline.engine.floods.ranges import LARGEST, MAX_RANGES, ranges_of, union, without
 from inline.engine.floods.sampling import ABSENT, Sample
 from inline.engine.floods.traffic import ENOUGH_SAMPLES
+from inline.rules.filters import MAX_VALUES, OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, ip_of
 from inline.wire.packet import UDP
@@ -41,6 +42,36 @@ def choose(samples: list[Sample], target: IPNetwork, earlier: list[Sample], hone
     return matches
 
 
+def merge(one: Match, other: Match, target: IPNetwork) -> Match | None:
+    """One match for the packets of both, unless their sorts differ or it would list too much."""
+    if _sort_of(one) != _sort_of(other):
+        return None
+    ports = union(one.ports, other.ports)
+    # A reflection's match leaves out its reflectors' port, at which their peers call.
+    for match in (one, other):
+        for port, last in match.source_ports:
+            if port == last and not is_within(match.ports, port):
+                if (port, port) in one.ports + other.ports:
+                    return None
+                ports = without(ports, port, LARGEST)
+    source_ports = union(one.source_ports, other.source_ports, LARGEST)
+    types = tuple(sorted({*one.icmp_types, *other.icmp_types}))
+    if max(len(ports), len(source_ports), len(types)) > MAX_VALUES:
+        return None
+    return one._replace(
+        to=one.to if one.to == other.to else target,
+        source=one.source if one.source == other.source else None,
+        ports=ports,
+        source_ports=source_ports,
+        length=union(one.length, other.length),
+        icmp_types=types,
+    )
+
+
+def _sort_of(match: Match) -> tuple[object, ...]:
+    return match.protocol, match.flags_set, match.flags_clear, match.fragments, bool(match.icmp_types)
+
+
 def without_ports(match: Match, ports: list[int]) -> Match:
     for port in ports if match.protocol == UDP else []:
         match = match._replace(ports=without(match.ports, port))
@@ -51,11 +82,13 @@ def _parts(samples: list[Sample], vector: str) -> list[tuple[list[Sample], Match
     """One vector's samples in parts, each with a match that describes it."""
     flags_set, flags_clear = vectors.TCP_VECTORS.get(vector, (0, 0))
     types = tuple(sorted({each.icmp_type for each in samples} - {ABSENT}))
-    match = Match(
-        protocol=samples[0].protocol, flags_set=flags_set, flags_clear=flags_clear, icmp_types=types
-    )
+    protocol = samples[0].protocol if len({each.protocol for each in samples}) == 1 else OTHER_PROTOCOLS
+    match = Match(protocol=protocol, flags_set=flags_set, flags_clear=flags_clear)
     if vector == vectors.FRAGMENT_FLOOD:
         return [(samples, Match(protocol=match.protocol, fragments=True))]
+    if vector == vectors.ICMP_FLOOD and len(types) > MAX_VALUES:
+        return [(samples, match._replace(icmp_types=each)) for each in vectors.all_but_pings(protocol)]
+    match = match._replace(icmp_types=types)
     if vector in vectors.NEVER_FIRST:
         return [(samples, match._replace(source_ports=_listed([each.source_port for each in samples])))]
     if vectors.is_from_reflector(samples[0]):
@@ -103,7 +136,8 @@ def _host(address: Address) -> IPNetwork:
 
 def _without_peers(match: Match, flood: list[Sample]) -> Match:
     """A packet from a reflector's port to the same port is no part of the reflection."""
-    return without_ports(match, [flood[0].source_port]) if flood[0].is_reply else match
+    ports = sorted({int(each.source_port) for each in flood if vectors.is_from_reflector(each)})
+    return without_ports(match, ports)
 
 
 def _without_usual_lengths(match: Match, flood: list[Sample], earlier: list[Sample], honest: float) -> Match:

@@ -2,7 +2,7 @@
 
 from typing import Any, Final, Literal, NamedTuple
 
-from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS, FilterRules
+from inline.rules.filters import MAX_LIMIT, OTHER_PROTOCOLS, PROTOCOLS, TCP_FLAGS, FilterRules
 from inline.rules.values import IPNetwork, merged, network_text
 
 Range = tuple[int, int]  # the first value and the last
@@ -60,8 +60,9 @@ class Spared(NamedTuple):
     """What an automatic filter does not meet, though it may fit the match."""
 
     senders: tuple[str, ...] = ()
-    ports: tuple[tuple[str, int], ...] = ()  # each with its host, in the match's protocol
+    ports: tuple[tuple[str, int], ...] = ()  # each with its host, in the match's protocol; see `port_of`
     hosts: bool = False  # those of `policy.lenient_hosts`
+    queries: tuple[int, ...] = ()  # the ports at which DNS queries are spared
 
 
 class Filter(NamedTuple):
@@ -96,6 +97,11 @@ def filter_of(table: FilterRules, origin: Origin) -> Filter:
         fragments=table.fragments or None,
     )
     return Filter(match, table.limit, origin, table.reason)
+
+
+def port_of(match: Match, protocol: int, port: int) -> int:
+    """How `Spared.ports` names a service. Under a filter of the other protocols, each of those is a port."""
+    return protocol if match.protocol == OTHER_PROTOCOLS else max(0, port)
 
 
 def _written(ranges: Ranges) -> list[int | str]:

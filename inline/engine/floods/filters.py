@@ -2,18 +2,20 @@
 
 At each review the chooser gets the samples that no filter covers, so a flood that changes its vector, or
 whose tail the first sample missed, gets one more. A filter is lifted as soon as its own traffic no longer
-deserves it. Each is leased from the kernel for a few seconds at a time.
+deserves it. Each is leased from the kernel for a few seconds at a time. When there are too many, those that
+do the same thing are merged, and only then does the one with the least to do give way.
 """
 
+from itertools import combinations
 from typing import Final, final
 
 from mypy_extensions import i64
 
 from inline.engine.alarm import LONG_AGO
-from inline.engine.floods.chooser import choose, without_ports
+from inline.engine.floods.chooser import choose, merge, without_ports
 from inline.engine.floods.conduct import Conduct, Treatment, row_for
-from inline.engine.floods.filter import UNLIMITED, Filter, Match, Spared
-from inline.engine.floods.matcher import Matcher, Prefix
+from inline.engine.floods.filter import UNLIMITED, Filter, Match, Spared, port_of
+from inline.engine.floods.matcher import Matcher, Prefix, is_within
 from inline.engine.floods.policy import Policy
 from inline.engine.floods.rates import Load, load_of
 from inline.engine.floods.sampling import AGAIN, Sample
@@ -21,11 +23,12 @@ from inline.engine.floods.senders import Sender
 from inline.engine.floods.services import Service
 from inline.engine.floods.traffic import ENOUGH_SAMPLES, FEW_FLOWS, STEADY_SHARE, Traffic
 from inline.engine.leases import Action, Leases, filter_lease
+from inline.rules.filters import MAX_VALUES
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
 from inline.wire.address import address_text
+from inline.wire.packet import UDP
 
-MAX_FILTERS: Final = 16
 LEASE_SECONDS: Final = 6
 # Until the kernel has let go of a filter and the window has moved on, the samples still show its effect.
 LINGERS: Final = 3 * SECOND // 2
@@ -37,6 +40,8 @@ ABOVE_ANSWERS: Final = 8
 # A limit is rewritten when the right one is not within these shares of it.
 TOO_HIGH: Final = 0.9
 TOO_LOW: Final = 1.25
+NO_FILTER_FITS: Final = "no filter fits it"
+SEVERAL_VECTORS: Final = "several vectors"
 MAX_SPARED: Final = 4096  # senders
 MAX_SEEN_ONCE: Final = 1024  # of those; any forged source may be one
 
@@ -86,6 +91,7 @@ class Filters:
         self.active: list[ActiveFilter] = []
         self.earlier: list[Sender] = []  # the senders from before the flood
         self.uncovered = Load()
+        self.why_uncovered = NO_FILTER_FITS
         self._target = target
         self._leases = leases
         self._others: dict[int, Service] = {}  # the services that a wide filter spares, by their keys
@@ -100,8 +106,9 @@ class Filters:
 
     def meeting(self, sample: Sample, treatment: Treatment | None = None) -> ActiveFilter | None:
         """The first filter that the sample meets, of those with this treatment."""
-        for each in self.active:
+        for each in [] if sample.exemption else self.active:
             is_spared = each.is_wide and int(sample.service) in self._others
+            is_spared |= sample.is_query and len(each.filter.spared.queries) > 0
             if not is_spared and treatment in (None, each.row.treatment) and each.matcher.fits(sample):
                 return each
         return None
@@ -118,13 +125,13 @@ class Filters:
                 self._lift(each, now)
             elif each.is_lifted and now - each.lifted_at > LINGERS:
                 self.active.remove(each)
-        self.uncovered = load_of([sample for samples in uncovered for sample in samples])
-        return uncovered
+        left = [sample for samples in uncovered for sample in samples]
+        exempt = [each for each in left if each.exemption]
+        self.uncovered = load_of(left)
+        self.why_uncovered = exempt[0].exemption if 2 * len(exempt) > len(left) else NO_FILTER_FITS
+        return [[each for each in samples if not each.exemption] for samples in uncovered]
 
-    def cover(
-        self, samples: list[Sample], traffic: Traffic, row: Conduct, room: i64, policy: Policy, now: i64
-    ) -> None:
-        """`room` is how many more filters the gateway can take."""
+    def cover(self, samples: list[Sample], traffic: Traffic, row: Conduct, policy: Policy, now: i64) -> None:
         if len(samples) < ENOUGH_SAMPLES or policy.level(load_of(samples), self._target) < _least(row):
             return
         # What the filters so far leave of a forged flood may be just its honest part.
@@ -139,10 +146,21 @@ class Filters:
             for sample in samples:
                 if new.matcher.fits(sample):
                     new.note(sample)
-            if policy.level(new.due(), self._target) >= _least(row) / 2 and self._make_room(match, room):
-                new.filter = new.filter._replace(spared=self._spared_by(new))
-                self.active.append(new)
-                room -= 1
+            if policy.level(new.due(), self._target) >= _least(row) / 2:
+                self._add(new, len(self.active))
+
+    def fit(self, room: i64, policy: Policy, now: i64) -> None:
+        """Leave at most so many in force."""
+        while len(self.in_force()) > room:
+            # Those that are in the kernel count double, so that chance does not make two change places.
+            lightest = sorted(
+                self.in_force(),
+                key=lambda each: policy.level(each.due(), self._target) * (1 if each.since == now else 2),
+            )
+            is_idle = lightest[0].due().packets == 0
+            if is_idle or not any(self._merge(one, other, now) for one, other in combinations(lightest, 2)):
+                self._lift(lightest[0], now)
+                self.active.remove(lightest[0])
 
     def limit_to(self, share: float, seconds: float, policy: Policy, now: i64) -> None:
         """Fit the limits that harm calls for to the traffic of the last `seconds`."""
@@ -197,31 +215,56 @@ class Filters:
 
     def _filter(self, match: Match, traffic: Traffic, row: Conduct, policy: Policy) -> Filter:
         vector, is_network = traffic.name(), self._target.is_network
+        spared = Spared(queries=_ports_with_queries(match, traffic, policy))
         if row.treatment is Treatment.DROP:
-            return Filter(match, 0, "automatic", vector)
+            return Filter(match, 0, "automatic", vector, 0, spared)
         limit = policy.trickle(is_network)
         if row.treatment is not Treatment.DROP_FIRST_PACKETS:
-            return Filter(match, limit, "automatic", vector)
+            return Filter(match, limit, "automatic", vector, 0, spared)
         answers = traffic.answers / traffic.seconds()
         limit = min(
             max(limit, round(2 * traffic.usual), round(ABOVE_ANSWERS * answers)),
             policy.harmless_rate(is_network),
         )
-        return Filter(match, limit, "automatic", vector, UNLIMITED if traffic.has_ports() else limit)
+        return Filter(match, limit, "automatic", vector, UNLIMITED if traffic.has_ports() else limit, spared)
 
-    def _make_room(self, match: Match, room: i64) -> bool:
+    def _add(self, new: ActiveFilter, place: int) -> None:
         """A lease is known by its match, so a filter cannot share one with another that is in force."""
-        self.active = [each for each in self.active if not (each.is_lifted and each.filter.match == match)]
-        in_force = self.in_force()
-        if any(each.filter.match == match for each in in_force):
+        match = new.filter.match
+        if not any(each.filter.match == match for each in self.in_force()):
+            new.filter = new.filter._replace(spared=self._spared_by(new))
+            self.active.insert(place, new)
+            self.active = [each for each in self.active if each is new or each.filter.match != match]
+
+    def _merge(self, one: ActiveFilter, other: ActiveFilter, now: i64) -> bool:
+        """A filter that may catch newcomers keeps to its own host, unless it spares every service."""
+        row, first, second = one.row, one.filter, other.filter
+        is_narrow = row.is_doubtful() and first.match.to == second.match.to
+        is_alike = (other.row, other.is_wide, second.spared.queries) == (
+            row,
+            one.is_wide,
+            first.spared.queries,
+        )
+        if not is_alike or not (row.treatment is Treatment.DROP or one.is_wide or is_narrow):
             return False
-        if len(in_force) < MAX_FILTERS and room > 0:
-            return True
-        idle = [each for each in in_force if each.due().packets == 0]
-        if idle:
-            idlest = min(idle, key=lambda each: each.deserved_at)
-            self._lift(idlest, idlest.deserved_at)
-        return len(idle) > 0
+        match = merge(first.match, second.match, self._target.network)
+        if match is None:
+            return False
+        reason = first.reason if first.reason == second.reason else SEVERAL_VECTORS
+        both = ActiveFilter(
+            first._replace(match=match, limit=max(first.limit, second.limit), reason=reason),
+            row,
+            one.is_wide,
+            now,
+        )
+        place = min(self.active.index(one), self.active.index(other))
+        for each in (one, other):
+            both.first.include(each.first)
+            both.again.include(each.again)
+            both.since = min(both.since, each.since)
+            self._lift(each, now)
+        self._add(both, place)
+        return True
 
     def _lift(self, active: ActiveFilter, now: i64) -> None:
         active.is_lifted, active.lifted_at = True, now
@@ -229,7 +272,7 @@ class Filters:
 
     def _spared_by(self, active: ActiveFilter) -> Spared:
         match = active.filter.match
-        senders = [each for each in self.earlier if each.example.protocol == match.protocol]
+        senders = [each for each in self.earlier if active.matcher.takes(each.example.protocol)]
         if active.row.treatment is not Treatment.DROP or match.fragments:
             senders = [each for each in senders if not each.example.is_reply]
         else:
@@ -240,13 +283,34 @@ class Filters:
         steady = [each for each in senders if each.is_steady()][:MAX_SPARED]
         once = [each for each in senders if not each.is_steady()][: max(0, MAX_SEEN_ONCE - len(steady))]
         services = [
-            each for each in self._others.values() if active.is_wide and each.protocol == match.protocol
+            each for each in self._others.values() if active.is_wide and active.matcher.takes(each.protocol)
         ]
         return Spared(
             tuple(sorted({address_text(each.example.source) for each in steady + once})),
-            tuple(sorted([(address_text(each.address), max(0, int(each.port))) for each in services])),
+            tuple(
+                sorted(
+                    [
+                        (address_text(each.address), port_of(match, each.protocol, each.port))
+                        for each in services
+                    ]
+                )
+            ),
             self._target.gaps is not None,
+            active.filter.spared.queries,
         )
+
+
+def _ports_with_queries(match: Match, traffic: Traffic, policy: Policy) -> tuple[int, ...]:
+    """The DNS ports at which the match could catch queries that are no part of the traffic."""
+    first = traffic.samples[0]
+    if (
+        match.protocol != UDP
+        or match.fragments
+        or first.is_query
+        or (first.is_reply and not first.is_response)
+    ):
+        return ()
+    return tuple([port for port in policy.dns_ports if is_within(match.ports, port)][:MAX_VALUES])
 
 
 def _least(row: Conduct) -> float:

@@ -129,7 +129,7 @@ class Flood:
             self._harm.resume(cutoff, share / THOUSANDTHS, saved.text, now)
 
     def review(self, policy: Policy, room: i64, excess: float, now: i64) -> float:
-        """`room` is how many more filters the gateway can take.
+        """`room` is how many filters this flood may have.
 
         `excess` is the bytes a second that the links have no room for. Returns what this flood leaves of it.
         """
@@ -186,7 +186,10 @@ class Flood:
             traffic.host_is_mute = self.is_mute
             traffic.host_is_reached = self.is_reached or now - self._opened_at < SEEN_WITHIN
             if service is not None:
-                traffic.is_dns = service.protocol == UDP and service.port in policy.dns_ports
+                if traffic.samples[0].is_query:  # a name server's replies may go around the gateway
+                    traffic.is_dns = service.serves(now) or (traffic.usual >= 1 and not service.refuses(now))
+                elif service.protocol == UDP and service.port in policy.dns_ports:
+                    traffic.usual = 0.0  # since that is of its queries
                 # Only of much traffic is it sure that some would have been seen to pass.
                 traffic.is_shut_out = (
                     service.is_shut_out(now) and policy.level(traffic.load, self.target) >= HEAVY
@@ -238,10 +241,10 @@ class Flood:
                 self._senders.count_as_known(sample, self._known_before())
         if now - self._spared_at >= SECOND // 2 or self._spared_for != self._harm.cutoff:
             self._spare(judged, now)
-        room += len(filters.in_force())
         for (traffic, row), uncovered in zip(judged, filters.review(judged, policy, now), strict=True):
             if is_busy:  # during the hold, what comes is honest traffic
-                filters.cover(uncovered, traffic, row, room - len(filters.in_force()), policy, now)
+                filters.cover(uncovered, traffic, row, policy, now)
+        filters.fit(room, policy, now)
         filters.limit_to(self._harm.share(), min(1.0, max(0.1, (now - self.began) / SECOND)), policy, now)
         filters.lease(None if self.target.is_network else self._public, now)
         self._wanted_places = {traffic.kind.place for traffic, row in judged if not row.is_attack()}

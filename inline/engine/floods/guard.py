@@ -33,6 +33,7 @@ from inline.engine.floods.sampling import (
     REFUSAL,
     UNTRACKED,
     Sample,
+    is_link_control,
     is_refusal,
 )
 from inline.engine.floods.senders import SAVED_SENDER, Senders
@@ -48,10 +49,12 @@ from inline.rules.values import network_text
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, same
-from inline.wire.packet import SYN, TCP, UDP, Packet
+from inline.wire.packet import SYN, TCP, Packet
 
 MAX_FLOODS: Final = 64
 MAX_FILTERS: Final = 128
+MAX_FILTERS_EACH: Final = 16
+MUCH_LARGER: Final = 2  # a flood must be, to take another's place
 # The sample is capped, so this holds seconds of it, and no flood to other addresses can evict a victim.
 MAX_TARGETS: Final = 16_384
 CARPET: Final = 4  # so many attacks in one network are one attack on the network
@@ -106,8 +109,9 @@ class FloodGuard(Guard):
         self._policy = self._policies.default
 
     def is_query(self, packet: Packet) -> bool:
-        is_at_dns = packet.protocol == UDP and packet.destination_port in self._policy.dns_ports
-        return is_at_dns and not vectors.is_from_reflector(Sample(packet, 1, 0))
+        sample = Sample(packet, 1, 0)
+        self._name(sample)
+        return sample.vector == vectors.QUERY_FLOOD
 
     def has_floods(self) -> bool:
         return len(self._floods) > 0
@@ -116,6 +120,7 @@ class FloodGuard(Guard):
         """Under `counts_every_packet`, this makes a flood's figures exact."""
         flood = self._flood_at(packet.destination)
         if flood is not None:
+            self._name(packet)
             flood.count(packet, outcome)
 
     def sample(self, packet: Packet, weight: i64, public: Address, now: i64, role: i64) -> None:
@@ -142,9 +147,13 @@ class FloodGuard(Guard):
             if flood is not None:
                 flood.is_reached = True
         elif role == ANSWER:
-            self._note_answer(sample, packet.version)
+            self._note_answer(sample)
         else:
-            self._note_unsolicited(sample, packet.version)
+            if self.context.allowed.holds(sample.source, packet.version):
+                sample.exemption = "its sources are on the allow list"
+            elif is_link_control(packet):
+                sample.exemption = "it is neighbour discovery from the gateway's own link"
+            self._note_unsolicited(sample)
 
     def tick(self, now: i64) -> None:
         self._started_at = min(self._started_at, now)
@@ -184,8 +193,13 @@ class FloodGuard(Guard):
             *self._senders.metrics(),
         ]
 
-    def _note_unsolicited(self, sample: Sample, version: i64) -> None:
+    def _name(self, sample: Sample) -> None:
+        if (sample.is_query or sample.is_response) and sample.port not in self._policy.dns_ports:
+            sample.is_query = sample.is_response = False
         vectors.name(sample)
+
+    def _note_unsolicited(self, sample: Sample) -> None:
+        self._name(sample)
         if not sample.is_fragment:
             self._reassembly.note_whole(sample)
         elif self._reassembly.completes(sample):
@@ -195,28 +209,22 @@ class FloodGuard(Guard):
         is_attacked = flood is not None and flood.is_attacked(sample.at)
         if not sample.is_fragment:
             self.services.note_request(self.services.open(sample), sample, is_attacked)
-        # SYNs always count, since none is filtered.
         if not sample.is_syn():
-            if self.context.allowed.holds(sample.source, version):
-                self._watch(sample, "its sources are on the allow list")
-                return
             self._senders.note(sample, is_attacked or sample.is_fragment)
         if self._show(flood, sample, is_attacked):
             self._detect(sample, 0 if flood is None else flood.target.length + 1)
 
-    def _note_answer(self, sample: Sample, version: i64) -> None:
+    def _note_answer(self, sample: Sample) -> None:
         """It stands for the packet that it answers, beside which a flood will judge it."""
         if sample.protocol == TCP:
             sample.flags = SYN
         else:
             sample.turn_round()
-        vectors.name(sample)
+        self._name(sample)
         flood = self._flood_at(sample.destination)
         is_attacked = flood is not None and flood.is_attacked(sample.at)
         self.services.note_answer(self.services.open(sample), sample, is_attacked)
         if sample.protocol != TCP:
-            if self.context.allowed.holds(sample.source, version):
-                return
             self._senders.describe(sample)
         self._show(flood, sample, is_attacked)
 
@@ -250,6 +258,8 @@ class FloodGuard(Guard):
         flood = self._flood_at(sample.destination)
         if flood is not None:
             flood.is_mute = False
+        if sample.role == BACK and sample.port in self._policy.dns_ports and not sample.is_query:
+            self._senders.note_answer(sample)  # a VPN may use such a port, and conntrack does not pair it
         if sample.role == BACK or self._senders.note_answer(sample):
             service = services.called_by(sample)
             if service is not None:
@@ -267,17 +277,19 @@ class FloodGuard(Guard):
 
     def _watch_untracked(self, sample: Sample) -> None:
         """Without conntrack nothing tells a flood from the host's own traffic, so this is only said."""
-        if not sample.is_fragment:  # which has been sampled as it arrived
-            self._watch(sample, "your own rules keep it out of conntrack")
-
-    def _watch(self, sample: Sample, why: str) -> None:
+        if sample.is_fragment:  # which has been sampled as it arrived
+            return
         key = self._targets.key(sample.destination, full_length(sample.destination)) ^ 1
         rate = self._tally(key, sample.at).rate
         rate.add(sample)
         if self._policies.of(sample.destination).is_over(rate.load(sample.at), False):
             host = address_text(sample.destination)
             if self._notices.allows(host, sample.at / SECOND):
-                detail = f"heavy traffic is left alone, because {why}"
+                self._name(sample)
+                detail = (
+                    f"{rate.load(sample.at).packets:,.0f} packets a second pass, because your own rules keep"
+                    f" them out of conntrack. If nobody asked for them, their vector is {sample.vector}"
+                )
                 self.context.journal.record(Event(sample.at, "notice", "unfiltered_traffic", host, detail))
 
     def _flood_at(self, address: Address) -> Flood | None:
@@ -331,7 +343,9 @@ class FloodGuard(Guard):
 
     def _review(self, flood: Flood, excess: float, now: i64) -> float:
         was_attack = flood.record.is_open()
-        room = MAX_FILTERS - sum([len(each.filters.in_force()) for each in self._floods.values()])
+        # Each flood is sure of an equal share, and may use what the others leave.
+        others = sum([len(each.filters.in_force()) for each in self._floods.values() if each is not flood])
+        room = min(MAX_FILTERS_EACH, max(MAX_FILTERS // len(self._floods), MAX_FILTERS - others))
         policy = self._policy_at(flood.target.address, flood.target.length)
         if policy.is_on:
             excess = flood.review(policy, room, excess, now)
@@ -355,7 +369,7 @@ class FloodGuard(Guard):
             if sample.role == FIRST and not sample.is_served:
                 tally.usual.add(sample.packets, False, now)
             load, policy = tally.rate.load(now), self._policy_at(address, length)
-            if policy.is_over(load, is_network):
+            if policy.is_over(load, is_network) and self._make_room(address, length, load, now):
                 by_size = policy.is_too_heavy_only(load, is_network)
                 self._start(self._narrowed(self._targets.at(address, length), by_size, now), now)
                 return
@@ -382,8 +396,6 @@ class FloodGuard(Guard):
                 self._tally(self._targets.key(target.address, length), now).rate = Rate()
         if int(self._targets.key(target.address, target.length)) in self._floods:
             return
-        if len(self._floods) >= MAX_FLOODS and not self._make_room(target, now):
-            return
         for wider in self._floods.values():
             if wider.target.contains(target):
                 wider.release(target)
@@ -396,16 +408,25 @@ class FloodGuard(Guard):
             self._recent = deque(others, maxlen=RECENT_SAMPLES)
         self._review(flood, 0.0, now)
 
-    def _make_room(self, target: Prefix, now: i64) -> bool:
-        calm = [each for each in self._floods.values() if not each.record.is_open()]
-        if calm:
-            self._close(min(calm, key=lambda each: each.passing.packets))
-        elif self._notices.allows("full", now / SECOND):
+    def _make_room(self, address: Address, length: i64, load: Load, now: i64) -> bool:
+        """When the places are taken, the flood with the least to stop gives way to a much larger one."""
+        if len(self._floods) < MAX_FLOODS:
+            return True
+        smallest = min(self._floods.values(), key=lambda each: (self._size_of(each), each.passing.packets))
+        size = self._policy_at(address, length).level_at(load, length < full_length(address))
+        if size >= MUCH_LARGER * self._size_of(smallest):
+            self._close(smallest)
+            smallest.end(f"a larger flood has taken its place, of {MAX_FLOODS}", now)
+            return True
+        if self._notices.allows("full", now / SECOND):
             detail = f"NOT STOPPED, because {MAX_FLOODS} other floods are under way"
-            self.context.journal.record(
-                Event(now, "fault", "too_many_floods", network_text(target.network), detail)
-            )
-        return len(calm) > 0
+            target = network_text(self._targets.at(address, length).network)
+            self.context.journal.record(Event(now, "fault", "too_many_floods", target, detail))
+        return False
+
+    def _size_of(self, flood: Flood) -> float:
+        policy = self._policy_at(flood.target.address, flood.target.length)
+        return policy.level(flood.attack, flood.target) if flood.record.is_open() else 0.0
 
     def _open(self, target: Prefix, now: i64) -> Flood:
         key = self._targets.key(target.address, target.length)

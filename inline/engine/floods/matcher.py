@@ -7,6 +7,7 @@ from mypy_extensions import i64
 from inline.engine.floods.filter import Match, Ranges
 from inline.engine.floods.sampling import ABSENT, Sample
 from inline.engine.hosts import ByHost
+from inline.rules.filters import COMMON_PROTOCOLS, OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, address_of, is_ipv4, prefix_of, same
 from inline.wire.packet import TCP
@@ -48,8 +49,13 @@ class Matcher:
         self._icmp_types = match.icmp_types
         self._fragments = match.fragments
 
+    def takes(self, protocol: i64) -> bool:
+        if self._protocol == ABSENT or self._protocol == protocol:
+            return True
+        return self._protocol == OTHER_PROTOCOLS and protocol not in COMMON_PROTOCOLS
+
     def fits(self, sample: Sample) -> bool:
-        if self._protocol != ABSENT and self._protocol != sample.protocol:
+        if not self.takes(sample.protocol):
             return False
         if self._flags_mask != 0 and (
             sample.protocol != TCP or sample.port == ABSENT or sample.flags & self._flags_mask != self._flags
@@ -59,14 +65,14 @@ class Matcher:
             (self._to is None or self._to.holds(sample.destination))
             and (self._source is None or self._source.holds(sample.source))
             and (self._fragments is None or self._fragments == sample.is_fragment)
-            and _is_within(self._source_ports, sample.source_port)
-            and _is_within(self._ports, sample.port)
-            and _is_within(self._length, sample.length)
+            and is_within(self._source_ports, sample.source_port)
+            and is_within(self._ports, sample.port)
+            and is_within(self._length, sample.length)
             and (len(self._icmp_types) == 0 or sample.icmp_type in self._icmp_types)
         )
 
 
-def _is_within(ranges: Ranges, value: i64) -> bool:
+def is_within(ranges: Ranges, value: i64) -> bool:
     for first, last in ranges:
         if value <= last:
             return value >= first

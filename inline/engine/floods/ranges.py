@@ -22,7 +22,16 @@ def ranges_of(values: list[int]) -> Ranges:
     return tuple(merged([_padded(part) for part in parts if OUTLIERS * len(part) >= len(values)]))
 
 
-def without(ranges: Ranges, value: int) -> Ranges:
+def union(one: Ranges, other: Ranges, most: int = MAX_RANGES) -> Ranges:
+    """The narrowest gaps are closed until at most so many ranges are left."""
+    ranges = list(merged([*one, *other])) if one and other else []
+    while len(ranges) > most:
+        _, at = min([(ranges[at + 1][0] - ranges[at][1], at) for at in range(len(ranges) - 1)])
+        ranges[at] = ranges[at][0], ranges.pop(at + 1)[1]
+    return tuple(ranges)
+
+
+def without(ranges: Ranges, value: int, most: int = MAX_RANGES) -> Ranges:
     """The ranges less one value. They stay as they are if that would leave none, or too many."""
     parts = [
         part
@@ -30,7 +39,7 @@ def without(ranges: Ranges, value: int) -> Ranges:
         for part in ((first, min(last, value - 1)), (max(first, value + 1), last))
         if part[0] <= part[1]
     ]
-    return tuple(parts) if 0 < len(parts) <= MAX_RANGES else ranges
+    return tuple(parts) if 0 < len(parts) <= most else ranges
 
 
 def _split(values: list[int]) -> list[list[int]]:

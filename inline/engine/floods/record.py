@@ -86,7 +86,7 @@ class FloodRecord:
         if not self.is_open() or policy.level(filters.uncovered, self._target) < 1:
             self._stopped_at = now
         if now - self._stopped_at >= PATIENCE:
-            return "; NOT STOPPED, because no filter fits it"
+            return f"; NOT STOPPED, because {filters.why_uncovered}"
         limited = [each for each in filters.in_force() if each.filter.limit > 0]
         if not limited:
             return ""

@@ -62,6 +62,7 @@ LEAST_RISE: Final = 0.1
 LINK_MTU: Final = 1500
 ICMP_HEADER: Final = 8
 UDP_HEADER: Final = 8
+DNS_RESPONSE: Final = 0x8000
 FIRST_ICMPV6_MESSAGE: Final = 128  # the types before it are errors
 # By IP version: "destination unreachable", and IPv6's "parameter problem", which refuses a protocol.
 REFUSALS: Final = {4: (3,), 6: (1, 4)}
@@ -86,7 +87,9 @@ class Sample:
         self.flags: i64 = packet.flags
         self.icmp_type: i64 = icmp_type_of(packet)
         self.is_fragment = packet.is_fragment
-        self.is_query = is_query(packet)
+        # By its first bytes alone. The guard clears both where the port is none of DNS's.
+        dns_flags = _dns_flags(packet)
+        self.is_query, self.is_response = 0 <= dns_flags < DNS_RESPONSE, dns_flags >= DNS_RESPONSE
         # The kernel has reassembled a long datagram, which took several packets on the wire.
         self.packets: i64 = weight if packet.protocol == TCP else weight * (1 + (packet.size - 1) // LINK_MTU)
         self.size: i64 = weight * packet.size
@@ -106,6 +109,7 @@ class Sample:
         """Make a reply stand for the packet that it answers."""
         self.source, self.destination, self.public = self.destination, self.source, self.source
         self.source_port, self.port = self.port, self.source_port
+        self.is_query, self.is_response = self.is_response, self.is_query
 
     def is_syn(self) -> bool:
         return self.flags & (SYN | ACK | RST) == SYN
@@ -122,12 +126,12 @@ def is_dhcp_answer(packet: Packet) -> bool:
     return packet.protocol == UDP and packet.source_port == ports[0] and packet.destination_port == ports[1]
 
 
-def is_query(packet: Packet) -> bool:
-    """Whether it begins as a DNS query does, with no response flag and one question, whatever its port."""
+def _dns_flags(packet: Packet) -> i64:
+    """If it begins as a DNS message with one question does."""
     at = packet.header_at + UDP_HEADER
     if packet.protocol != UDP or at + 6 > packet.end:
-        return False
-    return read_u16_be(packet.data, at + 2) & 0x8000 == 0 and read_u16_be(packet.data, at + 4) == 1
+        return ABSENT
+    return i64(read_u16_be(packet.data, at + 2)) if read_u16_be(packet.data, at + 4) == 1 else ABSENT
 
 
 def is_refusal(packet: Packet) -> bool:

@@ -232,7 +232,9 @@ class Services:
     def _is_taken(self, service: Service, sample: Sample, is_attacked: bool) -> bool:
         """Whether a port that is silent has now shown itself to be a service."""
         is_ping = sample.protocol == ICMP or sample.protocol == ICMPV6
-        if is_ping or sample.is_syn() or sample.is_reply or (is_attacked and sample.role == FIRST):
+        # Without ports a flow is an address, and forged ones repeat by chance.
+        may_be_forged = is_attacked and (sample.role == FIRST or sample.port == ABSENT)
+        if is_ping or sample.is_syn() or sample.is_reply or may_be_forged:
             return False
         service.samples += 1
         is_steady = service.samples >= STEADY_SAMPLES and sample.at - service.since >= SECOND

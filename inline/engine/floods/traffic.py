@@ -179,7 +179,8 @@ def _kind_of(sample: Sample, vector: str, is_known: bool, heavy: set[tuple[str, 
     place = int(sample.service)
     if (vector, place) not in heavy:
         place = LIGHT_SERVICES if _is_served(sample) else OTHER_PORTS
-    return TrafficKind(vector, sample.protocol, place, is_known)
+    protocol = vectors.family_of(sample.protocol) if place == OTHER_PORTS else sample.protocol
+    return TrafficKind(vector, protocol, place, is_known)
 
 
 def _is_served(sample: Sample) -> bool:

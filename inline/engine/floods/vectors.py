@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Final
 
 from inline.engine.floods.sampling import ABSENT, Sample, packets_in
-from inline.rules.filters import PROTOCOLS
+from inline.rules.filters import MAX_VALUES, OTHER_PROTOCOLS, PROTOCOLS
 from inline.wire.packet import ACK, ICMP, ICMPV6, RST, SYN, TCP, UDP
 
 # UDP services that answer a forged request, by the port that they answer from.
@@ -59,6 +59,8 @@ RST_FLOOD: Final = "RST flood"
 ACK_FLOOD: Final = "ACK flood"
 ODD_TCP_FLOOD: Final = "TCP flag flood"
 UDP_FLOOD: Final = "UDP flood"
+QUERY_FLOOD: Final = "DNS query flood"
+PROTOCOL_FLOOD: Final = "IP protocol flood"
 PING_FLOOD: Final = "ICMP echo flood"
 ICMP_FLOOD: Final = "ICMP flood"
 FRAGMENT_FLOOD: Final = "fragment flood"
@@ -77,7 +79,8 @@ TCP_VECTORS: Final = {
 
 def is_from_reflector(sample: Sample) -> bool:
     """The peers of NTP, IKE and SIP talk from the port that they talk to, so those may be requests."""
-    return sample.protocol == UDP and sample.source_port in REFLECTORS and sample.source_port != sample.port
+    may_be_request = sample.source_port == sample.port and not sample.is_response
+    return sample.protocol == UDP and sample.source_port in REFLECTORS and not may_be_request
 
 
 def name(sample: Sample) -> None:
@@ -97,8 +100,21 @@ def vector_of(sample: Sample) -> str:
                 return vector
     if sample.icmp_type != ABSENT:
         return PING_FLOOD if (sample.protocol, sample.icmp_type) in ECHO_REQUESTS else ICMP_FLOOD
+    if sample.is_query:
+        return QUERY_FLOOD
     word = PROTOCOL_NAMES.get(sample.protocol)
-    return f"{word} flood" if word else f"IP protocol {sample.protocol} flood"
+    return f"{word} flood" if word else PROTOCOL_FLOOD
+
+
+def all_but_pings(protocol: int) -> list[tuple[int, ...]]:
+    """Every other ICMP type, in lists that a filter can hold."""
+    types = [each for each in range(256) if (protocol, each) not in ECHO_REQUESTS]
+    return [tuple(types[at : at + MAX_VALUES]) for at in range(0, len(types), MAX_VALUES)]
+
+
+def family_of(protocol: int) -> int:
+    """The protocols that have no name are judged as one, or each would be too light to notice."""
+    return protocol if protocol in PROTOCOL_NAMES else OTHER_PROTOCOLS
 
 
 def vectors_in(samples: list[Sample]) -> list[tuple[str, list[Sample]]]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from inline.engine.floods.filter import UNLIMITED, Filter, Match, Ranges
+from inline.engine.floods.sampling import DNS_RESPONSE
 from inline.kernel.enforcer import Held
 from inline.kernel.firewall import timers
 from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
@@ -32,7 +33,7 @@ from inline.kernel.firewall.flood_chains import (
     note_as_come,
 )
 from inline.kernel.firewall.save_restore import Chains
-from inline.rules.filters import MAX_LIMIT, PROTOCOLS, TCP_FLAGS
+from inline.rules.filters import COMMON_PROTOCOLS, MAX_LIMIT, OTHER_PROTOCOLS, PROTOCOLS, TCP_FLAGS
 from inline.rules.values import IPNetwork
 
 ICMP_OF = {4: PROTOCOLS["icmp"], 6: PROTOCOLS["icmpv6"]}
@@ -40,6 +41,7 @@ UNNAMED_FLAGS = TCP_FLAGS["ece"] | TCP_FLAGS["cwr"]  # iptables' `tcp` match doe
 # Classic BPF that loads one byte, since RHEL has no `u32` match. IPv4's header can have any length.
 LOAD_FLAGS = {4: ("177 0 0 0", "80 0 0 13"), 6: ("48 0 0 53",)}
 LOAD_PROTOCOL = {4: ("48 0 0 9",), 6: ("48 0 0 6",)}
+FIND_UDP = {4: "177 0 0 0", 6: "1 0 0 40"}  # puts the offset of its header in X
 RANGES_PER_MATCH = PORTS_PER_MATCH // 2
 
 
@@ -61,7 +63,10 @@ def filter_chains(
             places.append(f"{_option('-s', match.source)} {translated}")
         spared = _not_spared(each.filter, family)
         leading = (f"{place} {header} {spared}" for place in places for header in _headers(match, family))
-        jumps = [" ".join(f"{rule} {_timer(each, family)} -g {chain_of(each)}".split()) for rule in leading]
+        # No one rule can leave out several protocols, so that chain sends them back to meet the next filter.
+        jump = "-j" if match.protocol == OTHER_PROTOCOLS else "-g"
+        target = f"{_timer(each, family)} {jump} {chain_of(each)}"
+        jumps = [" ".join(f"{rule} {target}".split()) for rule in leading]
         chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
         chains[chain_of(each)] = list(_limit(each, family))
     if chains[OPERATORS]:
@@ -90,6 +95,8 @@ def _addresses(match: Match, family: Family) -> str:
 def _headers(match: Match, family: Family) -> list[str]:
     """Matches for the rest of the packet, of which at most one can fit."""
     length = _length(match.length)
+    if match.protocol == OTHER_PROTOCOLS:
+        return [f"! -p udp {length}"]
     if match.protocol == 0:  # which `-p` takes for every protocol
         return [f"{_byte_is(LOAD_PROTOCOL[family.version], 0xFF, 0)} {length}"]
     if match.icmp_types:
@@ -115,7 +122,19 @@ def _flags(match: Match, family: Family) -> str:
 
 
 def _byte_is(load: tuple[str, ...], mask: int, value: int) -> str:
-    program = (*load, f"84 0 0 {mask}", f"21 0 1 {value}", "6 0 0 1", "6 0 0 0")
+    return _bpf(*load, f"84 0 0 {mask}", f"21 0 1 {value}", "6 0 0 1", "6 0 0 0")
+
+
+def _is_no_query(family: Family, ports: tuple[int, ...]) -> str:
+    """At one of these ports, a query has no response flag and one question, as in `sampling`."""
+    at_a_port = [f"21 {len(ports) - at} 0 {port}" for at, port in enumerate(ports)]
+    is_long_enough = ["128 0 0 0", "28 0 0 0", "53 0 5 14"]  # or a load past its end would return 0
+    is_query = ["72 0 0 10", f"69 3 0 {DNS_RESPONSE}", "72 0 0 12", "21 0 1 1"]
+    yes, no = "6 0 0 1", "6 0 0 0"
+    return _bpf(FIND_UDP[family.version], "72 0 0 2", *at_a_port, yes, *is_long_enough, *is_query, no, yes)
+
+
+def _bpf(*program: str) -> str:
     return f'-m bpf --bytecode "{len(program)},{",".join(program)}"'
 
 
@@ -158,9 +177,8 @@ def _not_spared(filter: Filter, family: Family) -> str:
         (SPARED_PORTS, "dst,dst", filter.spared.ports),
         (SPARED_HOSTS, "dst", filter.spared.hosts),
     )
-    return " ".join(
-        f"-m set ! --match-set {family.set(stem)} {side}" for stem, side, members in sets if members
-    )
+    tests = [f"-m set ! --match-set {family.set(stem)} {side}" for stem, side, members in sets if members]
+    return " ".join(tests + [_is_no_query(family, filter.spared.queries)] * bool(filter.spared.queries))
 
 
 def _limit(each: Held, family: Family) -> Iterator[str]:
@@ -171,6 +189,8 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
         rate += " --hashlimit-htable-size 1"
         return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
 
+    if each.filter.match.protocol == OTHER_PROTOCOLS:
+        yield from (f"-p {protocol} -j RETURN" for protocol in COMMON_PROTOCOLS)
     if each.filter.match.protocol in (None, ICMP_OF[6]):
         yield from (f"{link} -j RETURN" for link in link_traffic(family))
     limit, retry_limit = each.filter.limit, each.filter.retry_limit

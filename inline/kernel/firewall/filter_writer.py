@@ -29,6 +29,7 @@ from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.save_restore import Chains, Table
 from inline.kernel.firewall.timers import Timers
 from inline.rules import Rules
+from inline.rules.filters import OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
 
 NO_FILTERS: Chains = {OPERATORS: [EMPTY], AUTOMATIC: [EMPTY]}
@@ -137,6 +138,6 @@ class _FamilyWriter:
         name, match = self.family.set, filter.match
         yield from (f"{name(LEASED)} {each}" for each in (ipset.written(match.to) if match.to else ()))
         yield from (f"{name(SPARED_SENDERS)} {each}" for each in filter.spared.senders)
-        yield from (
-            f"{name(SPARED_PORTS)} {host},{match.protocol}:{port}" for host, port in filter.spared.ports
-        )
+        for host, port in filter.spared.ports:
+            service = f"{port}:0" if match.protocol == OTHER_PROTOCOLS else f"{match.protocol}:{port}"
+            yield f"{name(SPARED_PORTS)} {host},{service}"

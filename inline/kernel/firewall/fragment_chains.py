@@ -26,6 +26,7 @@ from inline.kernel.enforcer import Held
 from inline.kernel.nflog import GROUP
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
+from inline.rules.filters import COMMON_PROTOCOLS, OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
 
 # `fragments.FragmentFilters` fills the chains whose names begin like this.
@@ -216,6 +217,8 @@ def filter_chains(filters: Sequence[Held], has_nat: bool) -> NativeChains:
 def _matches(each: Held, has_nat: bool) -> Iterator[str]:
     match = each.filter.match
     rest = f" meta l4proto {match.protocol}" if match.protocol is not None else ""
+    if match.protocol == OTHER_PROTOCOLS:
+        rest = f" meta l4proto != {{ {', '.join(map(str, COMMON_PROTOCOLS))} }}"
     if match.length:
         spans = (f"{first}-{last}" if first < last else str(first) for first, last in match.length)
         rest += f" meta length {{ {', '.join(spans)} }}"

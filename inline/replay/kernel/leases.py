@@ -5,6 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, u64
 
+from inline.engine.floods.filter import port_of
 from inline.engine.floods.matcher import Matcher
 from inline.engine.floods.sampling import Sample
 from inline.engine.gcra import Limiter
@@ -98,8 +99,10 @@ class SimulatedLeases:
 
     def spares(self, filter: Installed, packet: Sample) -> bool:
         """All filters share the kernel's two sets, and each asks those in which it has put something."""
-        spared = filter.held.lease.spared
-        port = packet.destination, int(packet.protocol), max(0, int(packet.port))
+        spared, match = filter.held.lease.spared, filter.held.lease.match
+        if packet.is_query and packet.port in spared.queries:
+            return True
+        port = packet.destination, match.protocol or 0, port_of(match, packet.protocol, packet.port)
         return (len(spared.senders) > 0 and packet.source in self._senders) or (
             len(spared.ports) > 0 and port in self._ports
         )

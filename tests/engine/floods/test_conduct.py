@@ -8,7 +8,6 @@ import pytest
 from inline.lab import stamp
 from tests.engine.floods.victim import (
     GAME,
-    RULES,
     Victim,
     answer,
     flow,
@@ -296,15 +295,3 @@ def test_pings_are_limited_and_a_monitor_that_was_there_before_is_not():
     assert victim.attacks() == [(SERVER, "ICMP echo flood")]
     assert victim.passed("monitor") == 1
     assert victim.passed("pings", since=3) < 0.05
-
-
-def test_a_reflection_is_stopped_at_a_name_servers_port_and_queries_are_left_to_the_dns_guard():
-    def at_53(source_port):
-        return lambda random: stamp.udp(forged(random, source_port), (SERVER, 53), bytes(440))
-
-    victim = Victim(RULES).send(
-        stream("ntp", at_53(123), 2000, 0, 2), stream("queries", at_53(None), 2000, 0, 2)
-    )
-    assert victim.attacks() == [(SERVER, "NTP reflection")]
-    assert victim.passed("ntp", since=1) < 0.02
-    assert victim.passed("queries") > 0.99

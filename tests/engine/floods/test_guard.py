@@ -228,16 +228,6 @@ def test_a_few_heavy_samples_in_anothers_flood_make_no_attack():
     )
 
 
-def test_floods_and_filters_are_capped_and_that_is_said():
-    victim = Victim(f'gateway.servers = ["254.0.0.0/24"]\n{RULES}', live=True)
-    hosts = [f"254.0.{n}.1" for n in range(80)]
-    for at, to in enumerate(hosts):
-        for _, _, packet in stream(to, junk(30, 30, to), 100, 0, 1):
-            victim.engine.sample(packet, 0, len(packet), 16, (0, 0), at)
-    assert len(victim.rest(0.5).attacks()) == 64
-    assert any("64 other floods" in each for each in victim.notices())
-
-
 def test_a_static_filter_matches_either_way_and_leaves_its_limit():
     rules = f'[[filter]]\nto = "{SERVER6}"\nsource_ports = [123]\nlimit = 10\n[[filter]]\nfrom = "{SERVER}"\n'
     victim = Victim(rules).send(
@@ -267,11 +257,3 @@ def test_a_flood_that_xdp_drops_gets_its_filter_and_lends_no_weight_to_honest_pa
     assert victim.attacks() == [(SERVER, "NTP reflection")]
     assert {each.reason for each in victim.engine.leases.take_unsent()} == {"NTP reflection"}
     assert "NOT STOPPED" not in victim.reports[-1].detail
-
-
-def test_a_flood_that_no_filter_fits_is_called_unstopped():
-    def any_protocol(random):
-        return stamp.datagram(forged(random)[0], stamp.packed(SERVER), random.randint(64, 250), bytearray(30))
-
-    victim = Victim().send(stream("junk", any_protocol, 1500, 0, 4))
-    assert "NOT STOPPED, because no filter fits it" in victim.reports[-1].detail
