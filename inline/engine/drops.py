@@ -11,7 +11,7 @@ from inline.wire.address import Address, same
 from inline.wire.packet import UDP, Packet
 
 MAX_SERVERS: Final = 512  # between two collections
-ANY_SERVER: Final[Address] = (0, 0)  # stands for those that found no room
+ANY_SERVER: Address = (0, 0)  # stands for those that found no room; mypyc cannot make it Final
 
 
 class Drops(NamedTuple):
