@@ -1,7 +1,7 @@
 """Compiles the modules that pyproject.toml lists under `[tool.inline]`, with mypyc.
 
 INLINE_COMPILE=0 builds the same source as plain Python. INLINE_COMPILE=quick does not optimise, which is
-enough to find what mypyc refuses. The XDP program is built too, where clang and libbpf's headers are.
+enough to find what mypyc refuses. The BPF program is built too, where clang and libbpf's headers are.
 """
 
 import os
@@ -32,16 +32,15 @@ def extensions() -> list:
     return built
 
 
-def build_xdp() -> None:
+def build_bpf() -> None:
     """In place, so that the checkout has the program as well."""
     if not (shutil.which("clang") and Path("/usr/include/bpf/bpf_helpers.h").exists()):
         return
     folder = Path("inline/kernel/xdp")
     system_headers = f"-I/usr/include/{sysconfig.get_config_var('MULTIARCH')}"
     clang = ["clang", "-target", "bpf", "-O2", "-g", "-fdebug-compilation-dir=.", "-Wall", system_headers]
-    for name, options in {"plain": [], "conntrack": ["-DWITH_CONNTRACK"]}.items():
-        subprocess.run([*clang, *options, "-c", "program.c", "-o", f"{name}.bpf"], cwd=folder, check=True)
+    subprocess.run([*clang, "-c", "program.c", "-o", "plain.bpf"], cwd=folder, check=True)
 
 
-build_xdp()
+build_bpf()
 setup(ext_modules=extensions(), options={"build_ext": {"parallel": os.cpu_count()}})

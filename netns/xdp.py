@@ -1,4 +1,4 @@
-"""The XDP program in the lab's gateway, and a link on which a drill can read whole frames."""
+"""The BPF program in the lab's gateway, and a link on which a drill can read whole frames."""
 
 import fcntl
 import json
@@ -25,6 +25,17 @@ class InlineWithXdp(Inline):
         super().start(*options)
         self.process.wait_until(lambda: program_on(self.host), "XDP to be attached")
         return self
+
+
+class InlineWithoutBpf(Inline):
+    """It lacks the privileges to load the program, so the chains and the workers do everything."""
+
+    launcher = ("setpriv", "--bounding-set=-bpf,-perfmon,-sys_admin")
+
+
+def at_tc(inline):
+    """The interfaces that have the program at tc's ingress."""
+    return inline.json("status")["fast_path"]["interfaces"]
 
 
 def program_on(host, interface="wan"):

@@ -30,6 +30,7 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
         "Tables": _tables(status["tables"]),
         "Workers": map(_worker, status["workers"]),
         "Firewall": _firewall(status["firewall"]),
+        "Fast path": _fast_path(status["fast_path"]) if status.get("fast_path") else [],
         "XDP": _xdp(status["xdp"]) if status.get("xdp") else [],
         "Decisions": _decisions(status["decisions"]),
         "Notify": map(_receiver, status["notify"]),
@@ -172,7 +173,13 @@ def _xdp(xdp: Json) -> Iterator[str]:
         if each["mode"]:
             why = f": {why}" if (why := each.get("why_generic")) else ""
             yield f"on {each['name']}, in {each['mode']} mode{why}"
-    if dropped := [f"{reason} {count:,}" for reason, count in xdp["dropped"].items() if count]:
+
+
+def _fast_path(fast_path: Json) -> Iterator[str]:
+    yield from fast_path["problems"]
+    if names := fast_path["interfaces"]:
+        yield f"on {', '.join(names)}, at tc"
+    if dropped := [f"{reason} {count:,}" for reason, count in fast_path["dropped"].items() if count]:
         yield f"dropped: {', '.join(dropped)}"
 
 

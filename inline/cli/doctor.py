@@ -18,9 +18,8 @@ def command(rules: RulesOption = None, as_json: JsonOption = False) -> None:
     from inline.kernel.doctor import examine
 
     checked, status = optional_rules(rules), None
-    if checked.xdp:
-        with suppress(InlineError):
-            status = ask_daemon(rules, "status")
+    with suppress(InlineError):
+        status = ask_daemon(rules, "status")
     findings = examine(checked, status)
     healthy = all(finding.status != "fail" for _, finding in findings)
     if as_json:

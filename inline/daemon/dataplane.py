@@ -18,7 +18,7 @@ from inline.daemon.restart import PAUSED_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
 from inline.daemon.worker_messages import Beat
 from inline.daemon.worker_slot import WorkerSlot
-from inline.daemon.xdp import XdpService
+from inline.daemon.xdp import FastPath
 from inline.engine.floods.flood import SAVED_FLOOD
 from inline.errors import InlineError
 from inline.filters.store import ManualFilters, operators_filters
@@ -39,7 +39,6 @@ SET_CHECK_SECONDS = 3.5
 # IPVS tells nobody of a change, so its table is read every second, or less often if it is long.
 SERVICES_READ_PER_SECOND = 200
 
-XDP_SAMPLE_SECONDS = 0.25
 CHOOSING_SECONDS = 1.5
 
 REPAIRS = counter("inline_firewall_repairs_total", "Times the chains were found changed and put back.")
@@ -50,16 +49,16 @@ log = logging.getLogger(__name__)
 
 class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
-        self.xdp = XdpService()
+        self.fast_path = FastPath()
         self.manual = ManualFilters(rules.gateway.state_dir)
         self.attacks = AttackService(rules, self._add_evidence)
         self.faults = Faults(self.attacks.fault)
         self.leases = Enforcement(
-            rules, self.faults, [SetWriter(), FilterWriter(), FragmentFilters()], [self.xdp]
+            rules, self.faults, [SetWriter(), FilterWriter(), FragmentFilters()], [self.fast_path]
         )
         self.events = EventLog(self.faults)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
-        self.readings = Readings(self.pool, self.leases, self.xdp, self.faults)
+        self.readings = Readings(self.pool, self.leases, self.fast_path, self.faults)
         self.repairs = 0
         self.is_intact = True
         self.gaps: list[director.Gap] = []
@@ -75,14 +74,11 @@ class Dataplane:
 
     async def start(self, inheritance: Inheritance) -> None:
         await asyncio.to_thread(self.pool.saved.load, inheritance.saved_at, Boot.current())
-        self.xdp.links.held = inheritance.xdp_links
+        self.fast_path.links.held = inheritance.xdp_links
         await self.apply(self._rules)
 
     async def replace_old_leases(self, inheritance: Inheritance) -> None:
-        """The last step of taking over. The flood guard chooses its filters afresh, from what the chains see.
-
-        They see nothing that the old XDP program drops, so the guard's time starts only now that it is gone.
-        """
+        """The last step of taking over. The flood guard chooses its filters afresh, from the sample."""
         saved = self.pool.saved.entries(SAMPLING_GUARD, inheritance.saved_at)
         if any(topic == SAVED_FLOOD for topic, *_ in saved):
             await asyncio.sleep(CHOOSING_SECONDS)
@@ -100,25 +96,26 @@ class Dataplane:
                 await step
             except InlineError as error:
                 log.error("%s", error)
-        return Inheritance(queues=self.pool.queues(), xdp_links=self.xdp.links.held)
+        self.fast_path.pause(PAUSED_SECONDS)
+        return Inheritance(queues=self.pool.queues(), xdp_links=self.fast_path.links.held)
 
     async def resume(self) -> None:
         """The new daemon has failed, so take back the queues, the XDP links and the chains."""
         await self.pool.resume()
-        self.xdp.links.reclaim()
+        self.fast_path.links.reclaim()
         await self.apply(self._rules)
 
     async def leave(self) -> None:
         """In place of `stop`, once the new daemon has taken over."""
         await self.pool.leave()
-        await self.xdp.stop()
+        await self.fast_path.stop(is_replaced=True)
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
         balanced = ipvs.services()
         fitted = director.for_director(rules, balanced)
-        await self.xdp.apply(fitted, self.pool.saved)
-        await self.pool.share_syn_cache(self.xdp.maps.syn_cache if self.xdp.maps else None)
+        await self.fast_path.apply(fitted, self.pool.saved)
+        await self.pool.share_syn_cache(maps.syn_cache if (maps := self.fast_path.maps) else None)
         await self.pool.start(fitted)
         firewall = self._firewall if self._firewall and rules is self._rules else Firewall(fitted)
         await self._fit(firewall, fitted, balanced)
@@ -138,7 +135,7 @@ class Dataplane:
     async def stop(self) -> None:
         """The chains go first, so that the workers can answer the last packets that were sent to them."""
         try:
-            await self.xdp.stop()
+            await self.fast_path.stop()
             if self._firewall:
                 await self.leases.stop()
                 await asyncio.to_thread(remove_firewall)
@@ -162,7 +159,7 @@ class Dataplane:
         if self.is_intact and fingerprint == self._fingerprint and now < self._sets_due:
             return False
         if fingerprint != self._fingerprint:
-            await self.leases.refit(self.xdp, self._rules)
+            await self.leases.refit(self.fast_path, self._rules)
         self._fingerprint, self._sets_due = fingerprint, now + SET_CHECK_SECONDS
         found = await asyncio.to_thread(self._firewall.check) if self._firewall else Condition.INTACT
         if found == Condition.INTACT:
@@ -239,7 +236,7 @@ class Dataplane:
 
     def _receive_beat(self, slot: WorkerSlot, beat: Beat) -> None:
         self.leases.receive(slot, beat.leases)
-        self.xdp.learn(beat.saved)
+        self.fast_path.learn(beat.saved)
         for event in beat.events:
             self.events.receive(slot, event)
         self.attacks.receive(slot.name, beat.attacks)

@@ -12,11 +12,11 @@ from inline.daemon.faults import Faults
 from inline.daemon.kernel_tables import KernelTables
 from inline.daemon.pool import WorkerPool
 from inline.daemon.worker_messages import ReceiveSamples
-from inline.daemon.xdp import XdpService
+from inline.daemon.xdp import FastPath
 from inline.errors import InlineError
 from inline.kernel.enforcer import Growth
 from inline.kernel.firewall.fragment_chains import drops_unfinished
-from inline.kernel.firewall.install import BLOCKED_PACKETS, Firewall
+from inline.kernel.firewall.install import BLOCKED_PACKETS, Firewall, blocked_so_far
 from inline.kernel.firewall.pause import only_watches
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.nfqueue.counters import worker_counters
@@ -27,16 +27,16 @@ from inline.tasks import until_next
 FRESH_SECONDS = 0.2
 # Unasked, they are read only after so many packets. A queue that has overflowed gives its worker more.
 WORTH_COUNTING = 512
-XDP_SAMPLE_SECONDS = 0.25
+SAMPLE_SECONDS = 0.25
 
 
 class Readings:
-    def __init__(self, pool: WorkerPool, leases: Enforcement, xdp: XdpService, faults: Faults) -> None:
+    def __init__(self, pool: WorkerPool, leases: Enforcement, fast_path: FastPath, faults: Faults) -> None:
         self.firewall: Firewall | None = None  # the one that is in the kernel
         self.counted_at = 0.0
         self._pool = pool
         self._leases = leases
-        self._xdp = xdp
+        self._fast_path = fast_path
         self._tables = KernelTables(faults)
         self._bypass_watch = BypassWatch(faults)
         self._counting = asyncio.Lock()
@@ -68,7 +68,7 @@ class Readings:
         """Counting runs programs, which an idle daemon should not."""
         if self.firewall is None:
             return
-        activity = self._pool.activity() + self.firewall.blocked_so_far()
+        activity = self._pool.activity() + blocked_so_far()
         least = min(WORTH_COUNTING, self.firewall.rules.gateway.queue_length)
         if abs(activity - self._activity_counted) >= least or not all(
             each.process for each in self._pool.slots
@@ -85,25 +85,26 @@ class Readings:
         if self.firewall:
             await self._bypass_watch.check(self.firewall.rules)
 
-    async def relay_xdp_samples(self) -> None:
-        """While the program is loaded. Quickly while there are any, since the flood guard waits for them."""
-        while self._xdp.maps:
-            samples = self._xdp.maps.take_samples()
+    async def relay_samples(self) -> None:
+        """Of what the fast path drops. Quickly while there are any, since the flood guard waits for them."""
+        await self._fast_path.is_attached.wait()
+        while self._fast_path.maps and self._fast_path.is_attached.is_set():
+            samples = self._fast_path.maps.take_samples()
             for slot in self._pool.slots if samples else ():
                 if slot.kind == SAMPLING_GUARD and slot.process:
                     slot.process.offer(ReceiveSamples(samples))
-            await asyncio.sleep(XDP_SAMPLE_SECONDS if samples else until_next(2 * XDP_SAMPLE_SECONDS))
+            await asyncio.sleep(SAMPLE_SECONDS if samples else until_next(2 * SAMPLE_SECONDS))
 
     def metrics(self) -> list[MetricSample]:
         samples = [
             *self._pool.metrics(),
             *self._leases.metrics(),
-            *self._xdp.metrics(),
+            *self._fast_path.metrics(),
             *self._tables.metrics(),
         ]
-        by_xdp = Counter(drop=self._xdp.dropped["blocked"])
+        by_bpf = Counter(drop=self._fast_path.dropped["blocked"])
         return samples + [
-            BLOCKED_PACKETS.sample(count + by_xdp[each], each) for each, count in self._blocked.items()
+            BLOCKED_PACKETS.sample(count + by_bpf[each], each) for each, count in self._blocked.items()
         ]
 
     async def _count_blocked(self) -> None:

@@ -66,7 +66,7 @@ class Supervisor:
         self._reloader = Reloader(loaded, overrides, self._apply, self._notifier)
         self._decisions = DecisionService(loaded.rules)
         self._dataplane = Dataplane(loaded.rules, parser, self._decisions.allowed)
-        self._decisions.mirror_lists(self._dataplane.xdp.set_lists)
+        self._decisions.mirror_lists(self._dataplane.fast_path.set_lists)
         self._sharing = FilterSharing(self._dataplane.manual.store, self._decisions)
         self._web = WebService(loaded.rules, self._decisions)
         self._web.on_attack_reports = partial(self._dataplane.attacks.receive, "web")
@@ -276,8 +276,8 @@ class Supervisor:
     def _start_tasks(self) -> None:
         self._tasks = [
             *self._dataplane.leases.start_tasks(),
-            repeat(self._dataplane.xdp.keep_attached, 1),
-            repeat(self._dataplane.readings.relay_xdp_samples, 1),
+            repeat(self._dataplane.fast_path.keep_attached, 1, self._dataplane.fast_path.is_wanted),
+            repeat(self._dataplane.readings.relay_samples, 1),
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._status.poll_metrics, 1),

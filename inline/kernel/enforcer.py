@@ -134,9 +134,7 @@ def _offered(rules: Rules) -> Iterator[Action]:
     if rules.floods and not rules.only_reports(rules.floods):
         yield Action.FILTER
     if rules.dns and rules.dns.offload:  # a zone may enforce where its table only reports
-        yield from (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.QUEUE_QUERIES)
-        if rules.xdp:
-            yield Action.ANSWER_QUERIES
+        yield from (Action.DROP_QUERIES, Action.DROP_RESPONSES, Action.QUEUE_QUERIES, Action.ANSWER_QUERIES)
     tcp = rules.tcp
     if tcp is None or rules.only_reports(tcp):
         return
@@ -147,9 +145,7 @@ def _offered(rules: Rules) -> Iterator[Action]:
     if tcp.syn_challenge != Mode.OFF:
         yield Action.QUEUE_RESETS
     if {tcp.syn_retry, tcp.syn_challenge} != {Mode.OFF}:
-        yield Action.DROP_FIRST_SYNS
-        if rules.xdp:
-            yield from (Action.REFUSE_SYNS, Action.CHALLENGE_SYNS)
+        yield from (Action.DROP_FIRST_SYNS, Action.REFUSE_SYNS, Action.CHALLENGE_SYNS)
 
 
 @lru_cache(maxsize=16384)

@@ -26,6 +26,7 @@ class Inline:
     """
 
     process: Process
+    launcher: tuple[str, ...] = ()  # a command that starts it
 
     def __init__(self, host: Host, rules: str) -> None:
         self.host = host
@@ -44,7 +45,7 @@ class Inline:
 
     def start(self, *options: str) -> "Inline":
         """Start it, or start it again, and wait until it judges packets."""
-        self.process = self.host.start(*INLINE, "run", "--rules", self.rules_path, *options)
+        self.process = self.host.start(*self.launcher, *INLINE, "run", "--rules", self.rules_path, *options)
         self.process.wait_until(lambda: re.search(r"\bready\b", self.process.log), "Inline to start")
         return self
 

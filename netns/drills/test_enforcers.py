@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from inline.daemon.saved_state import SavedState
-from inline.daemon.xdp import XdpService
+from inline.daemon.xdp import FastPath
 from inline.engine.floods.filter import Filter, Match, Spared
 from inline.engine.leases import Action, Lease, filter_lease, service_match
 from inline.engine.outcome import ACCEPT
@@ -17,6 +17,7 @@ from inline.kernel.enforcer import Held, static_filters
 from inline.kernel.firewall.filter_writer import FilterWriter
 from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.set_writer import SetWriter
+from inline.kernel.xdp import tc
 from inline.lab import plan
 from inline.lab.link import Link, parts, send
 from inline.lab.stamp import address_in, datagram, echo_request, fragments, packed, port_unreachable, tcp, udp
@@ -118,16 +119,17 @@ def simulated(leases, sent, packets, lone):
     return arrived, kernel.leases.sync([], 1)
 
 
-def real(lab, has_xdp, leases, sent, packets, lone):
+def real(lab, hook, leases, sent, packets, lone):
+    """Half of the server's requests are older than the program, which must find them in conntrack."""
     lab.server.iptables("-t raw -A PREROUTING -j DROP")  # so that it says only what the script has it say
-    rules = install(lab, RULES + XDP * has_xdp).rules
+    rules = install(lab, RULES + XDP * (hook == "xdp")).rules
     held = static_filters(rules)
     for lease in leases:
         endpoints = (
             [(lease.match.to, lease.match.ports[0][0])] if lease.action is Action.DROP_FIRST_SYNS else []
         )
         held.append(Held(lease, time.time() + lease.seconds, endpoints=tuple(endpoints)))
-    xdp, enforcers = XdpService(), [SetWriter(), FilterWriter(), FragmentFilters()]
+    fast_path, enforcers = FastPath(), [SetWriter(), FilterWriter(), FragmentFilters()]
 
     def sync():
         return [
@@ -137,20 +139,28 @@ def real(lab, has_xdp, leases, sent, packets, lone):
         ]
 
     with lab.gateway.entered():
-        if has_xdp:
-            asyncio.run(xdp.apply(rules, SavedState(lab.gateway.folder)))
-            xdp.set_lists({}, time.time(), True)
-            enforcers.append(xdp)
+        if hook:
+            asyncio.run(fast_path.apply(rules, SavedState(lab.gateway.folder)))
+            fast_path.set_lists({}, time.time(), True)
+            enforcers.append(fast_path)
         for enforcer in enforcers:
             enforcer.fit(rules)
+        send(lab.server, sent[::2])
         sync()
+        for _ in range(2):  # it goes where it has seen packets come in
+            send(lab.client, 20 * [udp((plan.CLIENT.v4, 4000), (plan.GATEWAY_WAN.v4, 9), b"")])
+            asyncio.run(fast_path.keep_attached())
         with Link(lab.server) as link:
-            send(lab.server, sent)
+            send(lab.server, sent[1::2])
             send(lab.client, packets + lone)  # a veth link delivers a packet before its send returns
             segments = {parts(each)[2] for each in link.take()}
         dropped = sync()
-        assert bool(program_on(lab.gateway)) == (xdp.dropped["filter"] > 0) == has_xdp
-        asyncio.run(xdp.stop())
+        assert (fast_path.dropped["filter"] > 0) == (fast_path.dropped["flood_filter"] > 15) == bool(hook)
+        assert fast_path.status()["interfaces"] == ["wan"] * (hook in ("tcx", "clsact"))
+        assert bool(program_on(lab.gateway)) == (hook == "xdp")
+        assert ("clsact" in lab.gateway.run("tc qdisc show").stdout) == (hook == "clsact")
+        asyncio.run(fast_path.stop())
+        assert "clsact" not in lab.gateway.run("tc qdisc show").stdout
     return [each for each in packets if parts(each)[2] in segments], dropped
 
 
@@ -162,11 +172,13 @@ def totals(dropped):
     return packets, sizes
 
 
-@pytest.mark.parametrize("has_xdp", [False, True], ids=["chains", "xdp"])
-def test_the_kernel_and_the_simulated_kernel_agree(lab, version, has_xdp):
+@pytest.mark.parametrize("hook", ["", "tcx", "clsact", "xdp"], ids=lambda hook: hook or "chains")
+def test_the_kernel_and_the_simulated_kernel_agree(lab, version, hook, monkeypatch):
+    if hook == "clsact":  # as before Linux 6.6
+        monkeypatch.setattr(tc, "attach", tc.attach_filter)
     leases, packets = leases_for(version), script(version)
     expected, expected_drops = simulated(leases, *packets)
-    arrived, drops = real(lab, has_xdp, leases, *packets)
+    arrived, drops = real(lab, hook, leases, *packets)
     assert [each.hex() for each in arrived] == [each.hex() for each in expected]
     assert totals(drops) == totals(expected_drops)
     # Each lease has something to drop, but for the static filter whose limit passes everything.

@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 from inline.kernel.xdp import loader
-from inline.kernel.xdp.libbpf import GENERIC_MODE
+from inline.kernel.xdp.libbpf import BPF_XDP, GENERIC_MODE
 from inline.kernel.xdp.links import find_interface
 from inline.lab import plan
 from inline.lab.gateway import INLINE, Inline
@@ -75,9 +75,9 @@ def test_it_comes_and_goes_with_the_rules_stays_through_a_restart_and_goes_in_a_
 
 
 def test_it_displaces_no_other_program_and_the_doctor_says_why_it_is_not_on(lab, run_inline):
-    theirs = loader.load(Rules()).program
+    theirs = loader.load(Rules()).file
     with lab.gateway.entered():
-        link = theirs.attach(find_interface("wan").number, GENERIC_MODE)
+        link = theirs.program("inline_xdp").attach(find_interface("wan").number, BPF_XDP, GENERIC_MODE)
     before = program_on(lab.gateway)
     inline = run_inline(f'decisions.block = ["{BLOCKED}"]\nxdp.interfaces = ["wan", "lo", "late"]')
     assert program_on(lab.gateway) == before and not passes(lab, BLOCKED)

@@ -1,25 +1,30 @@
-"""Which filters the XDP program takes."""
+"""Which filters the BPF program takes."""
 
 from ipaddress import ip_network
 
 import pytest
 
-from inline.engine.floods.filter import Filter, Match
+from inline.engine.floods.filter import Filter, Match, Spared
 from inline.engine.leases import filter_lease
 from inline.kernel.enforcer import Held
-from inline.kernel.xdp.filter_rows import Host, rows_for
+from inline.kernel.firewall.conntrack import Outlook
+from inline.kernel.xdp.filter_rows import rows_for
 from inline.kernel.xdp.layout import RowAction
 from inline.rules import parse_rules
 
 RULES = parse_rules('gateway.servers = ["198.51.100.0/24", "2001:db8:53::/48"]', "rules")
 SERVER, PUBLIC, SOURCE = map(ip_network, ("198.51.100.53", "192.0.2.1", "203.0.113.0/24"))
-ROUTER, NAT, UNTRACKED = Host(False, True), Host(True, True), Host(False, False)
+ROUTER, UNTRACKED = Outlook(False, False, True), Outlook(False, False, False)
+SNAT, NAT = Outlook(True, False, True), Outlook(True, True, True)
 NTP, GAME = ((123, 123),), ((27015, 27015),)
+NOBODY = Spared()
 PASS, DROP, UNSOLICITED = RowAction
 
 
-def rows(host, origin, *, limit=0, only_reports=False, public=None, **fields):
-    each = Held(filter_lease(Filter(Match(**fields), limit, origin, ""), 0, public), None, only_reports)
+def rows(host, origin, *, limit=0, only_reports=False, public=None, spared=NOBODY, **fields):
+    each = Held(
+        filter_lease(Filter(Match(**fields), limit, origin, "", 0, spared), 0, public), None, only_reports
+    )
     return [row for _, row in rows_for([each], RULES, host)]
 
 
@@ -31,13 +36,23 @@ def rows(host, origin, *, limit=0, only_reports=False, public=None, **fields):
         (ROUTER, "static", {"to": SERVER, "limit": 10}, PASS),
         (ROUTER, "static", {"to": SERVER, "only_reports": True}, PASS),
         (NAT, "static", {"to": PUBLIC, "source_ports": NTP}, UNSOLICITED),
-        (NAT, "static", {"to": SERVER, "ports": GAME}, UNSOLICITED),
+        (SNAT, "static", {"to": SERVER, "ports": GAME}, UNSOLICITED),
+        (NAT, "static", {"to": SERVER, "ports": GAME}, PASS),
+        (NAT, "static", {"to": PUBLIC, "protocol": 17}, UNSOLICITED),
+        (NAT, "static", {"source_ports": GAME}, PASS),
         (NAT, "static", {"to": PUBLIC, "ports": GAME}, PASS),
         (NAT, "static", {"source": SOURCE, "ports": GAME}, PASS),
         (ROUTER, "automatic", {"to": SERVER, "protocol": 17}, UNSOLICITED),
         (UNTRACKED, "automatic", {"to": SERVER, "source_ports": NTP}, PASS),
         (NAT, "automatic", {"to": SERVER, "source_ports": NTP}, UNSOLICITED),
         (NAT, "automatic", {"to": PUBLIC, "protocol": 17}, PASS),
+        (NAT, "automatic", {"to": SERVER, "source_ports": GAME}, PASS),
+        (SNAT, "automatic", {"to": SERVER, "source_ports": GAME}, UNSOLICITED),
+        (NAT, "automatic", {"to": SERVER, "source": SOURCE}, PASS),
+        (NAT, "automatic", {"to": SERVER, "protocol": 6, "flags_set": 0x12}, UNSOLICITED),
+        (NAT, "automatic", {"to": SERVER, "protocol": 1, "icmp_types": (3,)}, UNSOLICITED),
+        (NAT, "automatic", {"to": SERVER, "protocol": 1, "icmp_types": (8,)}, PASS),
+        (ROUTER, "automatic", {"to": SERVER, "spared": Spared(ports=(("198.51.100.53", 53),))}, PASS),
     ],
 )
 def test_it_drops_nothing_that_the_chains_might_pass(host, origin, fields, action):
@@ -61,3 +76,16 @@ def test_dhcp_passes_an_automatic_filter_which_also_covers_the_public_address():
     assert [(row.to, row.action, row.ports[0]) for row in found] == [
         (to, *rest) for to in (SERVER, PUBLIC) for rest in ((PASS, 68), (UNSOLICITED, 0))
     ]
+
+
+def test_a_few_spared_senders_pass_first_and_many_leave_the_filter_to_the_chains():
+    senders = tuple(str(each) for each in SOURCE)
+    few, many = (
+        rows(ROUTER, "automatic", to=SERVER, protocol=6, spared=Spared(each))
+        for each in (senders[:1], senders)
+    )
+    assert [(row.action, str(row.source)) for row in few] == [
+        (PASS, "203.0.113.0/32"),
+        (UNSOLICITED, "0.0.0.0/0"),
+    ]
+    assert [row.action for row in many] == [PASS]

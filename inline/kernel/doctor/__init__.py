@@ -7,7 +7,7 @@ from inline.errors import InlineError
 from inline.kernel.doctor.findings import Finding, fail
 from inline.kernel.doctor.host import back_end, kernel, privileges, queues, tools
 from inline.kernel.doctor.network import arrival, conntrack, forwarding, load_balancer, other_firewalls
-from inline.kernel.doctor.xdp import xdp
+from inline.kernel.doctor.xdp import fast_path, xdp
 from inline.rules import Rules
 
 Check = Callable[[Rules], Iterator[Finding]]
@@ -22,7 +22,9 @@ def examine(rules: Rules, status: dict[str, Any] | None = None) -> list[tuple[st
     findings += _run(
         rules, back_end, kernel, queues, forwarding, load_balancer, arrival, conntrack, other_firewalls
     )
-    return findings + [("xdp", finding) for finding in xdp(rules, status and status.get("xdp"))]
+    for check in (fast_path, xdp):
+        findings += [(check.__name__, each) for each in check(rules, (status or {}).get(check.__name__))]
+    return findings
 
 
 def _run(rules: Rules, *checks: Check) -> list[tuple[str, Finding]]:

@@ -1,4 +1,4 @@
-"""The doctor's check of `[xdp]`. Without the program Inline still protects, so nothing here fails."""
+"""The checks of the fast path and of `[xdp]`. Inline protects without them, so nothing here fails."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,46 +8,46 @@ from inline.kernel.doctor.findings import Finding, ok, warning
 from inline.kernel.xdp import links, loader
 from inline.rules import Rules
 
-SEE = "mend that and reload, or take the interface out of [xdp]; docs/xdp.md lists what it needs"
+SEE = "mend that and reload, or take the interface out of [xdp]; docs/firewall.md lists what it needs"
+NEEDS = "docs/firewall.md lists what the fast path needs; mend that and reload"
 FOR_DRIVER_MODE = (
     "a driver that has XDP may want a smaller MTU, LRO off (`ethtool -K`) or spare queues (`ethtool -L`);"
     " then stop Inline and start it"
 )
 
 
-def xdp(rules: Rules, running: dict[str, Any] | None) -> Iterator[Finding]:
+def fast_path(rules: Rules, running: dict[str, Any] | None) -> Iterator[Finding]:
     """`running` is the daemon's own account, which counts for more: it may have fewer privileges."""
+    if running is None:
+        try:
+            loader.load(rules).file.close()
+        except InlineError as error:
+            yield warning(f"the chains and the workers will do it all, at more cost: {error}", NEEDS)
+            return
+    elif running["problems"]:
+        yield from (warning(each, NEEDS) for each in running["problems"])
+        return
+    names = ", ".join(running["interfaces"]) if running else ""
+    yield ok(
+        f"the program is on {names}, at tc" if names else "the kernel takes the program, for use in a flood"
+    )
+
+
+def xdp(rules: Rules, running: dict[str, Any] | None) -> Iterator[Finding]:
     if rules.xdp is None:
         return
-    state = running or _rehearse(rules, rules.xdp.interfaces)
-    for each in state["interfaces"]:
+    # Nothing is attached as a trial, since that resets some network cards.
+    untried = ({"name": name, "mode": None, "problem": _obstacle(name)} for name in rules.xdp.interfaces)
+    for each in running["interfaces"] if running else untried:
         if each["problem"]:
-            yield warning(f"{each['name']} is left to the chains and the workers: {each['problem']}", SEE)
+            yield warning(f"XDP is not on {each['name']}: {each['problem']}", SEE)
         elif why := each.get("why_generic"):
             said = f"the program is on {each['name']}, in generic mode, which is slower: {why}"
             yield ok(said) if why == links.VETH else warning(said, FOR_DRIVER_MODE)
         elif each["mode"]:
             yield ok(f"the program is on {each['name']}, in {each['mode']} mode")
         else:
-            yield ok(f"the kernel took the program, and {each['name']} is free for it")
-    if (
-        rules.floods
-        and not state["asks_conntrack"]
-        and not all(each["problem"] for each in state["interfaces"])
-    ):
-        yield warning(loader.NO_CONNTRACK, "under systemd, add the drop-in of docs/xdp.md")
-
-
-def _rehearse(rules: Rules, names: tuple[str, ...]) -> dict[str, Any]:
-    """It attaches nothing, since that resets some network cards."""
-    fault, asks_conntrack = None, False
-    try:
-        program, asks_conntrack, _ = loader.load(rules)
-        program.close()
-    except InlineError as error:
-        fault = str(error)
-    interfaces = [{"name": name, "mode": None, "problem": fault or _obstacle(name)} for name in names]
-    return {"interfaces": interfaces, "asks_conntrack": asks_conntrack}
+            yield ok(f"{each['name']} is free for the program")
 
 
 def _obstacle(name: str) -> str | None:

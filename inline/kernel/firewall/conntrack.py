@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator, Set
+from typing import NamedTuple
 
 from inline.kernel import ipvs
 from inline.kernel.firewall import iptables, nftables
 from inline.kernel.firewall.chains import Family, Plan
 from inline.kernel.firewall.fragment_chains import Reassembly
 
-NAT = {"DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP", "nat", "masq", "redir"}
+DNAT = {"DNAT", "REDIRECT", "NETMAP", "nat", "redir"}  # nftables has one name for both kinds
+NAT = {*DNAT, "SNAT", "MASQUERADE", "masq"}
 STATEFUL = {
     *("conntrack", "state", "connbytes", "connlabel", "connlimit", "connmark", "helper", "cluster", "ipvs"),
     *("CT", "CONNMARK", "CONNSECMARK", "SYNPROXY", "ct", "flow_offload", "synproxy"),
@@ -17,6 +19,12 @@ REASSEMBLING = {*NAT, *STATEFUL, "socket", "TPROXY", "tproxy"}
 UNTRACKING = {"CT", "NOTRACK", "notrack"}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 EXTENSION = re.compile(r"(?:^| )-[mj] (?!CT --notrack|ipvs --ipvs -[jg] )(\w+)")
+
+
+class Outlook(NamedTuple):
+    has_nat: bool
+    has_dnat: bool
+    follows_every_flow: bool  # conntrack is sure to, and expects none that a helper has seen coming
 
 
 def extensions(spec: str) -> set[str]:
@@ -39,10 +47,9 @@ def uses_nat(family: Family) -> bool:
     return any(uses & NAT for _, uses in _other_rules(family))
 
 
-def outlook() -> tuple[bool, bool]:
-    """Whether the host has NAT, and whether conntrack is sure to follow every flow in its one zone."""
+def outlook() -> Outlook:
     uses = {name for family in iptables.families() for _, each in _other_rules(family) for name in each}
-    return bool(uses & NAT), not uses & UNTRACKING and not ipvs.services()
+    return Outlook(bool(uses & NAT), bool(uses & DNAT), not uses & UNTRACKING and not ipvs.services())
 
 
 def reassembly_of(plan: Plan) -> Reassembly:

@@ -29,11 +29,12 @@ from inline.kernel.firewall.synproxy import proxy_obstacle, require_proxy_can_wo
 from inline.kernel.ipvs import Services
 from inline.kernel.sshd import ssh_ports
 from inline.kernel.tools import LeftoverError
+from inline.kernel.xdp import tc
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
 from inline.rules.tcp import Mode
 
-__all__ = ["Condition", "Firewall", "plan_for_host", "queue_numbers", "remove_firewall"]
+__all__ = ["Condition", "Firewall", "blocked_so_far", "plan_for_host", "queue_numbers", "remove_firewall"]
 
 BLOCKED_PACKETS = counter(
     "inline_blocked_packets_total",
@@ -121,12 +122,6 @@ class Firewall:
                         counts[first_queue_of(queue)] += rule.packets
         return dict(counts)
 
-    def blocked_so_far(self) -> int:
-        """Roughly what `metrics` would say, with no program run. The legacy back end always gives 0."""
-        with suppress(OSError):
-            return sum(rule.packets for rule in nftables.native_rules(table="raw", chain=BLOCKED))
-        return 0
-
     def metrics(self) -> list[MetricSample]:
         packets = sum(
             rule.packets
@@ -187,6 +182,13 @@ class Firewall:
         return Condition.INTACT
 
 
+def blocked_so_far() -> int:
+    """Roughly what `Firewall.metrics` would say, with no program run. The legacy back end always gives 0."""
+    with suppress(OSError):
+        return sum(rule.packets for rule in nftables.native_rules(table="raw", chain=BLOCKED))
+    return 0
+
+
 def plan_for_host(rules: Rules, family: Family, balanced: Services = frozenset()) -> Plan:
     """The plan, fitted round the operator's own rules as they are now."""
     if rules.tcp and proxy_obstacle(rules, family):
@@ -211,9 +213,9 @@ def sets_of(plan: Plan) -> list[IpSet]:
 
 
 def remove_firewall() -> bool:
-    """Take out every chain, set and table that Inline added. False if there was none."""
+    """Take out every chain, set, table and tc filter that Inline added. False if there was none."""
     found = {family: iptables.read(family) for family in iptables.families()}
-    had_table = fragments.remove()
+    had_filters, had_table = tc.remove_filters(), fragments.remove()
     faults = []
     for family, ruleset in found.items():
         for name, table in ruleset.items():
@@ -228,7 +230,7 @@ def remove_firewall() -> bool:
     ipset.destroy(names)
     if faults:
         raise LeftoverError(f"some of Inline's chains could only be emptied: {faults[0]}")
-    return had_table or bool(names) or any(map(_ours, found.values()))
+    return had_filters or had_table or bool(names) or any(map(_ours, found.values()))
 
 
 def _drop_unused_sets(plans: list[Plan]) -> None:

@@ -1,6 +1,7 @@
 """The structures of `program.c`, as bytes. Times are nanoseconds on the monotonic clock."""
 
 import struct
+from collections.abc import Iterable
 from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from inline.engine.floods.filter import Range
 from inline.engine.leases import Answer
 from inline.engine.tcp.challenge import secrets_of
 from inline.engine.tcp.offload import FIRST_SYNS
+from inline.rules.tcp import spans_of
 from inline.rules.values import IPNetwork
 from inline.wire.address import ALL, MAPPED, address_of
 from inline.wire.dns import HEADER_SIZE
@@ -18,9 +20,12 @@ from inline.wire.hashing import table_seed
 MAX_ROWS = 64
 QUERIES_PER_SECOND = 8  # of each question go on, to show whether its response is still limited
 SAMPLES_PER_SECOND = 100
+PEER_CELLS = 1 << 20
 FOR_EVER = int(ALL)
 BLOCKED, FIRST_FREE_COUNTER = 0, 1
 
+ATTENDED_UNTIL, PEERS_KNOWN_UNTIL = 0, 1  # the first words of the settings, which change by themselves
+SETTINGS = struct.Struct("=8Q8192s")  # the rest
 INDEX = struct.Struct("=I")
 NUMBER = struct.Struct("=Q")
 COUNT = struct.Struct("=QQ")
@@ -69,10 +74,11 @@ class Sample(NamedTuple):
         return self.datagram[:at] + address + self.datagram[at + len(address) :]
 
 
-def settings(seed: int, buckets: int, challenges_per_second: int) -> bytes:
+def settings(seed: int, buckets: int, challenges_per_second: int, tcp_ports: Iterable[int]) -> bytes:
     """`seed` is the one that the workers' engines are given."""
     rates = challenges_per_second, FIRST_SYNS, QUERIES_PER_SECOND, SAMPLES_PER_SECOND
-    return struct.pack("=8Q", table_seed(seed), *secrets_of(table_seed(seed)), buckets, *rates)
+    bits = sum((2 << last) - (1 << first) for first, last in spans_of(tcp_ports)).to_bytes(8192, "little")
+    return SETTINGS.pack(table_seed(seed), *secrets_of(table_seed(seed)), buckets, *rates, bits)
 
 
 def prefix(version: int, first: int, length: int) -> bytes:
@@ -83,6 +89,11 @@ def prefix(version: int, first: int, length: int) -> bytes:
 
 def endpoint(address: IPv4Address | IPv6Address, port: int) -> bytes:
     return struct.pack("=QQII", *address_of(address), address.version, port)
+
+
+def service_key(to: IPNetwork, port: int) -> bytes:
+    length = 32 + 128 - to.max_prefixlen + to.prefixlen
+    return struct.pack("=IHH", length, to.version, port) + struct.pack("!QQ", *address_of(to[0]))
 
 
 def question_key(server: bytes, clients: IPNetwork) -> bytes:

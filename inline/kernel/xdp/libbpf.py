@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import struct
 from collections.abc import Collection, Mapping
@@ -23,7 +24,7 @@ class _LinkOptions(ctypes.Structure):
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(LIBRARY, use_errno=True)
-    for name in ("bpf_object__open_file", "bpf_object__find_map_by_name", "bpf_object__next_program"):
+    for name in ("bpf_object__open_file", "bpf_object__find_map_by_name", "bpf_object__find_program_by_name"):
         getattr(library, name).restype = _Pointer
     library.libbpf_set_print(None)
     return library
@@ -72,6 +73,10 @@ class Map:
         _call("bpf_map_lookup_elem", self.descriptor, key, value)
         return value.raw
 
+    def mapped(self, size: int) -> memoryview:
+        """An array's own memory."""
+        return memoryview(mmap.mmap(self.descriptor, size))
+
     def pop(self, size: int) -> bytes | None:
         """The oldest value of a queue."""
         value = ctypes.create_string_buffer(size)
@@ -80,7 +85,21 @@ class Map:
 
 
 class Program:
-    """The one program of an object file, loaded. `sizes` names every map, and gives its entries."""
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def attach(self, index: int, hook: int, flags: int) -> int:
+        """A link's descriptor. The program goes when that is closed, and a link never displaces another."""
+        options = _LinkOptions(ctypes.sizeof(_LinkOptions), flags)
+        return _call("bpf_link_create", self.descriptor, index, hook, ctypes.byref(options))
+
+    def take_over(self, link: int) -> None:
+        """Replace the program on a link, in one step."""
+        _call("bpf_link_update", link, self.descriptor, None)
+
+
+class ObjectFile:
+    """Loaded. `sizes` names every map, and gives its entries."""
 
     def __init__(self, path: Path, sizes: Mapping[str, int]) -> None:
         self._object = _Pointer(_call("bpf_object__open_file", bytes(path), None))
@@ -96,18 +115,10 @@ class Program:
             self.close()
             raise
         self.maps = {name: Map(_call("bpf_map__fd", each)) for name, each in maps.items()}
-        self._descriptor = _call(
-            "bpf_program__fd", _Pointer(_call("bpf_object__next_program", self._object, None))
-        )
 
-    def attach(self, index: int, mode: int) -> int:
-        """A link's descriptor. The program goes when that is closed, and a link never displaces another."""
-        options = _LinkOptions(ctypes.sizeof(_LinkOptions), mode)
-        return _call("bpf_link_create", self._descriptor, index, BPF_XDP, ctypes.byref(options))
-
-    def take_over(self, link: int) -> None:
-        """Replace the program on a link, in one step."""
-        _call("bpf_link_update", link, self._descriptor, None)
+    def program(self, name: str) -> Program:
+        found = _call("bpf_object__find_program_by_name", self._object, name.encode())
+        return Program(_call("bpf_program__fd", _Pointer(found)))
 
     def close(self) -> None:
         _library().bpf_object__close(self._object)

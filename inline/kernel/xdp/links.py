@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from inline.errors import InlineError
 from inline.kernel.tools import run
-from inline.kernel.xdp.libbpf import DRIVER_MODE, GENERIC_MODE, Program, interface_of
+from inline.kernel.xdp.libbpf import BPF_XDP, DRIVER_MODE, GENERIC_MODE, Program, interface_of
 
 MODES = {DRIVER_MODE: "driver", GENERIC_MODE: "generic"}
 OCCUPIED = "it has another XDP program, which Inline never displaces"
@@ -70,7 +70,7 @@ class Links:
         for mode in interface.modes:
             self.why_generic[name] = f"its driver refused the program: {cause}" if cause else VETH
             try:
-                return program.attach(interface.number, mode), MODES[mode]
+                return program.attach(interface.number, BPF_XDP, mode), MODES[mode]
             except OSError as error:
                 if error.errno in (errno.EBUSY, errno.EEXIST):
                     raise InlineError(OCCUPIED) from None

@@ -1,6 +1,5 @@
-"""Loads the XDP program, or says why that cannot be done."""
+"""Loads the BPF program, or says why that cannot be done."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,44 +8,39 @@ from inline.engine.tcp.syn_cache import buckets_for
 from inline.errors import InlineError
 from inline.kernel.firewall.address_sets import MAX_ENTRIES
 from inline.kernel.xdp.layout import FIRST_FREE_COUNTER, MAX_ROWS
-from inline.kernel.xdp.libbpf import LIBRARY, Program
+from inline.kernel.xdp.libbpf import LIBRARY, ObjectFile
 from inline.rules import Rules
 from inline.rules.tcp import TcpRules
 
-WITH_CONNTRACK, PLAIN = (Path(__file__).with_name(name) for name in ("conntrack.bpf", "plain.bpf"))
-MAX_SERVICES = 256
+OBJECT_FILE = Path(__file__).with_name("plain.bpf")
+MAX_SERVICES = 256  # leased ones
+MAX_SPARED_SERVICES = 8192
 MAX_COUNTERS = FIRST_FREE_COUNTER + 2 * (MAX_ROWS + MAX_SERVICES)
 MAX_SAMPLES = 2048
-NO_CONNTRACK = (
-    "the program cannot ask conntrack, so automatic filters stay in the chains; asking takes Linux 6.0"
-    " with BTF, and CAP_SYS_ADMIN where conntrack is a module"
-)
 
 
 class Loaded(NamedTuple):
-    program: Program
-    asks_conntrack: bool
+    file: ObjectFile
     buckets: int  # of its SYN cache
 
 
 def load(rules: Rules) -> Loaded:
     tcp = rules.tcp or TcpRules()
     sizes = {
-        **dict.fromkeys(("settings", "filters", "unsampled"), 1),
+        **dict.fromkeys(("the_settings", "peers", "filters", "unsampled"), 1),
         **dict.fromkeys(("blocked", "spared"), 4 * MAX_ENTRIES),
         "known_good": 2 * tcp.known_good_size,  # and as many proven DNS clients
-        **dict.fromkeys(("services", "questions"), MAX_SERVICES),
+        "services": 2 * (MAX_SERVICES + MAX_SPARED_SERVICES),
+        "questions": MAX_SERVICES,
         "slip_counters": SLIP_COUNTERS,
         "counters": MAX_COUNTERS,
         "samples": MAX_SAMPLES,
         "syn_cache": buckets_for(tcp.syn_retry_table_size),
     }
-    if not PLAIN.exists():
+    if not OBJECT_FILE.exists():
         raise InlineError("this Inline was built without the program, which takes clang and libbpf-dev")
-    with suppress(OSError):
-        return Loaded(Program(WITH_CONNTRACK, sizes), True, sizes["syn_cache"])
     try:
-        return Loaded(Program(PLAIN, sizes), False, sizes["syn_cache"])
+        return Loaded(ObjectFile(OBJECT_FILE, sizes), sizes["syn_cache"])
     except PermissionError:
         raise InlineError("loading the program takes CAP_BPF, CAP_PERFMON and the bpf system call") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Fills the XDP program's maps, and reads what it has counted and sampled."""
+"""Fills the BPF program's maps, and reads what it has counted and sampled."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from inline.engine.leases import Action, Lease
 from inline.engine.tcp.syn_cache import CELLS
 from inline.kernel.enforcer import Dropped, Growth, Held
-from inline.kernel.xdp import layout
+from inline.kernel.xdp import layout, peers
 from inline.kernel.xdp.layout import (
     COUNT,
     INDEX,
@@ -26,9 +26,13 @@ from inline.kernel.xdp.layout import (
 )
 from inline.kernel.xdp.libbpf import Map, possible_cores
 from inline.kernel.xdp.loader import MAX_COUNTERS, MAX_SAMPLES, MAX_SERVICES, Loaded
+from inline.kernel.xdp.tc import Hook
+from inline.rules import Rules
+from inline.rules.tcp import TcpRules
 from inline.rules.values import IPNetwork
 from inline.units import SECOND
 
+MAX_BLOCKS = 1 << 18  # a copy takes memory, so the chains alone hold any more
 REASONS = ("blocked", "filter", "flood_filter", "tcp_syn_retry", "tcp_syn_challenge", "dns_drop", "dns_slip")
 
 
@@ -107,12 +111,16 @@ class Counters:
 class PrefixList:
     """One of the lists of networks. Its keys are kept here too, since the kernel is slow to list them."""
 
-    def __init__(self, trie: Map) -> None:
+    def __init__(self, trie: Map, most: float = math.inf) -> None:
         self.keys: set[bytes] = set()
+        self._most = most
         self._map = trie
 
     def add(self, seconds_left: Mapping[bytes, float]) -> None:
-        live = {key: NUMBER.pack(deadline(seconds)) for key, seconds in seconds_left.items() if seconds > 0}
+        live, room = {}, self._most - len(self.keys)
+        for key, seconds in seconds_left.items():
+            if seconds > 0 and (key in self.keys or (room := room - 1) >= 0):
+                live[key] = NUMBER.pack(deadline(seconds))
         self._map.put_all(live)
         self.keys.update(live)
 
@@ -123,22 +131,51 @@ class PrefixList:
 
 
 class Maps:
-    def __init__(self, loaded: Loaded, by_reason: Counter[str]) -> None:
+    def __init__(self, loaded: Loaded, by_reason: Counter[str], seed: int) -> None:
         """The program's drops are added to `by_reason` as they are read."""
-        self.program, self.asks_conntrack, self._buckets = loaded
-        self._maps = self.program.maps
+        self._file, self._buckets = loaded
+        self._maps, self._seed = self._file.maps, seed
+        self.xdp, self.ingress, self.egress = (
+            self._file.program(f"inline_{each}") for each in ("xdp", "ingress", "egress")
+        )
+        self._settings = self._maps["the_settings"].mapped(2 * NUMBER.size + layout.SETTINGS.size)
+        self._deadlines = self._settings.cast("Q")
         self.syn_cache = SharedCache(self._maps["syn_cache"].descriptor, self._buckets * CELLS * NUMBER.size)
         self.counters = Counters(self._maps["counters"], by_reason)
-        self._blocked, self._spared = PrefixList(self._maps["blocked"]), PrefixList(self._maps["spared"])
-        self._has_filters = False
+        self._blocked = PrefixList(self._maps["blocked"], MAX_BLOCKS)
+        self._spared = PrefixList(self._maps["spared"])
+        self._row_actions: set[RowAction] = set()
         self._services: dict[tuple[str, bytes], Held] = {}  # by the map and the key
 
     def close(self) -> None:
         self.counters.read()
-        self.program.close()
+        self._file.close()
 
-    def set_settings(self, seed: int, challenges_per_second: int) -> None:
-        self._maps["settings"].put(ONLY, layout.settings(seed, self._buckets, challenges_per_second))
+    def needs(self) -> dict[Hook, bool]:
+        """Where the leases that it holds need the program."""
+        return {
+            Hook.INGRESS: bool(self._row_actions or self._services),
+            Hook.EGRESS: RowAction.DROP_UNSOLICITED in self._row_actions,
+        }
+
+    def has_blocks(self) -> bool:
+        return bool(self._blocked.keys)
+
+    def set_settings(self, rules: Rules) -> None:
+        tcp = rules.tcp or TcpRules()
+        packed = layout.settings(self._seed, self._buckets, tcp.challenges_per_second, tcp.ports)
+        self._settings[-len(packed) :] = packed
+
+    def attend(self, seconds: float) -> None:
+        self._deadlines[layout.ATTENDED_UNTIL] = deadline(seconds) if seconds else 0
+
+    def mark_peers(self) -> None:
+        """Call once the program sees all that leaves."""
+        cells = self._maps["peers"].mapped(2 * layout.PEER_CELLS).cast("H")
+        self._deadlines[layout.PEERS_KNOWN_UNTIL] = peers.mark_peers(cells, self._seed)
+
+    def forget_peers(self) -> None:
+        self._deadlines[layout.PEERS_KNOWN_UNTIL] = 0
 
     def set_lists(
         self, spared: Mapping[bytes, float], blocked: Mapping[bytes, float], is_whole: bool
@@ -167,9 +204,9 @@ class Maps:
             names.add(name)
         if kept:
             self._maps["filters"].put(ONLY, packed.ljust(MAX_ROWS * ROW.size, b"\0"))
-        elif self._has_filters:
+        elif self._row_actions:
             self._maps["filters"].delete_all([ONLY])
-        self._has_filters = bool(kept)
+        self._row_actions = {row.action for _, row in kept}
         return names
 
     def set_services(self, held: Iterable[Held], now: float) -> set[Name]:
@@ -206,9 +243,6 @@ def _deadline_of(held: Held, now: float) -> int:
 
 
 def _place(lease: Lease, address: IPNetwork, port: int) -> tuple[str, bytes]:
-    key = layout.endpoint(address[0], port)
-    return (
-        ("questions", layout.question_key(key, lease.match.source))
-        if lease.match.source
-        else ("services", key)
-    )
+    if lease.match.source:
+        return "questions", layout.question_key(layout.endpoint(address[0], port), lease.match.source)
+    return "services", layout.service_key(address, port)

@@ -6,6 +6,7 @@
 #define DONT_FRAGMENT 0x4000
 #define HOP_LIMIT 64
 #define ICMP_HEADER 8
+#define TCP_FLAGS_AT 13
 #define MAPPED 0xFFFF00000000ULL
 
 enum { ICMP = 1, TCP = 6, UDP = 17, ICMPV6 = 58 };
@@ -26,8 +27,6 @@ struct packet {
     bool is_fragment, is_later_fragment, is_error;
 };
 
-#define FITS(header, frame) ((void *)((header) + 1) <= (void *)(long)(frame)->data_end)
-
 static __always_inline struct address address_of(const struct in6_addr *ip)
 {
     const __u64 *halves = (const void *)ip;
@@ -35,7 +34,7 @@ static __always_inline struct address address_of(const struct in6_addr *ip)
 }
 
 /* Returns what follows the header, or NULL if that is not a plain one of the packet's version. */
-static __always_inline void *read_ip(struct xdp_md *frame, void *header, struct packet *packet)
+static __always_inline void *read_ip(struct frame frame, void *header, struct packet *packet)
 {
     struct iphdr *ip = header;
     struct ipv6hdr *ipv6 = header;
@@ -81,14 +80,14 @@ static __always_inline bool read_icmp(__u8 type, struct packet *packet)
 }
 
 /* False for what is left to the chains. */
-static __always_inline bool read_packet(struct xdp_md *frame, struct packet *packet)
+static __always_inline bool read_packet(struct frame frame, struct packet *packet)
 {
-    struct ethhdr *ethernet = (void *)(long)frame->data;
+    struct ethhdr *ethernet = START(frame);
     if (!FITS(ethernet, frame))
         return false;
     __be16 *type = (__be16 *)(ethernet + 1) - 1;
     packet->ip_at = sizeof *ethernet;
-    for (int tag = 0; tag < VLAN_TAGS; tag++) {
+    for (int tag = 0; tag < VLAN_TAGS && !frame.is_tc; tag++) {
         if (*type != bpf_htons(ETH_P_8021Q) && *type != bpf_htons(ETH_P_8021AD))
             break;
         type += 2;
@@ -101,7 +100,7 @@ static __always_inline bool read_packet(struct xdp_md *frame, struct packet *pac
     struct udphdr *udp = read_ip(frame, type + 1, packet);
     struct tcphdr *tcp = (void *)udp;
     if (udp && packet->is_later_fragment)
-        return has_ports(packet);
+        return packet->protocol == UDP;
     if (!udp || !FITS(udp, frame))
         return false;
     if (!has_ports(packet))
@@ -110,30 +109,10 @@ static __always_inline bool read_packet(struct xdp_md *frame, struct packet *pac
     packet->port = bpf_ntohs(udp->dest);
     if (packet->protocol == TCP && FITS(tcp, frame)) {
         packet->sequence = bpf_ntohl(tcp->seq);
-        packet->flags = ((__u8 *)tcp)[13];
+        packet->flags = ((__u8 *)tcp)[TCP_FLAGS_AT];
         return true;
     }
     return packet->protocol == UDP;
-}
-
-/* Reads the ends of an answer to the packet that an ICMP error quotes. */
-static __always_inline bool read_quote(struct xdp_md *frame, const struct packet *error,
-                                       struct packet *answer)
-{
-    struct packet quoted = {.version = error->version};
-    void *outer = (void *)(long)frame->data + (error->ip_at & 0x1F) + ip_size(error);
-    struct udphdr *ports = read_ip(frame, outer + ICMP_HEADER, &quoted);
-    if (!ports || !FITS(ports, frame) || !has_ports(&quoted) || quoted.is_later_fragment)
-        return false;
-    *answer = (struct packet){
-        .source = quoted.destination,
-        .destination = quoted.source,
-        .source_port = bpf_ntohs(ports->dest),
-        .port = bpf_ntohs(ports->source),
-        .version = quoted.version,
-        .protocol = quoted.protocol,
-    };
-    return true;
 }
 
 static __always_inline __u32 sum_of(void *bytes, __u32 size, __u32 sum)
@@ -147,12 +126,13 @@ static __always_inline __sum16 checksum_of(__u32 sum)
     return ~(sum + (sum >> 16));
 }
 
-/* Makes the frame a reply to its sender, with the same VLAN tags, and returns the verdict. The segment has
-   `size` bytes, and zeros after them up to `room`. */
-static __always_inline int send_back(struct xdp_md *frame, const struct packet *packet, void *segment,
-                                     __u32 size, __u32 room, __sum16 *checksum)
+/* Makes the frame a reply to its sender, with the same VLAN tags. The segment has `size` bytes, and zeros
+   after them up to `room`. */
+static __always_inline enum verdict send_back(struct frame frame, const struct packet *packet, void *segment,
+                                              __u64 size, __u32 room, __sum16 *checksum)
 {
-    __u32 sum = sum_of(segment, room, bpf_htons(packet->protocol + size)), at = packet->ip_at;
+    __u32 own_sum = sum_of(segment, room, 0), pseudo_sum = bpf_htons(packet->protocol + size);
+    __u32 at = packet->ip_at;
     if (packet->version == 4) {
         struct iphdr ip = {
             .version = 4,
@@ -165,8 +145,8 @@ static __always_inline int send_back(struct xdp_md *frame, const struct packet *
             .daddr = bpf_htonl(packet->source.low),
         };
         ip.check = checksum_of(sum_of(&ip, sizeof ip, 0));
-        sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, sum);
-        bpf_xdp_store_bytes(frame, at, &ip, sizeof ip);
+        pseudo_sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, pseudo_sum);
+        store_bytes(frame, at, &ip, sizeof ip);
         at += sizeof ip;
     } else {
         struct ipv6hdr ip = {
@@ -175,23 +155,30 @@ static __always_inline int send_back(struct xdp_md *frame, const struct packet *
             .nexthdr = packet->protocol,
             .hop_limit = HOP_LIMIT,
         };
-        bpf_xdp_load_bytes(frame, at + offsetof(struct ipv6hdr, daddr), &ip.saddr, sizeof ip.saddr);
-        bpf_xdp_load_bytes(frame, at + offsetof(struct ipv6hdr, saddr), &ip.daddr, sizeof ip.daddr);
-        sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, sum);
-        bpf_xdp_store_bytes(frame, at, &ip, sizeof ip);
+        load_bytes(frame, at + offsetof(struct ipv6hdr, daddr), &ip.saddr, sizeof ip.saddr);
+        load_bytes(frame, at + offsetof(struct ipv6hdr, saddr), &ip.daddr, sizeof ip.daddr);
+        pseudo_sum = sum_of(&ip.saddr, 2 * sizeof ip.saddr, pseudo_sum);
+        store_bytes(frame, at, &ip, sizeof ip);
         at += sizeof ip;
     }
-    *checksum = checksum_of(sum);
+    *checksum = frame.is_tc ? 0xFFFF : checksum_of(sum_of(&pseudo_sum, sizeof pseudo_sum, own_sum));
     if (packet->protocol == UDP && !*checksum)
         *checksum = 0xFFFF;
 
-    struct ethhdr *ethernet = (void *)(long)frame->data;
+    struct ethhdr *ethernet = START(frame);
     if (!FITS(ethernet, frame))
-        return XDP_DROP;
+        return DISCARD;
     struct ethhdr came = *ethernet;
     __builtin_memcpy(ethernet->h_dest, came.h_source, ETH_ALEN);
     __builtin_memcpy(ethernet->h_source, came.h_dest, ETH_ALEN);
-    bool has_failed = bpf_xdp_store_bytes(frame, at, segment, size) ||
-                      bpf_xdp_adjust_tail(frame, at + size - bpf_xdp_get_buff_len(frame));
-    return has_failed ? XDP_DROP : XDP_TX;
+    if (store_bytes(frame, at, segment, size) || cut_to(frame, at + size))
+        return DISCARD;
+    /* A packet from a virtual machine leaves its segment's sum to the card, and only this helper knows. */
+    if (frame.is_tc) {
+        __u64 never_zero = packet->protocol == UDP ? BPF_F_MARK_MANGLED_0 : 0;
+        at += (void *)checksum - segment;
+        bpf_l4_csum_replace(SKB(frame), at, 0, own_sum, never_zero);
+        bpf_l4_csum_replace(SKB(frame), at, 0, pseudo_sum, never_zero | BPF_F_PSEUDO_HDR);
+    }
+    return SEND_BACK;
 }

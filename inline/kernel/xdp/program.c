@@ -4,17 +4,15 @@
    packet passes. To pass a packet is always safe, because it then meets the chains, so whatever is in doubt
    passes. Each entry has a deadline, on the monotonic clock.
 
-   It is built twice. WITH_CONNTRACK can tell an unsolicited packet from an answer, but needs more of the
-   kernel. */
+   One body serves tc's ingress and XDP. */
 
 #include <stdbool.h>
 #include <linux/bpf.h>
-#include <linux/errno.h>
 #include <linux/if_ether.h>
+#include <linux/if_packet.h>
 #include <linux/ip.h>
 #include <linux/ipv6.h>
-#include <linux/netfilter/nf_conntrack_common.h>
-#include <linux/netfilter/nf_conntrack_tuple_common.h>
+#include <linux/pkt_cls.h>
 #include <linux/tcp.h>
 #include <linux/udp.h>
 #include <bpf/bpf_endian.h>
@@ -25,15 +23,32 @@
 #define QUERY_WORDS 16
 #define SLIP_COUNTERS 65536
 #define SAMPLED_BYTES 128
+#define SHORTEST_HEADERS (ETH_HLEN + sizeof(struct iphdr) + sizeof(struct udphdr))
 #define TRIES_APART 3 /* the second try, the third, and all later ones */
 
+#define MAP(name, kind, flags, key_type, value_type) \
+    struct {                                         \
+        __uint(type, BPF_MAP_TYPE_##kind);           \
+        __uint(map_flags, flags);                    \
+        __type(key, key_type);                       \
+        __type(value, value_type);                   \
+    } name SEC(".maps")
+
 struct settings {
+    __u64 attended_until; /* tc may keep the program when the daemon has gone */
+    __u64 peers_known_until;
     __u64 seed, inner_secret, outer_secret, buckets;
     __u64 challenges_per_second, first_syns_per_second, queries_per_second, samples_per_second;
+    __u8 tcp_ports[65536 / 8]; /* a bit for each that is protected */
 };
 
+static const __u32 ONLY = 0;
+MAP(the_settings, ARRAY, BPF_F_MMAPABLE, __u32, struct settings);
+
+#include "frame.h"
 #include "packet.h"
 #include "syn_cache.h"
+#include "peers.h"
 
 struct prefix {
     __u32 length; /* in bits, counting those of the version */
@@ -49,6 +64,12 @@ struct endpoint {
 struct lease {
     __u64 until;
     __u32 dropped, answered; /* its counters */
+};
+
+struct service_key {
+    __u32 length;
+    __u16 version, port; /* 0 for every port that has no entry of its own */
+    __be64 high, low;
 };
 
 struct service {
@@ -99,19 +120,10 @@ struct sample {
 
 #define BLOCKED 0 /* the counter of all blocks */
 
-#define MAP(name, kind, flags, key_type, value_type) \
-    struct {                                         \
-        __uint(type, BPF_MAP_TYPE_##kind);           \
-        __uint(map_flags, flags);                    \
-        __type(key, key_type);                       \
-        __type(value, value_type);                   \
-    } name SEC(".maps")
-
-MAP(settings, ARRAY, 0, __u32, struct settings);
 MAP(blocked, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
 MAP(spared, LPM_TRIE, BPF_F_NO_PREALLOC, struct prefix, __u64);
 MAP(known_good, LRU_HASH, 0, __u64, __u64);
-MAP(services, HASH, BPF_F_NO_PREALLOC, struct endpoint, struct service);
+MAP(services, LPM_TRIE, BPF_F_NO_PREALLOC, struct service_key, struct service);
 MAP(questions, LPM_TRIE, BPF_F_NO_PREALLOC, struct question_key, struct question);
 MAP(slip_counters, ARRAY, 0, __u32, __u32);
 /* All the rows are one value, so that they are replaced in one step. */
@@ -124,7 +136,6 @@ struct {
     __type(value, struct sample);
 } samples SEC(".maps");
 
-static const __u32 ONLY = 0;
 /* Cores race for these, which lets a few more through and does no harm. */
 __u64 samples_booked, challenges_booked, first_syns_booked;
 
@@ -148,18 +159,17 @@ static __always_inline void count(__u32 counter, const struct packet *packet)
 }
 
 /* A copy stands for all that this core has dropped since the last one. */
-static __always_inline void sample(struct xdp_md *frame, const struct packet *packet, __u32 counter,
-                                   __u64 now)
+static __always_inline void sample(struct frame frame, const struct settings *own,
+                                   const struct packet *packet, __u32 counter, __u64 now)
 {
-    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
     __u32 *weight = bpf_map_lookup_elem(&unsampled, &ONLY);
-    if (!own || !weight)
+    if (!weight)
         return;
     ++*weight;
     if (!allows(&samples_booked, own->samples_per_second, now))
         return;
     struct sample copy = {.at = now, .counter = counter, .weight = *weight};
-    __u32 *word = (void *)(long)frame->data + (packet->ip_at & 0x1F);
+    __u32 *word = START(frame) + (packet->ip_at & 0x1F);
     for (; copy.size < SAMPLED_BYTES && FITS(word, frame); copy.size += sizeof *word)
         *(__u32 *)(copy.bytes + copy.size) = *word++;
     bpf_map_push_elem(&samples, &copy, BPF_EXIST);
@@ -179,82 +189,16 @@ static __always_inline bool holds(struct range range, __u16 value)
     return range.first <= value && value <= range.last;
 }
 
-static __always_inline bool is_blocked(const struct packet *packet)
+static __always_inline bool is_blocked(const struct packet *packet, __u64 now)
 {
     __u64 *until = listing(&blocked, packet);
     struct range dhcp = packet->version == 4 ? (struct range){67, 68} : (struct range){546, 547};
     bool is_dhcp = packet->protocol == UDP && holds(dhcp, packet->port) && holds(dhcp, packet->source_port);
     /* The chains know which of these belong to an SSH session of this host's, and drop the rest. */
     bool is_in_session = packet->protocol == TCP && (packet->flags & (SYN | ACK)) == ACK;
-    return until && !is_dhcp && !is_in_session && !packet->is_error &&
-           bpf_ktime_get_coarse_ns() < *until && !listing(&spared, packet);
+    return until && !is_dhcp && !is_in_session && !packet->is_error && now < *until &&
+           !listing(&spared, packet);
 }
-
-#ifdef WITH_CONNTRACK
-/* The kernel lends its conntrack only to a program with this licence. */
-char licence[] SEC("license") = "GPL";
-
-struct nf_conn {
-    unsigned long status;
-} __attribute__((preserve_access_index));
-
-struct bpf_ct_opts {
-    __s32 netns_id, error;
-    __u8 l4proto, dir, reserved[2];
-};
-
-struct nf_conn *bpf_xdp_ct_lookup(struct xdp_md *, struct bpf_sock_tuple *, __u32, struct bpf_ct_opts *,
-                                  __u32) __ksym;
-void bpf_ct_release(struct nf_conn *) __ksym;
-
-enum flow { NO_FLOW, UNANSWERED, ANSWERED_FLOW };
-
-static __always_inline enum flow flow_of(struct xdp_md *frame, const struct packet *packet)
-{
-    struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = packet->protocol};
-    struct bpf_sock_tuple ends = {};
-    struct nf_conn *flow;
-    if (packet->version == 4) {
-        ends.ipv4.saddr = bpf_htonl(packet->source.low);
-        ends.ipv4.daddr = bpf_htonl(packet->destination.low);
-        ends.ipv4.sport = bpf_htons(packet->source_port);
-        ends.ipv4.dport = bpf_htons(packet->port);
-        flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv4, &options, sizeof options);
-    } else {
-        __be64 halves[] = {
-            bpf_cpu_to_be64(packet->source.high),
-            bpf_cpu_to_be64(packet->source.low),
-            bpf_cpu_to_be64(packet->destination.high),
-            bpf_cpu_to_be64(packet->destination.low),
-        };
-        __builtin_memcpy(&ends, halves, sizeof halves);
-        ends.ipv6.sport = bpf_htons(packet->source_port);
-        ends.ipv6.dport = bpf_htons(packet->port);
-        flow = bpf_xdp_ct_lookup(frame, &ends, sizeof ends.ipv6, &options, sizeof options);
-    }
-    if (!flow)
-        return options.error == -ENOENT ? NO_FLOW : ANSWERED_FLOW;
-    bool is_answered = options.dir == IP_CT_DIR_REPLY || flow->status & IPS_SEEN_REPLY;
-    bpf_ct_release(flow);
-    return is_answered ? ANSWERED_FLOW : UNANSWERED;
-}
-
-static __always_inline bool is_unsolicited(struct xdp_md *frame, const struct packet *packet)
-{
-    struct packet answer;
-    if (packet->is_error)
-        return read_quote(frame, packet, &answer) && flow_of(frame, &answer) == NO_FLOW;
-    /* Other TCP may belong to a connection that conntrack has lost, or answer a challenge. */
-    if (packet->protocol == TCP && (packet->flags & (SYN | ACK | RST)) != (SYN | ACK))
-        return false;
-    /* Clients of NTP, IKE and SIP call from the server's own port, and behind DNAT there may be several. */
-    if (packet->protocol == UDP && packet->port == packet->source_port)
-        return false;
-    return !has_ports(packet) || flow_of(frame, packet) != ANSWERED_FLOW;
-}
-#else
-#define is_unsolicited(frame, packet) false
-#endif
 
 static __always_inline bool is_within(struct address address, struct address network, struct address mask)
 {
@@ -273,19 +217,20 @@ __noinline int fits(const struct row *row, const struct packet *packet)
 }
 
 /* The first row that fits decides. */
-static __always_inline bool is_filtered(struct xdp_md *frame, const struct packet *packet)
+static __always_inline bool is_filtered(struct frame frame, const struct settings *own,
+                                        const struct packet *packet, __u64 now)
 {
     const struct row *row = bpf_map_lookup_elem(&filters, &ONLY);
     for (int left = MAX_ROWS; row && left && row->action != END; left--, row++) {
         if (!fits(row, packet))
             continue;
-        __u64 now = bpf_ktime_get_coarse_ns();
+        __u32 counter = row->counter;
         if (row->action == PASS || now >= row->until || listing(&spared, packet))
             return false;
-        if (row->action == DROP_UNSOLICITED && !is_unsolicited(frame, packet))
+        if (row->action == DROP_UNSOLICITED && !is_unsolicited(frame, own, packet, now))
             return false;
-        count(row->counter, packet);
-        sample(frame, packet, row->counter, now);
+        count(counter, packet);
+        sample(frame, own, packet, counter, now);
         return true;
     }
     return false;
@@ -304,11 +249,6 @@ static __always_inline void note_answer(const struct settings *settings, __u64 s
     }
 }
 
-static __always_inline __u64 key_of(const struct settings *settings, struct address address)
-{
-    return mix(mix(settings->seed, address.high), address.low);
-}
-
 static __always_inline bool is_proven(__u64 key, __u64 now)
 {
     __u64 *until = bpf_map_lookup_elem(&known_good, &key);
@@ -316,7 +256,8 @@ static __always_inline bool is_proven(__u64 key, __u64 now)
 }
 
 /* What `wire.tcp_reply` builds. */
-static __always_inline int send_challenge(struct xdp_md *frame, const struct packet *syn, __u32 number)
+static __always_inline enum verdict send_challenge(struct frame frame, const struct packet *syn,
+                                                   __u32 number)
 {
     struct tcphdr reply = {
         .source = bpf_htons(syn->port),
@@ -330,34 +271,49 @@ static __always_inline int send_challenge(struct xdp_md *frame, const struct pac
     return send_back(frame, syn, &reply, sizeof reply, sizeof reply, &reply.check);
 }
 
-/* The refusals of `admission`. A SYN with any claim to a way in goes on to the worker. */
-static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *packet)
+static __always_inline struct service *service_for(const struct settings *own, const struct packet *packet)
 {
-    struct endpoint endpoint = {packet->destination, packet->version, packet->port};
-    struct service *service = bpf_map_lookup_elem(&services, &endpoint);
+    struct service_key key = {
+        .length = 8 * (sizeof key - sizeof key.length),
+        .version = packet->version,
+        .port = packet->port,
+        .high = bpf_cpu_to_be64(packet->destination.high),
+        .low = bpf_cpu_to_be64(packet->destination.low),
+    };
+    struct service *service = bpf_map_lookup_elem(&services, &key);
+    if (service || !(own->tcp_ports[packet->port / 8] >> packet->port % 8 & 1))
+        return service;
+    key.port = 0;
+    return bpf_map_lookup_elem(&services, &key);
+}
+
+/* The refusals of `admission`. A SYN with any claim to a way in goes on to the worker. */
+static __always_inline enum verdict judge_tcp(struct frame frame, const struct settings *own,
+                                              const struct packet *packet)
+{
+    struct service *service = service_for(own, packet);
     if (!service)
-        return XDP_PASS;
-    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
-    __u64 now = bpf_ktime_get_ns();
-    if (!own || now >= service->lease.until)
-        return XDP_PASS;
+        return PASS_ON;
+    __u64 now = bpf_ktime_get_ns(); /* the workers' own clock, since they share the cache */
+    if (now >= service->lease.until)
+        return PASS_ON;
     __u64 source_key = key_of(own, packet->source);
     if (packet->flags & RST) {
         note_answer(own, source_key, packet, now);
-        return XDP_PASS;
+        return PASS_ON;
     }
     struct address client = {packet->source.high, packet->version == 4 ? packet->source.low : 0};
     if (is_proven(key_of(own, client), now) || listing(&spared, packet))
-        return XDP_PASS;
+        return PASS_ON;
 
     struct dropped_syn syn = recall(own, mix(source_key, packet->sequence), now);
     if (!syn.tries) {
         if (find(own, port_key(source_key, packet->source_port), now))
-            return XDP_PASS;
+            return PASS_ON;
         syn = recall(own, mix(own->seed ^ packet->version, packet->sequence), now);
     }
     if (syn.flags & ANSWERED)
-        return XDP_PASS;
+        return PASS_ON;
     bool is_early = syn.tries && now - syn.tried_at < SOONEST_REPEAT, is_repeat = syn.tries && !is_early;
     if (is_early)
         syn.early_repeats += syn.early_repeats < MAX_COUNT;
@@ -366,9 +322,9 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     if (is_repeat) {
         __u64 *booked = &service->repeats_booked[syn.tries == 2 ? 0 : syn.tries == 3 ? 1 : 2];
         if (!service->may_challenge || allows(booked, service->repeats_per_second, now))
-            return XDP_PASS;
+            return PASS_ON;
     } else if (allows(&first_syns_booked, own->first_syns_per_second, now)) {
-        return XDP_PASS;
+        return PASS_ON;
     }
 
     bool challenges =
@@ -376,14 +332,15 @@ static __always_inline int judge_tcp(struct xdp_md *frame, const struct packet *
     syn.flags |= challenges ? CHALLENGED : 0;
     keep(own, source_key, packet->version, packet->sequence, syn, now);
     count(challenges ? service->lease.answered : service->lease.dropped, packet);
-    sample(frame, packet, service->lease.dropped, now);
+    sample(frame, own, packet, service->lease.dropped, now);
     return challenges ? send_challenge(frame, packet, packet->sequence - distance(own, source_key))
-                      : XDP_DROP;
+                      : DISCARD;
 }
 
 /* A copy of a query that a worker is intercepting. */
-static __always_inline int judge_udp(struct xdp_md *frame, const struct packet *packet,
-                                     struct question *question)
+static __always_inline enum verdict judge_udp(struct frame frame, const struct settings *own,
+                                              const struct packet *packet, struct question *question,
+                                              __u64 now)
 {
     struct {
         struct udphdr header;
@@ -391,20 +348,18 @@ static __always_inline int judge_udp(struct xdp_md *frame, const struct packet *
     } udp = {};
     __u64 size = sizeof udp.header + question->size, differences = 0;
     if (size > sizeof udp || packet->length != ip_size(packet) + size ||
-        bpf_xdp_load_bytes(frame, packet->ip_at + ip_size(packet), &udp, size))
-        return XDP_PASS;
+        load_bytes(frame, packet->ip_at + ip_size(packet), &udp, size))
+        return PASS_ON;
     for (int i = 0; i < QUERY_WORDS; i++) {
         differences |= (udp.words[i] ^ question->query[i]) & question->mask[i];
         udp.words[i] = (udp.words[i] & ~question->mask[i]) | (question->slip[i] & question->mask[i]);
     }
-    const struct settings *own = bpf_map_lookup_elem(&settings, &ONLY);
-    __u64 now = bpf_ktime_get_coarse_ns();
-    if (differences || !own || now >= question->lease.until)
-        return XDP_PASS;
+    if (differences || now >= question->lease.until)
+        return PASS_ON;
     __u64 source_key = key_of(own, packet->source);
     if (is_proven(source_key, now) || listing(&spared, packet) ||
         allows(&question->booked_until, own->queries_per_second, now))
-        return XDP_PASS;
+        return PASS_ON;
 
     __u32 index = question->slips_by_client ? (source_key + question->lease.dropped) % SLIP_COUNTERS
                                             : question->lease.dropped;
@@ -412,7 +367,7 @@ static __always_inline int judge_udp(struct xdp_md *frame, const struct packet *
     bool slips = turn && question->slips_one_in && ((*turn)++ + index) % question->slips_one_in == 0;
     count(slips ? question->lease.answered : question->lease.dropped, packet);
     udp.header = (struct udphdr){bpf_htons(packet->port), bpf_htons(packet->source_port), bpf_htons(size)};
-    return slips ? send_back(frame, packet, &udp, size, sizeof udp, &udp.header.check) : XDP_DROP;
+    return slips ? send_back(frame, packet, &udp, size, sizeof udp, &udp.header.check) : DISCARD;
 }
 
 static __always_inline struct question *question_for(const struct packet *packet)
@@ -426,24 +381,49 @@ static __always_inline struct question *question_for(const struct packet *packet
     return bpf_map_lookup_elem(&questions, &key);
 }
 
-SEC("xdp.frags")
-int inline_xdp(struct xdp_md *frame)
+static __always_inline enum verdict judge(struct frame frame)
 {
+    const struct settings *own = bpf_map_lookup_elem(&the_settings, &ONLY);
     struct packet packet = {};
-    if (!read_packet(frame, &packet))
-        return XDP_PASS;
-    if (is_blocked(&packet)) {
+    __u64 now = bpf_ktime_get_coarse_ns();
+    if (!own || now >= own->attended_until || !read_packet(frame, &packet) || was_encrypted(frame))
+        return PASS_ON;
+    if (is_blocked(&packet, now)) {
         count(BLOCKED, &packet);
-        return XDP_DROP;
+        return DISCARD;
     }
     if (packet.is_fragment)
-        return XDP_PASS;
-    if (is_filtered(frame, &packet))
-        return XDP_DROP;
+        return PASS_ON;
+    if (is_filtered(frame, own, &packet, now))
+        return DISCARD;
     if (packet.protocol == UDP) {
         struct question *question = question_for(&packet);
-        return question ? judge_udp(frame, &packet, question) : XDP_PASS;
+        return question ? judge_udp(frame, own, &packet, question, now) : PASS_ON;
     }
     bool is_syn = (packet.flags & (SYN | ACK)) == SYN;
-    return is_syn || packet.flags & RST ? judge_tcp(frame, &packet) : XDP_PASS;
+    return is_syn || packet.flags & RST ? judge_tcp(frame, own, &packet) : PASS_ON;
+}
+
+SEC("xdp.frags")
+int inline_xdp(struct xdp_md *context)
+{
+    enum verdict verdict = judge((struct frame){context, false});
+    return verdict == PASS_ON ? XDP_PASS : verdict == DISCARD ? XDP_DROP : XDP_TX;
+}
+
+/* A frame with a VLAN tag comes here again on the VLAN's own interface, unless it is bridged. One for another
+   MAC address never meets the chains, and one that GRO has joined is of a flow and not of a flood. */
+SEC("tc")
+int inline_ingress(struct __sk_buff *skb)
+{
+    if (skb->vlan_present || skb->pkt_type != PACKET_HOST || skb->gso_size)
+        return TC_ACT_UNSPEC;
+    struct frame frame = {skb, true};
+    /* Some drivers leave all but the Ethernet header in pages. */
+    if (START(frame) + SHORTEST_HEADERS > END_OF(frame) && skb->len >= SHORTEST_HEADERS)
+        bpf_skb_pull_data(skb, skb->len < SAMPLED_BYTES ? skb->len : SAMPLED_BYTES);
+    enum verdict verdict = judge(frame);
+    if (verdict == SEND_BACK)
+        return bpf_redirect(skb->ifindex, 0);
+    return verdict == DISCARD ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 }

@@ -22,18 +22,18 @@ struct dropped_syn {
     __u64 tried_at, early_repeats, flags;
 };
 
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(map_flags, BPF_F_MMAPABLE);
-    __type(key, __u32);
-    __type(value, struct bucket);
-} syn_cache SEC(".maps");
+MAP(syn_cache, ARRAY, BPF_F_MMAPABLE, __u32, struct bucket);
 
 static __always_inline __u64 mix(__u64 state, __u64 value)
 {
     state = (state ^ value) * 0x9E3779B97F4A7C15;
     state = (state ^ state >> 32) * 0x6A09E667F3BCC909;
     return state ^ state >> 29;
+}
+
+static __always_inline __u64 key_of(const struct settings *settings, struct address address)
+{
+    return mix(mix(settings->seed, address.high), address.low);
 }
 
 static __always_inline __u64 port_key(__u64 source_key, __u16 port)

@@ -8,8 +8,6 @@ from tests.engine.tcp.talk import ATTACK, Call, Gateway
 from tests.packets import SERVER
 from tests.script import service
 
-XDP = '[xdp]\ninterfaces = ["wan"]'
-
 
 def asked(gateway):
     updates = gateway.engine.leases.take_unsent()
@@ -24,8 +22,8 @@ def kernel_drops(gateway, action, per_second, seconds, judged=100):
         )
 
 
-def handed_to_xdp():
-    gateway = Gateway(XDP)
+def handed_over():
+    gateway = Gateway()
     gateway.flood(1, rate=1500)
     assert asked(gateway) == [(Action.REFUSE_SYNS, 3)]
     return gateway
@@ -33,8 +31,8 @@ def handed_to_xdp():
 
 @pytest.mark.parametrize(
     ("more", "options", "rate"),
-    [(XDP, {}, 900), ("", {}, 3000), (f"report_only = true\n{XDP}", {}, 1500), (XDP, {"live": False}, 1500)],
-    ids=["light", "the worker keeps up", "report-only", "replay"],
+    [("", {}, 900), ("report_only = true", {}, 1500), ("", {"live": False}, 1500)],
+    ids=["light", "report-only", "replay"],
 )
 def test_the_worker_keeps_the_flood(more, options, rate):
     gateway = Gateway(more, **options)
@@ -42,8 +40,8 @@ def test_the_worker_keeps_the_flood(more, options, rate):
     assert asked(gateway) == []
 
 
-def test_xdp_challenges_only_for_a_service_that_would_have_answered():
-    served, closed = Gateway(XDP, syn_challenge=1), Gateway(XDP, syn_challenge=1)
+def test_the_kernel_challenges_only_for_a_service_that_would_have_answered():
+    served, closed = Gateway(syn_challenge=1), Gateway(syn_challenge=1)
     served.flood(1, rate=1500)
     for call in closed.strangers(7500):
         closed.send(call.syn())
@@ -52,7 +50,7 @@ def test_xdp_challenges_only_for_a_service_that_would_have_answered():
 
 
 def test_the_kernels_drops_keep_the_lease_and_the_attack_alive_and_are_counted():
-    gateway = handed_to_xdp()
+    gateway = handed_over()
     kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, seconds=30, judged=0)
     assert set(asked(gateway)) == {(Action.REFUSE_SYNS, 3)}
     assert gateway.log() == ATTACK
@@ -61,7 +59,7 @@ def test_the_kernels_drops_keep_the_lease_and_the_attack_alive_and_are_counted()
 
 
 def test_the_lease_ends_with_the_flood_and_the_next_pulse_gets_another():
-    gateway = handed_to_xdp()
+    gateway = handed_over()
     kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, seconds=2)
     kernel_drops(gateway, Action.REFUSE_SYNS, 100, seconds=2)
     assert asked(gateway)[-1] == (Action.REFUSE_SYNS, 0)
@@ -70,22 +68,22 @@ def test_the_lease_ends_with_the_flood_and_the_next_pulse_gets_another():
 
 
 def test_a_lease_that_does_not_thin_the_flood_ends_and_is_not_asked_for_again_at_once():
-    gateway = handed_to_xdp()
+    gateway = handed_over()
     kernel_drops(gateway, Action.REFUSE_SYNS, 1500, seconds=3, judged=1500)
     assert asked(gateway) == [(Action.REFUSE_SYNS, 0)]
 
 
-def test_a_worker_that_is_behind_asks_the_chains_without_waiting_for_proof_of_a_flood():
+def test_a_worker_that_is_behind_asks_without_waiting_for_proof_of_a_flood():
     gateway = Gateway()
     gateway.engine.context.is_behind = True
     gateway.flood(0.3, rate=1000)
-    assert asked(gateway) == [(Action.DROP_FIRST_SYNS, 3)]
+    assert asked(gateway) == [(Action.REFUSE_SYNS, 3)]
     gateway.connect(Call(server_port=443))
 
 
 @pytest.mark.parametrize("is_attached", [True, False])
-def test_the_chains_are_asked_too_only_if_xdp_turns_out_to_drop_nothing(is_attached):
-    gateway = Gateway(XDP)
+def test_the_chains_are_asked_too_only_if_the_first_lease_drops_nothing(is_attached):
+    gateway = Gateway()
     gateway.engine.context.is_behind = True
     gateway.flood(0.2, rate=1000)
     kernel_drops(gateway, Action.REFUSE_SYNS, 20_000, 2, judged=500) if is_attached else gateway.flood(2, 500)
@@ -102,4 +100,4 @@ def test_the_chains_are_not_asked_about_a_flood_that_repeats_itself():
         gateway.engine.context.is_behind = tenth > 15
         gateway.offer(calls + batches[tenth - 10] * (tenth >= 10))
         gateway.wait(0.1)
-    assert asked(gateway) == []
+    assert {action for action, _ in asked(gateway)} == {Action.REFUSE_SYNS}
