@@ -2,6 +2,7 @@
 
 Each defence has a lab of its own, with a stateful gateway and nginx without SYN cookies. They take turns.
 Run as root: python -m benchmarks.absorb [LOAD]... [DEFENCE]...
+With no defence named, it measures Inline as shipped.
 """
 
 import operator
@@ -10,6 +11,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from ipaddress import ip_network
+from random import Random
 from typing import NamedTuple
 
 from benchmarks.one_core import CORE, OTHER_CORES, Frames, flooding, on
@@ -17,15 +20,16 @@ from benchmarks.tcp_defences import SYNPROXY
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.network import Lab
+from inline.lab.stamp import address_in, tcp
 from inline.lab.traffic.generate import flood_packets
 from netns import forged
 from netns.syn_flood import start_server, strangers, visit
 from netns.victim import SHIPPED, read_links
-from netns.xdp import InlineWithXdp
+from netns.xdp import InlineWithoutBpf, InlineWithXdp
 
 ROUNDS = 5
 SECONDS = 0.8
-WARM_UP_SECONDS = {"inline": 2.2, "xdp": 2.2}  # for an attack to be found, and its third tries to come
+WARM_UP_SECONDS = dict.fromkeys(("inline", "xdp", "no_bpf"), 2.2)  # for a flood's third tries to come
 CLIENTS, PATIENCE_SECONDS = 200, 3
 NGINX_BACKLOG = 511
 STATEFUL = "-A FORWARD -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT"
@@ -42,9 +46,26 @@ def shape(kind):
     return lambda: Frames(list(flood_packets(kind, 50_000)))
 
 
+def spread(hosts, ports):
+    def frames():
+        random = Random(1)
+        ends = ((random.choice(hosts), random.choice(ports)) for _ in range(200_000))
+        return Frames([tcp(source(random), end, "S", random.getrandbits(32)) for end in ends], tries=1)
+
+    return frames
+
+
+def source(random):
+    return address_in(plan.SILENT.v4, random), random.randrange(1024, 65536)
+
+
+# The gateway has an address there too.
+NETWORK = [str(each) for each in ip_network(plan.SERVERS.v4).hosts() if str(each) != plan.GATEWAY_LAN.v4]
 LOADS = {
     "forged-syns": Load(lambda: Frames(forged.segments(200_000), tries=1), ("synproxy", "hashlimit")),
     "repeated-syns": Load(lambda: Frames(forged.segments(600_000), tries=3), ("synproxy", "hashlimit")),
+    "random-ports": Load(spread([plan.SERVER.v4], range(1, 65536))),
+    "carpet": Load(spread(NETWORK, [80])),
     "reflection": Load(shape("ntp-reflection")),
     "reflection-with-icmp": Load(shape("snmp-reflection")),
     "fragments": Load(shape("fragments")),
@@ -74,7 +95,11 @@ def xdp(lab, load):
     InlineWithXdp(lab.gateway, load.rules).start()
 
 
-DEFENCES = {each.__name__: each for each in (raw_drop, synproxy, hashlimit, inline, xdp)}
+def no_bpf(lab, load):
+    InlineWithoutBpf(lab.gateway, load.rules).start()
+
+
+DEFENCES = {each.__name__: each for each in (raw_drop, synproxy, hashlimit, inline, xdp, no_bpf)}
 
 
 def defended_lab(labs, defence, load):
@@ -108,7 +133,7 @@ def served(lab, frames):
 def print_rows(name, wanted):
     load, rounds = LOADS[name], {}
     frames = load.frames()
-    defences = ["raw_drop", *(each for each in (*load.peers, "inline", "xdp") if each in wanted)]
+    defences = ["raw_drop", *(each for each in (*load.peers, *WARM_UP_SECONDS) if each in wanted)]
     with ExitStack() as stack:
         labs = {defence: defended_lab(stack, defence, load) for defence in defences}
         time.sleep(3)  # the spare workers are still importing
@@ -128,7 +153,7 @@ def main(words):
     print("| Flood | Defence | Packets a second | Against a raw DROP | Reaches the server | Clients in 3 s |")
     print("|---|---|--:|--:|--:|--:|")
     for name in [each for each in LOADS if each in words] or LOADS:
-        print_rows(name, DEFENCES.keys() & words or DEFENCES)
+        print_rows(name, DEFENCES.keys() & words or ["inline"])
 
 
 if __name__ == "__main__":

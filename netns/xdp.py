@@ -8,9 +8,15 @@ from contextlib import contextmanager, suppress
 
 from inline.lab import plan
 from inline.lab.gateway import Inline
-from inline.lab.link import ETH_P_IP, ETH_P_IPV6, require_lab_addresses
+from inline.lab.host import wait_for
+from inline.lab.link import ETH_P_IP, ETH_P_IPV6, Link, addresses, parts, require_lab_addresses, send
+from inline.lab.stamp import packed, udp
+from inline.wire.fast import FastReader
+from inline.wire.packet import ACK, Packet
+from inline.wire.tcp_reply import tcp_reply
 
 XDP = '\n[xdp]\ninterfaces = ["wan"]\n'
+ONE_TAG, TWO_TAGS = bytes.fromhex("81000007"), bytes.fromhex("88a8000581000007")
 TUNSETIFF, TAP_WITHOUT_PREFIX = 0x400454CA, 0x1002
 GATEWAY_MAC, HOST_MAC = (bytes.fromhex(each.replace(":", "")) for each in (plan.GATEWAY_MAC, plan.HOST_MAC))
 
@@ -56,9 +62,9 @@ class Tap:
     def __init__(self, descriptor):
         self._descriptor = descriptor
 
-    def send(self, packet, tags=b""):
+    def send(self, packet, tags=b"", macs=GATEWAY_MAC + HOST_MAC):
         require_lab_addresses(packet)
-        os.write(self._descriptor, frame(packet, tags))
+        os.write(self._descriptor, frame(packet, tags, macs))
 
     def take(self):
         frames = []
@@ -79,3 +85,32 @@ def tap(host, name):
         yield Tap(descriptor)
     finally:
         os.close(descriptor)
+
+
+def passes(lab, source):
+    """Whether a datagram from this source reaches the server before one that follows it."""
+    with Link(lab.server) as link:
+        send(lab.client, [udp((each, 4000), (plan.SERVER.v4, 9), b"") for each in (source, plan.CLIENT.v4)])
+        first, *_ = wait_for(link.take, "a datagram")
+    return addresses(first)[0] == packed(source)
+
+
+def expect_challenges(trunk, syns, tags):
+    """Each is what a worker would send, with the SYN's own VLAN tags."""
+
+    def replies_by_ports():
+        for syn in syns:
+            trunk.send(syn, tags)
+        return {each[-20:-16]: each for each in trunk.take() if each[:6] == HOST_MAC}
+
+    replies, packet = wait_for(replies_by_ports, "challenges"), Packet()
+    for syn in syns:
+        segment = parts(syn)[2]
+        if reply := replies.pop(segment[2:4] + segment[:2], None):
+            FastReader().read(packet, syn, 0, len(syn))
+            number = int.from_bytes(reply[-12:-8])
+            assert 2**20 <= (packet.sequence - number) % 2**32 < 2**30
+            assert reply == frame(
+                tcp_reply(packet, ACK, number ^ 0xFFFF_FFFF, number), tags, HOST_MAC + GATEWAY_MAC
+            )
+    assert not replies

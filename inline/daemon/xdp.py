@@ -261,7 +261,7 @@ class FastPath:
             for kind in (DecisionType.ALLOW, DecisionType.BLOCK)
         )
         # The chains treat the servers' own packets apart, and workers know NAT64's clients by IPv4.
-        exempt = rules.dns.exempt if rules.dns else ()
+        exempt = [network for each in rules.variants("dns") if each.dns for network in each.dns.exempt]
         for network in (*rules.gateway.servers, *rules.gateway.nat64().prefixes, LOCAL_USE, *exempt):
             spared[layout.prefix(*Prefix.of(network))] = math.inf
         maps.set_lists(spared, {} if rules.only_reports(rules.decisions) else blocked, is_whole)

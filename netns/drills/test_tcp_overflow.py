@@ -6,7 +6,7 @@ import pytest
 
 from inline.lab.gateway import Inline
 from netns.syn_flood import Arrivals, behind_a_firewall, start_server, strangers, syn_flood, visit
-from netns.xdp import InlineWithXdp
+from netns.xdp import InlineWithoutBpf, InlineWithXdp
 
 RULES = "[tcp]\nmax_half_open = 128\n[gateway]\nfail_open = {}\n"
 RATE, CLIENTS = 30_000, 100
@@ -41,10 +41,10 @@ def shares_served(lab, kind, fail_open, version, times):
     ("kind", "fail_open", "version", "times"),
     [
         (Inline, "true", 4, 1),
-        long(Inline, "true", 6, 1),
-        long(Inline, "false", 4, 1),
-        long(InlineWithXdp, "true", 4, 1),
-        long(InlineWithXdp, "false", 6, 1),
+        long(Inline, "false", 6, 1),
+        long(Inline, "true", 4, 3),
+        long(InlineWithoutBpf, "true", 6, 1),
+        long(InlineWithoutBpf, "false", 4, 1),
         long(InlineWithXdp, "true", 4, 3),
     ],
 )
@@ -55,7 +55,7 @@ def test_clients_of_a_server_without_cookies_still_connect(lab, kind, fail_open,
 
 
 @pytest.mark.long
-def test_without_xdp_a_flood_that_repeats_leaves_room_for_returning_clients(lab):
+def test_without_bpf_a_flood_that_repeats_leaves_room_for_returning_clients(lab):
     """The chains cannot thin it, so first-time clients are lost with it. docs/benchmarks.md says so."""
-    returning, _ = shares_served(lab, Inline, "false", 4, 3)
+    returning, _ = shares_served(lab, InlineWithoutBpf, "false", 4, 3)
     assert returning >= 0.99

@@ -17,20 +17,27 @@ from inline.lab.gateway import INLINE, Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, addresses, parts, send
 from inline.lab.network import Lab
-from inline.lab.stamp import address_in, echo_request, fragments, packed, port_unreachable, tcp, udp
+from inline.lab.stamp import address_in, echo_request, fragments, port_unreachable, tcp, udp
 from inline.rules import Rules
-from inline.wire.fast import FastReader
-from inline.wire.packet import ACK, Packet
-from inline.wire.tcp_reply import tcp_reply
 from netns import forged
 from netns.probes import running
 from netns.syn_flood import Arrivals, behind_a_firewall, start_server, strangers, visit
 from netns.victim import NTP_SERVER, Echoes
-from netns.xdp import GATEWAY_MAC, HOST_MAC, XDP, InlineWithXdp, dropped, frame, program_on, tap
+from netns.xdp import (
+    ONE_TAG,
+    TWO_TAGS,
+    XDP,
+    InlineWithoutBpf,
+    InlineWithXdp,
+    dropped,
+    expect_challenges,
+    passes,
+    program_on,
+    tap,
+)
 
 TCP = "[tcp]\nmax_half_open = 128\n"
 BLOCKED = "203.0.113.99"
-ONE_TAG, TWO_TAGS = bytes.fromhex("81000007"), bytes.fromhex("88a8000581000007")
 
 
 def xdp_findings(inline):
@@ -38,14 +45,6 @@ def xdp_findings(inline):
     return [
         (each["status"], each["detail"]) for each in json.loads(checks)["checks"] if each["check"] == "xdp"
     ]
-
-
-def passes(lab, source):
-    """Whether a datagram from this source reaches the server before one that follows it."""
-    with Link(lab.server) as link:
-        send(lab.client, [udp((each, 4000), (plan.SERVER.v4, 9), b"") for each in (source, plan.CLIENT.v4)])
-        first, *_ = wait_for(link.take, "a datagram")
-    return addresses(first)[0] == packed(source)
 
 
 def test_it_comes_and_goes_with_the_rules_stays_through_a_restart_and_goes_in_a_crash(lab, run_inline):
@@ -112,27 +111,6 @@ def test_behind_dnat_and_a_firewall_it_challenges_a_syn_flood_and_lets_clients_i
     assert sum(each["dropped"] for each in inline.json("attacks")) > 2000
 
 
-def expect_challenges(trunk, syns, tags):
-    """Each is what a worker would send, with the SYN's own VLAN tags."""
-
-    def replies_by_ports():
-        for syn in syns:
-            trunk.send(syn, tags)
-        return {each[-20:-16]: each for each in trunk.take() if each[12:].startswith(tags)}
-
-    replies, packet = wait_for(replies_by_ports, "challenges"), Packet()
-    for syn in syns:
-        segment = parts(syn)[2]
-        if reply := replies.pop(segment[2:4] + segment[:2], None):
-            FastReader().read(packet, syn, 0, len(syn))
-            number = int.from_bytes(reply[-12:-8])
-            assert 2**20 <= (packet.sequence - number) % 2**32 < 2**30
-            assert reply == frame(
-                tcp_reply(packet, ACK, number ^ 0xFFFF_FFFF, number), tags, HOST_MAC + GATEWAY_MAC
-            )
-    assert not replies
-
-
 def test_behind_dnat_it_drops_a_reflection_but_not_the_answers_to_the_hosts_own_lookups(lab):
     public = lab.dnat(9000).v4
     lab.gateway.run("iptables -t nat -A POSTROUTING -o wan -j MASQUERADE")
@@ -158,7 +136,7 @@ def test_behind_dnat_it_drops_a_reflection_but_not_the_answers_to_the_hosts_own_
 
 
 def test_it_drops_forged_icmp_errors_but_not_one_about_the_hosts_own_packet(lab, version):
-    inline, random = InlineWithXdp(lab.gateway, "floods.packets_per_second = 500").start(), Random(1)
+    inline, random = Inline(lab.gateway, "floods.packets_per_second = 500").start(), Random(1)
     never_sent = (
         udp((plan.SERVER.of(version), 4000), (address_in(plan.SILENT.of(version), random), 161), b"")
         for _ in range(10_000)
@@ -239,20 +217,22 @@ def arrivals_of_a_seeded_script(kind):
             before = dropped(inline)
             with Flood(lab.client, flood, rate=2000, seconds=60):
                 wait_for(lambda: inline.metric("inline_attacks") == (version == 6) + 1, "the attack")  # noqa: B023
-                wait_for(lambda: kind is Inline or dropped(inline) > before, "XDP to take it")  # noqa: B023
+                wait_for(lambda: kind is InlineWithoutBpf or dropped(inline) > before, "XDP to take it")  # noqa: B023
                 play_syns(lab, version, random)
         send(lab.client, mixed_packets(random))
         visit(lab.client, [plan.CLIENT.v4])
-        by_reason = inline.json("status")["xdp"]
+        by_reason = inline.json("status")["fast_path"]
         arrived = [(addresses(each)[0], parts(each)[2][:4]) for each in link.take()]
     scripted = (each for each in arrived if any(ip_address(each[0]) in ip_network(n) for n in plan.SILENT))
     return sorted(scripted), by_reason
 
 
-def test_the_same_packets_get_the_same_verdicts_with_and_without_it():
+@pytest.mark.parametrize("kind", [Inline, pytest.param(InlineWithXdp, marks=pytest.mark.long)])
+def test_the_same_packets_get_the_same_verdicts_with_and_without_it(kind):
     with ThreadPoolExecutor() as threads:
-        (without, _), (with_xdp, status) = threads.map(arrivals_of_a_seeded_script, (Inline, InlineWithXdp))
-    assert with_xdp == without
+        kinds = (InlineWithoutBpf, kind)
+        (without, _), (with_it, status) = threads.map(arrivals_of_a_seeded_script, kinds)
+    assert with_it == without
     to_port_80 = [int.from_bytes(ports[:2]) for _, ports in without if ports[2:] == b"\0P"]
     assert sorted(to_port_80) == sorted(2 * [*range(2020, 2040)])
     assert all(status["dropped"][each] > 20 for each in ("blocked", "filter", "tcp_syn_challenge"))
