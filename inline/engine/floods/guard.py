@@ -17,11 +17,13 @@ from inline.engine.events import Event, Saved
 from inline.engine.floods import vectors
 from inline.engine.floods.flood import SAVED_FLOOD, WINDOW, Flood, Learned
 from inline.engine.floods.matcher import Prefix
+from inline.engine.floods.outgoing import Outgoing
 from inline.engine.floods.policy import Policy, policies_of
 from inline.engine.floods.rates import Load, Rate, Trend, load_of
 from inline.engine.floods.reassembly import Reassembly
 from inline.engine.floods.records import Records
 from inline.engine.floods.sampling import (
+    ABSENT,
     ADMITTED,
     ANSWER,
     BACK,
@@ -84,6 +86,7 @@ class FloodGuard(Guard):
         self.services = Services(context.seed, context.journal)
         self._senders = Senders(context.seed, context.journal)
         self._reassembly = Reassembly(context.seed)
+        self._outgoing = Outgoing(context.seed, context.journal)
         self._policies = policies_of(context.hosts, 0)
         self._policy = self._policies.default
         self._link_megabits = 0
@@ -134,9 +137,13 @@ class FloodGuard(Guard):
         if not same(public, (0, 0)):
             sample.public = public
         self.services.weigh(sample)
-        if role == OUTGOING or (role == BACK and sample.protocol == TCP):
-            return
-        if role == UNTRACKED:
+        if role == OUTGOING:
+            if not self.context.protects(sample.destination, packet.version):
+                self._name(sample)
+                self._outgoing.note_sent(sample, packet, self._policies.of(sample.source))
+        elif role == BACK and sample.protocol == TCP:  # a handshake that a host began has finished
+            self._outgoing.note_heard(sample)
+        elif role == UNTRACKED:
             self._watch_untracked(sample)
         elif role == FORTH or role == BACK:
             self._note_flow(sample, packet.version)
@@ -157,6 +164,7 @@ class FloodGuard(Guard):
 
     def tick(self, now: i64) -> None:
         self._started_at = min(self._started_at, now)
+        self._outgoing.tick(self._policies, now)
         links = {self._links_to(each.target.address, each.target.length) for each in self._floods.values()}
         excess = {host: self._excess(host, now) for host in links | {NO_HOST}}
         for flood in sorted(self._floods.values(), key=lambda each: each.began, reverse=True):
@@ -191,6 +199,7 @@ class FloodGuard(Guard):
             *self._tallies.metrics(),
             *self.services.metrics(),
             *self._senders.metrics(),
+            *self._outgoing.metrics(),
         ]
 
     def _name(self, sample: Sample) -> None:
@@ -205,6 +214,8 @@ class FloodGuard(Guard):
         elif self._reassembly.completes(sample):
             return
         self._unsolicited += sample.packets
+        if sample.protocol != TCP and sample.icmp_type == ABSENT:
+            self._outgoing.note_heard(sample)
         flood = self._flood_at(sample.destination)
         is_attacked = flood is not None and flood.is_attacked(sample.at)
         if not sample.is_fragment:
@@ -244,6 +255,7 @@ class FloodGuard(Guard):
         services, is_inbound = self.services, self.context.protects(sample.destination, version)
         if is_inbound:
             self._solicited.add(sample)
+            self._outgoing.note_heard(sample)
             if (host := self._links_to(sample.destination, 128)) != NO_HOST:
                 self._solicited_at.setdefault(host, Rate()).add(sample)
         service = services.open(sample) if is_inbound and sample.role == FORTH else services.called_by(sample)

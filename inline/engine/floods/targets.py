@@ -61,7 +61,7 @@ class Targets:
         return self.lengths(target.address) if target.gaps is None else self._usual_lengths(target.address)
 
     def _usual_lengths(self, address: Address) -> list[int]:
-        subnet = IPV4_SUBNET if is_ipv4(address) else IPV6_SUBNET
+        subnet = subnet_length(address)
         return [
             length
             for length in (self._ipv4_lengths if is_ipv4(address) else self._ipv6_lengths)
@@ -69,6 +69,10 @@ class Targets:
             or length == subnet
             or int(self.key(address, length)) in self._entries
         ]
+
+
+def subnet_length(address: Address) -> i64:
+    return IPV4_SUBNET if is_ipv4(address) else IPV6_SUBNET
 
 
 def target_of(address: Address, length: i64) -> Prefix:
