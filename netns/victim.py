@@ -48,6 +48,7 @@ class Echoes:
     With `flows`, that many sockets join first and then take turns. Otherwise each datagram is a newcomer's,
     who sends it again after each `wait`, up to `tries` times in all. One is sent at `every` so many turns,
     `sources` yields an address and a port for each socket, and `via` is the address to call behind DNAT.
+    With no `answerer`, a server must be running already.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Echoes:
         self.tried = 0
         self._answered = set()
         self._sockets = ExitStack()
-        self._server = self._sockets.enter_context(roomy_socket(answerer, address, port))
+        self._server = answerer and self._sockets.enter_context(roomy_socket(answerer, address, port))
         self._asker, self._target = asker, (via or address, port)
         self._sources = sources or itertools.repeat(("::" if ":" in address else "0.0.0.0", 0))
         self._poll, self._by_descriptor = select.epoll(), {}
@@ -93,7 +94,7 @@ class Echoes:
             self.tried += 1
 
     def listen(self):
-        for datagram, peer in honest_at(self._server):
+        for datagram, peer in honest_at(self._server) if self._server else ():
             self._server.sendto(datagram, peer)
         for descriptor, _ in self._poll.poll(0):
             with suppress(OSError, ValueError):  # a forged answer

@@ -10,7 +10,7 @@ from inline.daemon.saved_state import Entry
 from inline.engine.attack_counter import AttackReport
 from inline.engine.drops import Drops
 from inline.engine.events import Event, PeerUpdate, Saved
-from inline.engine.floods.filter import Match, Spared
+from inline.engine.floods.filter import Match, Shares, Spared
 from inline.engine.leases import Action, Answer, Count, Lease
 from inline.kernel.xdp.layout import Sample
 from inline.rules import Rules
@@ -150,11 +150,13 @@ def _parse_lease(
     action: str, match: list[Any], seconds: int, limit: int, retry_limit: int, *rest: Any
 ) -> Lease:
     """Every field is converted, because it will be written into an iptables rule."""
-    _origin, reason, public, answer, spared = rest
+    _origin, reason, public, answer, spared, shares = rest
     numbers = int(seconds), int(limit), int(retry_limit)
     answer = Answer(*answer) if answer else None
     lease = Lease(Action(action), _parse_match(match), *numbers, "automatic", str(reason), _network(public))
-    return lease._replace(answer=answer, spared=_parse_spared(*spared))
+    return lease._replace(
+        answer=answer, spared=_parse_spared(*spared), shares=shares and _parse_shares(*shares)
+    )
 
 
 def _parse_spared(
@@ -162,6 +164,16 @@ def _parse_spared(
 ) -> Spared:
     services = tuple((_address(host), int(port)) for host, port in ports)
     return Spared(tuple(map(_address, senders)), services, bool(hosts), tuple(map(int, queries)))
+
+
+def _parse_shares(limit: int, flows: list[tuple[str, int]], networks: list[str], *flags: bool) -> Shares:
+    sockets = tuple((_prefix(network), int(port)) for network, port in flows)
+    return Shares(int(limit), sockets, tuple(map(_prefix, networks)), *map(bool, flags))
+
+
+def _prefix(text: str) -> str:
+    host, _, length = text.partition("/")
+    return f"{_address(host)}/{int(length)}"
 
 
 @lru_cache(maxsize=1 << 15)  # each renewal brings them all again

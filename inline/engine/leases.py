@@ -16,7 +16,7 @@ from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import i64
 
-from inline.engine.floods.filter import Filter, Match, Origin, Spared
+from inline.engine.floods.filter import Filter, Match, Origin, Shares, Spared
 from inline.engine.gcra import Limiter
 from inline.engine.hosts import ByHost
 from inline.rules.values import IPNetwork
@@ -32,7 +32,10 @@ LONGEST_COUNT: Final = 2 * SECOND  # also how long after a lease its last count 
 class Action(StrEnum):
     """What the kernel can do, with no worker's help, to the packets that fit a match."""
 
-    FILTER = auto()  # drop all but a limit; an automatic filter meets only unsolicited packets
+    FILTER = (
+        auto()
+    )  # drop all but a limit; unless it is a ration, an automatic one meets only what is unsolicited
+    WATCH_SERVICE = auto()  # sample it closely, and show its packets to the rations
     DROP_QUERIES = auto()
     DROP_RESPONSES = auto()
     QUEUE_QUERIES = auto()  # since they may be intercepted
@@ -72,15 +75,20 @@ class Lease(NamedTuple):
     public: IPNetwork | None = None  # `match.to` before DNAT, if the guard has seen that
     answer: Answer | None = None
     spared: Spared = Spared()  # by a filter
+    shares: Shares | None = None
 
     @property
     def filter(self) -> Filter:
-        return Filter(self.match, self.limit, self.origin, self.reason, self.retry_limit, self.spared)
+        return Filter(
+            self.match, self.limit, self.origin, self.reason, self.retry_limit, self.spared, self.shares
+        )
 
 
 def filter_lease(filter: Filter, seconds: int = 0, public: IPNetwork | None = None) -> Lease:
-    match, limit, origin, reason, retry_limit, spared = filter
-    return Lease(Action.FILTER, match, seconds, limit, retry_limit, origin, reason, public, None, spared)
+    match, limit, origin, reason, retry_limit, spared, shares = filter
+    return Lease(
+        Action.FILTER, match, seconds, limit, retry_limit, origin, reason, public, None, spared, shares
+    )
 
 
 def service_match(address: Address, protocol: int, port: int) -> Match:

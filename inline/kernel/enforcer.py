@@ -131,6 +131,8 @@ def static_filters(rules: Rules) -> list[Held]:
 
 
 def _offered(rules: Rules) -> Iterator[Action]:
+    if rules.floods:
+        yield Action.WATCH_SERVICE
     if rules.floods and not rules.only_reports(rules.floods):
         yield Action.FILTER
     if rules.dns and rules.dns.offload:  # a zone may enforce where its table only reports

@@ -1,6 +1,7 @@
 """UDP services, and those who call them or send to them."""
 
 import math
+from collections import Counter
 
 from tests.network.network import Capacity, port_unreachable, steady, udp
 
@@ -19,13 +20,27 @@ TUNNEL_PORTS = 16
 class Service:
     """It `answers`, is `silent`, or is one end of a `tunnel`, whose other end listens on the same port.
 
-    While it is `down`, between two times, its host refuses packets, unless it `is_mute`.
+    While it is `down`, between two times, its host refuses packets, unless it `is_mute`. Its answers have
+    `gain` times the payload, in so many `packets`. It ignores a client that it never `takes`.
     """
 
     def __init__(
-        self, network, end, conduct="answers", *, capacity=None, down=(0, 0), is_mute=False, is_one_way=False
+        self,
+        network,
+        end,
+        conduct="answers",
+        *,
+        capacity=None,
+        down=(0, 0),
+        is_mute=False,
+        is_one_way=False,
+        gain=1,
+        packets=1,
+        takes=None,
     ):
         self.end = end
+        self.answered = Counter()  # by the client's address
+        self._gain, self._packets, self._takes = gain, packets, takes
         self._network = network
         self._conduct = conduct
         self._capacity = capacity and Capacity(network, capacity)
@@ -33,33 +48,36 @@ class Service:
         self._errors = None if is_mute or is_one_way else Capacity(network, steady(1000))
         self._is_one_way = is_one_way
 
-    def serves(self, client, size):
-        network, packet = self._network, udp(client, self.end, size)
+    def serves(self, client, size, payload=b""):
+        """Without a `payload`, nothing shows whether a request is a repeat."""
+        network, packet = self._network, udp(client, self.end, size, payload)
         if not network.passes(packet):
             return False
         if self._down[0] <= network.seconds < self._down[1]:
             if self._errors and self._errors.takes():
                 network.judge(port_unreachable(self.end[0], client[0], packet))
             return False
-        if self._capacity and not self._capacity.takes():
+        if (self._takes and not self._takes(client)) or (self._capacity and not self._capacity.takes()):
             return False
         if self._conduct == "silent" or self._is_one_way:
             return True
         if self._conduct == "tunnel":
             own_port = 50_000 + client[1] % TUNNEL_PORTS
             return network.passes(udp((self.end[0], own_port), (client[0], self.end[1]), size))
-        return network.passes(udp(self.end, client, size))
+        self.answered[client[0]] += 1
+        answer = udp(self.end, client, self._gain * size // self._packets)
+        return sum(network.passes(answer) for _ in range(self._packets)) == self._packets
 
 
-def callers(network, name, service, load, *, hosts, retries="never", size=48):
+def callers(network, name, service, load, *, hosts, retries="never", size=48, address=None):
     """Each request is from a new port of one of so many hosts, which are few behind NAT."""
     random = network.random(name)
     first = random.randrange(2**26)
 
     def call():
         network.tried[name] += 1
-        address = network.client(first + 263 * random.randrange(hosts))
-        attempt((address, random.randrange(1024, 65536)), RETRIES[retries])
+        host = address or network.client(first + 263 * random.randrange(hosts))
+        attempt((host, random.randrange(1024, 65536)), RETRIES[retries])
 
     def attempt(client, waits):
         if service.serves(client, size):
@@ -70,15 +88,19 @@ def callers(network, name, service, load, *, hosts, retries="never", size=48):
     network.keep_calling(load, call)
 
 
-def senders(network, name, service, load, *, flows, hosts=None, size=200):
-    """Steady flows, each of whose packets counts. More load is more flows, up to so many."""
-    random = network.random(name)
+def senders(network, name, service, load, *, flows, hosts=None, size=200, repeats=False, counted_as=None):
+    """Steady flows, each of whose packets counts. More load is more flows, up to so many.
+
+    Each packet is unlike the last, unless the sender only `repeats` a keep-alive.
+    """
+    random, name = network.random(name), counted_as or name
     first, peak = random.randrange(2**26), max(load.before, load.after)
     ends = [(network.client(first + 263 * (n % (hosts or flows))), 20_000 + n) for n in range(flows)]
 
     def send():
         active = max(1, math.ceil(flows * load.at(network.seconds) / peak))
         network.tried[name] += 1
-        network.served[name] += service.serves(ends[network.tried[name] % active], size)
+        payload = (0 if repeats else network.tried[name]).to_bytes(8)
+        network.served[name] += service.serves(ends[network.tried[name] % active], size, payload)
 
     network.keep_calling(load, send)

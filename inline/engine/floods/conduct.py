@@ -40,6 +40,10 @@ def _is_answered(traffic: Traffic) -> bool:
     return traffic.answers >= KEEPS_UP * traffic.load.packets
 
 
+def _is_rationed(traffic: Traffic) -> bool:
+    return traffic.service is not None and traffic.service.is_rationed and not traffic.is_unrequested()
+
+
 def _is_syns(traffic: Traffic) -> bool:
     return traffic.kind.vector == vectors.SYN_FLOOD and not traffic.is_usual()
 
@@ -69,6 +73,7 @@ def _is_anything(traffic: Traffic) -> bool:
 
 
 TABLE: Final = (
+    Conduct("", _is_rationed, Treatment.PASS),  # `watch` holds it to a budget
     Conduct("answering", _is_answered, Treatment.PASS),
     Conduct("challenged", _is_syns, Treatment.CHALLENGE),
     Conduct("filtered", Traffic.is_unrequested, Treatment.DROP),

@@ -65,6 +65,16 @@ class Spared(NamedTuple):
     queries: tuple[int, ...] = ()  # the ports at which DNS queries are spared
 
 
+class Shares(NamedTuple):
+    """Makes a filter a ration, which meets answered flows too. Its heavy groups share one limit."""
+
+    limit: int
+    flows: tuple[tuple[str, int], ...]  # each is a source network and port
+    networks: tuple[str, ...]
+    takes_retries: bool  # of those networks, and their open flows; otherwise only their first packets
+    retries_by_address: bool  # whatever the source port
+
+
 class Filter(NamedTuple):
     match: Match
     limit: int  # packets a second that still pass
@@ -72,9 +82,12 @@ class Filter(NamedTuple):
     reason: str  # for an automatic one, the vector
     retry_limit: int = 0  # if set, `limit` is for flows' first packets, and this for retries and later ones
     spared: Spared = Spared()
+    shares: Shares | None = None
 
     def burst(self, limit: int) -> int:
         """A second's worth at once would overflow the queue that an automatic limit is there to protect."""
+        if self.shares is not None and limit != self.retry_limit:
+            return min(limit, max(limit // 30, SMALLEST_BURST // 4))  # its limits change often
         return min(limit, max(limit // 10, SMALLEST_BURST)) if self.origin == "automatic" else limit
 
     def to_json(self) -> dict[str, Any]:

@@ -20,11 +20,13 @@ from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.outgoing import Outgoing
 from inline.engine.floods.policy import Policy, policies_of
 from inline.engine.floods.rates import Load, Rate, Trend, load_of
+from inline.engine.floods.rations import Rations
 from inline.engine.floods.reassembly import Reassembly
 from inline.engine.floods.records import Records
 from inline.engine.floods.sampling import (
     ABSENT,
     ADMITTED,
+    AGAIN,
     ANSWER,
     BACK,
     DROPPED,
@@ -32,6 +34,7 @@ from inline.engine.floods.sampling import (
     FORTH,
     ICMP_HEADER,
     OUTGOING,
+    PASSED_FIRST,
     REFUSAL,
     UNTRACKED,
     Sample,
@@ -41,6 +44,7 @@ from inline.engine.floods.sampling import (
 from inline.engine.floods.senders import SAVED_SENDER, Senders
 from inline.engine.floods.services import SAVED_SERVICE, Services
 from inline.engine.floods.targets import Targets
+from inline.engine.floods.watch import SAVED_RATION
 from inline.engine.guard import Context, Guard
 from inline.engine.hosts import NO_HOST
 from inline.engine.leases import Action, Count
@@ -51,7 +55,7 @@ from inline.rules.values import network_text
 from inline.throttle import Throttle
 from inline.units import SECOND
 from inline.wire.address import Address, address_text, full_length, same
-from inline.wire.packet import SYN, TCP, Packet
+from inline.wire.packet import SYN, TCP, UDP, Packet
 
 MAX_FLOODS: Final = 64
 MAX_FILTERS: Final = 128
@@ -85,6 +89,7 @@ class FloodGuard(Guard):
         super().__init__(context)
         self.services = Services(context.seed, context.journal)
         self._senders = Senders(context.seed, context.journal)
+        self._rations = Rations(Learned(self.services, self._senders), context)
         self._reassembly = Reassembly(context.seed)
         self._outgoing = Outgoing(context.seed, context.journal)
         self._policies = policies_of(context.hosts, 0)
@@ -133,6 +138,12 @@ class FloodGuard(Guard):
         if role == REFUSAL:
             self._note_refusal(packet, now)
             return
+        if packet.protocol == UDP and not packet.is_fragment and (role <= BACK or role >= PASSED_FIRST):
+            self._rations.note(packet, weight, role, self._policy, now)
+            if role <= AGAIN and self._rations.is_reflected(packet):
+                return  # or what its own ration drops would be taken for a flood that goes unanswered
+        if role >= PASSED_FIRST:
+            return
         sample = Sample(packet, weight, now, FIRST if role == DROPPED else role)
         if not same(public, (0, 0)):
             sample.public = public
@@ -165,6 +176,7 @@ class FloodGuard(Guard):
     def tick(self, now: i64) -> None:
         self._started_at = min(self._started_at, now)
         self._outgoing.tick(self._policies, now)
+        self._rations.tick(self._policies, self._started_at, now)
         links = {self._links_to(each.target.address, each.target.length) for each in self._floods.values()}
         excess = {host: self._excess(host, now) for host in links | {NO_HOST}}
         for flood in sorted(self._floods.values(), key=lambda each: each.began, reverse=True):
@@ -176,6 +188,7 @@ class FloodGuard(Guard):
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
         if count.lease.action is Action.FILTER:
+            self._rations.charge(count, self._policies, since, now)
             for flood in self._attacks():
                 flood.record.charge(count, flood.filters, now)
 
@@ -185,6 +198,8 @@ class FloodGuard(Guard):
             self.services.restore(saved, now)
         elif saved.topic == SAVED_SENDER:
             self._senders.restore(saved, now)
+        elif saved.topic == SAVED_RATION:
+            self._rations.restore(saved)
         elif saved.topic == SAVED_FLOOD and len(self._floods) < MAX_FLOODS:
             high, low, length = saved.key
             self._open(self._targets.at((u64(high), u64(low)), length), now).resume(saved, now)
@@ -195,7 +210,7 @@ class FloodGuard(Guard):
     def metrics(self) -> list[MetricSample]:
         return [
             UNSOLICITED.sample(self._unsolicited),
-            FLOODS.sample(len(self._attacks())),
+            FLOODS.sample(len(self._attacks()) + self._rations.count()),
             *self._tallies.metrics(),
             *self.services.metrics(),
             *self._senders.metrics(),

@@ -15,7 +15,7 @@ from inline.rules.floods import FloodRules
 from inline.units import SECOND
 
 FLOOD_FILTER: Final = Reason(
-    "flood_filter", "floods.packets_per_second", "The packet is unsolicited, and fits an automatic filter."
+    "flood_filter", "floods.packets_per_second", "The packet fits an automatic filter."
 )
 PACKETS_KEY: Final = "floods.packets_per_second"
 NETWORK_KEY: Final = "floods.network_packets_per_second"
@@ -49,6 +49,7 @@ class Policy:
         self.outcome = FLOOD_FILTER.reported if self.only_reports else FLOOD_FILTER.dropped
         self.hold: i64 = floods.hold * SECOND
         self.dns_ports = list((rules.dns or DnsRules()).ports)
+        self.has_dns = rules.dns is not None
         self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
         self._packets = floods.packets_per_second
         self._network_packets = floods.network_packets_per_second

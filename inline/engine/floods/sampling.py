@@ -27,7 +27,10 @@ ADMITTED: Final = 6  # an unsolicited packet that the gateway's firewall has let
 DROPPED: Final = 7  # one that a lease dropped before it could be sampled as a FIRST or an AGAIN
 UNTRACKED: Final = 8  # to a host, and kept out of conntrack by the operator
 OUTGOING: Final = 9  # from a host and past the firewall, in a flow that nobody has answered
-ROLES: Final = 10
+# To a service that is watched, and past the filters.
+PASSED_FIRST: Final = 10  # its answer would be an ANSWER
+PASSED_LATER: Final = 11
+ROLES: Final = 12
 
 
 class Level(NamedTuple):
@@ -45,6 +48,8 @@ THIN_SAMPLING: Final = (
     Level(512, 100, 20),
     Level(4096, 100, 20),
 )
+# A service that is watched has levels of its own, since a ration needs its rates to within a few percent.
+CLOSE_FIRST: Final = Level(1, 2500, 250)
 # What is untracked may be a host's heaviest flow, and is only ever named.
 ROUGH_SAMPLING: Final = (Level(64, 200, 40), Level(4096, 100, 20))
 # Of refusals and admissions it matters only that there are some.
@@ -58,6 +63,7 @@ EXEMPT: Final = Level(1, 50, 20)
 DHCP_ANSWER_PORTS: Final = {4: (67, 68), 6: (547, 546)}  # from and to, by IP version
 
 ABSENT: Final = -1
+UNKNOWN_CONTENT: Final = 0
 LEAST_RISE: Final = 0.1
 LINK_MTU: Final = 1500
 ICMP_HEADER: Final = 8
@@ -98,6 +104,8 @@ class Sample:
         self.exemption = ""  # why no automatic filter meets it
         self.is_watched = False  # by a flood
         self.is_counted = False  # in an attack's record
+        self.content = UNKNOWN_CONTENT  # a hash of its payload; `Rations.note` gives these two
+        self.is_denial = False  # a DNS response that denies a name, or is truncated
         # What had been learned when it came.
         self.service: u64 = 0  # the key of its service
         self.is_served = False  # that service was known to be one
@@ -113,6 +121,10 @@ class Sample:
 
     def is_syn(self) -> bool:
         return self.flags & (SYN | ACK | RST) == SYN
+
+
+def closely(levels: tuple[Level, ...]) -> tuple[Level, ...]:
+    return tuple([CLOSE_FIRST if each.weight == 1 else Level(each.weight, 1000, 200) for each in levels])
 
 
 def is_link_control(packet: Packet) -> bool:

@@ -43,6 +43,8 @@ class Service:
         self.protocol = protocol
         self.port = port
         self.is_real = False
+        self.is_watched = False  # so its rates are not taken for usual
+        self.is_rationed = False
         self.opened = Trend(now)  # flows' first packets
         self.repeated = Trend(now)  # the later ones of unanswered flows
         self.asked = Trend(now)  # the later ones of answered flows
@@ -79,9 +81,16 @@ class Service:
     def load(self, now: i64) -> float:
         return self.opened.rate(now) + self.repeated.rate(now) + self.asked.rate(now)
 
+    def usual_load(self, now: i64) -> float:
+        return self.opened.usual(now) + self.repeated.usual(now) + self.asked.usual(now)
+
+    def usual_share(self, now: i64) -> float:
+        """Of its requests that it answers; all, until some have been counted."""
+        asked, answered = self.usual_load(now), self.answered.usual(now)
+        return min(1.0, answered / asked) if min(asked, answered) >= 1 else 1.0
+
     def to_json(self, now: i64) -> dict[str, Any]:
-        trends = [self.opened, self.repeated, self.asked]
-        usual, rate = sum([each.usual(now) for each in trends]), self.load(now)
+        usual, rate = self.usual_load(now), self.load(now)
         # A thinly sampled service has many seconds without a sample.
         asked, answered = (rate, self.answered.rate(now)) if rate >= 1 else (usual, self.answered.usual(now))
         has_share = self.answered_at != LONG_AGO and asked > 0
@@ -135,7 +144,7 @@ class Services:
         self._squares[role] = 0.995 * self._squares[role] + weight * weight
 
     def note_request(self, service: Service, sample: Sample, is_attacked: bool) -> None:
-        role, now = sample.role, sample.at
+        role, now, is_attacked = sample.role, sample.at, is_attacked or service.is_watched
         service.seen_at = now
         if role == FIRST or role == AGAIN:
             if role == AGAIN:  # conntrack keeps only what the firewall has let in
@@ -152,7 +161,7 @@ class Services:
         service.answered_at = service.admitted_at = service.seen_at = sample.at
         # Outside TCP, an ANSWER is sampled again among all that the host sends.
         if sample.role != ANSWER or sample.protocol == TCP:
-            service.answered.add(sample.packets, is_attacked, sample.at)
+            service.answered.add(sample.packets, is_attacked or service.is_watched, sample.at)
         self._confirm(service)
 
     def within(self, target: Prefix, now: i64) -> list[Service]:

@@ -14,15 +14,17 @@ from inline.engine.floods.filter import UNLIMITED, Filter, Match, Ranges
 from inline.engine.floods.sampling import DNS_RESPONSE
 from inline.kernel.enforcer import Held
 from inline.kernel.firewall import timers
-from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family
+from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family, Side
 from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
     CAME,
     CONFIRMED,
     EMPTY,
     FILTER_PREFIX,
+    HEAVY,
     ICMP_TYPE,
     OPERATORS,
+    RATIONS,
     SPARED_HOSTS,
     SPARED_PORTS,
     SPARED_SENDERS,
@@ -52,7 +54,7 @@ def chain_of(held: Held) -> str:
 def filter_chains(
     filters: Iterable[Held], family: Family, servers: Sequence[IPNetwork], *, has_nat: bool
 ) -> Chains:
-    chains: Chains = {OPERATORS: [], AUTOMATIC: []}
+    chains: Chains = {OPERATORS: [], AUTOMATIC: [], RATIONS: []}
     for each in filters:
         match = each.filter.match
         if match.fragments or not _is_for(match, family):
@@ -67,7 +69,10 @@ def filter_chains(
         jump = "-j" if match.protocol == OTHER_PROTOCOLS else "-g"
         target = f"{_timer(each, family)} {jump} {chain_of(each)}"
         jumps = [" ".join(f"{rule} {target}".split()) for rule in leading]
-        chains[AUTOMATIC if each.is_automatic else OPERATORS] += jumps
+        if each.filter.shares and match.source:  # a victim's ration goes before its service's
+            chains[RATIONS][:0] = jumps
+        else:
+            chains[RATIONS if each.filter.shares else AUTOMATIC if each.is_automatic else OPERATORS] += jumps
         chains[chain_of(each)] = list(_limit(each, family))
     if chains[OPERATORS]:
         chains[OPERATORS].insert(0, "-i lo -j RETURN")
@@ -194,7 +199,19 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
     if each.filter.match.protocol in (None, ICMP_OF[6]):
         yield from (f"{link} -j RETURN" for link in link_traffic(family))
     limit, retry_limit = each.filter.limit, each.filter.retry_limit
-    if retry_limit:
+    if shares := each.filter.shares:
+        port: Side = "dst" if shares.retries_by_address else "src"
+        flows = [family.member(HEAVY, "src,src")] if shares.flows else []
+        networks = [family.member(HEAVY, "src,dst")] if shares.networks else []
+        heavy = [(match, "ih", shares.limit) for match in (*flows, *networks)]
+        back = [(match, "ir", retry_limit) for match in (CONFIRMED, has_come(family, port))]
+        ahead = len(heavy if shares.takes_retries else flows)
+        others = ""  # what fits one class is dropped if that is full, and does not try the next
+        for match, name, rate in (*heavy[:ahead], *back, *heavy[ahead:], ("", "if", limit)):
+            yield f"{others} {match} {under_limit(name, rate)}".strip()
+            others += " " + (UNCONFIRMED if match == CONFIRMED else match.replace("--match", "! --match"))
+        yield note_as_come(family, port)
+    elif retry_limit:
         again = under_limit("ir", retry_limit) if retry_limit < UNLIMITED else EMPTY
         yield f"{CONFIRMED} {again}"
         # That the host answers a retry says nothing of the first packets that it is not shown.

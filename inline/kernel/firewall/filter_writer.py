@@ -19,8 +19,10 @@ from inline.kernel.firewall.flood_chains import (
     AUTOMATIC,
     EMPTY,
     FILTER_PREFIX,
+    HEAVY,
     LEASED,
     OPERATORS,
+    RATIONS,
     SPARED_PORTS,
     SPARED_SENDERS,
     TABLE,
@@ -32,7 +34,7 @@ from inline.rules import Rules
 from inline.rules.filters import OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
 
-NO_FILTERS: Chains = {OPERATORS: [EMPTY], AUTOMATIC: [EMPTY]}
+NO_FILTERS: Chains = {OPERATORS: [EMPTY], AUTOMATIC: [EMPTY], RATIONS: [EMPTY]}
 
 
 class FilterWriter:
@@ -137,6 +139,9 @@ class _FamilyWriter:
         """Each with the name of its set."""
         name, match = self.family.set, filter.match
         yield from (f"{name(LEASED)} {each}" for each in (ipset.written(match.to) if match.to else ()))
+        if shares := filter.shares:
+            heavy = (*shares.flows, *((network, match.ports[0][0]) for network in shares.networks))
+            yield from (f"{name(HEAVY)} {source},udp:{port}" for source, port in heavy)
         yield from (f"{name(SPARED_SENDERS)} {each}" for each in filter.spared.senders)
         for host, port in filter.spared.ports:
             service = f"{port}:0" if match.protocol == OTHER_PROTOCOLS else f"{match.protocol}:{port}"

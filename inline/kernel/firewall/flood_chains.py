@@ -8,13 +8,20 @@ before. The sample is taken before the filters, so that the guard goes on seeing
 `replay.kernel.floods` plays these rules' part in replay, so the two change together.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from inline.engine.control_traffic import CONTROL_TRAFFIC
 from inline.engine.floods import sampling
 from inline.engine.floods.filter import RETRY_SECONDS
 from inline.engine.floods.policy import lenient_hosts
-from inline.engine.floods.sampling import DHCP_ANSWER_PORTS, EXEMPT, GLIMPSE, HANDSHAKE_SECONDS, Level
+from inline.engine.floods.sampling import (
+    DHCP_ANSWER_PORTS,
+    EXEMPT,
+    GLIMPSE,
+    HANDSHAKE_SECONDS,
+    Level,
+    closely,
+)
 from inline.engine.hosts import Hosts
 from inline.kernel.firewall.block_chains import matches_for
 from inline.kernel.firewall.chains import (
@@ -22,6 +29,7 @@ from inline.kernel.firewall.chains import (
     MAX_LISTED,
     Family,
     Plan,
+    Side,
     at_most,
     filled_by_rule,
     port_matches,
@@ -41,17 +49,22 @@ FROM_HOST = "INLINE-FROM-HOST"
 ICMP_FROM_HOST = "INLINE-ICMP-OUT"
 UNANSWERED = "INLINE-UNANSWERED"
 ADMITTED = "INLINE-ADMITTED"
+WATCHED = "INLINE-WATCHED"
+SAMPLE_PASSED = "INLINE-PASSED"
 SAMPLE = "INLINE-SAMPLE"
 SAMPLE_FIRST, SAMPLE_AGAIN, SAMPLE_ANSWER, SAMPLE_FLOW, SAMPLE_ROUGH, SAMPLE_OUTGOING = (
     f"INLINE-{name}" for name in ("FIRST", "AGAIN", "ANSWER", "FLOW", "ROUGH", "OUTGOING")
 )
-# `filter_writer` fills the chains whose names begin like this. A plan holds these two, empty.
+# `filter_writer` fills the chains whose names begin like this. A plan holds these three, empty.
 FILTER_PREFIX = "INLINE-FILTER"
 OPERATORS = "INLINE-FILTERS"
 AUTOMATIC = "INLINE-FILTERS-AUTO"
+RATIONS = "INLINE-FILTERS-RATIONS"
 EMPTY = "-j RETURN"
 
 LEASED = "leased"  # the destinations of automatic filters; when an entry lapses, their filters are skipped
+WATCHED_SERVICES = "watched"  # the same for rations
+HEAVY = "heavy"  # flows by their own port, and networks by their service's
 SPARED_SENDERS = "known"
 SPARED_PORTS = "served"
 SPARED_HOSTS = "lenient"
@@ -90,8 +103,10 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str
     plan.add(TABLE, "FORWARD", f"! -p tcp {family.server('src')} -j {FROM_HOST}")
     plan.add(TABLE, "OUTPUT", f"! -p tcp ! -o lo {'' if has_nat else family.server('src')} -j {FROM_HOST}")
     for hook, matches in watched.items():
+        plan.add(TABLE, hook, f"! -i lo {_watched(family, 'dst')} -g {WATCHED}")
         plan.add(TABLE, hook, *(f"! -i lo {match} -g {FLOODS}" for match in matches))
     _plan_inbound(plan, rules, spared)
+    _plan_watched(plan)
     _plan_icmp(plan)
     _plan_outbound(plan)
     _plan_admitted(plan, watched)
@@ -112,12 +127,13 @@ def link_traffic(family: Family) -> list[str]:
     return [match for each in own for match in matches_for(each, family) if family.version == 6]
 
 
-def has_come(family: Family) -> str:
-    return family.member(CAME, "src,src")
+def has_come(family: Family, port: Side = "src") -> str:
+    """With the destination's port, the source may have come from any of its own."""
+    return family.member(CAME, f"src,{port}")
 
 
-def note_as_come(family: Family) -> str:
-    return f"-j SET --add-set {family.set(CAME)} src,src --exist"
+def note_as_come(family: Family, port: Side = "src") -> str:
+    return f"-j SET --add-set {family.set(CAME)} src,{port} --exist"
 
 
 def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
@@ -146,6 +162,16 @@ def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     plan.add_list(SPARED_HOSTS, lenient_hosts(Hosts(rules)).exceptions())
     plan.add_set(OPENED, "hash:ip,port", f"timeout {HANDSHAKE_SECONDS} {filled_by_rule(buckets=16384)}")
     plan.add_set(CAME, "hash:ip,port", f"timeout {RETRY_SECONDS} {filled_by_rule(buckets=131072)}")
+
+
+def _plan_watched(plan: Plan) -> None:
+    rationed = f"-m set ! --match-set {plan.family.set('allow')} src -j {RATIONS}"
+    plan.add(TABLE, WATCHED, f"-j {FLOODS}", rationed, f"-g {SAMPLE_PASSED}")
+    plan.add(TABLE, RATIONS, EMPTY)
+    plan.add_set(WATCHED_SERVICES, "hash:ip,port", "timeout 0")
+    plan.add_set(HEAVY, "hash:net,port", f"timeout 0 maxelem {MAX_LISTED}")
+    roles = {sampling.PASSED_FIRST: UNCONFIRMED, sampling.PASSED_LATER: CONFIRMED}
+    _plan_levels(plan, SAMPLE_PASSED, closely(sampling.THIN_SAMPLING), roles)
 
 
 def _plan_icmp(plan: Plan) -> None:
@@ -199,9 +225,15 @@ def _plan_admitted(plan: Plan, watched: dict[str, list[str]]) -> None:
 
 
 def _plan_sampling(plan: Plan) -> None:
-    returning = (f"{match} -g {SAMPLE_AGAIN}" for match in (CONFIRMED, has_come(plan.family)))
+    from_any_port = f"{_watched(plan.family, 'dst')} {has_come(plan.family, 'dst')}"
+    returning = (f"{match} -g {SAMPLE_AGAIN}" for match in (CONFIRMED, has_come(plan.family), from_any_port))
     follows_a_syn = f"{ACK} {plan.family.member(OPENED, 'src,src')} {note_as_come(plan.family)}"
     plan.add(TABLE, SAMPLE, f"{SYN} -g {SAMPLE_FIRST}", follows_a_syn, *returning, f"-g {SAMPLE_FIRST}")
+    _plan_close(plan, SAMPLE_FIRST, sampling.SAMPLING, "dst")
+    _plan_close(plan, SAMPLE_AGAIN, sampling.SAMPLING, "dst")
+    _plan_close(plan, SAMPLE_ANSWER, sampling.THIN_SAMPLING, "src")
+    _plan_close(plan, SAMPLE_FLOW, sampling.THIN_SAMPLING, "dst")
+    _plan_close(plan, SAMPLE_FLOW, sampling.THIN_SAMPLING, "src")
     _plan_levels(plan, SAMPLE_FIRST, sampling.SAMPLING, {sampling.FIRST: ""})
     _plan_levels(plan, SAMPLE_AGAIN, sampling.SAMPLING, {sampling.AGAIN: ""})
     _plan_levels(plan, SAMPLE_ANSWER, sampling.THIN_SAMPLING, {sampling.ANSWER: ""})
@@ -217,17 +249,30 @@ def _plan_levels(
     plan: Plan, chain: str, levels: Sequence[Level], roles: dict[int, str], table: str = TABLE
 ) -> None:
     """Each role has the match that tells it from the others."""
+    plan.add(table, chain, *_thinning(levels, chain))
+    for level in levels:
+        copies = (f"{match} {_log(label(role, level.weight))}".strip() for role, match in roles.items())
+        plan.add(table, f"{chain}-{level.weight}", *copies)
+
+
+def _plan_close(plan: Plan, chain: str, levels: tuple[Level, ...], side: Side) -> None:
+    """Ahead of the chain's own levels, for the packets that have a watched service on this side."""
+    close = f"{chain}-CLOSE-{side.upper()}"
+    plan.add(TABLE, chain, f"{_watched(plan.family, side)} -g {close}")
+    plan.add(TABLE, close, *_thinning(closely(levels), chain))
+
+
+def _thinning(levels: Sequence[Level], copying: str) -> Iterator[str]:
     weight = 1
     for level in levels:
         if level.weight > weight:
-            plan.add(table, chain, f"{_one_in(level.weight // weight, '!')} -j RETURN")
-        copy, weight = f"{chain}-{level.weight}", level.weight
-        plan.add(table, chain, f"{_within(level)} -g {copy}")
-        plan.add(
-            table,
-            copy,
-            *(f"{match} {_log(label(role, level.weight))}".strip() for role, match in roles.items()),
-        )
+            yield f"{_one_in(level.weight // weight, '!')} -j RETURN"
+        weight = level.weight
+        yield f"{_within(level)} -g {copying}-{weight}"
+
+
+def _watched(family: Family, side: Side) -> str:
+    return f"-p udp {family.member(WATCHED_SERVICES, f'{side},{side}')}"
 
 
 def _plan_pairing(plan: Plan) -> None:

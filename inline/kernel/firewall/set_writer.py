@@ -10,8 +10,10 @@ from inline.kernel.enforcer import TRAITS, Dropped, Growth, Held
 from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import FAMILIES, IPV4, IPV6
 from inline.rules import Rules
+from inline.wire.packet import UDP
 
 STEMS = {
+    Action.WATCH_SERVICE: "watched",
     Action.DROP_QUERIES: "dns-from",
     Action.DROP_RESPONSES: "dns-to",
     Action.QUEUE_QUERIES: "dns-flood",
@@ -23,6 +25,7 @@ STEMS = {
 }
 COUNTING_SETS = {family.set(STEMS[action]) for family in FAMILIES for action in STEMS if TRAITS[action].drops}
 PORT = ",tcp:"  # between a service's address and its port, in a member
+UDP_PORT = ",udp:"
 
 Member = tuple[str, str]  # a set's name, and what it holds
 
@@ -75,7 +78,7 @@ def _members(held: Held) -> Iterator[Member]:
         yield name, str(network)
         return
     for address, port in held.endpoints or [(network, match.ports[0][0])]:
-        yield name, f"{address.network_address}{PORT}{port:d}"
+        yield name, f"{address.network_address}{UDP_PORT if match.protocol == UDP else PORT}{port:d}"
 
 
 def _canonical(member: str) -> str:

@@ -11,7 +11,7 @@ from inline.kernel.firewall import fragments, ipset, iptables
 from inline.kernel.firewall.chains import FAMILIES, Family, Plan
 from inline.kernel.firewall.director import for_director
 from inline.kernel.firewall.filter_chains import filter_chains
-from inline.kernel.firewall.flood_chains import AUTOMATIC, TABLE
+from inline.kernel.firewall.flood_chains import AUTOMATIC, RATIONS, TABLE
 from inline.kernel.firewall.install import fragments_for_host, plan_for_host, sets_of
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import entrances, planned
@@ -85,7 +85,9 @@ def _planned_lines(plan: Plan, rules: Rules) -> Iterator[Line]:
     tables = planned(plan)
     if rules.filter:
         filters = filter_chains(static_filters(rules), plan.family, rules.gateway.servers, has_nat=False)
-        tables[TABLE] |= {chain: specs for chain, specs in filters.items() if chain != AUTOMATIC}
+        tables[TABLE] |= {
+            chain: specs for chain, specs in filters.items() if chain not in (AUTOMATIC, RATIONS)
+        }
     for name, chains in sorted(tables.items()):
         jumps = [(hook, jump) for hook, jump, _ in entrances(name, chains)]
         for chain, spec in jumps + [(chain, spec) for chain, specs in chains.items() for spec in specs]:

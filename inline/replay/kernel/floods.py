@@ -17,19 +17,23 @@ from inline.engine.floods.sampling import (
     FIRST,
     GLIMPSE,
     OUTGOING,
+    PASSED_FIRST,
+    PASSED_LATER,
     SAMPLING,
     THIN_SAMPLING,
     Level,
     Sample,
+    closely,
     is_dhcp_answer,
     is_link_control,
 )
+from inline.engine.leases import Action
 from inline.engine.outcome import ACCEPT, ACCEPTED, OPERATORS_FILTER, Outcome
 from inline.replay.kernel.flows import NO_ROLE, Flows
 from inline.replay.kernel.leases import Installed, Limit, SimulatedLeases
 from inline.rules import Rules
 from inline.wire.hashing import mix
-from inline.wire.packet import ACK, RST, SYN, Packet
+from inline.wire.packet import ACK, RST, SYN, UDP, Packet
 
 NOWHERE: Final = Level(1, 0, 0)
 
@@ -73,6 +77,8 @@ class FloodChains:
         admitted = Sampler((NOWHERE, GLIMPSE._replace(weight=ADMITTED_ONE_IN)), context.seed)
         # By role. A capture does not show what an operator would keep untracked.
         self._samplers = [first, again, answer, flow, flow, refusal, admitted, first, first, outgoing]
+        close = [closely(SAMPLING if role <= AGAIN else THIN_SAMPLING) for role in range(PASSED_LATER)]
+        self._close = [Sampler(each, mix(context.seed, u64(~at & 255))) for at, each in enumerate(close)]
         self._dhcp = Limit(EXEMPT.per_second, EXEMPT.burst)
 
     def apply(self, rules: Rules) -> None:
@@ -103,9 +109,15 @@ class FloodChains:
             return outcome
         self.matched += 1
         role = self._flows.arrive(packet, now)
+        is_watched = self._is_watched(packet, False, now)
+        if is_watched and role == FIRST and self._flows.address_has_come(packet, now):
+            role = AGAIN
         if role != FIRST and role != AGAIN:
             self._sample(guard, packet, role, now)
-            return outcome
+            is_rationed = (
+                is_watched and outcome.verdict == ACCEPT and self._meets_ration(guard, packet, role, now)
+            )
+            return self._policies.of(packet.destination).outcome if is_rationed else outcome
         if not self._flows.is_query(packet):
             context.journal.trace("it belongs to no flow that the protected host started or answered")
         is_dropped = outcome.verdict != ACCEPT
@@ -117,15 +129,51 @@ class FloodChains:
             # Before the sample, so that a packet which starts a flood is not counted twice.
             guard.count(whole, outcome)
         self._sample(guard, packet, role, now)
+        if is_watched and not is_dropped and self._meets_ration(guard, packet, role, now):
+            return self._policies.of(packet.destination).outcome
         if not is_dropped:
-            self._flows.admit(packet, role, now)
+            # A ration leaves a retry's answer to be sampled.
+            is_rationed = is_watched and len(self._leases.rations) > 0
+            self._flows.admit(
+                packet, FIRST if is_rationed and not self._flows.is_kept(packet, now) else role, now
+            )
             self._sample(guard, packet, NO_ROLE if packet.flags & (SYN | ACK | RST) == SYN else ADMITTED, now)
         return outcome
 
     def _sample(self, guard: FloodGuard, packet: Packet, role: i64, now: i64) -> None:
-        weight = 0 if role == NO_ROLE else self._samplers[role].weight(now)
+        if role == NO_ROLE:
+            return
+        is_close = role >= PASSED_FIRST or (
+            role <= BACK and self._is_watched(packet, role in (ANSWER, BACK), now)
+        )
+        weight = (self._close[min(role, PASSED_FIRST)] if is_close else self._samplers[role]).weight(now)
         if weight > 0:
             guard.sample(packet, weight, (0, 0), now, role)
+
+    def _is_watched(self, packet: Packet, is_from_it: bool, now: i64) -> bool:
+        if packet.protocol != UDP or packet.is_fragment:
+            return False
+        host = packet.source if is_from_it else packet.destination
+        port = packet.source_port if is_from_it else packet.destination_port
+        return self._leases.for_service(Action.WATCH_SERVICE, host, port, now) is not None
+
+    def _meets_ration(self, guard: FloodGuard, packet: Packet, role: i64, now: i64) -> bool:
+        """Returns whether it is dropped. What passes is sampled."""
+        whole = Sample(packet, 1, now, role)
+        for each in (
+            [] if self._context.allowed.holds(packet.source, packet.version) else self._leases.rations
+        ):
+            if each.fits(whole) and not self._leases.spares(each, whole):
+                if not self._drops(each, whole):
+                    break
+                shares = each.held.lease.shares
+                if shares is not None and shares.retries_by_address:
+                    self._flows.drop_by_address(packet, now)
+                else:
+                    self._flows.drop(packet, now)
+                return True
+        self._sample(guard, packet, PASSED_LATER if self._flows.is_kept(packet, now) else PASSED_FIRST, now)
+        return False
 
     def _is_exempt(self, packet: Packet, now: i64) -> bool:
         is_allowed = self._context.allowed.holds(packet.source, packet.version)
@@ -156,9 +204,7 @@ class FloodChains:
         return False
 
     def _drops(self, filter: Installed, packet: Sample) -> bool:
-        if (filter.retrying if filter.spares_retries and packet.role == AGAIN else filter.passing).takes(
-            packet.at
-        ):
+        if filter.limit_for(packet).takes(packet.at):
             return False
         filter.count(packet.length)
         if self._context.journal.explaining:

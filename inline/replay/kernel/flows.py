@@ -152,6 +152,22 @@ class Flows:
         self._flags[self._table.find(key)] = flags | HAD_AN_ERROR
         return AGAIN if flags & HAD_AN_ERROR else NO_ROLE
 
+    def is_kept(self, packet: Packet, now: i64) -> bool:
+        """Whether conntrack has the flow of this packet to a host."""
+        return self._flags_of(self._key(packet, packet.destination, packet.source, 2), now) != 0
+
+    def drop_by_address(self, packet: Packet, now: i64) -> None:
+        """Under a ration that lets a retry come from any port."""
+        self._came.add(self._address_key(packet), now)
+
+    def address_has_come(self, packet: Packet, now: i64) -> bool:
+        return not self._came.is_empty() and self._came.holds(self._address_key(packet), now)
+
+    def _address_key(self, packet: Packet) -> u64:
+        return mix(
+            mix_address(self._context.seed, packet.source), u64(packet.destination_port << 9 | UDP + 1)
+        )
+
     def _has_come(self, packet: Packet, now: i64) -> bool:
         if packet.flags & (SYN | ACK | RST) == ACK and self._opened.holds(self._source_key(packet), now):
             return True

@@ -24,7 +24,9 @@ from inline.wire.hashing import mix_address
 from inline.wire.packet import TCP, UDP, Packet
 
 # The others keep a query or a SYN from a worker, to save work. A recorded host has answered it all the same.
-FOR_A_RECORDING: Final = frozenset([Action.FILTER, Action.DROP_STRAYS, Action.PROXY_SYNS])
+FOR_A_RECORDING: Final = frozenset(
+    [Action.FILTER, Action.WATCH_SERVICE, Action.DROP_STRAYS, Action.PROXY_SYNS]
+)
 
 
 def _offered_to_a_recording(rules: Rules) -> frozenset[Action]:

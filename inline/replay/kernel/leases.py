@@ -7,7 +7,8 @@ from mypy_extensions import i64, u64
 
 from inline.engine.floods.filter import port_of
 from inline.engine.floods.matcher import Matcher
-from inline.engine.floods.sampling import Sample
+from inline.engine.floods.sampling import ABSENT, FIRST, Sample
+from inline.engine.floods.shares import PORT, PREFIX, Group, group_of
 from inline.engine.gcra import Limiter
 from inline.engine.leases import Action, Lease
 from inline.kernel.enforcer import Dropped, Held
@@ -30,6 +31,9 @@ class Limit:
         self._burst = burst
         self._limiter = Limiter()
 
+    def after(self, earlier: "Limit") -> "Limit":
+        return earlier if earlier._gap == self._gap else self
+
     def takes(self, now: i64) -> bool:
         return self._gap > 0 and self._limiter.allows(self._gap, self._burst, now)
 
@@ -46,11 +50,39 @@ class Installed:
         self.spares_retries = lease.retry_limit > 0
         self.passing = Limit(lease.limit, held.filter.burst(lease.limit))
         self.retrying = Limit(lease.retry_limit, held.filter.burst(lease.retry_limit))
+        self.heavy = (
+            Limit(0, 0)
+            if lease.shares is None
+            else Limit(lease.shares.limit, held.filter.burst(lease.shares.limit))
+        )
+        self._groups: set[Group] = set()
+        if lease.shares is not None:
+            groups = list(lease.shares.flows) + [(each, int(ABSENT)) for each in lease.shares.networks]
+            for network, port in groups:
+                host, _, length = network.partition("/")
+                self._groups.add(Group(address_of(host), int(length), port))
         self.packets: i64 = 0
         self.size: i64 = 0
 
     def fits(self, packet: Sample) -> bool:
         return self.since <= packet.at < self.until and self.matcher.fits(packet)
+
+    def succeed(self, earlier: "Installed") -> None:
+        """A filter is rewritten in one step, and a limit that stays the same keeps its count."""
+        self.since = earlier.since
+        self.passing, self.retrying = (
+            self.passing.after(earlier.passing),
+            self.retrying.after(earlier.retrying),
+        )
+        self.heavy = self.heavy.after(earlier.heavy)
+
+    def limit_for(self, packet: Sample) -> Limit:
+        shares, is_back = self.held.lease.shares, packet.role != FIRST
+        if shares is not None and len(self._groups) > 0:
+            for width in range(PORT + 1 if is_back and not shares.takes_retries else PREFIX + 1):
+                if group_of(packet, width) in self._groups:
+                    return self.heavy
+        return self.retrying if self.spares_retries and is_back else self.passing
 
     def count(self, size: i64) -> None:
         self.packets += 1
@@ -62,6 +94,7 @@ class SimulatedLeases:
     def __init__(self) -> None:
         self.operators: list[Installed] = []  # filters
         self.automatic: list[Installed] = []
+        self.rations: list[Installed] = []
         self.queries: list[Installed] = []  # that are dropped for a prefix
         self.responses: list[Installed] = []
         self._services: dict[tuple[Action, int], Installed] = {}
@@ -80,13 +113,15 @@ class SimulatedLeases:
         dropped = [Dropped(name, each.packets, each.size) for name, each in before.items() if each.packets]
         self._installed, self._services, self._senders, self._ports = {}, {}, set(), set()
         self.operators, self.automatic, self.queries, self.responses = [], [], [], []
+        self.rations = []
         for each in held:
             installed = before.get(each.id)
             if installed is None or installed.held.filter != each.filter._replace(
                 spared=installed.held.filter.spared
             ):
                 earlier, installed = installed, Installed(each, round(now * SECOND))
-                installed.since = earlier.since if earlier else installed.since  # it is rewritten in one step
+                if earlier is not None:
+                    installed.succeed(earlier)
             installed.held, installed.packets, installed.size = each, 0, 0
             installed.until = FOR_EVER if each.expires is None else round(each.expires * SECOND)
             self._installed[each.id] = installed
@@ -110,7 +145,10 @@ class SimulatedLeases:
     def _file(self, installed: Installed) -> None:
         action, match = installed.held.lease.action, installed.held.lease.match
         if action is Action.FILTER:
-            (self.automatic if installed.held.is_automatic else self.operators).append(installed)
+            if installed.held.lease.shares is None:
+                (self.automatic if installed.held.is_automatic else self.operators).append(installed)
+            else:
+                self.rations.insert(len(self.rations) if match.source is None else 0, installed)
             spared = installed.held.lease.spared
             self._senders.update([address_of(each) for each in spared.senders])
             self._ports.update([(address_of(host), match.protocol or 0, port) for host, port in spared.ports])

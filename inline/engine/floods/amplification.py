@@ -1,0 +1,94 @@
+"""Finds the prefixes at which a UDP service is made to reflect.
+
+Bytes alone prove nothing: a download, a call and a stream all get far more than they send. But their senders
+*go on*, with packets that differ, or only keep a stream alive now and then. A forger sees no answer, so all
+that it can do is to begin flow after flow, or to send one request again and again.
+"""
+
+from collections import Counter
+from typing import Final, final
+
+from inline.engine.floods.rates import Load, load_of
+from inline.engine.floods.sampling import FORTH, UNKNOWN_CONTENT, Sample, packets_in
+from inline.engine.floods.shares import FLOW, PREFIX, Group, group_of
+from inline.engine.floods.traffic import ENOUGH_SAMPLES
+from inline.wire.address import Address
+
+LEAST_REQUESTS: Final = 100  # in a second, from one prefix
+SEVERAL: Final = 4  # times the bytes. QUIC allows itself three.
+FEWEST_ANSWERS: Final = 40  # samples
+KEEP_ALIVES: Final = 20  # in a second, at most, in one flow
+STREAM: Final = 4  # packets for each request
+
+
+@final
+class Exchange:
+    """Between a service and one prefix, in the last second."""
+
+    def __init__(self, requests: list[Sample], answers: list[Sample]) -> None:
+        contents = Counter([each.content for each in requests])
+        self.barren: list[Sample] = []  # the requests that do not go on
+        going_on: list[Sample] = []
+        for each in requests:
+            is_new = each.content == UNKNOWN_CONTENT or contents[each.content] == 1
+            (going_on if each.role == FORTH and is_new else self.barren).append(each)
+        self._going_on, self._all_answers = going_on, answers
+        repeating = _busy_flows(self.barren)
+        streams = _busy_flows(answers) - _flows(self.barren)
+        self._answers = load_of([each for each in answers if group_of(each, FLOW) not in streams])
+        if self._answers.packets > STREAM * packets_in(self.barren):
+            self.barren = [
+                each for each in self.barren if each.role != FORTH or group_of(each, FLOW) in repeating
+            ]
+
+    def talkers(self) -> set[Address]:
+        repeating = _busy_flows(self.barren)
+        return {each.source for each in self._going_on if group_of(each, FLOW) not in repeating}
+
+    def gain(self) -> float:
+        """The bytes that a request brings for each of its own, if it is answered at all."""
+        return _gain(load_of(self.barren), self._answers)
+
+    def seems_reflected(self) -> bool:
+        load = load_of(self.barren)
+        is_many = load.packets * load.certainty() >= max(LEAST_REQUESTS, packets_in(self._going_on))
+        return (
+            is_many and self._answers.size > load.size and self.gain() * self._answers.certainty() >= SEVERAL
+        )
+
+    def is_proven(self) -> bool:
+        """By the answers in the requests' own flows, or junk could borrow those of a real client."""
+        flows = _flows(self.barren) - (_flows(self._going_on) - _busy_flows(self.barren))
+        own = [each for each in self._all_answers if group_of(each, FLOW) in flows]
+        if len(own) < FEWEST_ANSWERS:
+            return False
+        answers = load_of(own)
+        answers.size *= self._answers.packets / answers.packets
+        answers.packets = self._answers.packets
+        return _gain(load_of(self.barren), answers) >= SEVERAL
+
+
+def by_prefix(samples: list[Sample]) -> dict[Group, list[Sample]]:
+    found: dict[Group, list[Sample]] = {}
+    for sample in samples:
+        found.setdefault(group_of(sample, PREFIX), []).append(sample)
+    return found
+
+
+def _busy_flows(samples: list[Sample]) -> set[Group]:
+    flows: dict[Group, list[Sample]] = {}
+    for sample in samples:
+        flows.setdefault(group_of(sample, FLOW), []).append(sample)
+    return {
+        flow for flow, own in flows.items() if len(own) >= ENOUGH_SAMPLES and packets_in(own) > KEEP_ALIVES
+    }
+
+
+def _flows(samples: list[Sample]) -> set[Group]:
+    return {group_of(each, FLOW) for each in samples}
+
+
+def _gain(asked: Load, answers: Load) -> float:
+    if answers.packets == 0 or asked.packets == 0:
+        return 0.0
+    return answers.size / asked.size * max(1.0, asked.packets / answers.packets)

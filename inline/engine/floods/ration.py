@@ -1,0 +1,100 @@
+"""One ration: the filter that holds a service's requests to a budget, and the attack's record."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from inline.engine.alarm import LONG_AGO, Alarm
+from inline.engine.attack_counter import AttackCounter
+from inline.engine.floods import vectors
+from inline.engine.floods.filter import Filter, Match, Spared
+from inline.engine.floods.filters import LEASE_SECONDS
+from inline.engine.floods.policy import FLOOD_FILTER, Policy
+from inline.engine.floods.sampling import Sample, packets_in
+from inline.engine.floods.shares import Division
+from inline.engine.guard import Context
+from inline.engine.leases import Action, Count, filter_lease
+from inline.units import SECOND
+from inline.wire.address import Address, address_text
+
+REWRITTEN_AFTER: Final = SECOND // 3
+CLOSE_ENOUGH: Final = 0.015  # of the budget; each new limit lets a burst through
+
+
+@final
+class Ration:
+    def __init__(self, match: Match, vector: str, target: str, known: set[Address], context: Context) -> None:
+        self.match = match
+        self.known = known
+        self.division = Division()
+        self.alarm = Alarm()
+        self.counter = AttackCounter(vectors.kind_of(vector), target, "udp", sees_all=True)
+        self.counter.vector = vector
+        self.filter: Filter | None = None  # while it is in force
+        self._context = context
+        self.budget = 0.0
+        self._written_at: i64 = LONG_AGO
+        self._counted_at: i64 = LONG_AGO
+
+    def hold_to(
+        self, budget: float, requests: list[Sample], seconds: float, policy: Policy, now: i64
+    ) -> None:
+        """The requests are those of the last so many seconds."""
+        if budget != self.budget or self.filter is None or now - self._written_at >= REWRITTEN_AFTER:
+            self.division.fit(requests, self.known, seconds, budget, now)
+            fresh = self._filter(self.match.ports[0][0] in policy.dns_ports)
+            self.filter = fresh if self.filter is None else _keeping_limits(self.filter, fresh, budget)
+            self.budget, self._written_at = budget, now
+        self._context.leases.ask(filter_lease(self.filter, LEASE_SECONDS), now)
+        self.alarm.busy_at = now
+        self._count(requests, seconds, policy, now)
+
+    def describe(self, detail: str, now: i64) -> None:
+        self.counter.detail = detail
+        if self.alarm.counter is None:
+            self.alarm.start(self.counter, detail, self._context.journal, now)
+
+    def charge(self, count: Count, policy: Policy, since: i64, now: i64) -> None:
+        self.counter.add_drops(count.packets, FLOOD_FILTER.name, not policy.only_reports, since, now)
+
+    def lift(self) -> None:
+        if self.filter is not None:
+            self.filter = None
+            self._context.leases.withdraw(Action.FILTER, self.match)
+
+    def end(self, detail: str, now: i64) -> None:
+        self.lift()
+        self.alarm.end(detail, self._context.journal, now)
+
+    def _filter(self, is_dns: bool) -> Filter:
+        """A resolver asks again from a new port."""
+        division = self.division
+        spared = Spared(tuple(sorted([address_text(each) for each in division.known])))
+        again, first, _ = division.limits
+        return Filter(
+            self.match, first, "automatic", self.counter.vector, again, spared, division.shares(is_dns)
+        )
+
+    def _count(self, requests: list[Sample], seconds: float, policy: Policy, now: i64) -> None:
+        fresh = [each for each in requests if each.at > self._counted_at]
+        for sample in fresh:
+            self.counter.add(sample.packets, sample.size, sample.at, sample.at)
+            if self.match.source is None and self.division.is_heavy(sample):
+                self.counter.note_sender(sample.source, sample.packets)
+        if fresh and not self._context.leases.is_offered(Action.FILTER, self.match):  # so there is no counter
+            dropped = round(packets_in(fresh) * self.division.excess * seconds / packets_in(requests))
+            self.counter.add_drops(dropped, FLOOD_FILTER.name, False, fresh[0].at, now)
+            self._context.journal.drops.add(fresh[0].destination, policy.outcome, dropped)
+        self._counted_at = now
+
+
+def _keeping_limits(old: Filter, new: Filter, budget: float) -> Filter:
+    def limit(before: int, after: int) -> int:
+        return before if abs(after - before) <= CLOSE_ENOUGH * budget else after
+
+    assert old.shares is not None and new.shares is not None
+    return new._replace(
+        limit=limit(old.limit, new.limit),
+        retry_limit=limit(old.retry_limit, new.retry_limit),
+        shares=new.shares._replace(limit=limit(old.shares.limit, new.shares.limit)),
+    )

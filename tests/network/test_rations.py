@@ -1,0 +1,149 @@
+"""Floods that a service answers, under the shipped rules, and the honest traffic that looks like them."""
+
+import pytest
+
+from tests.network import floods, lookups, udp
+from tests.network.network import Load, Network, steady
+from tests.network.search import shipped_rules
+
+GAME = 27020
+BEGINS, THIRD_SECOND = 3, 5
+SIZES = [(300, 1500), pytest.param(2000, 8000, marks=pytest.mark.long)]
+
+
+def network_with(version=4, **service):
+    network = Network(shipped_rules(), 1, version)
+    return network, udp.Service(network, (network.server(2), GAME), **service)
+
+
+def from_then(start, rate):
+    return Load(0, rate, start)
+
+
+def assert_untouched(network, seconds=6):
+    network.run(seconds)
+    assert network.tried.total() > 0
+    assert (network.attacks(), network.limited) == ([], {})
+
+
+@pytest.mark.parametrize(("capacity", "rate"), SIZES)
+@pytest.mark.parametrize("flood", floods.REQUESTS)
+def test_a_service_that_falls_behind_serves_known_clients_and_those_who_retry(flood, capacity, rate):
+    network, game = network_with(capacity=steady(capacity))
+    udp.senders(network, "before", game, Load(60, 60, end=THIRD_SECOND), flows=20)
+    udp.senders(network, "before", game, from_then(THIRD_SECOND, 60), flows=20, counted_as="known")
+    udp.callers(network, "new", game, from_then(THIRD_SECOND, 20), hosts=10**7, retries="as QUIC does")
+    floods.start(network, flood, game, from_then(BEGINS, rate))
+    network.run(8)
+    assert network.share("known") >= 0.99
+    assert network.share("new") >= 0.95
+    assert network.attacks() == [f"udp_request_flood at 198.51.100.2:{GAME}"]
+
+
+def test_a_ration_ends_with_the_load_that_is_offered():
+    network, game = network_with(6, capacity=steady(300))
+    udp.callers(network, "later", game, from_then(4.5, 200), hosts=10**7)
+    floods.start(network, floods.forged_requests, game, Load(0, 1500, 1, end=3))
+    network.run(15)
+    assert network.share("later") == 1
+    assert [each.what for each in network.events] == ["attack_started", "attack_ended"]
+
+
+def test_a_name_server_is_rationed_under_names_that_exist():
+    network = Network(shipped_rules(), 1)
+    server = lookups.NameServer(network, network.server(53), capacity=steady(300))
+    addresses = [network.client(263 * n) for n in range(1000)]
+    habits = {"names": 200, "retries": "as a resolver does"}
+    lookups.resolvers(network, "new", server, from_then(3, 30), addresses=addresses, **habits)
+    floods.start(network, floods.real_names, server, from_then(1, 1500))
+    network.run(5)
+    assert network.share("new") >= 0.95
+    assert network.attacks() == ["udp_request_flood at 198.51.100.53:53"]
+
+
+@pytest.mark.parametrize("flood", floods.OFF_A_SERVICE)
+def test_a_service_gives_a_victim_no_more_than_was_sent(flood):
+    network, game = network_with(gain=48)
+    neighbour = network.client(floods.VICTIMS + 9)
+    udp.callers(
+        network, "neighbour", game, from_then(2, 5), hosts=1, address=neighbour, retries="as SIP does"
+    )
+    udp.callers(network, "others", game, steady(40), hosts=10**7)
+    floods.start(network, flood, game, from_then(1, 1500))
+    network.after(3, game.answered.clear)
+    network.run(4)
+    seconds = network.seconds - 3
+    reflected = sum(count for host, count in game.answered.items() if host[:3] == neighbour[:3])
+    assert 0 < reflected * (28 + 48 * 48) <= 1500 * seconds * (28 + 48)
+    assert (network.share("neighbour"), network.share("others")) == (1, 1)
+    assert network.attacks() == ["udp_amplification at 246.0.0.0/24"]
+
+
+@pytest.mark.parametrize(
+    ("service", "load", "clients"),
+    [
+        pytest.param({"gain": 60, "packets": 2}, 400, {"flows": 1, "size": 40}, id="a download"),
+        pytest.param({}, 1500, {"flows": 2, "size": 1300}, id="a VPN"),
+        pytest.param({}, 1500, {"flows": 30, "hosts": 1, "size": 172, "repeats": True}, id="calls on hold"),
+        pytest.param(
+            {"gain": 300, "packets": 8},
+            150,
+            {"flows": 150, "hosts": 1, "size": 32, "repeats": True},
+            id="streams with keep-alives, behind one address",
+        ),
+    ],
+)
+def test_a_flow_that_goes_on_is_untouched(service, load, clients):
+    network, server = network_with(**service)
+    udp.senders(network, "clients", server, Load(load / 10, load, 1, 2), **clients)
+    assert_untouched(network, 5)
+
+
+@pytest.mark.parametrize(
+    "service",
+    [{"capacity": steady(1100)}, {"down": (3, 9)}, {"down": (3, 9), "is_mute": True}],
+    ids=["within its capacity", "that dies", "that hangs"],
+)
+def test_a_tenfold_crowd_is_untouched_at_a_server(service):
+    network, game = network_with(**service)
+    udp.callers(network, "crowd", game, Load(100, 1000, 3), hosts=10**7)
+    assert_untouched(network, 5)
+
+
+def test_a_poller_that_was_there_first_is_no_victim():
+    network, agent = network_with(gain=20)
+    udp.callers(network, "poller", agent, steady(300), hosts=1)
+    assert_untouched(network, 4)
+
+
+def test_junk_forged_from_the_prefix_of_real_players_is_no_reflection():
+    network, game = network_with(gain=10, takes=lambda client: client[1] == 20_000)
+    player, random = network.client(floods.VICTIMS), network.random("players")
+
+    def play():
+        network.tried["players"] += 1
+        game.serves((network.client(floods.VICTIMS + random.randrange(10)), 20_000), 48, random.randbytes(8))
+
+    network.keep_calling(steady(100), play)
+    network.keep_calling(
+        from_then(2, 150), lambda: game.serves((player, random.randrange(30_000, 60_000)), 0)
+    )
+    assert_untouched(network, 4)
+
+
+def test_junk_does_not_turn_a_ration_on_a_service_that_keeps_up():
+    network, game = network_with(takes=lambda client: client[1] != 4444)
+    udp.callers(network, "once", game, steady(200), hosts=10**7)
+    floods.start(network, floods.many_sockets, game, from_then(3, 1500))
+    assert_untouched(network)
+
+
+def test_pulses_of_junk_among_answered_requests_cost_ever_less():
+    """With no sender that comes back, only a cut can tell this from a service that is behind."""
+    network, game = network_with(takes=lambda client: client[1] != 4444)
+    udp.callers(network, "once", game, Load(50, 50), hosts=10**7)
+    for start in range(3, 27, 3):
+        floods.start(network, floods.forged_requests, game, Load(0, 150, start, end=start + 2))
+        floods.start(network, floods.forged_junk, game, Load(0, 400, start, end=start + 2))
+    network.run(27)
+    assert network.share("once") > 0.95
