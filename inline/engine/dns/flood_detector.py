@@ -40,12 +40,18 @@ class Vector(NamedTuple):
 
 
 REFLECTION: Final = Vector("DNS reflection off this server", "aimed at the victim {}")
-MISSING_NAMES: Final = Vector("DNS queries for missing names", "in the name of {}; it limits only responses")
+MISSING_NAMES: Final = Vector(
+    "DNS queries for missing names", "in the name of {}; NOT STOPPED: only their responses are limited"
+)
 BY_REASON: Final = {
     REQUEST_RATE.name: Vector("DNS query flood", "in the name of {}"),
     UNSOLICITED.name: Vector("DNS reflection", "reflected by {}"),
     EXEMPT_RATE.name: Vector(REFLECTION.name, "aimed at the victim {}; NOT STOPPED: it is in dns.exempt"),
 }
+
+
+def _is_missing_name(zone: bytes, size: i64) -> bool:
+    return len(zone) > 0 and size <= SMALL
 
 
 @final
@@ -64,13 +70,13 @@ class DnsFlood:
         self.zones: set[bytes] = set()  # in which they deny names
 
     def sample(self, client: DnsClient, zone: bytes, size: i64, reason: str) -> None:
-        vector = BY_REASON.get(reason, MISSING_NAMES if len(zone) and size <= SMALL else REFLECTION)
+        vector = BY_REASON.get(reason, MISSING_NAMES if _is_missing_name(zone, size) else REFLECTION)
         key = reason, vector, prefix_of(client.address, client.prefix_length), int(client.prefix_length)
         if key in self.samples or len(self.samples) < MAX_PREFIXES:
             self.samples[key] += 1
         if len(zone) and len(self.zones) < MAX_PREFIXES:
             self.zones.add(zone)
-        elif vector.name == REFLECTION.name and len(self.prefix_keys) < MAX_VICTIMS:
+        elif reason != UNSOLICITED.name and len(self.prefix_keys) < MAX_VICTIMS:
             self.prefix_keys.add(client.prefix_key)
 
     def describe(self) -> None:
@@ -91,12 +97,24 @@ class FloodDetector:
         self._second: i64 = 0
         self._unclaimed = SlidingCounter(SECOND, 1)  # limited in this second, and part of no attack
 
-    def count(self, server: Address, client: DnsClient, zone: bytes, size: i64, outcome: Outcome) -> None:
-        """Count a packet that is over a limit. Only an NXDOMAIN has a `zone`."""
+    def count(
+        self,
+        server: Address,
+        client: DnsClient,
+        zone: bytes,
+        size: i64,
+        outcome: Outcome,
+        was_asked: bool = False,
+    ) -> None:
+        """Count a packet that is over a limit. Only an NXDOMAIN has a `zone`.
+
+        If the server `was_asked` for a missing name, it has been spared nothing, and nor has any victim.
+        """
         now = client.now
         self.tick(now)  # the second may have turned since the last one
         flood = self._flood_of(server) or self._open(server)
-        flood.counter.count(size, ACCEPTED if outcome is EXEMPT_RATE.reported else outcome, now)
+        spares_nobody = outcome is EXEMPT_RATE.reported or (was_asked and _is_missing_name(zone, size))
+        flood.counter.count(size, ACCEPTED if spares_nobody else outcome, now)
         flood.in_all += 1
         if outcome.is_tolerated:
             return

@@ -217,7 +217,7 @@ class DnsGuard(Guard):
         if outcome is ACCEPTED:
             self._flood_detector.count_passed(response.source, client, zone, response.size)
         else:
-            self._flood_detector.count(response.source, client, zone, response.size, outcome)
+            self._flood_detector.count(response.source, client, zone, response.size, outcome, was_asked=True)
         return outcome
 
     def _judge_query(self, query: Packet, now: i64) -> Outcome:

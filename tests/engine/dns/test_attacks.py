@@ -81,7 +81,9 @@ def test_the_figures_count_the_missing_names_that_passed_too():
     [attack] = attacks_in(TEN, mixed * 3, rate=1000)
     record = attack.to_json()
     # The first ten of the heavy prefix, and the five light ones among them, came before any suspicion.
-    assert (record["packets"], record["dropped"]) == (2250 - 15, 1490)
+    assert record["packets"] == 2250 - 15
+    # The server had to answer every one, and so was spared nothing.
+    assert record["dropped"] == 0 and "NOT STOPPED" in record["detail"]
     assert attack.vectors[0].name == "DNS queries for missing names"
 
 
