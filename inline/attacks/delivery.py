@@ -81,9 +81,9 @@ def _in_words(event: Json) -> tuple[str, str]:
     title = f"{source}: {event['event'].replace('_', ' ')}: {attack['vector']} on {words.victim(attack)}"
     if attack["merged_into"]:
         return _inert(title), f"It goes on as part of attack {attack['merged_into']}."
-    return _inert(title), _inert(
-        f"So far {words.figures(attack)}" if attack["ended"] is None else words.figures(attack)
-    ) + f". See `inline attacks show {attack['id']}`."
+    figures = f"{'So far ' * (attack['ended'] is None)}{words.figures(attack)}."
+    body = " ".join(map(_inert, [figures, *words.aftermath(attack)]))
+    return _inert(title), f"{body} See `inline attacks show {attack['id']}`."
 
 
 def _inert(text: str) -> str:

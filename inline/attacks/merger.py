@@ -32,6 +32,7 @@ from inline.attacks.record import (
     split_target,
 )
 from inline.engine.attack_counter import AttackReport
+from inline.engine.floods.record_health import MAX_SERVICES
 from inline.rules.values import network_text
 from inline.units import SECOND
 
@@ -92,10 +93,11 @@ class _Open:
         if any(row[1] >= self._least for row in report.rows):
             self._least = 0
         elif self._least:
-            report = report._replace(first=-1, last=-1, rows=[], reasons={})
+            report = report._replace(first=-1, last=-1, rows=[], reasons={}, senders={})
         for at, *counts in report.rows:
             self._count((at + epoch) // SECOND, report.sees_all, counts)
         attack.stopped_by = dict(Counter(attack.stopped_by) + Counter(report.reasons))
+        attack.add_senders(report.senders)
         vector = self._vector(report, now)
         if report.first >= 0:
             self._saw_packets(vector, _seconds(report.first + epoch), _seconds(report.last + epoch))
@@ -133,6 +135,8 @@ class _Open:
         attack.stopped_by = dict(Counter(attack.stopped_by) + Counter(part.stopped_by))
         attack.vectors = sorted(attack.vectors + part.vectors, key=lambda each: -each.packets)[:MAX_VECTORS]
         attack.evidence += part.evidence
+        attack.add_senders(part.senders)
+        attack.services = (attack.services + part.services)[: 2 * MAX_SERVICES]
         self.heard |= other.heard
         self._filters |= other._filters
         self._packets += other._packets

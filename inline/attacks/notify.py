@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from inline.attacks.delivery import deliver, new_event
@@ -35,6 +36,12 @@ NOTIFICATIONS = counter(
 
 log = logging.getLogger(__name__)
 
+OnlyReports = Callable[[Json], bool]
+
+
+def _never(attack: Json) -> bool:
+    return False
+
 
 class Told(NamedTuple):
     attack: Json
@@ -51,7 +58,8 @@ class Receiver:
     def __init__(self, rules: NotifyRules, number: int) -> None:
         self.rules = rules
         self.number = number
-        self.report_only = False  # a script must then do no more to the traffic than Inline does
+        # If so at an attack's target, a script must do no more to the traffic than Inline does.
+        self.only_reports: OnlyReports = _never
         self.results = Counter(dict.fromkeys(RESULTS, 0))
         self._last_error: str | None = None
         self._told: dict[str, Told] = {}  # for each attack that it knows of
@@ -87,7 +95,7 @@ class Receiver:
     def assume_told(self, attack: Json) -> None:
         """For an attack that an earlier daemon announced."""
         if self._is_large_enough(attack):
-            self._told[attack["id"]] = Told(attack, self.report_only)
+            self._told[attack["id"]] = Told(attack, self.only_reports(attack))
 
     def end_all(self) -> None:
         """For a receiver that has left the rules, and will hear no more."""
@@ -129,7 +137,7 @@ class Receiver:
         return any(reached) or not reached
 
     def _is_news(self, attack: Json) -> bool:
-        told, now = self._told[attack["id"]], Told(attack, self.report_only)
+        told, now = self._told[attack["id"]], Told(attack, self.only_reports(attack))
         return NotifyEvent.ATTACK_CHANGED in self.rules.events and told.essentials() != now.essentials()
 
     def _tell(self, event: NotifyEvent, attack: Json) -> None:
@@ -138,8 +146,8 @@ class Receiver:
             listed = list(map(_lapsed, attack["filters"]))
             forgotten = [each for each in map(_lapsed, told.attack["filters"]) if each not in listed]
             attack = attack | {"filters": [*attack["filters"], *forgotten][:MAX_FILTERS]}
-        self._told[attack["id"]] = Told(attack, self.report_only)
-        self._queue(event, attack=attack, report_only=self.report_only)
+        self._told[attack["id"]] = Told(attack, self.only_reports(attack))
+        self._queue(event, attack=attack, report_only=self.only_reports(attack))
 
     def _queue(self, event: NotifyEvent, **subject: object) -> None:
         if event not in self.rules.events:
@@ -184,7 +192,7 @@ class Receivers:
         self.all: list[Receiver] = []
         self._leaving: dict[Receiver, asyncio.Task[None]] = {}
 
-    async def apply(self, tables: tuple[NotifyRules, ...], *, report_only: bool = False) -> None:
+    async def apply(self, tables: tuple[NotifyRules, ...], *, only_reports: OnlyReports = _never) -> None:
         """A receiver whose table is unchanged keeps its queue and its counts, wherever it now stands."""
         old, self.all = self.all, []
         for number, table in enumerate(tables, start=1):
@@ -192,7 +200,7 @@ class Receivers:
                 old.remove(same)
                 same.number = number
             self.all.append(same or Receiver(table, number))
-            self.all[-1].report_only = report_only
+            self.all[-1].only_reports = only_reports
             gone = (each for each in old if each.rules not in tables)
             if not same and (
                 earlier := next((each for each in gone if _same_place(each.rules, table)), None)

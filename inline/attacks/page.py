@@ -1,4 +1,4 @@
-"""One attack as a page for a customer or an upstream. It names no client, inner address or path."""
+"""One attack as a page for a customer or an upstream. It names no inner address or path."""
 
 import hashlib
 import re
@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from inline.attacks import words
 from inline.attacks.record import Json, is_within, network_of
-from inline.engine import engine  # noqa: F401  (declares every reason)
-from inline.engine.outcome import REASONS
 from inline.html import render
 from inline.html.charts import Buckets, Chart, Span, stacked_chart
 from inline.units import SECOND
@@ -34,7 +32,6 @@ def attack_page(attack: Json) -> str:
         details=[each for each in dict.fromkeys(details) if each],
         timeline=chart,
         step=step,
-        meanings={name: reason.meaning for name, reason in REASONS.items()},
         captures=[_capture(Path(path)) for path in attack["evidence"]],
         words=words,
     )

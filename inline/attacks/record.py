@@ -4,16 +4,21 @@ Times are seconds since 1970. The fields of these classes are the stored format:
 """
 
 import ipaddress
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from inline.engine.floods.record_health import MAX_SERVICES, Health
 from inline.rules.values import network_text
 
 Json = dict[str, Any]
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 MAX_ROWS = 360
+MAX_SENDERS = 64
+LISTED_SENDERS = 10
+HEAVY_SENDER = 0.01  # of the attack's packets
 TCP_GUARD_KINDS = ("syn_flood", "stray_flood")
 ACRONYMS = {"syn", "ack", "rst", "dns", "udp", "tcp", "icmp", "http", "nxdomain"}
 
@@ -32,6 +37,23 @@ class Vector:
     detail: str = ""
     ports: list[int] = field(default_factory=list)
     packets: int = 0
+
+
+@dataclass
+class ServiceHealth:
+    """How one service fared in the seconds of an attack in which it was looked at."""
+
+    address: str
+    protocol: str
+    port: int | None
+    usual_answers_per_second: float  # before the attack; for TCP, handshakes that finish
+    seconds: int = 0
+    failing_seconds: int = 0
+    answers: float = 0
+
+    def to_json(self) -> Json:
+        missing = self.usual_answers_per_second * self.seconds - self.answers
+        return asdict(self) | {"answers": round(self.answers), "missing_answers": max(0, round(missing))}
 
 
 @dataclass
@@ -76,6 +98,9 @@ class Attack:
     filters: list[Json] = field(default_factory=list)  # each says whether it is still `in_force`
     evidence: list[str] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
+    host: str | None = None  # the `[[host]]` that holds all of its target
+    senders: dict[str, int] = field(default_factory=dict)  # packets, of the steady ones
+    services: list[ServiceHealth] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -85,9 +110,20 @@ class Attack:
     def network(self) -> Network | None:
         return network_of(self.target)
 
-    def is_aimed_at(self, network: Network) -> bool:
-        publics = (each.public_address for each in self.vectors if each.public_address)
-        return any(is_within(target, network) for target in (self.target, *publics))
+    def add_senders(self, senders: dict[str, int]) -> None:
+        if senders:
+            self.senders = dict((Counter(self.senders) + Counter(senders)).most_common(MAX_SENDERS))
+
+    def add_health(self, health: Health) -> None:
+        """Take in one second of one service."""
+        known = next((each for each in self.services if astuple(each)[:3] == health[:3]), None)
+        if known is None:
+            if len(self.services) >= MAX_SERVICES * (2 if health.is_failing else 1):
+                return
+            self.services.append(known := ServiceHealth(*health[:3], round(health.usual, 2)))
+        known.seconds += 1
+        known.failing_seconds += health.is_failing
+        known.answers = round(known.answers + health.answers, 2)
 
     def named_vectors(self) -> list[Vector]:
         """The TCP guard knows only that packets are strays. The flood guard may have a better name."""
@@ -128,6 +164,13 @@ class Attack:
             "vectors": [asdict(each) for each in vectors],
             "filters": [dict(each) for each in self.filters],
             "evidence": list(self.evidence),
+            "host": self.host,
+            "senders": [
+                {"address": address, "packets": count}
+                for address, count in Counter(self.senders).most_common(LISTED_SENDERS)
+                if count >= HEAVY_SENDER * packets
+            ],
+            "services": [each.to_json() for each in self.services],
             **({"timeline": {"step": self.timeline.step, "rows": rows}} if with_timeline else {}),
         }
 

@@ -12,7 +12,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -22,7 +22,6 @@ from inline.errors import InlineError
 from inline.files import write_atomically
 
 VERSION = 1
-# An operator keeps a record by renaming it: no other name is read, counted or deleted.
 OUR_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}\.json", re.ASCII)
 BLOCK_BYTES = 4096  # the least that a file takes on most disks
 ENDED = re.compile(rb'"ended": (\d+)')
@@ -46,45 +45,14 @@ def from_stored_form(stored: Json) -> Attack:
     raise ValueError("is damaged")
 
 
-class AttackStore:
-    def __init__(self, state_dir: Path) -> None:
-        self.folder = state_dir / "attacks"
-        self._clock = self.folder / ".clock"  # an empty file, whose time is the store's
+class StateFolder:
+    """Files that are kept to an age and a quota. One with another name is never read, counted or deleted."""
+
+    def __init__(self, folder: Path, names: re.Pattern[str]) -> None:
+        self.folder = folder
+        self._names = names
+        self._clock = folder / ".clock"  # an empty file, whose time is the store's
         self._clock_set_at = time.monotonic()
-
-    def read(
-        self, warn: Callable[[str], None], *, prefix: str = "", since: float = 0, newest: int | None = None
-    ) -> list[Attack]:
-        """In the order in which they last changed, without those that were over before `since`."""
-        attacks = []
-        for _, path, _ in reversed(self._files(prefix, since)[:newest]):
-            try:
-                if not (since and _was_over(path, since)):
-                    attacks.append(from_stored_form(json.loads(Path(path).read_bytes())))
-            except FileNotFoundError:
-                pass  # the daemon has just pruned it
-            except OSError as error:
-                warn(f"{path}: skipped: {error.strerror}")
-            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-                warn(f"{path}: skipped: is damaged")
-            except ValueError as error:
-                warn(f"{path}: skipped: {error}")
-        return attacks
-
-    def write(self, records: list[Json]) -> None:
-        """Takes stored forms, which unlike attacks do not change under a thread."""
-        try:
-            for record in records:
-                self.folder.mkdir(mode=0o700, exist_ok=True)
-                path = self.folder / f"{record['attack']['id']}.json"
-                if record["attack"]["merged_into"]:
-                    path.unlink(missing_ok=True)
-                else:
-                    write_atomically(path, json.dumps(record).encode(), draft_name=".unfinished")
-                    # Or it would seem ancient once a clock that has fallen back is set right.
-                    os.utime(path, (max(time.time(), self._own_time()),) * 2)
-        except OSError as error:
-            raise InlineError(f"{self.folder}: attacks are not being saved: {error.strerror}") from None
 
     def prune(self, keep_seconds: float, quota_bytes: int) -> None:
         files, used = self._files(), 0
@@ -94,6 +62,11 @@ class AttackStore:
             if used > quota_bytes or changed < changed_before:
                 with contextlib.suppress(OSError):
                     Path(path).unlink()
+
+    def _write(self, path: Path, content: bytes) -> None:
+        write_atomically(path, content, draft_name=".unfinished")
+        # Or it would seem ancient once a clock that has fallen back is set right.
+        os.utime(path, (max(time.time(), self._own_time()),) * 2)
 
     def _own_time(self) -> float:
         """Until the store has a clock, the folder's last change stands in for it."""
@@ -121,7 +94,7 @@ class AttackStore:
                         status = entry.stat(follow_symlinks=False) if entry.name.startswith(prefix) else None
                     except FileNotFoundError:
                         continue
-                    if status and status.st_mtime >= since and OUR_NAME.fullmatch(entry.name):
+                    if status and status.st_mtime >= since and self._names.fullmatch(entry.name):
                         files.append((status.st_mtime, entry.path, status.st_size))
         except FileNotFoundError:
             return []
@@ -130,6 +103,60 @@ class AttackStore:
         except OSError as error:
             raise InlineError(f"{self.folder}: cannot be read: {error.strerror}") from None
         return sorted(files, reverse=True)
+
+
+class AttackStore(StateFolder):
+    def __init__(self, state_dir: Path) -> None:
+        super().__init__(state_dir / "attacks", OUR_NAME)
+
+    def read(
+        self, warn: Callable[[str], None], *, prefix: str = "", since: float = 0, newest: int | None = None
+    ) -> list[Attack]:
+        """In the order in which they last changed, without those that were over before `since`."""
+        attacks = []
+        for _, path, _ in reversed(self._files(prefix, since)[:newest]):
+            try:
+                if not (since and _was_over(path, since)):
+                    attacks.append(from_stored_form(json.loads(Path(path).read_bytes())))
+            except FileNotFoundError:
+                pass  # the daemon has just pruned it
+            except OSError as error:
+                warn(f"{path}: skipped: {error.strerror}")
+            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+                warn(f"{path}: skipped: is damaged")
+            except ValueError as error:
+                warn(f"{path}: skipped: {error}")
+        return attacks
+
+    def history(
+        self,
+        warn: Callable[[str], None],
+        newer: Iterable[Attack] | None,
+        *,
+        prefix: str = "",
+        since: float = 0,
+    ) -> list[Attack]:
+        """The oldest first. `newer` are those that the daemon holds, or None if it is not running."""
+        attacks = {each.id: each for each in self.read(warn, prefix=prefix, since=since)}
+        for each in attacks.values():
+            if each.ended is None and newer is None:  # the daemon died under it
+                each.end(cut_short=True)
+        attacks |= {each.id: each for each in newer or () if each.id.startswith(prefix)}
+        wanted = (each for each in attacks.values() if each.ended is None or each.ended >= since)
+        return sorted((each for each in wanted if not each.merged_into), key=lambda each: each.started)
+
+    def write(self, records: list[Json]) -> None:
+        """Takes stored forms, which unlike attacks do not change under a thread."""
+        try:
+            for record in records:
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+                path = self.folder / f"{record['attack']['id']}.json"
+                if record["attack"]["merged_into"]:
+                    path.unlink(missing_ok=True)
+                else:
+                    self._write(path, json.dumps(record).encode())
+        except OSError as error:
+            raise InlineError(f"{self.folder}: attacks are not being saved: {error.strerror}") from None
 
 
 def _was_over(path: str, moment: float) -> bool:

@@ -1,9 +1,33 @@
 """An attack's JSON in words, for the log, the commands and people's notifications alike."""
 
 from inline.attacks.record import Json
+from inline.engine import engine  # noqa: F401  (declares every reason)
+from inline.engine.outcome import REASONS
 from inline.html.figures import compact, percent
 from inline.text import counted
 from inline.units import duration_text, time_text
+
+# Of the reasons that no guard gives to a packet.
+MEANINGS = {
+    "challenge": "The visitor had to solve the challenge.",
+    "deny": "A list or a decision denies the visitor.",
+    "unfinished_fragment": "It came in a flood of fragments in which no datagram completed.",
+    "unjudged": "No worker could judge it in time, and gateway.fail_open is false.",
+}
+# A real client gets past these by itself.
+DELAYS = ("tcp_syn_retry", "tcp_syn_challenge", "tcp_challenge_answer", "tcp_syn_proxy", "challenge")
+
+
+def meaning(reason: str) -> str:
+    return REASONS[reason].meaning if reason in REASONS else MEANINGS.get(reason, "")
+
+
+def effect(reason: str) -> str:
+    """What becomes of a real client's packet that is limited for this reason."""
+    if reason in DELAYS:
+        return "delayed"
+    may_slip = reason in REASONS and REASONS[reason].slipped is not REASONS[reason].dropped
+    return "lost or sent to TCP" if may_slip else "lost"
 
 
 def is_translated(attack: Json) -> bool:
@@ -11,7 +35,8 @@ def is_translated(attack: Json) -> bool:
 
 
 def victim(attack: Json) -> str:
-    return str(attack["target"]) + (f" (public {attack['public_address']})" if is_translated(attack) else "")
+    names = [attack.get("host"), f"public {attack['public_address']}" if is_translated(attack) else None]
+    return str(attack["target"]) + (f" ({', '.join(filter(None, names))})" if any(names) else "")
 
 
 def title(attack: Json) -> str:
@@ -79,6 +104,53 @@ def stopped(attack: Json) -> str:
     dropped, would_drop, packets = attack["dropped"], attack["would_drop"], attack["packets"]
     said = f"{percent(dropped, packets)} {fate(attack)}" if dropped else "nothing dropped"
     return f"{said}, {percent(would_drop, packets)} would be without report-only" if would_drop else said
+
+
+def health(attack: Json, *, names_hosts: bool = True) -> list[str]:
+    """A sentence for each service that was looked at, the worst first."""
+    lines = []
+    for each in sorted(attack["services"], key=lambda each: -each["failing_seconds"]):
+        name = each["protocol"].upper() + (f" port {each['port']}" if each["port"] else "")
+        is_plain = each["address"] == attack["address"] or not names_hosts
+        name += "" if is_plain else f" at {each['address']}"
+        failed = each["failing_seconds"]
+        state = f"failed its clients for {duration_text(failed)}" if failed else "kept answering"
+        state = state if failed or each["answers"] else "gave no answer"
+        rate, usual = compact(each["answers"] / each["seconds"]), compact(each["usual_answers_per_second"])
+        unit = "connections" if each["protocol"] == "tcp" else "answers"
+        lines.append(f"{name} {state}: {rate} {unit} a second, against a usual {usual}.")
+    return lines
+
+
+def honest_cost(attack: Json) -> list[str]:
+    """What real clients may have lost, to the attack and to the defences."""
+    lines = []
+    if missing := sum(each["missing_answers"] for each in attack["services"]):
+        lines.append(f"The services gave about {counted(missing, 'answer')} fewer than usual.")
+    by_effect: dict[str, list[str]] = {}
+    for reason in attack["stopped_by"]:
+        by_effect.setdefault(effect(reason), []).append(reason)
+    were = "were" if attack["dropped"] else "would have been"
+    for what, reasons in by_effect.items():
+        lines.append(f"Any real clients' {unit(attack)}s that met {' or '.join(reasons)} {were} {what}.")
+    return lines
+
+
+def senders(attack: Json) -> list[str]:
+    return [
+        f"{each['address']} ({percent(each['packets'], attack['packets'])})" for each in attack["senders"]
+    ]
+
+
+def senders_caveat(attack: Json) -> str:
+    """Only a web client has proven its address."""
+    return "" if unit(attack) == "request" else "They were seen again and again, but could still be forged."
+
+
+def aftermath(attack: Json) -> list[str]:
+    """The above in a few sentences, for a notification or a list."""
+    heaviest = [f"The heaviest senders: {', '.join(senders(attack)[:3])}."] if attack["senders"] else []
+    return [*health(attack)[:2], *honest_cost(attack), *heaviest]
 
 
 def figures(attack: Json) -> str:

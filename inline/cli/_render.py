@@ -1,4 +1,4 @@
-"""The answers of `status` and `why`, as lines for a person."""
+"""The answer of `status`, as lines for a person."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -19,14 +19,14 @@ def status_lines(status: Json, now: float) -> Iterator[str]:
     blocks = {
         "FAULTS": [_fault(each, now) for each in status["faults"]],
         "ATTENTION": attention(status),
-        "Attacks": _first_few(list(map(_attack, status["attacks"]))) or ["none"],
+        "Attacks": first_few(list(map(_attack, status["attacks"]))) or ["none"],
         "Mode": _mode(status),
         "Rules": _rules(status["rules"], now),
         "Packets": _packets(status),
         "Unjudged": _unjudged(status),
         "Reasons": [f"{reason} {count:,}" for reason, count in status["reasons"].items()],
-        "Defences": _first_few([_defence(each, now) for each in status["defences"]]),
-        "Filters": _first_few(filter_lines(status["filters"], now)),
+        "Defences": first_few([defence_text(each, now) for each in status["defences"]]),
+        "Filters": first_few(filter_lines(status["filters"], now)),
         "Tables": _tables(status["tables"]),
         "Workers": map(_worker, status["workers"]),
         "Firewall": _firewall(status["firewall"]),
@@ -44,48 +44,6 @@ def headed(blocks: Mapping[str, Iterable[str]]) -> Iterator[str]:
     for heading, lines in blocks.items():
         for index, line in enumerate(lines):
             yield f"{'' if index else heading:{HEADING_WIDTH}}{printable(line, 400)}"
-
-
-def why_lines(why: Json, now: float) -> Iterator[str]:
-    protected = " is a protected server, and" if why["protected"] else ""
-    yield f"{why['address']}{protected} has {'these decisions:' if why['decisions'] else 'no decision.'}"
-    for decision in why["decisions"]:
-        yield "  " + printable(_decision(decision), 400)
-    it = "Its first address" if "/" in why["address"] else "It"
-    is_server = why["protected"] or why["attacks"]
-    if why["limited"]:
-        yield f"{it} was limited, latest first:"
-        yield from _indented(line for episode in why["limited"] for line in _episode(episode, now))
-    elif not is_server:
-        since = time_text(why["remembered_since"])
-        yield f"{it} has no record of being limited. The records go back to {since}."
-    if is_server:
-        yield "Attacks on it, latest first:" if why["attacks"] else "No attack on it is on record."
-        yield from _indented(map(_past_attack, why["attacks"]))
-    if why["defences"]:
-        yield "Its clients meet these defences now:"
-        yield from _indented(_first_few([_defence(each, now) for each in why["defences"]]))
-    if why["filters"]:
-        yield "These filters can drop its packets, and keep no record of whose they drop:"
-        yield from _indented(_first_few(filter_lines(why["filters"], now)))
-    if not is_server:
-        yield from _doubts(why, now)
-    if why["silent_workers"]:
-        yield f"This may be incomplete: {', '.join(why['silent_workers'])} did not answer."
-
-
-def _doubts(why: Json, now: float) -> Iterator[str]:
-    """The ways in which a client can have been limited and have no episode."""
-    if why["evicted_until"]:
-        ago = duration_text(now - why["evicted_until"])
-        yield f"Its own may be missing: records as recent as {ago} ago were evicted to make room."
-    if why["other_attacks"]:
-        yield "If it used a server during one of these attacks, it may have been delayed with no record:"
-        yield from _indented(map(_past_attack, why["other_attacks"]))
-
-
-def _indented(lines: Iterable[str]) -> Iterator[str]:
-    return ("  " + printable(line, 400) for line in lines)
 
 
 def _mode(status: Json) -> Iterator[str]:
@@ -124,18 +82,13 @@ def _attack(attack: Json) -> str:
     return f"{words.title(attack)} for {words.figures(attack)}{detail}"
 
 
-def _past_attack(attack: Json) -> str:
-    state = "under way" if attack["ended"] is None else "over"
-    return f"{time_text(attack['started'])}, {state}: {_attack(attack | {'detail': ''})} [{attack['id']}]"
-
-
-def _defence(event: Json, now: float) -> str:
+def defence_text(event: Json, now: float) -> str:
     detail = f": {event['detail']}" if event["detail"] else ""
     length = duration_text(now - event["since"])
     return f"{event['kind']} on {event['target'] or 'the gateway'} for {length}{detail}"
 
 
-def _first_few(lines: list[str]) -> list[str]:
+def first_few(lines: list[str]) -> list[str]:
     return lines[:MAX_LISTED] + [f"and {len(lines) - MAX_LISTED} more; see --json"] * (
         len(lines) > MAX_LISTED
     )
@@ -224,22 +177,3 @@ def _web(web: Json) -> Iterator[str]:
         names = ("lines", "junk", "matches", *(name for name in ("refused", "lost") if log.get(name)))
         counts = ", ".join(f"{log[name]:,} {name}" for name in names)
         yield f"{log['path']}: {counts}"
-
-
-def _decision(decision: Json) -> str:
-    site = f" on {decision['site']}" if decision.get("site") else ""
-    until = f" until {decision['expires']}" if decision["expires"] else ""
-    reason = f": {decision['reason']}" if decision["reason"] else ""
-    return f"{decision['type']} {decision['address']}{site}{until}, from {decision['origin']}{reason}"
-
-
-def _episode(episode: Json, now: float) -> Iterator[str]:
-    start = time_text(episode["first"])
-    length, ago = duration_text(episode["last"] - episode["first"]), duration_text(now - episode["last"])
-    subject = f" for {episode['subject']}" if episode["subject"] else ""
-    done = "limited" if episode["enforced"] else "would have been limited (report only)"
-    yield f"{start}, for {length}, last {ago} ago: {episode['network']}{subject}"
-    packets = "1 packet" if episode["packets"] == 1 else f"{episode['packets']:,} packets"
-    yield f"  {packets} {done} by {episode['rule'] or episode['reason']}. {episode['meaning']}"
-    if episode["limit"]:
-        yield f"  Measured {episode['peak_rate']:,} at its peak, against a limit of {episode['limit']:,}."

@@ -11,7 +11,16 @@ import typer
 from inline.attacks import words
 from inline.attacks.record import Attack, Json
 from inline.attacks.store import AttackStore, from_stored_form
-from inline.cli._common import JsonOption, RulesOption, SinceOption, print_json, since_time, warn
+from inline.attacks.why import Subject
+from inline.cli._common import (
+    JsonOption,
+    RulesOption,
+    SinceOption,
+    optional_rules,
+    print_json,
+    since_time,
+    warn,
+)
 from inline.cli._outputs import write_output
 from inline.cli._render import headed
 from inline.columns import columns
@@ -19,6 +28,7 @@ from inline.daemon.control_client import NotRunningError, ask
 from inline.daemon.find_daemon import find_state_dir
 from inline.errors import BadInputError
 from inline.html.figures import compact, percent, size
+from inline.rules import Rules
 from inline.text import counted, printable
 from inline.units import time_text
 
@@ -29,6 +39,10 @@ app = typer.Typer()
 def list_(
     context: typer.Context,
     since: SinceOption = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Only those on an address, a network or a host, by its name."),
+    ] = None,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -37,14 +51,17 @@ def list_(
         context.obj = rules, as_json
         return
     earliest = since_time(since)
-    attacks = [each.to_json() for each in _attacks(rules, since=earliest)]
+    subject = None if target is None else _subject(target, rules)
+    found = _attacks(rules, since=earliest)
+    attacks = [each.to_json() for each in found if subject is None or subject.is_aimed_at_by(each)]
     if as_json:
         print_json(attacks)
     elif attacks:
         headings = ("Id", "Started", "Lasted", "Target", "Vector", "Peak/s", "Bits/s", "Stopped")
         print(*columns(headings, [_row(each) for each in attacks]), sep="\n")
     else:
-        print("No attack is on record" + (f" since {time_text(earliest)}." if since else "."))
+        on = f" on {subject.text}" if subject else ""
+        print(f"No attack{on} is on record" + (f" since {time_text(earliest)}." if since else "."))
 
 
 @app.command()
@@ -74,17 +91,19 @@ def show(
         print(*_story(attack), sep="\n")
 
 
+def _subject(text: str, rules: Path | None) -> Subject:
+    """Only a name needs the rules, which may be broken."""
+    with suppress(BadInputError):
+        return Subject.parse(text, Rules())
+    return Subject.parse(text, optional_rules(rules))
+
+
 def _attacks(rules: Path | None, prefix: str = "", since: float = 0) -> list[Attack]:
     state_dir, unsaved = find_state_dir(rules), None
     with suppress(NotRunningError):
         unsaved = ask(state_dir, "attacks")["attacks"]
-    attacks = {each.id: each for each in AttackStore(state_dir).read(warn, prefix=prefix, since=since)}
-    for each in attacks.values():
-        if each.ended is None and unsaved is None:  # the daemon died under it
-            each.end(cut_short=True)
-    attacks |= {each.id: each for each in map(from_stored_form, unsaved or ()) if each.id.startswith(prefix)}
-    wanted = (each for each in attacks.values() if each.ended is None or each.ended >= since)
-    return sorted((each for each in wanted if not each.merged_into), key=lambda each: each.started)
+    newer = None if unsaved is None else map(from_stored_form, unsaved)
+    return AttackStore(state_dir).history(warn, newer, prefix=prefix, since=since)
 
 
 def _row(attack: Json) -> tuple[str, ...]:
@@ -112,6 +131,11 @@ def _story(attack: Json) -> Iterator[str]:
         "Peak": [words.peak(attack)],
         "In all": [f"{counted(attack['packets'], unit)}, {size(attack['bytes'])}; {words.stopped(attack)}"],
         "Stopped by": [f"{reason} {count:,}" for reason, count in attack["stopped_by"].items()],
+        "Service": words.health(attack) or ["how it fared was not measured"],
+        "Clients": words.honest_cost(attack),
+        "Senders": list(filter(None, [*words.senders(attack), words.senders_caveat(attack)]))
+        if attack["senders"]
+        else [],
         "Vectors": [
             f"{each['name']} on {words.vector_target(each)}, {counted(each['packets'], unit)}"
             + f": {each['detail']}" * bool(each["detail"])

@@ -7,30 +7,40 @@ and a carpet's many reports have become one record.
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from copy import deepcopy
 from dataclasses import replace
 
 from inline.attacks import words
 from inline.attacks.merger import MAX_RESUMABLE, Change, Merger
 from inline.attacks.notify import Receivers
-from inline.attacks.record import Attack, Json
+from inline.attacks.record import Attack, Json, Network, network_of
 from inline.attacks.store import AttackStore, stored_form
 from inline.daemon.faults import Fault
 from inline.engine.attack_counter import AttackReport
+from inline.engine.floods.record_health import Health
+from inline.engine.hosts import Hosts
 from inline.errors import InlineError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.tasks import repeat
 from inline.text import printable
-from inline.units import MEBIBYTE
+from inline.units import MEBIBYTE, SECOND
+from inline.wire.address import address_of
 
 SETTLING_SECONDS = 0.6
 RESTART_SECONDS = 15  # for so long, an earlier daemon's attack may go on with nobody told of a break
 PRUNING_SECONDS = 3600
 PARTING_SECONDS = 5
 MAX_UNSAVED = 1024
+MAX_WATCHED = 16  # attacks at whose services the flood guard looks in one second
+FLOWING_SECONDS = 2.5  # since an attack's last packet on record; its reports come late
 
 UNDER_WAY = gauge("inline_attacks", "Attacks under way.")
+AT_HOSTS = gauge(
+    "inline_host_attacks", "Attacks under way on one `[[host]]`; absent while it has none.", "host"
+)
 STARTED = counter("inline_attacks_total", "Attacks that have started, or come back after their end.")
 PEAK_PACKETS = gauge("inline_attack_peak_packets_per_second", "The highest peak of the attacks under way.")
 PEAK_BYTES = gauge("inline_attack_peak_bytes_per_second", "The same, in bytes.")
@@ -43,14 +53,17 @@ SAVING = gauge("inline_attack_store_up", "0 while the records of attacks cannot 
 log = logging.getLogger(__name__)
 
 AddEvidence = Callable[[str, Attack], Awaitable[None]]
+HealthAt = Callable[[list[Network]], Awaitable[list[list[Health]]]]
 
 
 class AttackService:
-    def __init__(self, rules: Rules, add_evidence: AddEvidence) -> None:
+    def __init__(self, rules: Rules, add_evidence: AddEvidence, health_at: HealthAt) -> None:
         """`add_evidence` adds to a new attack what only the kernel and the worker that saw it can tell."""
         self.receivers = Receivers()
         self._rules = rules
+        self._hosts = Hosts(rules)
         self._add_evidence = add_evidence
+        self._health_at = health_at
         self._merger = Merger()
         self._store = AttackStore(rules.gateway.state_dir)
         self._settling: dict[str, float] = {}  # when each new attack is to be announced
@@ -78,14 +91,15 @@ class AttackService:
     def _start_tasks(self) -> None:
         self._tasks |= {
             repeat(self._tick, 3600, self._busy, rest=0.2),
+            repeat(self._look_at_services, 1),
             repeat(self._save, 3600, self._to_save, rest=0.5),
             repeat(self._prune, PRUNING_SECONDS, self._to_prune, rest=1),
         }
 
     async def apply(self, rules: Rules) -> None:
-        self._rules = rules
+        self._rules, self._hosts = rules, Hosts(rules)
         self._to_prune.set()
-        await self.receivers.apply(rules.notify, report_only=rules.only_reports(rules.floods))
+        await self.receivers.apply(rules.notify, only_reports=self._only_reports)
 
     async def pause(self) -> None:
         """Leave the attacks open in the store, for the next daemon to carry on."""
@@ -121,13 +135,16 @@ class AttackService:
             self._merger.epoch = time.time_ns() - now
         self._would_filter += sum(row[-1] for report in reports if report.sees_all for row in report.rows)
         changes = self._merger.receive(worker, reports, now)
+        changed = list(filter(None, (self._merger.attack_of(worker, report) for report in reports)))
+        for attack in changed:
+            attack.host = self._host_of(attack)
         self._note(changes)
         for what, attack in changes:
             if what == "attack_started":
                 task = asyncio.create_task(self._look_into(worker, attack))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-        self._changed(filter(None, (self._merger.attack_of(worker, report) for report in reports)))
+        self._changed(changed)
         self._busy.set()
 
     def fault(self, fault: Fault) -> None:
@@ -140,6 +157,11 @@ class AttackService:
     def recent(self) -> list[Attack]:
         return self._merger.recent()
 
+    async def since(self, moment: float) -> list[Attack]:
+        """Copies, so that a thread can read them."""
+        newer = deepcopy([*self._unsaved.values(), *self.under_way()])
+        return await asyncio.to_thread(self._store.history, log.warning, newer, since=moment)
+
     async def unsaved(self) -> Json:
         """For `inline attacks`: all that may be newer than the store."""
         attacks = self._unsaved | {each.id: each for each in self.under_way()}
@@ -147,8 +169,10 @@ class AttackService:
 
     def metrics(self) -> list[MetricSample]:
         attacks = [each.to_json() for each in self.under_way()]
+        at_hosts = Counter(each["host"] for each in attacks if each["host"])
         return [
             UNDER_WAY.sample(len(attacks)),
+            *(AT_HOSTS.sample(count, host) for host, count in at_hosts.items()),
             STARTED.sample(self._started),
             PEAK_PACKETS.sample(max((each["peak_packets_per_second"] for each in attacks), default=0)),
             PEAK_BYTES.sample(max((each["peak_bits_per_second"] for each in attacks), default=0) // 8),
@@ -156,6 +180,27 @@ class AttackService:
             SAVING.sample(self.store_fault is None),
             *self.receivers.metrics(),
         ]
+
+    def _host_of(self, attack: Attack) -> str | None:
+        networks = filter(None, (network_of(each.target) for each in attack.vectors))
+        names = {self._hosts.name_of(address_of(each[end])) for each in networks for end in (0, -1)}
+        return names.pop() or None if len(names) == 1 else None
+
+    def _only_reports(self, attack: Json) -> bool:
+        network = network_of(attack["target"]) if attack["host"] else None
+        rules = self._hosts.rules_of(address_of(network[0])) if network else self._rules
+        return rules.only_reports(rules.floods)
+
+    async def _look_at_services(self) -> None:
+        now = (time.monotonic_ns() + self._merger.epoch) / SECOND
+        flowing = [each for each in self.under_way() if now - each.last_seen < FLOWING_SECONDS]
+        flowing.sort(key=lambda each: -each.peak_packets_per_second)
+        watched = [(each, network) for each in flowing if (network := each.network)][:MAX_WATCHED]
+        if watched:
+            answers = await self._health_at([network for _, network in watched])
+            for (attack, _), services in zip(watched, answers, strict=False):
+                for health in services:
+                    attack.add_health(health)
 
     def _take_over(self, attack: Attack) -> None:
         for receiver in self.receivers.all:

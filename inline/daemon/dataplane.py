@@ -9,17 +9,19 @@ from collections.abc import Awaitable, Callable
 from inline.attacks.record import Attack
 from inline.daemon.attack_evidence import EvidenceCollector
 from inline.daemon.attacks import AttackService
+from inline.daemon.drops import DropService
 from inline.daemon.enforce import Enforcement
 from inline.daemon.events import EventLog
 from inline.daemon.faults import Faults
-from inline.daemon.pool import WorkerPool
+from inline.daemon.pool import ANSWER_SECONDS, WorkerPool
 from inline.daemon.readings import Readings
 from inline.daemon.restart import PAUSED_SECONDS, Inheritance
 from inline.daemon.saved_state import Boot
-from inline.daemon.worker_messages import Beat
+from inline.daemon.worker_messages import Beat, GetHealthAt
 from inline.daemon.worker_slot import WorkerSlot
 from inline.daemon.xdp import FastPath
 from inline.engine.floods.flood import SAVED_FLOOD
+from inline.engine.floods.record_health import Health
 from inline.errors import InlineError
 from inline.filters.store import ManualFilters, operators_filters
 from inline.kernel import ipvs
@@ -33,6 +35,7 @@ from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.kernel.tools import LeftoverError
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
+from inline.rules.values import IPNetwork
 
 # The kernel says cheaply whether a rule has changed, but each set must be listed.
 SET_CHECK_SECONDS = 3.5
@@ -51,13 +54,15 @@ class Dataplane:
     def __init__(self, rules: Rules, parser: str, allowed: Callable[[Rules], Awaitable[list[Entry]]]) -> None:
         self.fast_path = FastPath()
         self.manual = ManualFilters(rules.gateway.state_dir)
-        self.attacks = AttackService(rules, self._add_evidence)
+        self.attacks = AttackService(rules, self._add_evidence, self._health_at)
         self.faults = Faults(self.attacks.fault)
         self.leases = Enforcement(
             rules, self.faults, [SetWriter(), FilterWriter(), FragmentFilters()], [self.fast_path]
         )
         self.events = EventLog(self.faults)
         self.pool = WorkerPool(rules, parser, self._receive_beat, self.events.forget)
+        self.drops = DropService(rules, self.pool)
+        self.leases.on_drops = self.drops.count_leased
         self.readings = Readings(self.pool, self.leases, self.fast_path, self.faults)
         self.repairs = 0
         self.is_intact = True
@@ -90,6 +95,7 @@ class Dataplane:
         await self.pool.pause()
         for step in (
             self.leases.prolong(PAUSED_SECONDS),
+            self.drops.save(),
             self.pool.saved.write(),
         ):
             try:
@@ -108,10 +114,12 @@ class Dataplane:
     async def leave(self) -> None:
         """In place of `stop`, once the new daemon has taken over."""
         await self.pool.leave()
+        await self._save_drops()
         await self.fast_path.stop(is_replaced=True)
 
     async def apply(self, rules: Rules) -> None:
         """Queues are bound before a rule points at them, so one in use is found before anything changes."""
+        self.drops.apply(rules)
         balanced = ipvs.services()
         fitted = director.for_director(rules, balanced)
         await self.fast_path.apply(fitted, self.pool.saved)
@@ -135,6 +143,9 @@ class Dataplane:
     async def stop(self) -> None:
         """The chains go first, so that the workers can answer the last packets that were sent to them."""
         try:
+            with contextlib.suppress(InlineError):
+                await self.leases.count()
+            await self._save_drops()  # while the workers still have their episodes
             await self.fast_path.stop()
             if self._firewall:
                 await self.leases.stop()
@@ -143,6 +154,7 @@ class Dataplane:
             log.warning("%s", error)
         finally:
             await self.pool.stop()
+            await self._save_drops()
             with contextlib.suppress(InlineError):  # the periodic write has said so
                 await self.pool.saved.write()
 
@@ -240,6 +252,21 @@ class Dataplane:
         for event in beat.events:
             self.events.receive(slot, event)
         self.attacks.receive(slot.name, beat.attacks)
+        self.drops.receive(beat.drops)
+
+    async def _save_drops(self) -> None:
+        try:
+            await self.drops.save()
+        except InlineError as error:
+            log.error("%s", error)
+
+    async def _health_at(self, networks: list[IPNetwork]) -> list[list[Health]]:
+        for slot in self.pool.slots:
+            if slot.kind == SAMPLING_GUARD and slot.process:
+                with contextlib.suppress(InlineError):
+                    answer = await slot.process.ask(GetHealthAt(networks), ANSWER_SECONDS)
+                    return [[Health(*row) for row in rows] for rows in answer or ()]
+        return []
 
     async def _add_evidence(self, worker: str, attack: Attack) -> None:
         if slot := next((each for each in self.pool.slots if each.name == worker), None):

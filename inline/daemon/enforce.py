@@ -9,18 +9,17 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from ipaddress import ip_network
 from typing import Any, Protocol
 
 from inline.daemon.faults import Faults
-from inline.engine.floods.filter import Match
 from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
 from inline.errors import InlineError
 from inline.kernel.enforcer import TRAITS, Dropped, Endpoint, Enforcer, Held, offered
-from inline.kernel.public_address import IPAddress, public_endpoints
+from inline.kernel.public_address import public_endpoints
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
 from inline.rules.filters import MAX_FILTERS
@@ -67,6 +66,7 @@ class EnforcerState:
     enforcer: Enforcer
     runs_programs: bool
     given: dict[str, tuple[CountedLease, Held]] = field(default_factory=dict)
+    has_synced: bool = False  # what it finds at first was counted by an earlier daemon
     fault: str = ""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -81,7 +81,9 @@ class Enforcement:
         verdicts += [("accept", "filter"), *(("drop", reason) for reason in FILTER_DROPS.values())]
         self.verdicts = Counter(dict.fromkeys(verdicts, 0))
         self.is_writing = True  # false while an old daemon's leases are to stay in the kernel
-        self._rules, self._offered = rules, offered(rules)
+        # It is told a lease, a verdict, a reason and a number of packets.
+        self.on_drops: Callable[[Lease, str, str, int], None] = lambda *_: None
+        self._offered = offered(rules)
         self._faults = faults
         self._states = [
             *(EnforcerState(each, False) for each in caches),
@@ -102,7 +104,7 @@ class Enforcement:
 
     async def apply(self, rules: Rules, operators: Sequence[Held]) -> None:
         """Call once the chains that these rules and the operator's filters need are in the kernel."""
-        self._rules, self._offered, before = rules, offered(rules), self._operators
+        self._offered, before = offered(rules), self._operators
         self._operators = {each.id: before.get(each.id) or CountedLease(each) for each in operators}
         for each in operators:
             self._operators[each.id].held = each
@@ -155,13 +157,8 @@ class Enforcement:
         for state in states:
             await state.writing.acquire()
 
-    def filters(self, address: IPAddress | None = None) -> list[dict[str, Any]]:
-        """Every filter, or those that can drop packets to or from an address."""
-        return [
-            each.held.to_json(each.packets, each.size)
-            for each in self._filters()
-            if address is None or _touches(each.held.lease.match, address, self._rules)
-        ]
+    def filters(self) -> list[dict[str, Any]]:
+        return [each.held.to_json(each.packets, each.size) for each in self._filters()]
 
     def metrics(self) -> list[MetricSample]:
         in_force = Counter[str](each.held.lease.origin for each in self._filters())
@@ -214,8 +211,9 @@ class Enforcement:
             known, state.given = state.given | given, given
             self._note_fault(state, "")
             for each in dropped:
-                if each.id in known:
+                if each.id in known and state.has_synced:
                     self._add(known[each.id][0], each)
+            state.has_synced = True
 
     def _note_fault(self, state: EnforcerState, fault: str) -> None:
         state.fault = fault
@@ -239,6 +237,7 @@ class Enforcement:
         for verdict, packets in ((drops, dropped.packets - dropped.answered), (answers, dropped.answered)):
             if verdict:
                 self.verdicts[verdict] += packets
+                self.on_drops(lease, *verdict, packets)
         if only_reports:
             return
         self._has_counts.set()
@@ -266,15 +265,6 @@ class Enforcement:
 
 def _can_drop(lease: Lease) -> bool:
     return lease.action is Action.FILTER or TRAITS[lease.action].drops is not None
-
-
-def _touches(match: Match, address: IPAddress, rules: Rules) -> bool:
-    if any(network and address in network for network in (match.to, match.source)):
-        return True
-    is_server = any(address in server for server in rules.gateway.servers)
-    return match.source is None and (
-        match.to is None or (match.to.version == address.version and not is_server)
-    )
 
 
 async def _find_endpoints(entry: CountedLease) -> None:

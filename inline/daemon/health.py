@@ -57,6 +57,7 @@ class Health:
         if cause := (
             await asyncio.to_thread(_disk_fault, state_dir)
             or dataplane.attacks.store_fault
+            or dataplane.drops.store_fault
             or dataplane.pool.saved.fault
             or self._decisions.status()["store_fault"]
         ):

@@ -49,7 +49,8 @@ class KernelTables:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
         self._evictions = 0
-        self._unfinished: int | None = None
+        self._unfinished: int | None = None  # the kernel's count, which may have begun under another daemon
+        self._unfinished_here = 0
         self._throttle = Throttle()
         self._fragment_checks = Throttle(FRAGMENT_CHECK_SECONDS)
 
@@ -90,7 +91,7 @@ class KernelTables:
             EVICTIONS.sample(self._evictions),
             FRAGMENT_BYTES.sample(memory.used),
             FRAGMENT_CAPACITY.sample(memory.capacity),
-            UNFINISHED.sample(self._unfinished or 0),
+            UNFINISHED.sample(self._unfinished_here),
         ]
 
     def _check_flows(self, flows: Usage, own_tracking: Collection[int]) -> None:
@@ -103,7 +104,8 @@ class KernelTables:
 
     def _check_fragments(self, drops_unfinished: bool) -> None:
         before, self._unfinished = self._unfinished, fragments.unfinished()
-        is_flooded = before is not None and self._unfinished > before
+        growth = 0 if before is None else max(0, self._unfinished - before)
+        self._unfinished_here, is_flooded = self._unfinished_here + growth, growth > 0
         memory = fragment_memory()
         if memory.used >= FULL * memory.capacity > 0 or (is_flooded and not drops_unfinished):
             detail = (

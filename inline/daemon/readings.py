@@ -49,8 +49,13 @@ class Readings:
         """New chains count from zero, so they are read before and again after."""
         async with self._counting:
             await self._count_unjudged()
+            is_first = self.firewall is None
             yield
             await self._count_unjudged()
+            if is_first:  # chains that outlived an earlier daemon still hold its count
+                with contextlib.suppress(InlineError):
+                    await self._count_blocked()
+                self._blocked = Counter(dict.fromkeys(self._blocked, 0))
 
     async def count(self) -> None:
         """Bring the figures up to the moment of this call."""

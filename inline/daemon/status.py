@@ -11,26 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from inline import __version__
-from inline.attacks.record import is_within
 from inline.daemon.dataplane import Dataplane
+from inline.daemon.drops import episode_json
 from inline.daemon.kernel_verdicts import KERNEL_VERDICTS, KernelVerdicts
 from inline.daemon.log import LINES_LEFT_OUT, BoundedLog
 from inline.daemon.pool import ANSWER_SECONDS
 from inline.daemon.reload import Reloader
 from inline.daemon.stats import Rates, totals
-from inline.daemon.worker_messages import GetEpisodes, GetHealth, GetHeaviest, GetPackets, GetServices
+from inline.daemon.why import event_json, why
+from inline.daemon.worker_messages import GetHealth, GetHeaviest, GetPackets, GetServices
 from inline.daemon.worker_slot import UNJUDGED, WorkerSlot
 from inline.decisions.service import DecisionService
 from inline.engine.dns.guard import INTERCEPTED
 from inline.engine.engine import FAULT, VERDICT_COUNTS
-from inline.engine.events import Episode, Event
+from inline.engine.events import Episode
 from inline.engine.guards import GUARDS
-from inline.engine.outcome import REASONS, VERDICTS
-from inline.errors import BadInputError, InlineError
+from inline.engine.outcome import VERDICTS
+from inline.errors import InlineError
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
-from inline.rules.values import parse_network
-from inline.text import printable
 from inline.units import SECOND
 from inline.web.service import WebService
 
@@ -38,8 +37,6 @@ from inline.web.service import WebService
 COUNTING_SECONDS = 3
 HEAVIEST_WITHIN_NS = 10 * SECOND
 MAX_HEAVIEST = 10
-MAX_EPISODES = 50
-MAX_ATTACKS = 5
 SAMPLE_PACKETS = 400
 SAMPLE_NS = SECOND // 3
 
@@ -88,6 +85,7 @@ class Status:
     async def scrape(self) -> list[MetricSample]:
         return [
             *await self._fresh_metrics(),
+            *self._dataplane.drops.metrics(),
             *self._reloader.metrics(),
             *self._decisions.metrics(),
             *self._web.metrics(),
@@ -102,7 +100,7 @@ class Status:
     async def status(self) -> dict[str, Any]:
         await self._fresh_metrics()
         answers = await self._ask_all(GetHeaviest(time.monotonic_ns() - HEAVIEST_WITHIN_NS))
-        heaviest = [_episode_json(Episode(*row)) for rows in answers.values() for row in rows]
+        heaviest = [episode_json(Episode(*row)) for rows in answers.values() for row in rows]
         heaviest.sort(key=lambda episode: -episode["packets"])
         return self.snapshot() | {"heaviest": heaviest[:MAX_HEAVIEST]}
 
@@ -131,7 +129,7 @@ class Status:
             "intercepted": int(sum(each.value for each in samples if each.metric == INTERCEPTED.name)),
             "faults": dataplane.faults.status(),
             "attacks": [each.to_json() for each in dataplane.attacks.under_way()],
-            "defences": [_event_json(event) for event in dataplane.events.defences.on()],
+            "defences": [event_json(event) for event in dataplane.events.defences.on()],
             "filters": dataplane.leases.filters(),
             "notify": [each.status() for each in dataplane.attacks.receivers.all],
             "tables": _tables(samples),
@@ -164,40 +162,13 @@ class Status:
                     return dict(await slot.process.ask(GetHealth(most), within))
         return None
 
-    async def why(self, address: str) -> dict[str, Any]:
-        try:
-            network = parse_network(address)
-        except ValueError:
-            raise BadInputError(f"{printable(str(address))} is not an IP address") from None
-        answers = await self._ask_all(GetEpisodes(network.network_address))
-        episodes = [_episode_json(Episode(*row)) for rows, _, _ in answers.values() for row in rows]
-        evicted_until = max((until for _, _, until in answers.values()), default=-1)
-        starts = [
-            _wall_time(started) for slot, (_, started, _) in answers.items() if slot.kind != SAMPLING_GUARD
-        ]
-        dataplane, slots = self._dataplane, self._dataplane.pool.slots
-        recent = sorted(dataplane.attacks.recent(), key=lambda each: -each.last_seen)
-        aimed_here = [each for each in recent if each.is_aimed_at(network)]
-        elsewhere = [each for each in recent if not each.is_aimed_at(network)]
-        decisions = [decision.to_json() for decision in self._decisions.about(str(network))]
-        servers = self._reloader.loaded.rules.gateway.servers
-        return {
-            "address": address,
-            "protected": any(network.network_address in each for each in servers),
-            "decisions": self._decisions.static_about(str(network)) + decisions,
-            "limited": sorted(episodes, key=lambda episode: -episode["last"])[:MAX_EPISODES],
-            "silent_workers": [slot.name for slot in slots if slot not in answers],
-            "remembered_since": max(starts, default=self._started),
-            "evicted_until": _wall_time(evicted_until) if evicted_until >= 0 else None,
-            "attacks": [each.to_json() for each in aimed_here[:MAX_ATTACKS]],
-            "other_attacks": [each.to_json() for each in elsewhere[:MAX_ATTACKS]],
-            "defences": [
-                _event_json(each)
-                for each in dataplane.events.defences.on()
-                if is_within(each.target, network)
-            ],
-            "filters": dataplane.leases.filters(network.network_address),
-        }
+    async def why(self, address: str, since: float | None = None) -> dict[str, Any]:
+        """As of the last count of the kernel's drops. It runs no program."""
+        return await why(address, since, self._reloader.loaded.rules, self._dataplane, self._decisions)
+
+    async def fresh_why(self, address: str, since: float | None = None) -> dict[str, Any]:
+        await self._fresh_metrics()
+        return await self.why(address, since)
 
     async def sample(self) -> dict[str, Any]:
         """A few hundred of the next packets, each as its wall time in ns, its base64 and its size."""
@@ -218,6 +189,7 @@ class Status:
 
     def _samples(self) -> list[MetricSample]:
         counted = self._dataplane.metrics() + self._dataplane.attacks.metrics()
+        self._dataplane.drops.count_unleased(counted)
         samples = counted + self._kernel_verdicts.read(counted, self._modes().get("floods") == "enforcing")
         unjudged = sum(totals(samples, UNJUDGED.name, "fate").values())
         self._rates.mark(
@@ -226,7 +198,7 @@ class Status:
         self._latest = samples
         return samples
 
-    async def _ask_all(self, question: GetHeaviest | GetEpisodes | GetServices) -> dict[WorkerSlot, Any]:
+    async def _ask_all(self, question: GetHeaviest | GetServices) -> dict[WorkerSlot, Any]:
         return await self._dataplane.pool.ask_all(question, 2 * ANSWER_SECONDS)
 
     def _modes(self) -> dict[str, str]:
@@ -273,16 +245,3 @@ def _tables(samples: list[MetricSample]) -> dict[str, dict[str, int]]:
     return {
         table: {column: values[column].get(table, 0) for column in columns} for table in values["entries"]
     }
-
-
-def _wall_time(monotonic_ns: int) -> float:
-    return round(time.time() - (time.monotonic_ns() - monotonic_ns) / SECOND, 3)
-
-
-def _event_json(event: Event) -> dict[str, Any]:
-    return {"kind": event.kind, "target": event.target, "detail": event.detail, "since": _wall_time(event.at)}
-
-
-def _episode_json(episode: Episode) -> dict[str, Any]:
-    times = {"first": _wall_time(episode.first), "last": _wall_time(episode.last)}
-    return {**episode._asdict(), **times, "meaning": REASONS[episode.reason].meaning}

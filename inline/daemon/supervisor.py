@@ -15,6 +15,7 @@ from inline import __version__
 from inline.daemon import restart
 from inline.daemon.control_server import ControlServer, NamespaceClaim
 from inline.daemon.dataplane import Dataplane
+from inline.daemon.drops import SAVING_SECONDS
 from inline.daemon.health import LINGER_SECONDS, Health, RunningMark
 from inline.daemon.log import BoundedLog, logging_to
 from inline.daemon.metrics_server import serving_metrics
@@ -33,6 +34,7 @@ from inline.tasks import repeat
 from inline.web.service import WebService
 
 STOP_SECONDS = 10
+COUNTING_SECONDS = 60  # of the operator's filters, for the hour of their drops
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +84,7 @@ class Supervisor:
             self._state_dir,
             {
                 "status": self._status.status,
-                "why": self._status.why,
+                "why": self._status.fresh_why,
                 "services": self._status.services,
                 "explain": self._web.explain,
                 "sample": self._status.sample,
@@ -281,6 +283,8 @@ class Supervisor:
             repeat(self._reload_on_hangup, 0),
             repeat(self._end_overdue_trial, 1),
             repeat(self._status.poll_metrics, 1),
+            repeat(self._dataplane.drops.save, SAVING_SECONDS),
+            repeat(self._dataplane.leases.count, COUNTING_SECONDS),
             repeat(self._dashboard.tick, 1),
             repeat(self._health.check, 1),
             repeat(partial(self._health.check_disk, self._state_dir), 4),

@@ -27,6 +27,7 @@ from inline.daemon.worker_messages import (
     GetCounts,
     GetEpisodes,
     GetHealth,
+    GetHealthAt,
     GetHeaviest,
     GetPackets,
     GetServices,
@@ -42,6 +43,7 @@ from inline.daemon.worker_slot import queues_of
 from inline.engine.engine import Engine
 from inline.engine.events import Saved
 from inline.engine.floods.guard import FloodGuard
+from inline.engine.floods.record_health import health_at
 from inline.engine.guards import GUARDS
 from inline.engine.tcp.guard import TcpGuard
 from inline.errors import InlineError
@@ -214,8 +216,8 @@ class Worker:
                     self._queue.read_dropped(engine, sample)
             case GetCounts(with_metrics):
                 answer = self._counts(with_metrics)
-            case GetHeaviest(since):
-                answer = engine.journal.history.heaviest(since)
+            case GetHeaviest(since, most):
+                answer = engine.journal.history.heaviest(since, most)
             case GetEpisodes(address):
                 history = engine.journal.history
                 episodes = history.about(engine.context.nat64.client(address_of(address)))
@@ -224,6 +226,8 @@ class Worker:
                 answer = guard.list_services(now)
             case GetHealth(most) if isinstance(guard := engine.guards.get("floods"), FloodGuard):
                 answer = guard.services.health(most, now)
+            case GetHealthAt(networks) if isinstance(guard := engine.guards.get("floods"), FloodGuard):
+                answer = [health_at(each, guard.services, now) for each in networks]
             case GetPackets(wanted, deadline, only_limited):
                 self._active_at = now
                 self._sampler.request(ticket, wanted, deadline, now, only_limited=only_limited)

@@ -76,6 +76,7 @@ class GetCounts(NamedTuple):
 
 class GetHeaviest(NamedTuple):
     since: int
+    most: int = 10
 
 
 class GetEpisodes(NamedTuple):
@@ -92,6 +93,12 @@ class GetHealth(NamedTuple):
     """Likewise, but only for so many services, and with how each fares."""
 
     most: int
+
+
+class GetHealthAt(NamedTuple):
+    """Answered by the flood guard, with how the services in each network fare."""
+
+    networks: list[IPNetwork]
 
 
 class GetPackets(NamedTuple):
@@ -116,6 +123,7 @@ Command = (
     | GetEpisodes
     | GetServices
     | GetHealth
+    | GetHealthAt
     | GetPackets
 )
 

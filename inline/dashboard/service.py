@@ -14,7 +14,7 @@ from urllib.parse import parse_qs
 
 from inline.attacks.page import attack_page
 from inline.attacks.record import Json
-from inline.cli._render import why_lines
+from inline.cli._why_lines import why_lines
 from inline.daemon.attacks import AttackService
 from inline.daemon.http_server import GetRequest, Response, listen_on, serve_http
 from inline.daemon.status import Status

@@ -89,7 +89,6 @@ class History:
 
     def heaviest(self, since: i64, count: i64 = 10) -> list[Episode]:
         """The episodes with the most packets, of those still going on at `since`."""
-        best: list[tuple[int, int]] = []
         crowd: i64 = 0
         packets: i64 = 0
         for slot in range(self._table.size):
@@ -97,12 +96,11 @@ class History:
                 crowd += 1
                 packets += self._packets[slot]
         least: i64 = max(FEW_PACKETS, packets // 1000) if crowd > CROWD else 0
-        for slot in range(self._table.size):
-            if self._last[slot] >= since and self._packets[slot] > least:
-                best.append((self._packets[slot], slot))
-                best = sorted(best, reverse=True)[:count]
-                least = best[-1][0] if len(best) == count else least
-        return [self._episode(entry[1]) for entry in best]
+        slots = [
+            at for at in range(self._table.size) if self._last[at] >= since and self._packets[at] > least
+        ]
+        slots.sort(key=lambda at: -self._packets[at])
+        return [self._episode(at) for at in slots[:count]]
 
     def _evict(self) -> None:
         table = self._table

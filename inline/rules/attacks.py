@@ -34,10 +34,10 @@ def _age(value: Any) -> int:
 
 class AttackRules(Section):
     keep: Annotated[int, Kind('a duration from "1min" to "10y", such as "90d"', _age, ANY_AGE.schema)] = key(
-        365 * DAY, "How long an attack's record is kept in `state_dir`/attacks after its last change."
+        365 * DAY, "How long the records of attacks and of drops are kept after their last change."
     )
     quota_mib: Annotated[int, whole(1, 1000)] = key(
-        20, "MiB that the records may fill; the oldest make room."
+        20, "MiB that each of the two may fill; the oldest make room."
     )
 
 

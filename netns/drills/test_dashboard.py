@@ -78,7 +78,10 @@ def test_a_taken_port_stops_nothing_and_the_page_answers_only_to_its_own_names(l
         assert get(lab, host=host)[0] == get(lab, "/why?address=192.0.2.7", host)[0] == 403
     assert get(lab, method="POST")[0] == 405
     started = time.monotonic()
-    assert get(lab, "/why?address=%3Cb%3E") == (400, "<b> is not an IP address\n")
+    assert get(lab, "/why?address=%3Cb%3E") == (
+        400,
+        "<b>: is not an IP address, a network or the name of a [[host]]\n",
+    )
     assert get(lab, "/attacks/../running")[0] == 404
     assert time.monotonic() - started >= 0.5  # questions are paced
 

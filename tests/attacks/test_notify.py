@@ -62,7 +62,8 @@ def told(tmp_path, keys, script):
 
 def test_a_script_hears_whether_inline_only_reports_and_when_that_ends(tmp_path):
     def script(receiver):
-        for receiver.report_only in (True, True, False):
+        for only_reports in (True, True, False):
+            receiver.only_reports = lambda _, answer=only_reports: answer
             receiver.attack_goes_on(attack(seconds=2, ended=False).to_json())
 
     events = told(tmp_path, 'events = ["attack_started", "attack_changed"]', script)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 
 import pytest
 
@@ -13,6 +13,7 @@ from inline.daemon.worker_messages import Beat
 from inline.engine.floods.filter import Filter, Match
 from inline.engine.leases import Action, Answer, Count, Lease, filter_lease
 from inline.errors import InlineError
+from inline.kernel.enforcer import Dropped
 from inline.replay.kernel.leases import SimulatedLeases
 from inline.rules.filters import MAX_FILTERS
 from inline.wire.address import address_of
@@ -86,12 +87,20 @@ def test_their_number_is_capped():
     assert len(service_with(*(filter_lease(each, 600) for each in filters)).filters()) == MAX_FILTERS
 
 
-@pytest.mark.parametrize(
-    ("address", "is_touched"),
-    [("198.51.100.50", True), ("198.51.100.51", False), ("203.0.113.9", True), ("2001:db8::9", False)],
-)
-def test_why_names_the_filters_that_can_drop_an_addresss_packets(address, is_touched):
-    assert bool(service_with(filter_lease(NTP, 600)).filters(ip_address(address))) == is_touched
+def test_what_a_filter_had_dropped_under_an_earlier_daemon_is_not_counted_again():
+    class Kernel(SimulatedLeases):
+        def sync(self, held, now):
+            return [Dropped(each.id, 7, 700) for each in held]
+
+    async def run():
+        service = service_with(filter_lease(NTP, 600), kernel=Kernel())
+        service.on_drops = lambda _, *count: counts.append(count)
+        await service.count()
+        await service.count()
+
+    counts = []
+    asyncio.run(run())
+    assert counts == [("drop", "flood_filter", 7)]
 
 
 def test_one_counter_serves_the_metrics_and_the_worker_that_asked_even_as_the_lease_ends():

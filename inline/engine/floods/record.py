@@ -95,7 +95,7 @@ class FloodRecord:
 
     def count(self, packet: Sample, outcome: Outcome) -> None:
         vector = vectors.vector_of(packet)
-        if outcome is not ACCEPTED or vector in self._counters or packet.is_fragment:
+        if self._is_exact and (outcome is not ACCEPTED or vector in self._counters or packet.is_fragment):
             self._counter_for(vector).count(packet.length, outcome, packet.at)
 
     def count_samples(self, traffic: Traffic, row: Conduct, filters: Filters, policy: Policy) -> None:

@@ -206,7 +206,7 @@ class Services:
     def health(self, most: int, now: i64) -> dict[str, Any]:
         """For the live page: those that fail their clients, and then the busiest."""
         real = self._real(now)
-        ranks = [(self._is_failing(each, now), each.load(now), index) for index, each in enumerate(real)]
+        ranks = [(self.is_failing(each, now), each.load(now), index) for index, each in enumerate(real)]
         # They are shown in an order that does not change with every second's rates.
         chosen = sorted(sorted(ranks)[-most:], key=lambda rank: (not rank[0], _numbers(real[rank[2]])))
         first = [
@@ -226,7 +226,7 @@ class Services:
         since = now - REMEMBERED_SECONDS * SECOND
         return [each for each in self._records.all() if each.is_real and each.seen_at > since]
 
-    def _is_failing(self, service: Service, now: i64) -> bool:
+    def is_failing(self, service: Service, now: i64) -> bool:
         return service.serves(now) and (service.refuses(now) or self.is_starved(service, FAILING_UNDER, now))
 
     def _is_rough(self, service: Service, now: i64) -> bool:
