@@ -103,7 +103,8 @@ def _check_report_only(path: Path, new: Rules) -> None:
     except BadInputError:
         return  # it holds no rules that could be in force
     switched = set(old.tables_that_only_report()) - set(new.tables_that_only_report())
-    if any(getattr(new, name) for name in switched):
+    hosts = set(old.hosts_that_only_report()) - set(new.hosts_that_only_report())
+    if any(getattr(new, name) for name in switched) or (hosts and not new.report_only):
         raise BadInputError(
             f"{path}: has report_only on, and the new rules would drop packets; nothing was changed."
             " Switch it off there first, or choose another name"

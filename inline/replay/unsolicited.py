@@ -98,11 +98,13 @@ class Loads:
         if now // SECOND != self._second:
             self._second, self._sums = now // SECOND, {}
         address = packet.destination
+        alone = self._targets.key(address, full_length(address))
         network = self._targets.key(address, self.network_length(address))
         packets = 1 if packet.protocol == TCP else 1 + (packet.size - 1) // LINK_MTU
+        at_address = self._sum(alone, packets)
         return SecondSoFar(
-            self._sum(self._targets.key(address, full_length(address)), packets),
-            self._sum(network, packets),
+            at_address,
+            at_address if network == alone else self._sum(network, packets),
             self._sum(network ^ ALL, packet.size) // BYTES_PER_MEGABIT,
         )
 

@@ -76,7 +76,7 @@ else:
 class HostRules(Section):
     name: HostName = key(REQUIRED, "What `why`, `attacks --target` and the metrics call it.")
     addresses: tuple[Network, ...] = key(REQUIRED, "Its part of `gateway.servers`; the narrowest entry wins.")
-    report_only: Flag | None = key(None, "Overrides that key of `[floods]`, `[dns]` and `[tcp]`.")
+    report_only: Flag | None = key(None, "Overrides that key of the three tables below, and for blocks.")
     floods: HostFloods | None = key(None, "What differs from `[floods]`.")
     dns: HostDns | None = key(None, "What differs from `[dns]`.")
     tcp: HostTcp | None = key(None, "What differs from `[tcp]`.")
@@ -90,12 +90,17 @@ class HostRules(Section):
         return self
 
     def changes(self, table: str) -> dict[str, Any]:
-        """The keys that it sets in one of TABLES."""
-        own = getattr(self, table)
+        """The keys that it sets in one of TABLES, or in `decisions`, which takes only its `report_only`."""
+        own = getattr(self, table, None)
         written = {name: getattr(own, name) for name in own.model_fields_set} if own else {}
         if written.get("report_only") is None:
             written["report_only"] = self.report_only
         return {name: value for name, value in written.items() if value is not None}
+
+    def setting(self, table: str, **changes: Any) -> Self:
+        """A copy that sets these keys of one of TABLES too."""
+        own = getattr(self, table) or {"floods": HostFloods, "dns": HostDns, "tcp": HostTcp}[table]()
+        return self.but(**{table: own.but(**changes)})
 
     def without_report_only(self) -> Self:
         tables = {name: table.but(report_only=None) for name, table in self if isinstance(table, Overrides)}

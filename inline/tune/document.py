@@ -2,7 +2,7 @@
 
 import textwrap
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -12,6 +12,7 @@ from inline.errors import InlineError
 from inline.rules import Rules, parse_rules
 from inline.rules.section import Section
 from inline.rules.tcp import written_ports
+from inline.rules.values import network_text
 from inline.tune.render import about_fit, findings, warnings
 from inline.tune.tuner import Fit, Tuning
 
@@ -33,6 +34,7 @@ class Entry(NamedTuple):
     value: Any
     notes: list[str]
     is_on: bool = True
+    host: int | None = None
 
 
 def write_rules(tuning: Tuning, original: str) -> str:
@@ -42,8 +44,9 @@ def write_rules(tuning: Tuning, original: str) -> str:
         header += ["", *doubts]
     try:
         body, rules = _with_tables(f"{text}\n" if text else NEW_FILE, tuning.rules)
-        document = tomlkit.parse(body)
-        homeless = [line for entry in _entries(tuning) for line in _place(document, entry, tuning.rules)]
+        document, before = tomlkit.parse(body), parse_rules(body)
+        entries = _entries(tuning, before)
+        homeless = [line for entry in entries for line in _place(document, entry, tuning.rules)]
         body = tomlkit.dumps(document) + ("" if text else METRICS)
     except TOMLKitError as error:
         raise InlineError(f"the rules file cannot be rewritten in its present layout: {error}") from None
@@ -66,18 +69,27 @@ def _with_tables(text: str, rules: Rules) -> tuple[str, Rules]:
             if must_report and name in GUARDS:
                 text += "report_only = true\n"
                 rules = rules.but(**{name: table.but(report_only=True)})
+    for host in rules.host[len(before.host) :]:
+        addresses = _plain([network_text(each) for each in host.addresses])
+        text += "\n[[host]]\n" + tomlkit.dumps({"name": host.name, "addresses": addresses})
     return text, rules
 
 
-def _entries(tuning: Tuning) -> list[Entry]:
+def _entries(tuning: Tuning, before: Rules) -> list[Entry]:
     entries = [
         Entry(
             table, None, key, _plain(written_ports(value) if (table, key) == ("tcp", "ports") else value), []
         )
         for (table, key), value in tuning.settings.items()
     ]
-    entries += [_entry_of(fit, tuning.rules) for fit in tuning.fits]
-    return entries + [Entry("dns", place.zone, place.limit.key, 0, []) for place in tuning.spared]
+    entries += [
+        Entry("dns", None, "exempt", _plain(host.changes("dns")["exempt"]), [], host=place)
+        for place, host in enumerate(tuning.rules.host)
+        if host.changes("dns").get("exempt") != before.host[place].changes("dns").get("exempt")
+    ]
+    fits = [fit for fit in tuning.fits if fit.place.host is None or fit.place.written(before) != fit.value]
+    entries += [_entry_of(fit, tuning.rules) for fit in fits]
+    return entries + [Entry("dns", zone, limit.key, 0, [], host=host) for limit, zone, host in tuning.spared]
 
 
 def _entry_of(fit: Fit, rules: Rules) -> Entry:
@@ -85,7 +97,7 @@ def _entry_of(fit: Fit, rules: Rules) -> Entry:
     if not fit.is_on:
         notes.append(f"Off, as {limit.catch}. --strict would set:" if limit.catch else "Off. This would fit:")
         notes.append(f"{limit.key} = {fit.value}")
-    return Entry(limit.table, fit.place.zone, limit.key, fit.value, notes, fit.is_on)
+    return Entry(limit.table, fit.place.zone, limit.key, fit.value, notes, fit.is_on, fit.place.host)
 
 
 def _plain(value: Any) -> Any:
@@ -100,6 +112,9 @@ def _plain(value: Any) -> Any:
 
 def _place(document: tomlkit.TOMLDocument, entry: Entry, rules: Rules) -> list[str]:
     """Sets the key, with its notes above it. Returns the notes if its table has no room for comments."""
+    if entry.host is not None:
+        _place_at_host(cast(Any, document["host"])[entry.host], entry)
+        return []
     table: Any = document[entry.table]
     if entry.zone is not None:
         table = table["zone"][entry.zone]
@@ -117,6 +132,22 @@ def _place(document: tomlkit.TOMLDocument, entry: Entry, rules: Rules) -> list[s
     trivia = next(item for key, item in home.value.body if key and key.key == spelling).trivia
     trivia.indent = _comment(entry.notes, trivia.indent) + trivia.indent
     return []
+
+
+def _place_at_host(host: Any, entry: Entry) -> None:
+    """A new key is dotted, unless the host has braces or a header for its table."""
+    own = host.get(entry.table, {})
+    spelling = next((key for key in own if key.replace("-", "_") == entry.key), None)
+    keys = [(key, item) for key, item in host.value.body if key]
+    if (
+        spelling
+        or not isinstance(host, Table)
+        or any(key.key == entry.table and not key.is_dotted() for key, _ in keys)
+    ):
+        host.setdefault(entry.table, {})[spelling or entry.key] = entry.value
+    else:
+        line = f"{entry.table}.{tomlkit.dumps({entry.key: entry.value})}"
+        next(item for key, item in keys if key.key == "addresses").trivia.trail += line
 
 
 def _headed(document: tomlkit.TOMLDocument, name: str) -> Table | None:

@@ -1,6 +1,7 @@
 """What tuning watches, which keys it fits, and the arithmetic of a fit."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from inline.rules import Rules
@@ -65,42 +66,42 @@ UNFINISHED = Limit("tcp", "unfinished", 0, 100, "SYN flood", "unfinished handsha
 
 
 class Place(NamedTuple):
-    """Where a limit is written: in its table, or in one of the `[[dns.zone]]` tables."""
+    """Where a limit is written: in its table, or in one of the `[[dns.zone]]` or `[[host]]` tables."""
 
     limit: Limit
     zone: int | None = None
-
-    def section(self, rules: Rules) -> Section:
-        table = getattr(rules, self.limit.table)
-        section: Section = table if self.zone is None else table.zone[self.zone]
-        return section
+    host: int | None = None
 
     def written(self, rules: Rules) -> int | None:
-        section = self.section(rules)
+        if self.host is not None:
+            return rules.host[self.host].changes(self.limit.table).get(self.limit.key)
+        table = getattr(rules, self.limit.table)
+        section: Section = table if self.zone is None else table.zone[self.zone]
         return getattr(section, self.limit.key) if self.limit.key in section.model_fields_set else None
 
 
 def places(rules: Rules) -> list[Place]:
-    """Every limit of the tables that are on, and each one that a zone sets for itself."""
-    found = [Place(limit) for limit in LIMITS if getattr(rules, limit.table)]
-    for zone in range(len(rules.dns.zone) if rules.dns else 0):
-        own = (Place(limit, zone) for limit in LIMITS if limit.table == "dns")
-        found += [place for place in own if place.written(rules)]
-    return found
+    """Every limit of the tables that are on, and each one that a zone or a host sets for itself."""
+    limits = [limit for limit in LIMITS if getattr(rules, limit.table)]
+    zones = range(len(rules.dns.zone) if rules.dns else 0)
+    own = [Place(limit, zone) for zone in zones for limit in limits if limit.table == "dns"]
+    own += [Place(limit, host=host) for host in range(len(rules.host)) for limit in limits]
+    return [*map(Place, limits), *(place for place in own if place.written(rules))]
 
 
 def with_values(rules: Rules, values: dict[Place, int]) -> Rules:
-    def changes(table: str, zone: int | None = None) -> dict[str, int]:
-        return {
-            place.limit.key: value
-            for place, value in values.items()
-            if (place.limit.table, place.zone) == (table, zone)
-        }
-
+    hosts = list(rules.host)
+    changes: defaultdict[tuple[str, int | None], dict[str, int]] = defaultdict(dict)
+    for (limit, zone, host), value in values.items():
+        if host is None:
+            changes[limit.table, zone][limit.key] = value
+        else:
+            hosts[host] = hosts[host].setting(limit.table, **{limit.key: value})
     if rules.dns:
-        zones = tuple(zone.but(**changes("dns", index)) for index, zone in enumerate(rules.dns.zone))
-        rules = rules.but(dns=rules.dns.but(zone=zones, **changes("dns")))
-    return rules.but(**{name: table.but(**changes(name)) for name, table in _plain_tables(rules)})
+        zones = tuple(zone.but(**changes["dns", index]) for index, zone in enumerate(rules.dns.zone))
+        rules = rules.but(dns=rules.dns.but(zone=zones, **changes["dns", None]))
+    tables = {name: table.but(**changes[name, None]) for name, table in _plain_tables(rules)}
+    return rules.but(host=tuple(hosts), **tables)
 
 
 def _plain_tables(rules: Rules) -> list[tuple[str, Section]]:
@@ -114,7 +115,8 @@ def enforcing(rules: Rules) -> Rules:
         zones = tuple(zone.but(report_only=False) for zone in rules.dns.zone)
         rules = rules.but(dns=rules.dns.but(report_only=False, zone=zones))
     tables = {name: table.but(report_only=False) for name, table in _plain_tables(rules)}
-    return rules.but(report_only=False, **tables)
+    hosts = tuple(host.without_report_only() for host in rules.host)
+    return rules.but(report_only=False, host=hosts, **tables)
 
 
 def fitted(peak: int, headroom: float, floor: int) -> int:

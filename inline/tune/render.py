@@ -190,10 +190,11 @@ def to_json(tuning: Tuning, text: str) -> dict[str, Any]:
 
 
 def _fit_json(fit: Fit, rules: Rules) -> dict[str, Any]:
-    limit, zone = fit.place
+    limit, zone, host = fit.place
     return {
         "key": f"{limit.table}.{limit.key}",
         "zone": None if zone is None or not rules.dns else rules.dns.zone[zone].names[0],
+        "host": None if host is None else rules.host[host].name,
         "value": fit.value,
         "on": fit.is_on,
         "peak": fit.peak,

@@ -117,6 +117,7 @@ def _standing(service: SeenService) -> tuple[int, int]:
 
 class Found(NamedTuple):
     servers: list[IPNetwork]
+    name_servers: set[Address]
     dns_ports: list[int]
     tcp_ports: list[int]
     others: list[IPNetwork]  # they answered too, but do not seem to be ours
@@ -145,6 +146,7 @@ def choose(discovery: Discovery, targets: list[IPNetwork], rules: Rules) -> Foun
     clients = {client for each in ours for client in each.clients}
     return Found(
         servers=_networks(addresses, victims),
+        name_servers={each.address for each in ours if each.protocol == UDP},
         dns_ports=sorted(_ports(ours, UDP)[:MAX_DNS_PORTS]),
         tcp_ports=sorted(_ports(ours, TCP)),
         others=_networks(others, []),

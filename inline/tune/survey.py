@@ -7,6 +7,7 @@ from mypy_extensions import i64, u64
 from inline.capture.frame import Frame
 from inline.engine.engine import Engine
 from inline.engine.guard import TO_SERVER, port_map
+from inline.engine.hosts import Hosts
 from inline.engine.journal import Meter
 from inline.engine.outcome import Outcome, Reason
 from inline.engine.ttl_set import TtlSet
@@ -27,7 +28,7 @@ from inline.tune.limits import (
 )
 from inline.tune.peaks import Peaks
 from inline.units import SECOND
-from inline.wire.address import Address, is_ipv4, prefix_of
+from inline.wire.address import Address, full_length, is_ipv4, prefix_of
 from inline.wire.hashing import mix, mix_address
 from inline.wire.packet import ACK, ERROR, RST, SYN, TCP, UDP, Packet
 
@@ -75,9 +76,16 @@ class _Meter(Meter):
 @final
 class _FloodRates:
     def __init__(self, rules: Rules, fitted: list[Peaks]) -> None:
-        by_limit = {peaks.place.limit: peaks for peaks in fitted}
-        self._host, self._network = by_limit[HOST_PACKETS], by_limit[NETWORK_PACKETS]
-        self._megabits = by_limit[MEGABITS]
+        by_place = {peaks.place: peaks for peaks in fitted}
+        self._hosts = Hosts(rules)
+        # By host, and the last is for all others. What a host has switched off is measured for nobody.
+        self._peaks: list[list[Peaks]] = []
+        limits = [HOST_PACKETS, NETWORK_PACKETS, MEGABITS]
+        for host in range(len(rules.host)):
+            own = [Place(limit, None, host) for limit in limits]
+            own = [Place(each.limit) if each.written(rules) is None else each for each in own]
+            self._peaks.append([by_place.get(each) or Peaks(each) for each in own])
+        self._peaks.append([by_place[Place(limit)] for limit in limits])
         self._unsolicited = Unsolicited(rules)
         self._loads = Loads(rules)
 
@@ -86,11 +94,14 @@ class _FloodRates:
         if not self._unsolicited.holds(packet, now):
             return False
         load, host = self._loads.add(packet, now), packet.destination
-        network = prefix_of(host, self._loads.network_length(host))
+        length = self._loads.network_length(host)
+        network = prefix_of(host, length)
+        at_host, at_network, megabits = self._peaks[self._hosts.index_of(host)]
         subject = SYNS if packet.flags & (SYN | ACK | RST) == SYN else b""
-        self._host.note(host, subject, load.packets, now)
-        self._network.note(network, subject, load.network_packets, now)
-        self._megabits.note(network, subject, load.megabits, now)
+        at_host.note(host, subject, load.packets, now)
+        if length < full_length(host):
+            at_network.note(network, subject, load.network_packets, now)
+        megabits.note(network, subject, load.megabits, now)
         return True
 
 

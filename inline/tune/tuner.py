@@ -17,12 +17,14 @@ from inline.rules.tcp import EVERY_PORT, TcpRules, spans_of
 from inline.rules.values import IPNetwork
 from inline.tune.attack_filter import AttackFilter, Trial
 from inline.tune.capture_passes import Passes, Progress
-from inline.tune.limits import LIMITS, MEGABITS, Limit, Place, enforcing, fitted, with_values
+from inline.tune.hosts import heavy_servers, name_for, with_tables
+from inline.tune.limits import HOST_PACKETS, LIMITS, MEGABITS, Limit, Place, enforcing, fitted, with_values
 from inline.tune.peaks import Peak, Peaks
 from inline.tune.recursion import Recursion, RecursionFinder
 from inline.tune.services import Discovery, Found, choose
 from inline.tune.survey import Survey
 from inline.tune.suspects import SuspectedAttack, attacks_of
+from inline.wire.address import Address, address_of
 
 NEAREST = 3
 MAX_PORT_RANGES = 15  # with more, "all" is easier to read
@@ -65,7 +67,7 @@ class Tuning:
     recursion: Recursion
     settings: dict[tuple[str, str], Any]  # keys besides the limits that were set, by table and key
     fits: list[Fit]
-    spared: list[Place]  # new limits that are kept away from a zone which had none
+    spared: list[Place]  # new limits that are kept away from a zone or a host which had none
     capture: Summary
     ordinary: Survey
     attacks: list[SuspectedAttack]
@@ -100,15 +102,27 @@ def tune(paths: Sequence[Path], base: Rules, options: Options, progress: Progres
     finder = RecursionFinder(base)
     found = choose(discovery, passes.replay(Rules(), [discovery, finder]).targets, base)
     recursion = finder.among(found.servers)
-    settings = _settings(base, found, options) | _exemptions(base, recursion)
-    spared = _spared(base)
-    base = base.but(floods=base.floods or FloodRules())
-    rules = with_values(_with_settings(base, settings), dict.fromkeys(spared, 0))
+    settings, spared = _settings(base, found, options), _spared(base)
+    rules = _with_settings(base.but(floods=base.floods or FloodRules()), settings)
+    rules = with_values(rules, dict.fromkeys(spared, 0))
+    resolvers = [address_of(each) for each in recursion.resolvers]
+    if found.name_servers.difference(resolvers):
+        rules = _with_resolvers(rules, resolvers, recursion)
+    elif added := _unlisted(recursion.exempt, base.dns.exempt if base.dns else ()):
+        settings["dns", "exempt"] = (*(base.dns.exempt if base.dns else ()), *added)
+        rules = _with_settings(rules, settings)
 
     survey = Survey(rules)
     capture = passes.survey(survey)
     survey, suspects = (survey, []) if options.fit_all else passes.separate(rules, survey, recursion.fitted)
-    fits = [_fit(peaks, survey, rules, options) for peaks in survey.fitted]
+    unsolicited = next(each for each in survey.fitted if each.place == Place(HOST_PACKETS))
+    if heavy := heavy_servers(rules, unsolicited, options.headroom):
+        for server in heavy:
+            rules, hosts = with_tables(rules, [server], name_for(server))
+            rules = _with_own_limits(rules, hosts, [HOST_PACKETS, MEGABITS])
+        survey = Survey(rules)
+        passes.survey(survey, suspects)
+    fits = [_fit(peaks, survey, rules, base, options) for peaks in survey.fitted]
     settings |= _table_size(survey, rules, options)
     rules = with_values(_with_settings(rules, settings), {fit.place: fit.value for fit in fits if fit.is_on})
     check = passes.replay(enforcing(rules), [], suspects)
@@ -135,13 +149,14 @@ def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, st
     """What was found, wherever the user has not chosen. With nothing found, DNS gets its floors."""
     settings: dict[tuple[str, str], Any] = {}
     if options.servers or (found.servers and not base.gateway.servers):
-        settings["gateway", "servers"] = options.servers or tuple(found.servers)
+        listed = [network for host in base.host for network in host.addresses]
+        settings["gateway", "servers"] = options.servers or (*listed, *_unlisted(found.servers, listed))
     # A DNS port changes how its packets are read, so a list that the user wrote is left alone.
     if found.dns_ports and not (base.dns and "ports" in base.dns.model_fields_set):
         settings["dns", "ports"] = tuple(sorted({*found.dns_ports, *(base.dns.ports if base.dns else ())}))
-    listed = set(base.tcp.ports if base.tcp else ())
-    if not listed.issuperset(found.tcp_ports):
-        ports = listed.union(found.tcp_ports)
+    ports = set(base.tcp.ports if base.tcp else ())
+    if not ports.issuperset(found.tcp_ports):
+        ports.update(found.tcp_ports)
         is_short = len(spans_of(ports)) <= MAX_PORT_RANGES
         settings["tcp", "ports"] = tuple(sorted(ports) if is_short else range(1, EVERY_PORT.last + 1))
     if not (base.dns or base.tcp or found.dns_ports or found.tcp_ports):
@@ -151,11 +166,32 @@ def _settings(base: Rules, found: Found, options: Options) -> dict[tuple[str, st
     return settings
 
 
-def _exemptions(base: Rules, recursion: Recursion) -> dict[tuple[str, str], Any]:
-    listed = base.dns.exempt if base.dns else ()
+def _unlisted(networks: Sequence[IPNetwork], listed: Sequence[IPNetwork]) -> list[IPNetwork]:
     ranges = PrefixSet(map(Prefix.of, listed))
-    added = [each for each in recursion.exempt if not ranges.covers(Prefix.of(each))]
-    return {("dns", "exempt"): (*listed, *added)} if added else {}
+    return [each for each in networks if not ranges.covers(Prefix.of(each))]
+
+
+def _with_resolvers(rules: Rules, resolvers: list[Address], recursion: Recursion) -> Rules:
+    """Beside an authoritative server, what a resolver's clients need is for the resolver alone."""
+    if not rules.dns or not (recursion.fitted or _unlisted(recursion.exempt, rules.dns.exempt)):
+        return rules
+    usual = rules.dns.exempt
+    rules, places = with_tables(rules, resolvers, "resolver")
+    hosts = list(rules.host)
+    for place in places:
+        listed = hosts[place].changes("dns").get("exempt", usual)
+        if added := _unlisted(recursion.exempt, listed):
+            hosts[place] = hosts[place].setting("dns", exempt=(*listed, *added))
+    limits = [
+        each for each in LIMITS if each.table == "dns" and not each.catch and Place(each).written(rules) != 0
+    ]
+    return _with_own_limits(rules.but(host=tuple(hosts)), places, limits if recursion.fitted else [])
+
+
+def _with_own_limits(rules: Rules, hosts: list[int], limits: list[Limit]) -> Rules:
+    """A host is measured apart for each limit that it sets. The value stands in until it is fitted."""
+    own = [Place(limit, host=host) for host in hosts for limit in limits]
+    return with_values(rules, {place: MAX_RATE for place in own if place.written(rules) is None})
 
 
 def _with_settings(rules: Rules, settings: dict[tuple[str, str], Any]) -> Rules:
@@ -166,23 +202,27 @@ def _with_settings(rules: Rules, settings: dict[tuple[str, str], Any]) -> Rules:
 
 
 def _spared(base: Rules) -> list[Place]:
-    """`responses_per_second = 0` in a zone lifts the limits that default to it, but not ones spelt out."""
+    """A zone's or host's `responses_per_second = 0` lifts the limits that default to it, and no others."""
     new = [each for each in LIMITS if each.table == "dns" and not each.catch]
-    return [
-        Place(limit, zone)
-        for zone in range(len(base.dns.zone) if base.dns else 0)
-        if Place(LIMITS[0], zone).written(base) == 0
-        for limit in new
-        if Place(limit).written(base) is None and Place(limit, zone).written(base) is None
-    ]
+    tables = [Place(LIMITS[0], zone) for zone in range(len(base.dns.zone) if base.dns else 0)]
+    tables += [Place(LIMITS[0], host=host) for host in range(len(base.host))]
+    places = [table._replace(limit=limit) for table in tables if table.written(base) == 0 for limit in new]
+    return [each for each in places if Place(each.limit).written(base) is None and each.written(base) is None]
 
 
-def _fit(peaks: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
+def _fit(peaks: Peaks, survey: Survey, rules: Rules, base: Rules, options: Options) -> Fit:
     place, limit = peaks.place, peaks.place.limit
     if limit.key == "requests_per_second":
         # A capture can lack queries, but each response shows that there was one.
         peaks = max(
-            [peaks, *(each for each in survey.fitted if each.place.limit.key == "all_per_second")],
+            [
+                peaks,
+                *(
+                    each
+                    for each in survey.fitted
+                    if each.place.limit.key == "all_per_second" and each.place.host == place.host
+                ),
+            ],
             key=Peaks.peak,
         )
     highest = {"bytes": MAX_BYTE_RATE, MEGABITS.unit: MAX_MEGABITS}.get(limit.unit, MAX_RATE)
@@ -190,6 +230,9 @@ def _fit(peaks: Peaks, survey: Survey, rules: Rules, options: Options) -> Fit:
     # The server's backlog decides how many may be half-open, and the user knows that better than we do.
     floor = (written or limit.floor) if limit.scope == "service" else limit.floor
     value = min(fitted(peaks.peak(), options.headroom, floor), highest)
+    # What a customer was given stays, unless its ordinary traffic would be limited.
+    given = place.written(base) if place.host is not None and place.host < len(base.host) else None
+    value = given if given and peaks.peak() <= given else value
     return Fit(place, peaks.peak(), value, _is_on(limit, written, options), peaks.leaders()[:NEAREST])
 
 

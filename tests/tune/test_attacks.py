@@ -125,9 +125,9 @@ def test_a_flood_at_a_server_raises_no_threshold(tmp_path, kind, target):
 def test_thresholds_fit_the_newcomers_and_not_the_flows_that_were_answered(tmp_path):
     pings = [(sec(1) * number // 1500, echo_request(CLIENT, SERVER, bytes(1000))) for number in range(1500)]
     tuned = Tuned(capture(tmp_path, CALM, pings, generated("game", 2, rate=2500, seconds=1)), SMALL)
-    floods = tuned.rules.floods
-    assert (floods.packets_per_second, floods.network_packets_per_second) == (5000, 5000)
-    assert (floods.megabits_per_second, tuned.json["left_out"]) == (40, [])
+    [pinged] = tuned.rules.host
+    assert (pinged.floods.packets_per_second, pinged.floods.megabits_per_second) == (5000, 40)
+    assert (tuned.rules.floods.model_dump(include=set(FLOORS)), tuned.json["left_out"]) == (FLOORS, [])
 
 
 def test_a_flood_is_scored_against_the_fitted_thresholds(tmp_path):

@@ -40,5 +40,7 @@ class Tuned:
         self.rules = parse_rules(self.text)
         self.json = to_json(self.tuning, self.text)
         self.warnings = "\n".join(warnings(self.tuning))
-        self.limits = {limit["key"]: limit for limit in self.json["limits"] if not limit["zone"]}
+        self.limits = {
+            limit["key"]: limit for limit in self.json["limits"] if not (limit["zone"] or limit["host"])
+        }
         self.values = {key: limit["value"] for key, limit in self.limits.items()}
