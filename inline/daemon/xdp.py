@@ -264,7 +264,9 @@ class FastPath:
         exempt = [network for each in rules.variants("dns") if each.dns for network in each.dns.exempt]
         for network in (*rules.gateway.servers, *rules.gateway.nat64().prefixes, LOCAL_USE, *exempt):
             spared[layout.prefix(*Prefix.of(network))] = math.inf
-        maps.set_lists(spared, {} if rules.only_reports(rules.decisions) else blocked, is_whole)
+        # The program does not ask whom a blocked packet is for, so it leaves that to the chains.
+        spares_any = rules.only_reports(rules.decisions) or any(host.report_only for host in rules.host)
+        maps.set_lists(spared, {} if spares_any else blocked, is_whole)
         self._has_lists = True
 
     def _change(self, change: Callable[[Maps], object]) -> None:

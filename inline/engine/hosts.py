@@ -117,6 +117,10 @@ class ByHost(Generic[Made]):
         return _networks([each for each in self.hosts.ranges if self.at(each.host) != self.default])
 
 
+def blocks_only_report(hosts: Hosts) -> ByHost[bool]:
+    return ByHost(hosts, ("decisions",), lambda rules: rules.only_reports(rules.decisions))
+
+
 def _networks(ranges: Iterable[HostRange]) -> list[IPNetwork]:
     networks: list[IPNetwork] = []
     for each in ranges:

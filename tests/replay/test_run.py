@@ -127,6 +127,18 @@ def test_a_blocked_clients_syn_is_lost(tmp_path):
     assert (result.verdicts[0], result.summary.delayed) == ("drop", 0)
 
 
+@pytest.mark.parametrize(
+    ("top", "own", "verdicts"), [("false", "true", "accept drop"), ("true", "false", "drop accept")]
+)
+def test_a_block_follows_the_report_only_of_the_host_that_is_called(tmp_path, top, own, verdicts):
+    rules = f"""report_only = {top}
+        decisions.block = ['{CLIENT}']
+        gateway.servers = ['198.51.100.0/24']
+        host = [{{ name = 'acme', addresses = ['198.51.100.20'], report_only = {own} }}]"""
+    queries = [query(server=f"198.51.100.{number}") for number in (20, 21)]
+    assert list(Replayed(tmp_path, pcap(spaced(queries)), rules=rules).verdicts) == verdicts.split()
+
+
 def test_an_attack_ends_in_the_silence_after_it_and_not_at_the_next_frame(tmp_path):
     summary = Replayed(tmp_path, pcap([*spaced([ANSWER] * 500), (sec(86_400), ANSWER)])).summary
     assert [event.what for event in summary.events] == ["attack_started", "attack_ended"]

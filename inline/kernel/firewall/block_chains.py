@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from inline.engine.control_traffic import CONTROL_TRAFFIC, ON_LINK_HOP_LIMIT, Control
+from inline.engine.hosts import Hosts, blocks_only_report
 from inline.kernel.firewall.chains import Family, Plan, port_matches
 from inline.rules import Rules
 
 BLOCK = "INLINE-BLOCK"
 BLOCKED = "INLINE-BLOCKED"
+OTHER_MODE = "blockhosts"  # the set of the hosts whose `report_only` is not that of `[decisions]`
 
 ICMP = {4: "-p icmp -m icmp", 6: "-p ipv6-icmp -m icmp6"}
 ICMP_TYPE = {4: "--icmp-type", 6: "--icmpv6-type"}
@@ -50,7 +52,12 @@ def _plan_block(plan: Plan, rules: Rules, table: str, match: str) -> None:
     # However wide the block, it must not cut the gateway off from itself or its servers.
     outbound = f"{family.server('src')} -m set ! --match-set {family.set('servers')} dst"
     plan.add(table, BLOCK, *(f"{spared} -j RETURN" for spared in (family.allowed("src"), "-i lo", outbound)))
-    plan.add(table, BLOCKED, "-j RETURN" if rules.only_reports(rules.decisions) else "-j DROP")
+    only_reports = blocks_only_report(Hosts(rules))
+    usual, other = ("-j RETURN", "-j DROP") if only_reports.default else ("-j DROP", "-j RETURN")
+    if hosts := only_reports.exceptions():
+        plan.add_list(OTHER_MODE, hosts)
+        plan.add(table, BLOCKED, f"{family.member(OTHER_MODE, 'dst')} {other}")
+    plan.add(table, BLOCKED, usual)
 
 
 def matches_for(control: Control, family: Family) -> Iterator[str]:

@@ -123,15 +123,17 @@ class Firewall:
         return dict(counts)
 
     def metrics(self) -> list[MetricSample]:
-        packets = sum(
-            rule.packets
+        counted = (
+            rule
             for family, installed in self._installed.items()
             for name, chains in installed.items()
             if BLOCKED in chains
             for rule in iptables.counted(family, name, {BLOCKED: chains[BLOCKED]})
         )
-        action = "report" if self.rules.only_reports(self.rules.decisions) else "drop"
-        return [BLOCKED_PACKETS.sample(packets, action)]
+        packets = Counter({"report" if self.rules.only_reports(self.rules.decisions) else "drop": 0})
+        for rule in counted:
+            packets["drop" if rule.spec.endswith("DROP") else "report"] += rule.packets
+        return [BLOCKED_PACKETS.sample(count, action) for action, count in packets.items()]
 
     def _wanted(self, plan: Plan, found: Ruleset) -> dict[str, Chains]:
         wanted = planned(plan)

@@ -11,6 +11,7 @@ from inline.engine.dns.reasons import OFFLOADED
 from inline.engine.engine import Engine
 from inline.engine.floods.sampling import Sample
 from inline.engine.guard import port_map
+from inline.engine.hosts import blocks_only_report
 from inline.engine.leases import COUNTED_EVERY, Action, Count
 from inline.engine.outcome import ACCEPT, ACCEPTED, BLOCKED, Outcome
 from inline.kernel.enforcer import Held, offered, static_filters
@@ -54,7 +55,7 @@ class SimulatedKernel:
         self._floods = FloodChains(self.engine, self.leases, rules)
         self._tcp = TcpChains(self.engine, self.leases, rules)
         self._blocked = AddressSet([])
-        self._block = BLOCKED.dropped
+        self._only_reports = blocks_only_report(self.engine.context.hosts)
         self._dns_ports = b""
         self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static: list[Held] = []
@@ -68,7 +69,7 @@ class SimulatedKernel:
         self._floods.apply(rules)
         self._tcp.apply(rules)
         self._blocked = AddressSet(self.engine.context.nat64.with_translations(rules.decisions.block))
-        self._block = BLOCKED.reported if rules.only_reports(rules.decisions) else BLOCKED.dropped
+        self._only_reports = blocks_only_report(self.engine.context.hosts)
         self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
         self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static = static_filters(rules)
@@ -103,7 +104,7 @@ class SimulatedKernel:
         """Under report-only a packet goes on, and the last part that would have dropped it is named."""
         if packet.version == 0:
             return ACCEPTED
-        outcome = self._block if self._blocked.ranges > 0 and self._is_blocked(packet, now) else ACCEPTED
+        outcome = self._judge_source(packet, now) if self._blocked.ranges > 0 else ACCEPTED
         if outcome.verdict == ACCEPT:
             outcome = _later(outcome, self._floods.judge(packet, now))
         if outcome.verdict == ACCEPT and packet.protocol == TCP:
@@ -112,20 +113,21 @@ class SimulatedKernel:
             return _later(outcome, self._judge_udp(packet, now))
         return outcome
 
-    def _is_blocked(self, packet: Packet, now: i64) -> bool:
+    def _judge_source(self, packet: Packet, now: i64) -> Outcome:
         context, source, version = self.engine.context, packet.source, packet.version
         if not self._blocked.holds(source, version):
-            return False
+            return ACCEPTED
         # A block of everything, with an allow list, must not silence the servers.
         servers = context.servers
         is_outbound = servers.holds(source, version) and not servers.holds(packet.destination, version)
         if is_outbound or context.allowed.holds(source, version) or is_control_traffic(packet):
-            return False
+            return ACCEPTED
+        outcome = BLOCKED.reported if self._only_reports.of(packet.destination) else BLOCKED.dropped
         client = context.nat64.client(source)
         key = mix_address(context.seed ^ 1, client)
-        context.journal.history.note(key, client, full_length(client), self._block, "", 0, 0, now)
+        context.journal.history.note(key, client, full_length(client), outcome, "", 0, 0, now)
         context.journal.trace("the source is on the block list, and not on the allow list")
-        return True
+        return outcome
 
     def _judge_udp(self, packet: Packet, now: i64) -> Outcome:
         """Every DNS packet goes to the engine, which has no use for those that a gateway would not queue."""
