@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find inline -type f -not -path '*/__pycache__/*' -not -name '*.bpf') pyproject.toml setup.py
-BENCHMARKS ?= absorb xdp dns_costs loop workers headroom memory pauses gaps offload tcp_costs tcp_defences tcp_floods attacks replay decisions bad_input growth web web_floods idle floods flood_shapes
+BENCHMARKS ?= ordinary absorb dns_costs loop workers headroom memory pauses gaps offload tcp_costs tcp_defences tcp_floods attacks replay decisions bad_input growth web web_floods idle floods flood_shapes
 
 # Leave the checkout off the front of the import path, so that the compiled package is the one that runs.
 export PYTHONSAFEPATH := 1

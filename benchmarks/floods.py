@@ -1,10 +1,9 @@
 """What `[floods]` costs, and how it compares with FastNetMon's open edition in the same lab.
 
-Run as root: python -m benchmarks.floods [forwarding] [cpu] [learning] [fastnetmon]
+Run as root: python -m benchmarks.floods [cpu] [learning] [fastnetmon]
 """
 
 import os
-import statistics
 import sys
 import time
 from ipaddress import ip_network
@@ -13,15 +12,12 @@ from pathlib import Path
 from benchmarks.offload import cores_used
 from inline.lab import plan
 from inline.lab.gateway import Inline
-from inline.lab.link import Flood, send
+from inline.lab.link import Flood
 from inline.lab.network import Lab
 from inline.lab.stamp import udp
 from inline.lab.traffic.generate import flood_packets
-from netns.chains import install
-from netns.victim import SHIPPED, Honest, flooding, start_servers, transfer
+from netns.victim import SHIPPED, Honest, flooding, start_servers
 
-ROUNDS, TURN_SECONDS = 21, 0.15
-FLOWS = 2000
 SERVICES = 10_000
 RATE, SECONDS = 30_000, 8
 FULL_RATE = 10_000_000
@@ -51,46 +47,6 @@ date +%s.%N >> {folder}/detected
 ip route replace blackhole "$1"
 cat > /dev/null
 """
-
-
-def forwarding():
-    """Each setting has a lab of its own, and they take turns, so that a slow moment hits them alike."""
-    guards = "[dns]\n[tcp]\nports = 'all'\n"
-    settings = {"no Inline": "", "[dns] and [tcp]": guards, "and [floods]": f"{guards}[floods]"}
-    results = {name: [] for name in settings}
-    with Lab() as bare, Lab() as without, Lab() as shipped:
-        labs = dict(zip(settings, (bare, without, shipped), strict=True))
-        for name, lab in labs.items():
-            if settings[name]:
-                install(lab, settings[name])
-            moves = answered_moves(lab)
-        for _ in range(ROUNDS):
-            for name, lab in labs.items():
-                bulk = transfer(lab.client, lab.server, plan.SERVER.v4, TURN_SECONDS)
-                results[name].append((8 * bulk / 1e9, packets_per_second(lab, moves)))
-    for name, rounds in results.items():
-        gigabits, packets = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{name:<24} {gigabits:5.1f} Gbit/s of TCP   {packets:9,.0f} small answered packets a second")
-    _, without, shipped = results.values()
-    for index, kind in enumerate(("TCP", "small packets")):
-        ratio = statistics.median(on[index] / off[index] for on, off in zip(shipped, without, strict=True))
-        print(f"with [floods] / without, {kind}: {ratio:.3f} (target: 0.95)")
-
-
-def answered_moves(lab):
-    """One packet of each of many flows, which the server has answered. The hosts drop them unread."""
-    players = [(plan.CLIENT.v4, 10_000 + number) for number in range(FLOWS)]
-    moves = [udp(player, (plan.SERVER.v4, 9000), bytes(18)) for player in players]
-    for host in (lab.client, lab.server):
-        host.iptables("-t raw -A PREROUTING -p udp -j DROP")
-    send(lab.client, moves)
-    send(lab.server, [udp((plan.SERVER.v4, 9000), player, b"") for player in players])
-    return moves
-
-
-def packets_per_second(lab, packets):
-    """The sender's core also does the gateway's work, inside each send."""
-    return Flood(lab.client, packets, rate=FULL_RATE, seconds=TURN_SECONDS).wait() / TURN_SECONDS
 
 
 def cpu():
@@ -185,7 +141,7 @@ def fastnetmon():
 
 
 def main():
-    parts = {each.__name__: each for each in (forwarding, cpu, learning, fastnetmon)}
+    parts = {each.__name__: each for each in (cpu, learning, fastnetmon)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

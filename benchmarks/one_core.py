@@ -29,14 +29,22 @@ class Frames:
             require_lab_addresses(packet)
         size = max(map(len, packets))
         joined = b"".join(ETHERNET + packet.ljust(size, b"\0") for packet in packets)
-        self._arguments = ctypes.create_string_buffer(joined), len(ETHERNET) + size, len(packets), tries
+        self._arguments = ctypes.create_string_buffer(joined), len(ETHERNET) + size, len(packets)
+        self._tries, self._next = tries, ctypes.c_long()
 
     def offer(self, host, rate, seconds):
         """Returns how many were sent."""
         with host.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as link:
             link.bind(("eth0", 0))
             timing = ctypes.c_double(rate), ctypes.c_double(seconds)
-            return native().offer(link.fileno(), *self._arguments, *timing)
+            return native().offer(link.fileno(), *self._arguments, self._tries, *timing)
+
+    def converse(self, host, seconds):
+        """Send them as fast as they are answered. Returns how many were."""
+        with host.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as link:
+            link.bind(("eth0", ETH_P_IP))
+            place = ctypes.byref(self._next)
+            return native().converse(link.fileno(), *self._arguments, place, ctypes.c_double(seconds))
 
 
 def offer(host, packets, rate, seconds):

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <linux/netfilter.h>
 #include <libnetfilter_queue/libnetfilter_queue.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <time.h>
@@ -126,4 +127,20 @@ long offer(int fd, char *frames, int size, int count, int tries, double rate, do
         sent += left > 0 ? left : 0;
     }
     return sent;
+}
+
+/* Sends the same frames, each only once an earlier one has been answered, and returns how many were. The
+   socket must receive the answers. It goes on from frame `*next`. */
+long converse(int fd, char *frames, int size, int count, long *next, double duration) {
+    enum { WINDOW = 32, PATIENCE_MS = 100 };
+    long answered = 0, waiting = 0;
+    for (double start = seconds(); waiting || seconds() - start < duration;) {
+        for (; waiting < WINDOW && seconds() - start < duration; waiting++)
+            send(fd, frames + (*next)++ % count * size, size, 0);
+        if (poll(&(struct pollfd){fd, POLLIN}, 1, PATIENCE_MS) < 1)
+            waiting = 0;
+        for (; waiting && recv(fd, slots[0], SLOT, MSG_DONTWAIT) > 0; waiting--)
+            answered++;
+    }
+    return answered;
 }
