@@ -269,11 +269,9 @@ def _can_drop(lease: Lease) -> bool:
 
 async def _find_endpoints(entry: CountedLease) -> None:
     """What acts before DNAT needs each address that leads to its service. Conntrack's flows show them."""
-    match = entry.held.lease.match
-    if (
-        not TRAITS[entry.held.lease.action].is_before_dnat
-        or time.monotonic() - entry.looked_up < LOOK_UP_SECONDS
-    ):
+    lease, match = entry.held.lease, entry.held.lease.match
+    is_due = time.monotonic() - entry.looked_up >= LOOK_UP_SECONDS
+    if not (is_due and TRAITS[lease.action].is_before_dnat and lease.is_for_one_service):
         return
     assert match.to is not None and match.protocol is not None
     port, entry.looked_up = match.ports[0][0], time.monotonic()

@@ -158,20 +158,24 @@ def _parse_lease(
     action: str, match: list[Any], seconds: int, limit: int, retry_limit: int, *rest: Any
 ) -> Lease:
     """Every field is converted, because it will be written into an iptables rule."""
-    _origin, reason, public, answer, spared, shares = rest
+    _origin, reason, public, answer, spared, shares, services = rest
     numbers = int(seconds), int(limit), int(retry_limit)
     answer = Answer(*answer) if answer else None
     lease = Lease(Action(action), _parse_match(match), *numbers, "automatic", str(reason), _network(public))
-    return lease._replace(
-        answer=answer, spared=_parse_spared(*spared), shares=shares and _parse_shares(*shares)
-    )
+    lease = lease._replace(answer=answer, spared=_parse_spared(*spared), services=_parse_services(services))
+    return lease._replace(shares=shares and _parse_shares(*shares))
 
 
 def _parse_spared(
     senders: list[str], ports: list[tuple[str, int]], hosts: bool, queries: list[int]
 ) -> Spared:
-    services = tuple((_address(host), int(port)) for host, port in ports)
-    return Spared(tuple(map(_address, senders)), services, bool(hosts), tuple(map(int, queries)))
+    return Spared(
+        tuple(map(_address, senders)), _parse_services(ports), bool(hosts), tuple(map(int, queries))
+    )
+
+
+def _parse_services(services: list[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
+    return tuple((_address(host), int(port)) for host, port in services)
 
 
 def _parse_shares(limit: int, flows: list[tuple[str, int]], networks: list[str], *flags: bool) -> Shares:

@@ -31,9 +31,11 @@ from inline.kernel.xdp.filter_rows import rows_for
 from inline.kernel.xdp.hooks import Hooks
 from inline.kernel.xdp.links import Links
 from inline.kernel.xdp.maps import REASONS, SERVICE_REASONS, Maps
+from inline.kernel.xdp.places import hosts_apart, places_for
 from inline.kernel.xdp.tc import Hook
 from inline.metrics import MetricSample, counter, gauge
 from inline.rules import Rules
+from inline.rules.values import IPNetwork
 from inline.wire.nat64 import LOCAL_USE
 
 ATTENDED_SECONDS = 5  # after so long with no word from the daemon, the program passes everything
@@ -61,6 +63,7 @@ class FastPath:
         self.is_attached = asyncio.Event()
         self._hooks = Hooks()
         self._rules = Rules()
+        self._apart: list[IPNetwork] = []
         self._host = conntrack.Outlook(has_nat=True, has_dnat=True, follows_every_flow=False)
         self._has_lists = False
         self._is_swept = False  # of the filters that an earlier daemon left
@@ -74,7 +77,7 @@ class FastPath:
 
     async def apply(self, rules: Rules, saved: SavedState) -> None:
         """The program is attached once `set_lists` has had the whole lists."""
-        self._rules = rules
+        self._rules, self._apart = rules, hosts_apart(rules)
         if self._fault:
             await self.stop()
         if self.maps is None:
@@ -140,7 +143,8 @@ class FastPath:
             filters = [each for each in held if each.lease.action is Action.FILTER]
             services = [each for each in held if each.lease.action is not Action.FILTER]
             in_use = maps.set_filters(rows_for(filters, self._rules, self._host), now)
-            in_use |= maps.set_services(services, now)
+            places = places_for(services, self._rules.gateway.servers, self._apart, self._host.has_dnat)
+            in_use |= maps.set_services(places, now)
             dropped.extend(maps.counters.take(in_use))
             if any(is_needed and not self._is_needed(hook) for hook, is_needed in maps.needs().items()):
                 self.is_wanted.set()

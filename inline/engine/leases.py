@@ -74,8 +74,13 @@ class Lease(NamedTuple):
     reason: str = ""
     public: IPNetwork | None = None  # `match.to` before DNAT, if the guard has seen that
     answer: Answer | None = None
-    spared: Spared = Spared()  # by a filter
+    spared: Spared = Spared()  # by a filter, or by a refusal of SYNs to a whole host or network
     shares: Shares | None = None
+    services: tuple[tuple[str, int], ...] = ()  # if there are any, such a refusal is for their ports alone
+
+    @property
+    def is_for_one_service(self) -> bool:
+        return len(self.match.ports) == 1 and self.match.ports[0][0] == self.match.ports[0][1]
 
     @property
     def filter(self) -> Filter:

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -10,7 +11,7 @@ from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood
-from inline.lab.stamp import udp
+from inline.lab.stamp import address_in, tcp, udp
 from inline.lab.traffic.generate import flood_packets
 from netns import forged
 from netns.probes import running
@@ -138,6 +139,29 @@ def test_it_leaves_alone_what_is_bridged_tagged_or_for_another_host(lab, run_inl
         left.send(FROM_BLOCKED, macs=for_another)
         left.send(FROM_BLOCKED, ONE_TAG, GATEWAY_MAC + HOST_MAC)
         assert dropped(inline) == before
+
+
+CARPETED = [f"198.51.100.{host}" for host in range(64, 254)]
+SPREADS = {
+    "carpet": [(host, 80) for host in CARPETED],
+    "random-ports": [(plan.SERVER.v4, port) for port in range(1024, 65536)],
+}
+
+
+@pytest.mark.parametrize("spread", ["carpet", pytest.param("random-ports", marks=pytest.mark.long)])
+def test_it_takes_a_spread_syn_flood_and_spares_the_service_beside_it(lab, run_inline, spread):
+    start_server(lab.server)
+    inline, random = run_inline(f"{TCP}ports = 'all'"), Random(1)
+    assert visit(lab.client, strangers(5, 4)).at_once() == 1
+    sources = ((address_in(plan.SILENT.v4, random), random.randrange(1024, 65536)) for _ in range(20_000))
+    syns = [tcp(each, random.choice(SPREADS[spread]), "S", random.getrandbits(32)) for each in sources]
+    with Flood(lab.client, syns, rate=2000, seconds=60):
+        wait_for(lambda: dropped(inline) > 1000, "the fast path to take the flood")
+        assert visit(lab.client, strangers(20, 4), over=0.2).at_once() == 1
+        if spread == "carpet":
+            assert (
+                visit(lab.client, strangers(20, 4), over=0.2, server=CARPETED[0], patience=8).within(8) == 1
+            )
 
 
 @pytest.mark.long

@@ -50,7 +50,7 @@ class Detector:
     def __init__(self, context: Context, policies: ByHost[Policy]) -> None:
         self.policy = policy = policies.default
         self.targets = Targets(policies, context.seed)
-        self.offload = Offload(context)
+        self.offload = Offload(context, self.targets)
         self.strays = Strays(context, self.targets)
         self.proxied_syns: i64 = 0
         self._reporter = Reporter(context, self.targets)
@@ -216,8 +216,7 @@ class Detector:
         if self.targets.can_defend(target):
             target.step(finding, now)
         self.targets.file(target)
-        if target.scope == SERVICE:
-            self.offload.follow_phase(target, now)
-            if target.phase == ATTACKED and target.policy.defends:
-                self.strays.drop(target, now)
+        self.offload.follow_phase(target, now)
+        if target.scope == SERVICE and target.phase == ATTACKED and target.policy.defends:
+            self.strays.drop(target, now)
         self._reporter.follow_phase(target, now)

@@ -115,6 +115,11 @@ class TcpGuard(Guard):
         is_ours = action is Action.DROP_STRAYS or action in offload.ACTIONS
         if not is_ours or match.to is None or count.packets == 0:
             return
+        if not count.lease.is_for_one_service:
+            wide = None if subject is None else self._targets.find(u64(subject), now)
+            if wide is not None:
+                detector.offload.charge(wide, count, since, now)
+            return
         service = self._targets.open(SERVICE, address_of(match.to[0]), match.ports[0][0], False, now)
         if action is Action.DROP_STRAYS:
             detector.strays.charge(service, count, since, now)

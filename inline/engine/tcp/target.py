@@ -16,6 +16,7 @@ the table gives the next phase.
 | QUIET   | neither                                                                                  |
 """
 
+from ipaddress import ip_network
 from typing import Final, final
 
 from mypy_extensions import i64, u64
@@ -30,7 +31,7 @@ from inline.engine.tcp.names import SynSample, subnet_length, target_text
 from inline.engine.tcp.policy import LATE, LOST, OFF, OVERDUE, Policy
 from inline.engine.tcp.room import NO_WAY, Room
 from inline.units import SECOND
-from inline.wire.address import Address, full_length
+from inline.wire.address import Address, full_length, prefix_text
 from inline.wire.packet import TCP
 
 PHASES: Final = ("CALM", "ALERT", "ATTACKED")
@@ -96,12 +97,13 @@ class Target:
         self.sample = SynSample()  # of the SYNs since then
         self._too_old: i64 = 0  # half-open handshakes that no longer count towards the limit
 
+        self.judged: i64 = 0  # SYNs, while it was their defender
+        self.repeats: i64 = 0  # among them
+
         # For a service only.
         self.route = Route()
         self.strays = SlidingCounter(buckets=8)
         self.resets = gcra.Limiter()
-        self.judged: i64 = 0  # SYNs, while it was their defender
-        self.repeats: i64 = 0  # among them
         self.proxy_sampled_at: i64 = LONG_AGO
 
     def name(self) -> str:
@@ -113,7 +115,11 @@ class Target:
         self.address, self.length, self.port, self._name = address, length, port, ""
 
     def match(self) -> Match:
-        return service_match(self.address, TCP, self.port)
+        """A host's or a network's two targets are told apart by the ports."""
+        if self.scope == SERVICE:
+            return service_match(self.address, TCP, self.port)
+        network = ip_network(prefix_text(self.address, self.length))
+        return Match(to=network, protocol=TCP, ports=((1, 0xFFFF),) if self.is_served else ())
 
     def open_room(self) -> Room:
         room = self.room

@@ -19,7 +19,7 @@ from inline.engine.tcp.names import subnet_length
 from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.target import CALM, HOST, NETWORK, SERVICE, Target
-from inline.wire.address import Address, is_ipv4, prefix_of
+from inline.wire.address import Address, is_ipv4, prefix_of, same
 from inline.wire.hashing import mix, mix_address
 
 MAX_TARGETS: Final = 4096
@@ -140,6 +140,21 @@ class Targets:
                 found.append(self._targets[slot])
                 slot = self.table.newer(slot)
         return found
+
+    def served_in(self, wide: Target, now: i64) -> list[Target]:
+        """The served services of a host or a network."""
+        first = prefix_of(wide.address, wide.length)
+        return [
+            self.at(each.slot, now)
+            for each in self._targets
+            if each.scope == SERVICE and each.is_served and each.policy is wide.policy
+            if same(prefix_of(each.address, wide.length), first)
+        ]
+
+    def speaks_for(self, target: Target) -> bool:
+        """Whether its rules are those of its network. A `[[host]]`'s target may bear a wider one's name."""
+        network = target.match().to
+        return network is not None and self._policies.of_network(network) is target.policy
 
     def _evict(self) -> None:
         lane: i64 = UNSERVED

@@ -41,7 +41,8 @@ def rows_for(filters: Iterable[Held], rules: Rules, host: Outlook) -> Iterator[t
     servers = rules.gateway.servers
     for each in filters:
         match = each.filter.match
-        if match.fragments or match.protocol not in (None, TCP, UDP, ICMP, ICMPV6):
+        # A ration comes after every other filter, so it needs no rows that pass.
+        if match.fragments or each.filter.shares or match.protocol not in (None, TCP, UDP, ICMP, ICMPV6):
             continue
         action = _action(each, servers, host)
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers

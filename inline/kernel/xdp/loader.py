@@ -13,9 +13,9 @@ from inline.rules import Rules
 from inline.rules.tcp import TcpRules
 
 OBJECT_FILE = Path(__file__).with_name("plain.bpf")
-MAX_SERVICES = 256  # leased ones
-MAX_SPARED_SERVICES = 8192
-MAX_COUNTERS = FIRST_FREE_COUNTER + 2 * (MAX_ROWS + MAX_SERVICES)
+MAX_LEASES = 256  # for SYNs and for DNS questions
+MAX_PLACES = 1 << 15  # that those take in the maps
+MAX_COUNTERS = FIRST_FREE_COUNTER + 2 * (MAX_ROWS + MAX_LEASES)
 MAX_SAMPLES = 2048
 
 
@@ -30,10 +30,9 @@ def load(rules: Rules) -> Loaded:
         **dict.fromkeys(("the_settings", "peers", "filters", "unsampled"), 1),
         **dict.fromkeys(("blocked", "spared"), 4 * MAX_ENTRIES),
         "known_good": 2 * tcp.known_good_size,  # and as many proven DNS clients
-        "services": 2 * (MAX_SERVICES + MAX_SPARED_SERVICES),
-        "questions": MAX_SERVICES,
+        **dict.fromkeys(("services", "questions"), 2 * MAX_PLACES),
         "slip_counters": SLIP_COUNTERS,
-        "counters": MAX_COUNTERS,
+        **dict.fromkeys(("counters", "repeats_booked"), MAX_COUNTERS),
         "samples": MAX_SAMPLES,
         "syn_cache": buckets_for(tcp.syn_retry_table_size),
     }

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from inline.engine.leases import Action, Lease
+from inline.engine.leases import Action
 from inline.engine.tcp.syn_cache import CELLS
 from inline.kernel.enforcer import Dropped, Growth, Held
 from inline.kernel.xdp import layout, peers
@@ -25,11 +25,11 @@ from inline.kernel.xdp.layout import (
     Sample,
 )
 from inline.kernel.xdp.libbpf import Map, possible_cores
-from inline.kernel.xdp.loader import MAX_COUNTERS, MAX_SAMPLES, MAX_SERVICES, Loaded
+from inline.kernel.xdp.loader import MAX_COUNTERS, MAX_SAMPLES, Loaded
+from inline.kernel.xdp.places import Places, Taken
 from inline.kernel.xdp.tc import Hook
 from inline.rules import Rules
 from inline.rules.tcp import TcpRules
-from inline.rules.values import IPNetwork
 from inline.units import SECOND
 
 MAX_BLOCKS = 1 << 18  # a copy takes memory, so the chains alone hold any more
@@ -145,7 +145,7 @@ class Maps:
         self._blocked = PrefixList(self._maps["blocked"], MAX_BLOCKS)
         self._spared = PrefixList(self._maps["spared"])
         self._row_actions: set[RowAction] = set()
-        self._services: dict[tuple[str, bytes], Held] = {}  # by the map and the key
+        self._services: Places = {}
 
     def close(self) -> None:
         self.counters.read()
@@ -209,21 +209,23 @@ class Maps:
         self._row_actions = {row.action for _, row in kept}
         return names
 
-    def set_services(self, held: Iterable[Held], now: float) -> set[Name]:
-        """Those for which there is no room are left to the workers. Returns the counters that are in use."""
-        places = ((_place(each.lease, *endpoint), each) for each in held for endpoint in each.endpoints)
-        wanted, names = dict(islice(places, MAX_SERVICES)), set()
-        for map_name, key in self._services.keys() - wanted:
-            self._maps[map_name].delete_all([key])
-        for (map_name, key), each in wanted.items():
-            action, answer = each.lease.action, each.lease.answer
-            own = [Name(each.id, str(each.lease.match.to), reason) for reason in SERVICE_REASONS[action]]
+    def set_services(self, wanted: Places, now: float) -> set[Name]:
+        """What is spared goes in first, and comes out last. Returns the counters that are in use."""
+        names, values = set(), {id(None): bytes(LEASE.size + layout.SERVICE.size)}
+        # By identity, since a carpet's lease has thousands of places and is slow to hash.
+        for key, (held, may_challenge) in {id(each): each for each in wanted.values() if each}.items():
+            lease = held.lease
+            inner = str(lease.match.to) if lease.is_for_one_service else ""
+            own = [Name(held.id, inner, reason) for reason in SERVICE_REASONS[lease.action]]
             names.update(own)
-            if self._services.get((map_name, key)) != each:
-                lease = LEASE.pack(_deadline_of(each, now), *map(self.counters.index_of, own))
-                syns = layout.SERVICE.pack(action is Action.CHALLENGE_SYNS, each.lease.limit)
-                rest = layout.question(answer) if answer else syns
-                self._maps[map_name].put(key, lease + rest)
+            syns = layout.SERVICE.pack(may_challenge, lease.limit)
+            rest = layout.question(lease.answer) if lease.answer else syns
+            values[key] = LEASE.pack(_deadline_of(held, now), *map(self.counters.index_of, own)) + rest
+        for place, taken in wanted.items():
+            if place not in self._services or not _is_same(self._services[place], taken):
+                self._maps[place[0]].put(place[1], values[id(taken)])
+        for map_name, gone in reversed([each for each in self._services if each not in wanted]):
+            self._maps[map_name].delete_all([gone])
         self._services = wanted
         return names
 
@@ -242,7 +244,5 @@ def _deadline_of(held: Held, now: float) -> int:
     return deadline(math.inf if held.expires is None else held.expires - now)
 
 
-def _place(lease: Lease, address: IPNetwork, port: int) -> tuple[str, bytes]:
-    if lease.match.source:
-        return "questions", layout.question_key(layout.endpoint(address[0], port), lease.match.source)
-    return "services", layout.service_key(address, port)
+def _is_same(old: Taken | None, new: Taken | None) -> bool:
+    return old.held is new.held if old and new else old is new

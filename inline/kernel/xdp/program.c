@@ -75,7 +75,6 @@ struct service_key {
 struct service {
     struct lease lease;
     __u32 may_challenge, repeats_per_second;
-    __u64 repeats_booked[TRIES_APART];
 };
 
 struct question_key {
@@ -129,6 +128,7 @@ MAP(slip_counters, ARRAY, 0, __u32, __u32);
 /* All the rows are one value, so that they are replaced in one step. */
 MAP(filters, HASH, BPF_F_NO_PREALLOC, __u32, struct row[MAX_ROWS]);
 MAP(counters, PERCPU_ARRAY, 0, __u32, struct count);
+MAP(repeats_booked, ARRAY, 0, __u32, __u64[TRIES_APART]); /* by a lease's first counter */
 MAP(unsampled, PERCPU_ARRAY, 0, __u32, __u32);
 
 struct {
@@ -320,8 +320,10 @@ static __always_inline enum verdict judge_tcp(struct frame frame, const struct s
     else
         syn.tries += syn.tries < MAX_COUNT, syn.tried_at = now;
     if (is_repeat) {
-        __u64 *booked = &service->repeats_booked[syn.tries == 2 ? 0 : syn.tries == 3 ? 1 : 2];
-        if (!service->may_challenge || allows(booked, service->repeats_per_second, now))
+        __u64 *booked = bpf_map_lookup_elem(&repeats_booked, &service->lease.dropped);
+        if (!booked || !service->may_challenge)
+            return PASS_ON;
+        if (allows(booked + (syn.tries == 2 ? 0 : syn.tries == 3 ? 1 : 2), service->repeats_per_second, now))
             return PASS_ON;
     } else if (allows(&first_syns_booked, own->first_syns_per_second, now)) {
         return PASS_ON;

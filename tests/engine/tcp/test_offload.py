@@ -1,5 +1,8 @@
 """When the kernel is asked to drop a service's SYNs, and for how long."""
 
+from ipaddress import ip_network
+from itertools import cycle
+
 import pytest
 
 from inline.engine.leases import Action, Count, Lease
@@ -101,3 +104,47 @@ def test_the_chains_are_not_asked_about_a_flood_that_repeats_itself():
         gateway.offer(calls + batches[tenth - 10] * (tenth >= 10))
         gateway.wait(0.1)
     assert {action for action, _ in asked(gateway)} == {Action.REFUSE_SYNS}
+
+
+def called_at(gateway, servers, seconds=1.5, answers=True):
+    """A flood of 1,500 SYNs a second that goes round these servers. Returns the last lease for it."""
+    for call, server in zip(gateway.strangers(int(1500 * seconds)), cycle(servers)):
+        call.server = server
+        gateway.offer([call]) if answers else gateway.send(call.syn())
+        gateway.wait(1 / 1500)
+    leases = [each for each in gateway.engine.leases.take_unsent() if each.action in offload.ACTIONS]
+    return leases[-1] if leases else None
+
+
+def neighbours(count, port=80):
+    return [(str(ip_network(SERVER).supernet(new_prefix=24)[100 + each]), port) for each in range(count)]
+
+
+def test_a_flood_at_random_ports_is_handed_over_whole_but_for_the_hosts_services():
+    gateway = Gateway(ports='"all"')
+    gateway.connect(Call(server_port=443))
+    lease = called_at(gateway, [(SERVER, port) for port in range(2000, 6000)], answers=False)
+    assert (lease.action, lease.match.to, lease.match.ports) == (Action.REFUSE_SYNS, ip_network(SERVER), ())
+    assert (lease.services, lease.spared.ports) == ((), ((SERVER, 443),))
+
+
+def test_a_carpets_lease_lists_the_services_that_it_hits_and_its_drops_keep_it_alive():
+    gateway, hit = Gateway(syn_challenge=1, max_half_open=64), neighbours(100)
+    gateway.connect(Call(server_port=443))
+    lease = called_at(gateway, hit)
+    assert lease.action is Action.CHALLENGE_SYNS and lease.match.to.prefixlen == 24
+    assert len(lease.services) > 30 and set(lease.services) <= set(hit)
+    assert (SERVER, 443) in lease.spared.ports
+    for _ in range(40):
+        gateway.wait(0.5)
+        gateway.engine.charge(Count(lease, 10_000, 600_000), gateway.now)
+    assert (
+        set(asked(gateway)) == {(Action.CHALLENGE_SYNS, 3)} and "attack_ended syn_flood" not in gateway.log()
+    )
+
+
+def test_a_host_with_rules_of_its_own_takes_no_lease_on_its_neighbours():
+    hit = neighbours(40)
+    host = f'[[host]]\nname = "own"\naddresses = {[each for each, _ in hit]}\ntcp.max_half_open = 32'
+    gateway = Gateway(host)
+    assert called_at(gateway, hit) is None and "attack_started syn_flood" in gateway.log()
