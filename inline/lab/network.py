@@ -23,9 +23,12 @@ SETTINGS = {
 
 
 class Lab:
-    """Use as a context manager. Whatever runs inside is killed when it closes, or when this process dies."""
+    """Use as a context manager. Whatever runs inside is killed when it closes, or when this process dies.
 
-    def __init__(self, mtu: int = 1500) -> None:
+    `spares` names more hosts, which have no link until the caller gives them one.
+    """
+
+    def __init__(self, mtu: int = 1500, spares: tuple[str, ...] = ()) -> None:
         with ExitStack() as undo:
             scratch = tempfile.TemporaryDirectory(prefix="inline-lab-", ignore_cleanup_errors=True)
             self.folder = Path(undo.enter_context(scratch))
@@ -33,6 +36,7 @@ class Lab:
             self.client = self._host("client", undo)
             self.gateway = self._host("gateway", undo)
             self.server = self._host("server", undo)
+            self.spares = [self._host(name, undo) for name in spares]
             undo.callback(self._finish_cleanup, self._start_cleanup())
             self._wire(mtu)
             self._undo = undo.pop_all()
@@ -47,8 +51,8 @@ class Lab:
         self._undo.close()
 
     @property
-    def hosts(self) -> tuple[Host, Host, Host]:
-        return self.client, self.gateway, self.server
+    def hosts(self) -> tuple[Host, ...]:
+        return self.client, self.gateway, self.server, *self.spares
 
     def dnat(self, port: int, server_port: int | None = None) -> Pair:
         """Forward a TCP and UDP port of the gateway to the server. Returns the address for clients."""
