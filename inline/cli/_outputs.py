@@ -103,7 +103,7 @@ def _check_report_only(path: Path, new: Rules) -> None:
     except BadInputError:
         return  # it holds no rules that could be in force
     switched = set(old.tables_that_only_report()) - set(new.tables_that_only_report())
-    hosts = set(old.hosts_that_only_report()) - set(new.hosts_that_only_report())
+    hosts = set(old.hosts_with(report_only=True)) - set(new.hosts_with(report_only=True))
     if any(getattr(new, name) for name in switched) or (hosts and not new.report_only):
         raise BadInputError(
             f"{path}: has report_only on, and the new rules would drop packets; nothing was changed."

@@ -50,6 +50,10 @@ def _mode(status: Json) -> Iterator[str]:
     modes = status["modes"] if status["mode"] == "mixed" else {"": status["mode"]}
     said = ", ".join(f"{name} {mode.replace('_', ' ')}".strip() for name, mode in modes.items())
     yield f"{said}; fails {'open' if status['fail_open'] else 'closed'}"
+    for mode, names in status.get("host_modes", {}).items():
+        if names and mode != status["mode"]:
+            more = f" and {len(names) - MAX_LISTED:,} more" * (len(names) > MAX_LISTED)
+            yield f"{mode.replace('_', ' ')} at {', '.join(names[:MAX_LISTED])}{more}"
 
 
 def _rules(rules: Json, now: float) -> Iterator[str]:

@@ -41,5 +41,6 @@ def command(
         warn(f"{path}: {warning}")
     print(f"{path} is valid. On: {', '.join(on) or 'decisions only'}.")
     # A `report_only` below a table's header is that table's alone, which is easy to overlook.
-    if reporting := loaded.tables_that_only_report():
+    hosts = [f'host "{name}"' for name in loaded.hosts_with(report_only=True)]
+    if reporting := loaded.tables_that_only_report() + hosts:
         print(f"Report-only: {', '.join(reporting)}.")

@@ -30,6 +30,7 @@ from inline.engine.outcome import VERDICTS
 from inline.errors import InlineError
 from inline.kernel.firewall.steering import SAMPLING_GUARD
 from inline.metrics import TABLE_CAPACITY, TABLE_ENTRIES, TABLE_EVICTIONS, MetricSample, gauge
+from inline.rules.root import Rules, remembered
 from inline.units import SECOND
 from inline.web.service import WebService
 
@@ -118,6 +119,7 @@ class Status:
             "uptime_seconds": round(time.time() - self._started, 1),
             "mode": self.mode(),
             "modes": self._modes(),
+            "host_modes": _host_modes(self._reloader.loaded.rules),
             "fail_open": self._reloader.loaded.rules.gateway.fail_open,
             "rules": self._reloader.status(),
             "rates": self.rates(),
@@ -218,6 +220,14 @@ class Status:
             with contextlib.suppress(OSError):
                 pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
                 yield MEMORY.sample(pages * resource.getpagesize(), name)
+
+
+@remembered
+def _host_modes(rules: Rules) -> dict[str, list[str]]:
+    return {
+        "report_only": rules.hosts_with(report_only=True),
+        "enforcing": rules.hosts_with(report_only=False),
+    }
 
 
 def _verdicts(samples: list[MetricSample]) -> dict[str, int]:

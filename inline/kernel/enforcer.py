@@ -11,6 +11,7 @@ from inline.engine.floods.filter import Filter, Match, filter_of
 from inline.engine.leases import Action, Lease, filter_lease
 from inline.rules import Rules
 from inline.rules.host import TABLES
+from inline.rules.root import remembered
 from inline.rules.tcp import Mode
 from inline.rules.values import IPNetwork
 
@@ -116,6 +117,7 @@ class Growth(Generic[Key]):
         return gains
 
 
+@remembered
 def offered(rules: Rules) -> frozenset[Action]:
     """What the guards can ask for on a gateway, at any host. The chains are planned for no others."""
     return frozenset(action for name in TABLES for each in rules.variants(name) for action in _offered(each))

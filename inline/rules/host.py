@@ -32,7 +32,7 @@ CAUSES = {name: cause for cause, names in SHARED_KEYS.items() for name in names.
 HostName = Annotated[
     str,
     matching(
-        'up to 64 letters, digits, ".", "-" and "_", with a letter among them',
+        'up to 64 ASCII letters, digits, ".", "-" and "_", with a letter among them',
         r"(?=.*[A-Za-z])\w[\w.-]{0,63}",
     ),
 ]

@@ -1,7 +1,8 @@
 """The whole rules file."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any, TypeVar
 
 from pydantic import ValidationInfo, field_validator
 
@@ -20,6 +21,8 @@ from inline.rules.section import Section, key
 from inline.rules.tcp import TcpRules
 from inline.rules.values import Flag, IPNetwork, first_inside
 from inline.rules.xdp import XdpRules
+
+Answer = TypeVar("Answer")
 
 
 class Rules(Section):
@@ -77,10 +80,14 @@ class Rules(Section):
         hosts = {frozenset(host.changes(name).items()): host for host in self.host}
         return [self, *(self.for_host(host, [name]) for changes, host in hosts.items() if changes)]
 
-    def hosts_that_only_report(self) -> list[str]:
-        """Those that set `report_only` themselves, for any table that is on."""
-        names = [name for name in TABLES if getattr(self, name)]
-        return [each.name for each in self.host if any(each.changes(n).get("report_only") for n in names)]
+    def hosts_with(self, *, report_only: bool) -> list[str]:
+        """The names of those that set this themselves, for any table that is on."""
+        tables = [name for name in (*TABLES, "decisions") if getattr(self, name)]
+        return [
+            host.name
+            for host in self.host
+            if any(host.changes(table).get("report_only") is report_only for table in tables)
+        ]
 
     def only_reports(self, section: Section | None) -> bool:
         """Whether a table counts without dropping: its own `report_only`, or else the top-level one."""
@@ -108,13 +115,12 @@ class Rules(Section):
             yield f"decisions.block lists {blocked}, but {filter_instead_of_block(blocked)}"
         if allowed := first_inside(self.decisions.allow, self.gateway.servers):
             yield f"decisions.allow: {allow_is_for_clients(allowed)}"
-        if not self.gateway.fail_open and (watched := self.hosts_that_only_report()):
+        if not self.gateway.fail_open and (watched := self.hosts_with(report_only=True)):
             yield f'host "{watched[0]}" only reports, but fail_open = false drops what no worker can judge'
         if not self.report_only:
             return
-        for host in self.host:
-            if any(host.changes(name).get("report_only") is False for name in TABLES):
-                yield f'report_only is true, but host "{host.name}" sets it to false and so will drop packets'
+        for name in self.hosts_with(report_only=False):
+            yield f'report_only is true, but host "{name}" sets it to false and so will drop packets'
         zones = self.dns.zone if self.dns else ()
         tables = [(f"[{name}]", table) for name, table in self]
         for name, table in (*tables, *((f"the zone {zone.names[0]}", zone) for zone in zones)):
@@ -125,3 +131,16 @@ class Rules(Section):
 
     def all_warnings(self) -> list[str]:
         return [warning for section in self.sections() for warning in section.warnings()]
+
+
+def remembered(work_out: Callable[[Rules], Answer]) -> Callable[[Rules], Answer]:
+    """Keeps the answer for the latest rules. Unlike `functools.cache`, it need not hash every host."""
+    latest: list[tuple[Rules, Answer]] = []
+
+    @wraps(work_out)
+    def answer(rules: Rules) -> Answer:
+        known = next((each for each in latest if each[0] is rules), None) or (rules, work_out(rules))
+        latest[:] = [known]
+        return known[1]
+
+    return answer

@@ -22,6 +22,8 @@ def test_rules_that_protect_nothing_are_not_passed_in_silence(tmp_path):
 
 def test_it_says_how_far_a_report_only_reaches(tmp_path):
     assert check(tmp_path, "[dns]\n[tcp]\nreport_only = true").stdout.endswith("\nReport-only: tcp.\n")
+    host = "[[host]]\nname = 'acme'\naddresses = ['198.51.100.20']\nreport_only = true"
+    assert check(tmp_path, host).stdout.endswith('\nReport-only: host "acme".\n')
 
 
 def test_a_file_of_filters_alone_is_not_said_to_hold_only_decisions(tmp_path):

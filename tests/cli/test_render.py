@@ -22,3 +22,10 @@ def test_status_leads_with_what_needs_attention():
         "           XDP is not on eth0: it is gone",
     ]
     assert attacks.startswith("Attacks    NTP reflection, SNMP reflection on 10.0.0.50")
+
+
+def test_status_names_the_hosts_that_are_in_another_mode():
+    hosts = {"report_only": [f"c{n}" for n in range(12)], "enforcing": ["acme"]}
+    text = "\n".join(status_lines(status(host_modes=hosts), 0))
+    assert "report only at c0, c1," in text and "c9 and 2 more" in text and "acme" not in text
+    assert "enforcing at acme" in "\n".join(status_lines(status(host_modes=hosts, mode="report_only"), 0))

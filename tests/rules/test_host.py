@@ -45,7 +45,7 @@ def at_acme(toml):
         (host("acme", "2001:db8::/31"), 'host "acme": 2001:db8::/31 is not within gateway.servers'),
         (host("acme"), 'host "acme": addresses must list at least one'),
         (host("acme", "10.0.0.300"), 'host "acme": addresses[1] = "10.0.0.300": must be an address'),
-        (host("10.0.0.1", "10.0.0.1"), 'host[1].name = "10.0.0.1": must be up to 64 letters'),
+        (host("10.0.0.1", "10.0.0.1"), 'host[1].name = "10.0.0.1": must be up to 64 ASCII letters'),
         ("[[host]]\naddresses = ['10.0.0.1']", "host[1].name: is required"),
         ("[host]\nname = 'acme'", "for a list of tables, write [[host]]"),
         pytest.param("[[host]]\n" * 10_001, "has 10,001 tables, and the most is 10000", id="many"),

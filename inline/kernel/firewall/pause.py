@@ -6,10 +6,12 @@ from inline.kernel.firewall import ipset
 from inline.kernel.firewall.chains import FAMILIES, Plan
 from inline.kernel.firewall.timers import EVERYTHING
 from inline.rules import Rules
+from inline.rules.root import remembered
 
 PAUSED = "untracked"  # holds every address while tracking is paused
 
 
+@remembered
 def only_watches(rules: Rules) -> bool:
     names = [name for name in ("tcp", "floods") if getattr(rules, name)]
     return all(each.only_reports(getattr(each, name)) for name in names for each in rules.variants(name))
