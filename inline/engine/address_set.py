@@ -28,7 +28,7 @@ class Ranges:
 
     def find(self, address: Address, version: i64) -> i64:
         """The place of the range that holds it, or -1."""
-        low: i64 = 0 if version == 4 else self._first_ipv6
+        low = i64(0) if version == 4 else self._first_ipv6
         high = self._first_ipv6 if version == 4 else self.ranges
         words = self._words
         while low < high:

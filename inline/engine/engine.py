@@ -12,7 +12,7 @@ from inline.engine.guard import Context, Guard
 from inline.engine.guards import GUARDS, guards_in
 from inline.engine.hosts import ByHost
 from inline.engine.leases import Action, Count
-from inline.engine.outcome import ACCEPTED, OUTCOMES, VERDICTS, Outcome, Reason
+from inline.engine.outcome import OUTCOMES, VERDICTS, Outcome, Reason
 from inline.engine.table import column
 from inline.metrics import MetricSample, counter
 from inline.rules import Rules
@@ -69,7 +69,9 @@ class Engine:
         self.leases = self.context.leases
         self.guards: dict[str, Guard] = {}
         self._in_order: list[Guard] = []
-        self._decider = Guard(self.context)  # the guard of the last packet
+        self._by_protocol: dict[int, Guard] = {}
+        self._idle = Guard(self.context)  # for a protocol that has no guard
+        self._decider = self._idle  # the guard of the last packet
         self._counts = column(MAX_OUTCOMES)
         self._peer_updates: list[PeerUpdate] = []
         self._fault_reports = Throttle()
@@ -86,6 +88,7 @@ class Engine:
                 self.guards[name] = GUARDS[name].make(self.context, rules)
                 self.guards[name].protocol = GUARDS[name].protocol
         self._in_order = list(self.guards.values())
+        self._by_protocol = {guard.protocol: guard for guard in self._in_order}
 
     def judge(self, data: bytes, start: i64, end: i64, now: i64, hook: i64 = FORWARDED) -> Outcome:
         """Judge the IP datagram at `data[start:end]`. Never raises: a bug must not become an outage."""
@@ -98,10 +101,9 @@ class Engine:
     def judge_packet(self, now: i64, hook: i64 = FORWARDED) -> Outcome:
         """Judge `packet`, which has been read."""
         self.packet.hook = hook
-        outcome = ACCEPTED
-        for guard in self._in_order:
-            if guard.protocol == self.packet.protocol:
-                self._decider, outcome = guard, guard.judge(self.packet, now)
+        if self._decider.protocol != self.packet.protocol:
+            self._decider = self._by_protocol.get(self.packet.protocol, self._idle)
+        outcome = self._decider.judge(self.packet, now)
         self._counts[outcome.index] += 1
         if outcome.index:
             self.journal.drops.count(self.packet, outcome, self.context.servers)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any, Final, final
 
-from mypy_extensions import i64, mypyc_attr, u64
+from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
 from inline.engine.events import PeerUpdate, Saved
@@ -82,7 +82,6 @@ def port_map(ports: tuple[int, ...]) -> bytes:
     return bytes(listed)
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Guard:
     """A guard judges one kind of traffic, and is registered in `guards`. This base judges nothing."""
 

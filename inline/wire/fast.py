@@ -70,7 +70,7 @@ def _read_ipv4(packet: Packet, data: bytes, at: i64) -> i64:
     packet.is_fragment = fragment & 0x3FFF != 0
     packet.transport_at = at + 4 * (i64(data[at]) & 15)
     packet.ip_protocol = data[at + 9]
-    return UNREAD if fragment & 0x1FFF else packet.ip_protocol
+    return i64(UNREAD) if fragment & 0x1FFF else packet.ip_protocol
 
 
 def _read_ipv6(packet: Packet, data: bytes, at: i64) -> i64:

@@ -82,7 +82,7 @@ class MessageReader:
         for index in range(message.questions):
             fields = self._skip_name(at)
             if fields < 0 or fields + 4 > self._end:
-                return fields if fields < 0 else RAN_OUT
+                return fields if fields < 0 else i64(RAN_OUT)
             if index == 0:
                 message.name = self._name(at)
                 if self._broken:
@@ -101,7 +101,7 @@ class MessageReader:
         for index in range(before_additional + i64(read_u16_be(data, self._start + 10))):
             fields = self._skip_name(at)
             if fields < 0 or fields + FIXED_FIELDS > self._end:
-                return fields if fields < 0 else RAN_OUT
+                return fields if fields < 0 else i64(RAN_OUT)
             kind = i64(read_u16_be(data, fields))
             first = fields + FIXED_FIELDS
             last = first + i64(read_u16_be(data, fields + 8))

@@ -130,7 +130,7 @@ class FloodDetector:
         # During the hold, what passes is honest.
         if flood is None or not (flood.in_second > 0 or flood.alarm.is_held(SECOND, client.now)):
             return
-        if zone in flood.zones or client.prefix_key in flood.prefix_keys:
+        if (len(zone) > 0 and zone in flood.zones) or client.prefix_key in flood.prefix_keys:
             flood.counter.count(size, ACCEPTED, client.now)
 
     def count_offloaded(self, server: Address, dropped: Count, reason: str, since: i64, now: i64) -> None:

@@ -15,8 +15,8 @@ from inline.wire.address import Address
 from inline.wire.hashing import mix_address
 
 PROVEN_TOPIC: Final = "dns_proven_clients"
-HOUR: Final = 3600 * SECOND
-DAY: Final = 24 * HOUR
+HOUR: Final[i64] = 3600 * SECOND
+DAY: Final[i64] = 24 * HOUR
 SAVES_PER_SECOND: Final = 200  # a flood can add keys at will, and must not crowd out other saves
 
 

@@ -90,7 +90,7 @@ class Accounts:
             age = second - self._second[slot]
         balance = self.balance[slot]
         if age > 0:
-            balance += credit * age if age <= window else 0
+            balance += credit * min(age, window)
             self._second[slot] = second
             self.spent[slot] = 0
         if age > window or balance > credit:
@@ -109,7 +109,7 @@ class Accounts:
     def takes_slip(self, slot: i64, one_in: i64) -> bool:
         """BIND's phase: the first limited response slips, and then one in every `one_in`."""
         count = self._slip_count[slot]
-        self._slip_count[slot] = count + 1 if count + 1 < one_in else 0
+        self._slip_count[slot] = count + 1 if count + 1 < one_in else i64(0)
         return count == 0
 
     def metrics(self) -> list[MetricSample]:
@@ -164,7 +164,7 @@ class RateLimiter:
         if outcome is ACCEPTED:
             return outcome
         # An account is also charged with what the kernel dropped for it.
-        packets = 1 if reason is BYTE_RATE or client.policy.is_twin else cost
+        packets = i64(1) if reason is BYTE_RATE or client.policy.is_twin else cost
         journal.history.note(
             key, client.address, client.prefix_length, outcome, subject, spent, allowance.rate, now, packets
         )

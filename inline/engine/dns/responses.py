@@ -62,7 +62,7 @@ def charge_beyond_bind(
     if category == RESPONSE or category == NODATA:
         pool = message.wildcard if len(message.wildcard) else wildcards.longest(message.name)
         if len(pool):
-            detail = _class_and_type(message) if category == RESPONSE else 0
+            detail = _class_and_type(message) if category == RESPONSE else u64(0)
             outcome = limiter.charge(client, packet, policy.wildcard, pool, detail)
         elif category == NODATA:
             outcome = limiter.charge(client, packet, policy.zone_nodata, message.owner)

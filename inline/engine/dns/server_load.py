@@ -6,7 +6,6 @@ several windows in a row. A dead server denies no name, a crowd asks for names t
 a window with no denials in it, so none of those is taken for random names.
 """
 
-from collections import Counter
 from ipaddress import ip_network
 from typing import Final, NamedTuple, final
 
@@ -53,7 +52,7 @@ class ServerLoad:
         self.asked: i64 = 0
         self.answered: i64 = 0
         self.missing: i64 = 0
-        self.zones: Counter[bytes] = Counter()  # of the missing names
+        self.zones: dict[bytes, int] = {}  # of the missing names
 
     def is_behind(self) -> bool:
         return self.missing > 0 and self.asked - self.answered > IN_FLIGHT + self.asked // 10
@@ -99,7 +98,7 @@ class ServerLoads:
         if load is not None:
             load.missing += 1
             if len(load.zones) < MAX_ZONES or zone in load.zones:
-                load.zones[zone] += 1
+                load.zones[zone] = load.zones.get(zone, 0) + 1
         elif self._missing.count(1, now) >= self._least_missing and len(self._loads) < MAX_SERVERS:
             self._loads.append(ServerLoad(server, now))
 

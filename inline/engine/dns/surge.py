@@ -122,7 +122,7 @@ class Surge:
             self._learn(self._name_key(DELEGATION, message.owner), now)
         elif category == RESPONSE or category == NODATA:
             is_missing = self._learn(self._name_key(NAME, message.name), now) and category == NODATA
-            if policy.surge.rate and not is_missing and not self._surges:
+            if policy.surge.rate and not is_missing and len(self._surges) == 0:
                 self._resolvers.answered(response.destination, now)
         if is_missing:
             zone = zone_at(host, settings.zone_of(message.name, message.owner))
@@ -151,7 +151,9 @@ class Surge:
 
     def judge(self, query: Packet, policy: DnsPolicy, host: bytes, now: i64) -> Outcome:
         self._turn_second(now)
-        zones = self._zones.get(host) if self._zones else None
+        if len(self._zones) == 0:
+            return ACCEPTED
+        zones = self._zones.get(host)
         zone = b"" if zones is None else zones.longest(query.dns.name)
         if len(zone) == 0 or self._exists(query.dns.name, zone, now):
             return ACCEPTED
