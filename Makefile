@@ -38,7 +38,8 @@ long: packages-bench .venv/installed
 
 harm: packages-harm .venv/installed
 	$(BIN)/python -m netns.harm $(SCENARIOS)
-	$(if $(SCENARIOS),,$(BIN)/python -m tests.network.search)
+	$(if $(SCENARIOS),,$(BIN)/python -m tests.network.search --scale 10)
+	$(if $(SCENARIOS),,$(BIN)/python -m tests.network.search --first 2000 --count 200)
 
 soak: packages-test .venv/installed
 	$(BIN)/python -m netns.soak

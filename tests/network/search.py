@@ -4,6 +4,9 @@ A network has a few services on one or two hosts. The first is busy, near or far
 of the networks have a flood. Honest clients must do as well as on a bare gateway, and with no flood, traffic
 that its servers answer must not be recorded as an attack.
 
+One loss is known, and is printed and counted apart. Clients who send one packet from each new port, to a
+service whose answers the gateway never sees, cannot be told from a forged flood.
+
     python -m tests.network.search [--first SEED] [--count N] [--scale N]
 
 At a `scale` of 1 the rules are the shipped ones. At 10, the thresholds and the heavy rates are a tenth.
@@ -25,6 +28,7 @@ from tests.network.network import Load, Network, steady
 SECONDS = 9
 SERVERS = ["198.51.100.0/24", "2001:db8:53::/48"]
 SHIPPED = Path(__file__).parents[2] / "rules.toml"
+KNOWN = ", who look forged"
 THRESHOLDS = ("packets_per_second", "network_packets_per_second", "megabits_per_second")
 
 
@@ -52,6 +56,7 @@ class Case:
         self.network = network = Network(rules, seed, random.choice([4, 4, 4, 6]))
         self.story = [f"IPv{network.version}"]
         self.is_quiet = True  # no flood, and every server answers all that it is asked
+        self.look_forged = set()  # names of clients
         kinds = [self._udp] * 5 + [self._tcp] * 2 + [self._dns]
         targets = [random.choice(kinds)(f"clients {n}", n) for n in range(random.randint(1, 4))]
         if random.random() < 0.5:
@@ -91,9 +96,12 @@ class Case:
             hosts, retries = random.choice([4, 200, 5000, 10**7]), random.choice(list(udp.RETRIES))
             udp.callers(network, name, service, load, hosts=hosts, retries=retries)
             who = f"{hosts:,} hosts that retry {retries}"
+            if retries == "never" and troubles[trouble].get("is_one_way"):
+                self.look_forged.add(name)
         elif conduct == "silent" and random.random() < 0.25:
             udp.callers(network, name, service, load, hosts=200, size=150)
             who = "200 hosts that use a new port each time"
+            self.look_forged.add(name)
         else:
             flows = max(1, min(random.choice([1, 20, 200, 3000]), round(peak / 5)))
             hosts, size = (
@@ -175,7 +183,8 @@ def harms(seed, scale=1, rules=None):
             chance = 3 * math.sqrt(2 * without * (1 - without) / tried)
             if within < without - TOLERANCE / 100 - chance:
                 reasons = ", ".join(sorted(shielded.limited))
-                found.append(f"{name}: {without:.1%} served without Inline, {within:.1%} with ({reasons})")
+                loss = f"{name}: {without:.1%} served without Inline, {within:.1%} with ({reasons})"
+                found.append(f"{loss}{KNOWN}" if name in case.look_forged else loss)
     return found, case.story
 
 
@@ -184,14 +193,15 @@ def main():
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--count", type=int, default=2000, metavar="N")
     parser.add_argument("--scale", type=int, default=1, metavar="N")
-    options, harmed = parser.parse_args(), 0
+    options, harmed, known = parser.parse_args(), 0, 0
     for seed in range(options.first, options.first + options.count):
         found, story = harms(seed, options.scale)
         if found:
             harmed += 1
+            known += all(each.endswith(KNOWN) for each in found)
             print(f"seed {seed}: {'; '.join(found)}", *story, sep="\n    ", flush=True)
-    print(f"{harmed:,} of {options.count:,} networks were worse off")
-    sys.exit(bool(harmed))
+    print(f"{harmed:,} of {options.count:,} networks were worse off, {known:,} only for clients{KNOWN}")
+    sys.exit(harmed > known)
 
 
 if __name__ == "__main__":

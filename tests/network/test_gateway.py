@@ -1,5 +1,7 @@
 """What takes a gateway many seconds, in virtual time: defences and leases that come, and go again."""
 
+import pytest
+
 from inline.engine.leases import Action
 from tests.network import floods, lookups, tcp, udp
 from tests.network.network import Load, Network, steady
@@ -75,6 +77,18 @@ def test_a_filter_outlasts_its_lease_while_the_flood_does_and_then_goes():
     network.run(40)
     assert (network.share("players"), seen) == (1, [False, True, False])
     assert network.limited["flood_filter"] > 0.9 * 800 * 14
+
+
+@pytest.mark.parametrize("retries", ["as QUIC does", "never"])
+def test_a_crowd_that_looks_forged_gets_in_by_retrying_or_is_told_of(retries):
+    """The search found this: no answer crosses the gateway, so only a second try shows a real client."""
+    network = Network(rules_of("floods.packets_per_second = 300"))
+    service = udp.Service(network, (network.server(2), 3478), is_one_way=True)
+    udp.callers(network, "crowd", service, Load(0, 500, 2), hosts=10**7, retries=retries)
+    network.run(6)
+    (attack,) = [each for each in network.events if each.what == "attack_started"]
+    assert "looks like newcomers" in attack.detail
+    assert (network.share("crowd") > 0.98) == (retries != "never")
 
 
 def test_a_prefix_in_debt_is_left_to_the_kernel_until_its_flood_ends_and_is_then_served():

@@ -1,4 +1,4 @@
-"""A few seeds of the search for harm, at a tenth of its size. `make harm` runs 2,000 at full size."""
+"""A few seeds of the search for harm, at a tenth of its size. `make harm` runs 2,200."""
 
 import pytest
 
