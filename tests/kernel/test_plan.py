@@ -107,7 +107,7 @@ class TestTcp:
     @pytest.mark.parametrize(("ports", "match"), [('"all"', "1:65535"), ('[22, "80-90"]', "22,80:90")])
     def test_ranges_of_ports_cost_one_rule_each_way(self, ports, match):
         forward = planned(plan_of(f"tcp.ports = {ports}"))[JUDGING]["INLINE-FORWARD"]
-        assert [spec.split()[5] for spec in forward if "-p tcp" in spec] == [match, match]
+        assert [spec.split()[5] for spec in forward if "-p tcp -m multiport" in spec] == [match, match]
 
     def test_loopback_packets_are_judged_once(self):
         chains = planned(plan_of("[tcp]"))[JUDGING]

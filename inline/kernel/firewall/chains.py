@@ -116,8 +116,11 @@ def filled_by_rule(buckets: int) -> str:
     return f"hashsize {buckets} maxelem {1 << 24}"
 
 
-def port_matches(which: Ports, ports: Iterable[int]) -> list[str]:
-    """Matches that together cover the ports; each needs a rule of its own, after `-p udp` or `-p tcp`."""
+def port_matches(which: Ports, ports: Iterable[int], *, negated: bool = False) -> list[str]:
+    """Matches that together cover the ports, for use after `-p udp` or `-p tcp`.
+
+    Each needs a rule of its own, unless they are negated.
+    """
     groups: list[list[str]] = []
     room = 0
     for span in spans_of(ports):
@@ -127,4 +130,4 @@ def port_matches(which: Ports, ports: Iterable[int]) -> list[str]:
             room = PORTS_PER_MATCH
         groups[-1].append(str(span).replace("-", ":"))
         room -= size
-    return [f"-m multiport --{which} {','.join(group)}" for group in groups]
+    return [f"-m multiport {'! ' * negated}--{which} {','.join(group)}" for group in groups]

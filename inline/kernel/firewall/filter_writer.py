@@ -16,6 +16,7 @@ from inline.kernel.firewall.chains import Family
 from inline.kernel.firewall.conntrack import uses_nat
 from inline.kernel.firewall.filter_chains import chain_of, filter_chains
 from inline.kernel.firewall.flood_chains import (
+    ANSWERED,
     AUTOMATIC,
     EMPTY,
     FILTER_PREFIX,
@@ -26,6 +27,7 @@ from inline.kernel.firewall.flood_chains import (
     SPARED_PORTS,
     SPARED_SENDERS,
     TABLE,
+    answered_rules,
 )
 from inline.kernel.firewall.fragments import FragmentFilters
 from inline.kernel.firewall.save_restore import Chains, Table
@@ -33,8 +35,6 @@ from inline.kernel.firewall.timers import Timers
 from inline.rules import Rules
 from inline.rules.filters import OTHER_PROTOCOLS
 from inline.rules.values import IPNetwork
-
-NO_FILTERS: Chains = {OPERATORS: [EMPTY], AUTOMATIC: [EMPTY], RATIONS: [EMPTY]}
 
 
 class FilterWriter:
@@ -46,7 +46,7 @@ class FilterWriter:
             each.servers, each.has_nat, each.is_known = rules.gateway.servers, None, False
 
     def takes(self, lease: Lease) -> bool:
-        return lease.action is Action.FILTER and not lease.match.fragments
+        return lease.action in (Action.FILTER, Action.WATCH_SERVICE) and not lease.match.fragments
 
     def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
         """Filters that have no chains of Inline's to go into wait for the next call."""
@@ -71,6 +71,8 @@ class _FamilyWriter:
         self.servers: Sequence[IPNetwork] = ()
         self.has_nat: bool | None = None  # until a filter needs it known
         self.is_known = False  # what the kernel holds; a new daemon that failed may have left its own filters
+        self._idle: Chains = {name: [EMPTY] for name in (OPERATORS, AUTOMATIC, RATIONS)}
+        self._idle[ANSWERED] = answered_rules(family, is_watching=False)
         self._written: Chains = {}  # in our words
         self._saved: Chains = {}  # the same chains in iptables-save's
         self._growth = Growth[str]()  # of each chain's last rule
@@ -78,15 +80,19 @@ class _FamilyWriter:
         self._leases: dict[str, float] = {}  # when each member of a set lapses, by the set and the member
         self._timers = Timers(family)
 
-    def sync(self, filters: Sequence[Held], now: float) -> list[Dropped]:
+    def sync(self, held: Sequence[Held], now: float) -> list[Dropped]:
+        filters = [each for each in held if each.lease.action is Action.FILTER]
+        watched = (each.lease.match.to for each in held if each.lease.action is Action.WATCH_SERVICE)
+        is_watching = any(host and host.version == self.family.version for host in watched)
         if filters and self.has_nat is None:
             self.has_nat = uses_nat(self.family)
         wanted = filter_chains(filters, self.family, self.servers, has_nat=bool(self.has_nat))
-        if self.is_known and wanted == self._written == NO_FILTERS:
+        wanted[ANSWERED] = answered_rules(self.family, is_watching=is_watching)
+        if self.is_known and wanted == self._written == self._idle:
             return []
         table = self._read()
-        missing = [chain for chain in NO_FILTERS if chain not in table.chains]
-        if all(wanted[chain] == [EMPTY] for chain in missing):
+        missing = [chain for chain in self._idle if chain not in table.chains]
+        if all(wanted[chain] == self._idle[chain] for chain in missing):
             own = [each for each in filters if chain_of(each) in wanted]
             # First, so that no filter meets a packet that it should spare.
             self._renew([each for each in own if each.is_automatic], now)

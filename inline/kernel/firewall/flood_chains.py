@@ -61,6 +61,10 @@ OPERATORS = "INLINE-FILTERS"
 AUTOMATIC = "INLINE-FILTERS-AUTO"
 RATIONS = "INLINE-FILTERS-RATIONS"
 EMPTY = "-j RETURN"
+# Most of an ordinary day's UDP goes only here. A set costs as much as several rules even while it is empty,
+# so `filter_writer` has this chain ask for the watched services only while there are any.
+ANSWERED = "INLINE-ANSWERED"
+SAMPLE_ANSWERED = "INLINE-ANSWERED-SAMPLE"
 
 LEASED = "leased"  # the destinations of automatic filters; when an entry lapses, their filters are skipped
 WATCHED_SERVICES = "watched"  # the same for rations
@@ -99,7 +103,8 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str
         watched["INPUT"].append("-m addrtype --dst-type LOCAL")
         _plan_pairing(plan)
     for hook in watched:
-        plan.add(TABLE, hook, f"-p tcp {TOLD} -g {OPERATORS}")
+        plan.add(TABLE, hook, f"-p tcp {TOLD} -g {OPERATORS}", f"-p udp ! -i lo {TOLD} -g {ANSWERED}")
+    plan.add(TABLE, ANSWERED, *answered_rules(family, is_watching=False))
     plan.add(TABLE, "FORWARD", f"! -p tcp {family.server('src')} -j {FROM_HOST}")
     plan.add(TABLE, "OUTPUT", f"! -p tcp ! -o lo {'' if has_nat else family.server('src')} -j {FROM_HOST}")
     for hook, matches in watched.items():
@@ -119,6 +124,12 @@ def plan_filters(plan: Plan) -> None:
         plan.add(TABLE, hook, f"-g {OPERATORS}")
     plan.add(TABLE, "OUTPUT", f"! -o lo -j {OPERATORS}")
     plan.add(TABLE, OPERATORS, EMPTY)
+
+
+def answered_rules(family: Family, *, is_watching: bool) -> list[str]:
+    if is_watching:
+        return [f"{_watched(family, 'dst')} -g {WATCHED}", f"-j {SAMPLE_FLOW}", f"-g {OPERATORS}"]
+    return [f"-j {SAMPLE_ANSWERED}", f"-g {OPERATORS}"]
 
 
 def link_traffic(family: Family) -> list[str]:
@@ -147,7 +158,8 @@ def _plan_inbound(plan: Plan, rules: Rules, spared: Iterable[str]) -> None:
     plan.add(TABLE, UNTRACKED, f"-j {SAMPLE_ROUGH}", f"-g {OPERATORS}")
 
     finished = f"-p tcp -m conntrack --ctstatus ASSURED {TELL} -j {FINISHED}"
-    plan.add(TABLE, SOLICITED, finished, f"! -p tcp -j {SAMPLE_FLOW}", f"-g {OPERATORS}")
+    asked_by_host = f"-p udp -m conntrack --ctdir REPLY {TOLD} --set"
+    plan.add(TABLE, SOLICITED, finished, asked_by_host, f"! -p tcp -j {SAMPLE_FLOW}", f"-g {OPERATORS}")
     plan.add(TABLE, FINISHED, f"-m conntrack --ctdir ORIGINAL -g {SAMPLE_ANSWER}", f"-g {SAMPLE_FLOW}")
 
     plan.add(TABLE, UNSOLICITED, f"-j {SAMPLE}", f"-j {OPERATORS}")
@@ -241,6 +253,7 @@ def _plan_sampling(plan: Plan) -> None:
     back = "-m conntrack --ctstate ESTABLISHED,UNTRACKED --ctdir REPLY"
     ways = {sampling.FORTH: "-m conntrack --ctdir ORIGINAL", sampling.BACK: back}
     _plan_levels(plan, SAMPLE_FLOW, sampling.THIN_SAMPLING, ways)
+    plan.add(TABLE, SAMPLE_ANSWERED, *_thinning(sampling.THIN_SAMPLING, SAMPLE_FLOW))
     _plan_levels(plan, SAMPLE_ROUGH, sampling.ROUGH_SAMPLING, {sampling.UNTRACKED: ""})
     _plan_levels(plan, SAMPLE_OUTGOING, sampling.SAMPLING, {sampling.OUTGOING: ""}, JUDGING)
 

@@ -91,8 +91,6 @@ def fragment_table(rules: Rules, reassembly: dict[int, Reassembly]) -> str:
         chains["reassembled"] = [hook("prerouting", -399), completed]
     sets = [_flag("completing", 1), _flag("flooded", 1), _flag("crowded", 30)]
     lenient = lenient_hosts(Hosts(rules)).exceptions()
-    # An atomic fragment is a whole datagram, and is judged as one.
-    chains["arriving"].append("frag frag-off 0 frag more-fragments 0 accept")
     for version, each in reassembly.items():
         words = WORDS[version]
         sets += _sets(words, rules.gateway.servers, lenient)
@@ -115,6 +113,8 @@ def _family_chains(rules: Rules, words: Words, reassembly: Reassembly) -> Native
     own = [f"jump {OPERATORS}"]
     # The route back tells a server's own fragment from one that forges its address.
     others = [f"{ip} saddr @servers{version} fib saddr . iif oif exists goto own{version}"]
+    if version == 6:  # an atomic fragment is a whole datagram, and is judged as one
+        others.insert(0, "frag frag-off 0 frag more-fragments 0 accept")
     if rules.floods:
         others.append(f"{is_stranger} {ip} daddr @servers{version} jump sample")
         if reassembly.has_nat:

@@ -11,7 +11,7 @@ from inline.kernel.firewall import address_sets, fragments, ipset, iptables, nft
 from inline.kernel.firewall.block_chains import BLOCKED
 from inline.kernel.firewall.chains import Family, IpSet, Plan
 from inline.kernel.firewall.conntrack import other_user, reassembly_of, starts_tracking, uses_nat
-from inline.kernel.firewall.flood_chains import FILTER_PREFIX, OPERATORS, TABLE
+from inline.kernel.firewall.flood_chains import ANSWERED, FILTER_PREFIX, OPERATORS, TABLE
 from inline.kernel.firewall.fragment_chains import fragment_table
 from inline.kernel.firewall.plan import lay_out
 from inline.kernel.firewall.save_restore import (
@@ -139,9 +139,10 @@ class Firewall:
         wanted = planned(plan)
         if OPERATORS in wanted.get(TABLE, {}):
             held = _ours(found).get(TABLE, {})
-            wanted[TABLE] |= {
-                chain: specs for chain, specs in held.items() if chain.startswith(FILTER_PREFIX)
+            kept = {ANSWERED} & wanted[TABLE].keys() | {
+                each for each in held if each.startswith(FILTER_PREFIX)
             }
+            wanted[TABLE] |= {chain: specs for chain, specs in held.items() if chain in kept}
         known = (_ours(found), self._installed.get(plan.family, {}))
         marked = {name for tables in known for name, chains in tables.items() if MADE_TABLE in chains}
         for name in marked | (wanted.keys() - found.keys()):
@@ -270,7 +271,11 @@ def _ours(ruleset: Ruleset) -> dict[str, Chains]:
 def _ours_but_filters(ruleset: Ruleset) -> dict[str, Chains]:
     """The filters' chains have a writer of their own, which also watches over them."""
     return {
-        name: {chain: specs for chain, specs in chains.items() if not chain.startswith(FILTER_PREFIX)}
+        name: {
+            chain: [] if chain == ANSWERED else specs
+            for chain, specs in chains.items()
+            if not chain.startswith(FILTER_PREFIX)
+        }
         for name, chains in _ours(ruleset).items()
     }
 

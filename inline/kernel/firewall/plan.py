@@ -1,17 +1,17 @@
 """The chains that a rules file calls for. docs/firewall.md follows a packet through them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from inline.engine.guards import guards_in
 from inline.kernel.firewall.block_chains import plan_blocks, plan_forged_errors
-from inline.kernel.firewall.chains import ARRIVED, JUDGING, SIDES, Family, Plan, queue_chain
+from inline.kernel.firewall.chains import ARRIVED, JUDGING, SIDES, Family, Plan, port_matches, queue_chain
 from inline.kernel.firewall.conntrack import starts_tracking
 from inline.kernel.firewall.director import plan_director
 from inline.kernel.firewall.dns_chains import plan_dns, plan_untracking
 from inline.kernel.firewall.flood_chains import plan_filters, plan_floods
 from inline.kernel.firewall.pause import plan_pause
 from inline.kernel.firewall.steering import SAMPLING_GUARD, queue_rules
-from inline.kernel.firewall.tcp_chains import plan_tcp, spared_by_filters
+from inline.kernel.firewall.tcp_chains import HANDSHAKE_SEEN, UNFLAGGED, plan_tcp, spared_by_filters
 from inline.kernel.ipvs import Services
 from inline.kernel.sshd import USUAL_PORT
 from inline.rules import Rules
@@ -41,17 +41,31 @@ def lay_out(
             plan_pause(plan, rules)
     plan_director(plan, rules, balanced)
     if has_servers:
-        _plan_counting(plan)
+        _plan_counting(plan, rules)
     return plan
 
 
-def _plan_counting(plan: Plan) -> None:
-    """In the last table, where a flood that is dropped costs nothing, but ahead of any other rule there."""
+def _plan_counting(plan: Plan, rules: Rules) -> None:
+    """In the last table, where a flood that is dropped costs nothing, but ahead of any other rule there.
+
+    What no rule there could want leaves at once. It is counted wherever it goes, which saves asking a set.
+    """
     ahead = Plan(plan.family)
+    for match in _unwanted(rules) if starts_tracking(plan) else ():
+        ahead.add(JUDGING, "INPUT", f"! -i lo {match} -j RETURN")
+        ahead.add(JUDGING, "FORWARD", f"{match} -g {ARRIVED}")
     for hook in ("FORWARD", "OUTPUT"):
         ahead.add(JUDGING, hook, f"{plan.family.server('dst')} -j {ARRIVED}")
     ahead.add(JUDGING, ARRIVED, "-j RETURN")
     plan.rules[:0] = ahead.rules
+
+
+def _unwanted(rules: Rules) -> Iterator[str]:
+    """Matches for the bulk of an ordinary day."""
+    not_dns = port_matches("ports", rules.dns.ports if rules.dns else (), negated=True)
+    yield " ".join(("-p udp", *not_dns, "-m conntrack --ctstate ESTABLISHED"))
+    if rules.tcp and rules.tcp.ports:
+        yield f"{UNFLAGGED} {HANDSHAKE_SEEN}"
 
 
 def _plan_guards(plan: Plan, rules: Rules, has_nat: bool) -> None:

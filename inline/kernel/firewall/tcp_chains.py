@@ -80,6 +80,8 @@ def plan_tcp(plan: Plan, rules: Rules) -> None:
         _plan_proxy(plan, rules, tcp)
     plan.judge(*(f"{match} -j {TO_SERVER}" for match in _services(plan, tcp, "dst")))
     plan.judge(*(f"{match} -j {FROM_SERVER}" for match in _services(plan, tcp, "src")))
+    # A flow that has come this far is no client's of a protected service, and can leave early too.
+    plan.add(JUDGING, "FORWARD", f"{UNFLAGGED} {ASSURED} --ctdir ORIGINAL {HANDSHAKE_SEEN} --set")
     # A reply to a server belongs to a connection that it opened itself, whatever the ports.
     plan.add(
         JUDGING, TO_SERVER, f"{UNFLAGGED} {HANDSHAKE_SEEN} -j RETURN", "-m conntrack --ctdir REPLY -j RETURN"
