@@ -30,7 +30,9 @@ WARM_UP_SECONDS, SECONDS, FULL_RATE_SECONDS = 0.25, 0.5, 0.25
 LIMITS = parse_rules(SHIPPED).dns
 LARGE = "large.example.test"
 # Each with the rate at which its cost is measured. A defence that fills the core seems cheaper than it is.
-LOADS = {"one-name": (LARGE, 20_000), "random-names": ("????????.example.test", 10_000)}
+# So the flood that drowns BIND runs at full rate first, and is measured before Inline's defence lapses.
+RANDOM, DROWNING_SECONDS = "????????.example.test", 2
+LOADS = {"one-name": (LARGE, 20_000), "random-names": (RANDOM, 10_000), "drowning-names": (RANDOM, 10_000)}
 FORGED = "198.18.5.0/25"
 NEIGHBOURS = [f"198.18.5.{host}" for host in range(128, 168)]
 STRANGERS = [f"198.18.{network}.7" for network in range(100, 140)]
@@ -158,8 +160,13 @@ def print_rows(load, labs, server):
     name, rate = LOADS[load]
     frames = Frames(forged.queries(20_000, name, "TXT", server, sources=FORGED))
     rounds = {defence: [] for defence in labs}
+    drowned = [each for each in labs if load == "drowning-names" and DEFENCES[each] in (inline, xdp)]
+    for defence in drowned:
+        absorbed(labs[defence].client, frames, 2 * DROWNING_SECONDS)
     with busy_clock() as clock:
         for defence in [*labs] * ROUNDS:
+            if defence in drowned:
+                absorbed(labs[defence].client, frames, DROWNING_SECONDS)
             rounds[defence].append(one_round(labs[defence], frames, rate, clock))
 
     def against(defence, other, figure):
