@@ -1,5 +1,6 @@
 """The chains and their simulation must give each packet the same role in the sample, and the same fate."""
 
+import re
 import time
 from ipaddress import ip_network
 
@@ -29,7 +30,7 @@ from inline.replay.kernel.flows import NO_ROLE, Flows
 from inline.replay.kernel.kernel import SimulatedKernel
 from inline.units import SECOND
 from inline.wire.packet import UDP
-from netns.chains import install
+from netns.chains import exchange, install
 from netns.syn_flood import strangers
 
 IN, OUT = "in", "out"
@@ -137,3 +138,25 @@ def test_each_packet_has_its_role_and_its_fate(lab, version):
     wanted = [(roles, fate) for *_, roles, fate in steps]
     assert list(simulated(rules, lease, steps)) == wanted
     assert list(real(lab, rules, lease, steps)) == wanted
+
+
+def test_an_answered_flow_leaves_early_unless_it_is_dns(lab):
+    lab.gateway.iptables("-A FORWARD -m conntrack --ctstate ESTABLISHED")  # so that DNS is tracked too
+    install(lab, "[floods]\n[dns]\n[tcp]")
+
+    def packets_to(table, chain):
+        saved = lab.gateway.run(f"iptables-save -c -t {table}").stdout
+        return int(re.search(rf"(?m)^\[(\d+):\d+\] -A INLINE-FORWARD .*-[jg] {chain}$", saved)[1])
+
+    def talk(asker, answerer, address, port):
+        with (
+            answerer.listen(address, port, udp=True) as there,
+            asker.connect(address, port, udp=True) as here,
+        ):
+            assert all(exchange(here, there) for _ in range(10))
+        return packets_to("mangle", "INLINE-FLOODS"), packets_to("security", "INLINE-DNS")
+
+    # One packet of each flow takes the whole path of each table.
+    assert talk(lab.client, lab.server, plan.SERVER.v4, 7777) == (1, 1)
+    assert talk(lab.server, lab.client, plan.CLIENT.v4, 7777) == (2, 2)
+    assert talk(lab.client, lab.server, plan.SERVER.v4, 53) == (3, 22)
