@@ -169,7 +169,9 @@ class FastPath:
         return {"interfaces": self._hooks.names, "problems": self._problems(), "dropped": dict(self.dropped)}
 
     def xdp_status(self) -> dict[str, Any] | None:
-        return {"interfaces": self._states(), "dropped": dict(self.dropped)} if self._rules.xdp else None
+        """`asks_conntrack` is a key of 0.2.0's, whose program could."""
+        status = {"interfaces": self._states(), "asks_conntrack": False, "dropped": dict(self.dropped)}
+        return status if self._rules.xdp else None
 
     def _note_needs(self, maps: Maps) -> None:
         needs = maps.needs()
