@@ -35,7 +35,7 @@ class Rules(Section):
     floods: FloodRules | None = key(None, "Floods of any kind at a protected host; off when absent.")
     host: tuple[HostRules, ...] = key((), "Keys that differ for some of the servers.")
     filter: tuple[FilterRules, ...] = key((), "A static filter, which the kernel enforces.")
-    xdp: XdpRules | None = key(None, "Drop floods as they arrive, with a BPF program; off when absent.")
+    xdp: XdpRules | None = key(None, "Run the BPF program in these interfaces' drivers, and not at tc.")
     decisions: DecisionRules = key(DecisionRules(), "Static decisions about addresses.")
     http: HttpRules | None = key(None, "The web gate and the log tailer; off when absent.")
     kafka: KafkaRules | None = key(None, "Decisions shared across a fleet; off when absent.", restart=True)
