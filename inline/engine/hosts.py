@@ -1,7 +1,6 @@
 """From an address to its `[[host]]`, and from a host's name to its networks."""
 
-from collections.abc import Callable, Iterable
-from ipaddress import IPv4Address, IPv6Address, summarize_address_range
+from collections.abc import Callable
 from typing import Any, Final, Generic, TypeVar, final
 
 from librt.vecs import vec
@@ -9,7 +8,8 @@ from mypy_extensions import i64
 
 from inline.engine.address_set import Ranges
 from inline.rules import Rules
-from inline.rules.host import HostRange, host_ranges
+from inline.rules.host import host_spans
+from inline.rules.spans import bounds_of, networks_in
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, address_of, full_length, ip_of, is_ipv4
 
@@ -23,10 +23,10 @@ class Hosts:
         self.rules = rules
         self.names = [host.name for host in rules.host]
         self.labels = [name.lower().encode() for name in self.names]
-        self.ranges = host_ranges(rules.host)
+        self.spans = host_spans(rules.host)
         self._places = {name.lower(): index for index, name in enumerate(self.names)}
-        self._owners = vec[i64]([each.host for each in self.ranges])
-        self._search = Ranges([(each.version, each.first, each.last) for each in self.ranges])
+        self._owners = vec[i64]([host for _, host in self.spans])
+        self._search = Ranges([bounds_of(span) for span, _ in self.spans])
 
     def index_of(self, address: Address) -> i64:
         """Its table's place in `rules.host` and in `names`, or NO_HOST."""
@@ -46,7 +46,7 @@ class Hosts:
     def networks_of(self, name: str) -> list[IPNetwork]:
         """Without the parts that narrower entries give to others. Empty if no table has that name."""
         index = self._places.get(name.lower(), NO_HOST)
-        return _networks([each for each in self.ranges if each.host == index])
+        return list(networks_in([span for span, host in self.spans if host == index]))
 
     def own_length(self, address: Address) -> i64:
         """Of the widest network around the address that is all its host's; -1 if it has no host."""
@@ -54,9 +54,10 @@ class Hosts:
         if at < 0:
             return -1
         # Its prefix must tell the address from both of the range's neighbours.
-        own, bits = self.ranges[at], int(full_length(address))
+        _, first, last = bounds_of(self.spans[at][0])
+        bits = int(full_length(address))
         number, top = int(ip_of(address)), 1 << bits
-        nearest = min((top + number) ^ (top + own.first - 1), (top + number) ^ (top + own.last + 1))
+        nearest = min((top + number) ^ (top + first - 1), (top + number) ^ (top + last + 1))
         return bits + 1 - nearest.bit_length()
 
     def index_holding(self, address: Address, length: i64) -> i64:
@@ -114,16 +115,8 @@ class ByHost(Generic[Made]):
 
     def exceptions(self) -> list[IPNetwork]:
         """The networks of the hosts for which it is not the default."""
-        return _networks([each for each in self.hosts.ranges if self.at(each.host) != self.default])
+        return list(networks_in([span for span, host in self.hosts.spans if self.at(host) != self.default]))
 
 
 def blocks_only_report(hosts: Hosts) -> ByHost[bool]:
     return ByHost(hosts, ("decisions",), lambda rules: rules.only_reports(rules.decisions))
-
-
-def _networks(ranges: Iterable[HostRange]) -> list[IPNetwork]:
-    networks: list[IPNetwork] = []
-    for each in ranges:
-        family: Any = IPv4Address if each.version == 4 else IPv6Address
-        networks.extend(summarize_address_range(family(each.first), family(each.last)))
-    return networks

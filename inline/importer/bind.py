@@ -4,10 +4,10 @@ import re
 from itertools import islice
 
 from inline.errors import BadInputError
-from inline.importer.address_spans import Span, first_matches, networks_in, span_of
 from inline.importer.blocks import Statement, parse
 from inline.importer.draft import Draft, Table
 from inline.rules.dns import DnsRules
+from inline.rules.spans import Span, first_matches, networks_in, span_of
 from inline.rules.values import network_text, parse_network
 
 TOKENS = re.compile(
@@ -122,7 +122,7 @@ class _AccessLists:
             if self._spans_left < 0:
                 raise BadInputError(f"line {element.line}: the acls come to over {MAX_SPANS:,} entries")
             entries += [(span, not negated) for span in spans]
-        return first_matches(entries)
+        return [span for span, is_let_in in first_matches(entries) if is_let_in]
 
     def _spans(self, name: str, element: Statement) -> list[Span]:
         where = f"line {element.line}: exempt-clients"

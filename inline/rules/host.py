@@ -2,15 +2,16 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import create_model, model_validator
 
 from inline.rules.dns import DnsRules
 from inline.rules.floods import FloodRules
 from inline.rules.section import REQUIRED, Section, key
+from inline.rules.spans import Span, first_matches, span_of
 from inline.rules.tcp import Mode, TcpRules
-from inline.rules.values import Flag, IPNetwork, Network, matching, merged, network_text, range_of
+from inline.rules.values import Flag, IPNetwork, Network, matching, network_text
 
 MAX_HOSTS = 10_000
 TABLES = ("floods", "dns", "tcp")
@@ -107,41 +108,10 @@ class HostRules(Section):
         return self.but(report_only=None, **tables)
 
 
-class HostRange(NamedTuple):
-    version: int
-    first: int
-    last: int
-    host: int  # its place among the tables
-
-
-def host_ranges(hosts: Sequence[HostRules]) -> list[HostRange]:
-    """The addresses at which each host wins, in order and with no overlap.
-
-    Two networks are either apart or one inside the other. So in order of their first addresses, the widest
-    first, those that hold the current address form a stack, with the narrowest on top.
-    """
-    entries = [
-        HostRange(network.version, *range_of(network), index)
-        for index, host in enumerate(hosts)
-        for network in host.addresses
-    ]
-    entries.sort(key=lambda each: (each.version, each.first, -each.last))
-    found: list[HostRange] = []
-    around: list[HostRange] = []
-    start = 0
-    for entry in [*entries, HostRange(7, 0, 0, 0)]:  # the last is of no family, and closes all others
-        while around and (around[-1].version, around[-1].last) < (entry.version, entry.first):
-            found.append(around.pop()._replace(first=start))
-            start = found[-1].last + 1
-        if around:
-            found.append(around[-1]._replace(first=start, last=entry.first - 1))
-        around.append(entry)
-        start = entry.first
-    joined: list[HostRange] = []
-    for each in (each for each in found if each.first <= each.last):
-        goes_on = joined and joined[-1]._replace(first=each.first) == each._replace(last=each.first - 1)
-        joined.append(each._replace(first=joined.pop().first) if goes_on else each)
-    return joined
+def host_spans(hosts: Sequence[HostRules]) -> list[tuple[Span, int]]:
+    """The addresses at which each host wins, with its place among the tables. The narrowest entry wins."""
+    entries = [(span_of(network), index) for index, host in enumerate(hosts) for network in host.addresses]
+    return first_matches(sorted(entries, key=lambda entry: entry[0][1] - entry[0][0]))
 
 
 def overlaps(hosts: Sequence[HostRules]) -> Iterator[str]:
@@ -155,19 +125,18 @@ def overlaps(hosts: Sequence[HostRules]) -> Iterator[str]:
             if owner := owners.get(network):
                 where = "twice" if owner is host else f'as host "{owner.name}" does'
                 yield f'host "{host.name}": lists {network_text(network)} {where}; keep one'
-            owners[network] = host
-    winners = {each.host for each in host_ranges(hosts)}
+            owners.setdefault(network, host)
+    winners = {index for _, index in host_spans(hosts)}
     for index, host in enumerate(hosts):
         if index not in winners and all(owners[network] is host for network in host.addresses):
             yield f'host "{host.name}": would apply to nothing, because narrower entries cover all of it'
 
 
 def outside(hosts: Sequence[HostRules], servers: Iterable[IPNetwork]) -> Iterator[str]:
-    listed = list(servers)
-    ranges = {v: merged(range_of(each) for each in listed if each.version == v) for v in (4, 6)}
+    protected = [span for span, _ in first_matches([(span_of(each), True) for each in servers])]
     for host in hosts:
         for network in host.addresses:
-            (first, last), protected = range_of(network), ranges[network.version]
+            first, end = span_of(network)
             at = bisect_right(protected, first, key=lambda each: each[0])
-            if at == 0 or protected[at - 1][1] < last:
+            if at == 0 or protected[at - 1][1] < end:
                 yield f'host "{host.name}": {network_text(network)} is not within gateway.servers'
