@@ -97,18 +97,18 @@ class Rules(Section):
     def tables_that_only_report(self) -> list[str]:
         return [name for name, table in self if hasattr(table, "report_only") and self.only_reports(table)]
 
-    def reporting_only(self) -> "Rules":
-        """These rules with every override cleared, so that nothing at all is dropped."""
+    def reporting_only(self, value: bool = True) -> "Rules":
+        """These rules with every override cleared, so that nothing is dropped; or, with False, spared."""
         tables = {
-            name: table.but(report_only=True)
+            name: table.but(report_only=value)
             for name, table in self
             if isinstance(table, Section) and "report_only" in type(table).model_fields
         }
         if self.dns:
-            zones = tuple(zone.but(report_only=True) for zone in self.dns.zone)
-            tables["dns"] = self.dns.but(report_only=True, zone=zones)
+            zones = tuple(zone.but(report_only=value) for zone in self.dns.zone)
+            tables["dns"] = self.dns.but(report_only=value, zone=zones)
         hosts = tuple(host.without_report_only() for host in self.host)
-        return self.but(report_only=True, host=hosts, **tables)
+        return self.but(report_only=value, host=hosts, **tables)
 
     def warnings(self) -> Iterator[str]:
         if blocked := first_inside(self.decisions.block, self.gateway.servers):

@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from inline.rules import Rules
-from inline.rules.section import Section
 
 # Limits are round numbers, so that nobody takes them for exact science.
 ROUND_STEPS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80, 100)
@@ -76,7 +75,7 @@ class Place(NamedTuple):
         if self.host is not None:
             return rules.host[self.host].changes(self.limit.table).get(self.limit.key)
         table = getattr(rules, self.limit.table)
-        section: Section = table if self.zone is None else table.zone[self.zone]
+        section = table if self.zone is None else table.zone[self.zone]
         return getattr(section, self.limit.key) if self.limit.key in section.model_fields_set else None
 
 
@@ -100,23 +99,17 @@ def with_values(rules: Rules, values: dict[Place, int]) -> Rules:
     if rules.dns:
         zones = tuple(zone.but(**changes["dns", index]) for index, zone in enumerate(rules.dns.zone))
         rules = rules.but(dns=rules.dns.but(zone=zones, **changes["dns", None]))
-    tables = {name: table.but(**changes[name, None]) for name, table in _plain_tables(rules)}
+    tables = {
+        name: table.but(**changes[name, None])
+        for name in ("tcp", "floods")
+        if (table := getattr(rules, name))
+    }
     return rules.but(host=tuple(hosts), **tables)
 
 
-def _plain_tables(rules: Rules) -> list[tuple[str, Section]]:
-    """Those that are on, of the ones that have no zones."""
-    return [(name, table) for name, table in (("tcp", rules.tcp), ("floods", rules.floods)) if table]
-
-
 def enforcing(rules: Rules) -> Rules:
-    """The rules with every `report_only` cleared."""
-    if rules.dns:
-        zones = tuple(zone.but(report_only=False) for zone in rules.dns.zone)
-        rules = rules.but(dns=rules.dns.but(report_only=False, zone=zones))
-    tables = {name: table.but(report_only=False) for name, table in _plain_tables(rules)}
-    hosts = tuple(host.without_report_only() for host in rules.host)
-    return rules.but(report_only=False, host=hosts, **tables)
+    """A check under report-only would prove nothing. Blocks stay as they are, since they are not fitted."""
+    return rules.reporting_only(False).but(decisions=rules.decisions)
 
 
 def fitted(peak: int, headroom: float, floor: int) -> int:

@@ -32,10 +32,7 @@ FOR_A_RECORDING: Final = frozenset(
 
 def _offered_to_a_recording(rules: Rules) -> frozenset[Action]:
     """Under report-only too, so that each packet can be given the verdict that it would have had."""
-    tables = {name: getattr(rules, name) for name in ("tcp", "floods")}
-    enforcing = {name: table.but(report_only=False) for name, table in tables.items() if table}
-    hosts = tuple([host.without_report_only() for host in rules.host])
-    return offered(rules.but(host=hosts, **enforcing)) & FOR_A_RECORDING
+    return offered(rules.reporting_only(False)) & FOR_A_RECORDING
 
 
 def _offered_to_hosts(rules: Rules) -> frozenset[Action]:
