@@ -34,6 +34,9 @@ def findings(tuning: Tuning) -> Iterator[str]:
         f"Read {counted(capture.frames, 'frame')}{span}, and fitted to"
         f" {counted(ordinary.responses, 'DNS response')} and {counted(ordinary.finished, 'TCP connection')}."
     )
+    apart = sorted({fit.place.host for fit in tuning.fits if fit.peak and fit.place.host is not None})
+    if names := [tuning.rules.host[each].name for each in apart]:
+        yield f"Measured apart from the other servers, for the limits in a [[host]]: {listed(names)}."
     if not tuning.lost:
         delayed = tuning.check.delayed
         but = f", though {counted(delayed, 'SYN')} would be sent again" if delayed else ""

@@ -214,17 +214,8 @@ def _fit(peaks: Peaks, survey: Survey, rules: Rules, base: Rules, options: Optio
     place, limit = peaks.place, peaks.place.limit
     if limit.key == "requests_per_second":
         # A capture can lack queries, but each response shows that there was one.
-        peaks = max(
-            [
-                peaks,
-                *(
-                    each
-                    for each in survey.fitted
-                    if each.place.limit.key == "all_per_second" and each.place.host == place.host
-                ),
-            ],
-            key=Peaks.peak,
-        )
+        responses = [each for each in survey.fitted if each.place.limit.key == "all_per_second"]
+        peaks = max([peaks, *(each for each in responses if each.place.host == place.host)], key=Peaks.peak)
     highest = {"bytes": MAX_BYTE_RATE, MEGABITS.unit: MAX_MEGABITS}.get(limit.unit, MAX_RATE)
     written = place.written(rules)
     # The server's backlog decides how many may be half-open, and the user knows that better than we do.

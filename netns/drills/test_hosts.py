@@ -11,16 +11,17 @@ from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, send
-from inline.lab.stamp import udp
+from inline.lab.stamp import tcp, udp
 from netns import forged
 from netns.fragments import STATEFUL_FIREWALL, unfinished
 from netns.servers import start_bind
 from netns.streams import Sink
-from netns.xdp import InlineWithXdp
+from netns.xdp import InlineWithoutBpf, InlineWithXdp
 
 BLOCKED = "203.0.113.99"
 VICTIM = "198.19.5.0/24"
 RATE = 1000
+KINDS = (Inline, InlineWithoutBpf)
 
 
 class Customer(NamedTuple):
@@ -34,7 +35,7 @@ NEIGHBOUR = Customer("neighbour", "198.51.100.21", "198.51.100.231")
 BOTH = (ACME, NEIGHBOUR)
 
 
-def rules(acme="report_only = true", tcp=""):
+def rules(acme="report_only = true", more=""):
     """No two of the other 998 have the same rules."""
     tables = [
         f"name = 'c{n}'\naddresses = ['2001:db8:53:{n:x}::/64']\nfloods.capacity_megabits = {1000 + n}\n"
@@ -45,12 +46,12 @@ def rules(acme="report_only = true", tcp=""):
         tables.append(f"name = '{each.name}'\naddresses = ['{each.inner}', '{each.public}']\n{keys}")
     return f"""
         decisions.block = ["{BLOCKED}"]
-        floods.packets_per_second = 300
+        floods = {{ packets_per_second = 300, network_packets_per_second = 1200 }}
         dns = {{ responses_per_second = 5, slip = 0 }}
         [tcp]
         ports = [80]
         max_half_open = 32
-        {tcp}
+        {more}
     """ + "".join(f"\n[[host]]\n{table}" for table in tables)
 
 
@@ -129,7 +130,7 @@ FLOODS = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", [Inline, InlineWithXdp])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", FLOODS)
 def test_each_defence_spares_the_one_that_only_reports(lab, kind, name):
     has_nat, keys, make = FLOODS[name]
@@ -143,10 +144,31 @@ def test_each_defence_spares_the_one_that_only_reports(lab, kind, name):
         sinks = [Sink(lab.client, f"-s {each.public}") for each in BOTH]
     else:
         sinks = [Sink(lab.server, f"-d {each.inner}") for each in BOTH]
-    inline = kind(lab.gateway, rules(tcp=keys)).start()
+    inline = kind(lab.gateway, rules(more=keys)).start()
     flood = in_turns(lambda each: make(each.public if has_nat else each.inner))
     first, _ = reach(lab, sinks, flood[:-2000])
     passed, stopped = reach(lab, sinks, flood[-2000:])
     print(f"{name}: of 1,000 each, {passed} and {stopped} passed")
     assert (first, passed) == (4000, 1000) and stopped < 50
     assert any(each["would_drop"] for each in inline.json("attacks"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("protocol", ["tcp", "udp"])
+def test_a_carpet_is_stopped_all_around_the_one_that_only_reports(lab, kind, protocol):
+    def packet(number):
+        source, to = str(ip_address("198.19.0.0") + number), f"198.51.100.{10 + number % 200}"
+        return (
+            tcp((source, 4000), (to, 80), "S", number)
+            if protocol == "tcp"
+            else udp((source, 123), (to, 9), bytes(440))
+        )
+
+    sinks = [Sink(lab.server, f"{negation} -d {ACME.inner} -p {protocol}") for negation in ("", "!")]
+    kind(lab.gateway, rules()).start()
+    flood = [packet(number) for number in range(14_000)]
+    first, _ = reach(lab, sinks, flood[:-2000])
+    passed, stopped = reach(lab, sinks, flood[-2000:])
+    print(f"{protocol} carpet: {passed} of 10 and {stopped} of 1,990 passed")
+    assert (first, passed) == (60, 10) and stopped < 100

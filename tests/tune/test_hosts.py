@@ -44,6 +44,18 @@ def test_a_server_that_is_sent_far_more_raises_its_own_threshold_alone(tmp_path)
     [host] = tuned.rules.host
     assert (host.name, host.floods.packets_per_second) == ("host-198-51-100-54", 3000)
     assert (tuned.rules.floods.packets_per_second, tuned.tuning.lost) == (2000, 0)
+    assert "in a [[host]]: host-198-51-100-54." in tuned.text
+
+
+def test_a_customers_network_is_not_split_for_one_server_in_it(tmp_path):
+    table = ACME.replace(RESOLVER, "198.51.100.54/31")
+    tuned = Tuned(pair(tmp_path, "10.1.2.3", 30, flags="RA"), BASE + table)
+    [host] = tuned.rules.host
+    assert (host.addresses, host.dns.exempt) == (
+        (ip_network("198.51.100.54/31"),),
+        (ip_network("10.1.2.0/24"),),
+    )
+    assert tuned.rules.gateway.servers == (ip_network("198.51.100.0/24"),)
 
 
 def test_a_customers_table_is_kept_and_its_traffic_loosens_nobody_else(tmp_path):
