@@ -89,3 +89,11 @@ def test_a_few_spared_senders_pass_first_and_many_leave_the_filter_to_the_chains
         (UNSOLICITED, "0.0.0.0/0"),
     ]
     assert [row.action for row in many] == [PASS]
+
+
+def test_an_automatic_filter_for_a_network_leaves_its_unprotected_addresses_alone():
+    wide = ip_network("198.51.100.0/23")
+    assert {row.to for row in rows(ROUTER, "automatic", to=wide, source_ports=NTP)} == {
+        RULES.gateway.servers[0]
+    }
+    assert {row.to for row in rows(ROUTER, "manual", to=wide, source_ports=NTP)} == {wide}

@@ -19,6 +19,7 @@ A filter that it cannot take still gets rows, which pass, because the first filt
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_network
 from itertools import product
+from operator import attrgetter
 
 from inline.engine.floods.filter import Filter, Match
 from inline.engine.floods.sampling import DHCP_ANSWER_PORTS
@@ -46,9 +47,15 @@ def rows_for(filters: Iterable[Held], rules: Rules, host: Outlook) -> Iterator[t
             continue
         action = _action(each, servers, host)
         places = [match.to] if match.to else [EVERYTHING[match.source.version]] if match.source else servers
+        if each.is_automatic and match.to and match.to.num_addresses > 1:
+            places = protected_parts(match.to, servers)  # the chains show it no other address
         for to in (*places, *filter(None, [each.lease.public])):
             spared = _spared(to, each.filter, action) if each.is_automatic else ()
             yield from ((each, row) for row in (*spared, *_rows(action, to, match)))
+
+
+def protected_parts(network: IPNetwork, servers: Iterable[IPNetwork]) -> list[IPNetwork]:
+    return [max(network, each, key=attrgetter("prefixlen")) for each in servers if each.overlaps(network)]
 
 
 def _action(each: Held, servers: Iterable[IPNetwork], host: Outlook) -> RowAction:

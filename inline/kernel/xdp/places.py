@@ -15,6 +15,7 @@ from inline.engine.hosts import ByHost, Hosts
 from inline.engine.leases import Action, Lease
 from inline.kernel.enforcer import Held
 from inline.kernel.xdp import layout
+from inline.kernel.xdp.filter_rows import protected_parts
 from inline.kernel.xdp.loader import MAX_LEASES, MAX_PLACES
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
@@ -55,7 +56,7 @@ def places_for(
             listed |= {_service(*service): taken for service in lease.services}
             spared |= {_service(*service): None for service in lease.spared.ports}
             inside = [host for host in apart if host.overlaps(to) and host.prefixlen > to.prefixlen]
-            protected = [_narrower(to, server) for server in servers if server.overlaps(to)]
+            protected = protected_parts(to, servers)
             covered = [part for part in protected if not any(_holds(host, part) for host in inside)]
             # A challenge stands in for a SYN-ACK, which the other addresses are not known to send.
             others = Taken(each, False) if lease.services else taken
@@ -91,10 +92,6 @@ def _service(address: str, port: int) -> Place:
 
 def _place(network: IPNetwork, port: int) -> Place:
     return "services", layout.service_key(network, port)
-
-
-def _narrower(one: IPNetwork, other: IPNetwork) -> IPNetwork:
-    return one if one.prefixlen > other.prefixlen else other
 
 
 def _holds(outer: IPNetwork, inner: IPNetwork) -> bool:
