@@ -25,6 +25,9 @@ OUTSIDE, INSIDE = "169.254.1", "169.254.2"
 FAR_END = 254  # the router outside, and the server inside
 CLIENTS = [each for each in plan.CLIENT_RANGES if ":" not in each]
 FIREWALL = (
+    "-P INPUT DROP",
+    "-A INPUT -i lo -j ACCEPT",
+    "-A INPUT -i lan -p vrrp -j ACCEPT",
     "-P FORWARD DROP",
     "-A FORWARD -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT",
     "-A FORWARD -i wan -m conntrack --ctstate NEW -j ACCEPT",

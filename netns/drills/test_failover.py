@@ -54,6 +54,28 @@ def test_the_second_gateway_takes_over_in_a_flood_and_has_the_first_ones_filter(
 
 
 @pytest.mark.long
+def test_one_gateway_forwards_when_inline_is_down_on_both_and_none_takes_the_traffic_back():
+    with two_gateways("") as (lab, first, second):
+        start_server(lab.server)
+        began = time.monotonic()
+        first.inline.process.kill()
+        wait_for(lambda: second.is_active, "the failover")
+        print(f"the second took over {time.monotonic() - began:.1f} s after Inline died")
+        first.inline.start()
+        wait_for(lambda: first.keepalived.log.count("Script(inline) succeeded") == 2, "the first to be back")
+        time.sleep(1)
+        assert (first.is_active, second.is_active) == (False, True)
+        for each in (first, second):
+            each.inline.process.kill()
+        for each, count in ((first, 2), (second, 1)):
+            wait_for(
+                lambda each=each, count=count: each.keepalived.log.count("(inline) failed") == count,
+                "its check",
+            )
+        assert visit(lab.client, strangers(1, 4)).served
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failover_in_a_flood_loses_under_two_percent(failure):
     """Only TCP sends anything again. The UDP flood copies the two feeds, one of which keeps changing port."""
