@@ -17,7 +17,7 @@ from inline.rules import parse_rules, read_rules_text
 
 LONGEST_REPLAY = 3600
 DEMO_KINDS = (
-    *(Kind.REFLECTION, Kind.RANDOM_SUBDOMAIN, Kind.SYN),
+    *(Kind.REFLECTION, Kind.RANDOM_SUBDOMAIN, Kind.SYN, Kind.UDP_REQUEST, Kind.UDP_AMPLIFICATION),
     *(Kind.NTP_REFLECTION, Kind.SYN_ACK_REFLECTION, Kind.FORGED_SYN, Kind.ICMP, Kind.UDP_CARPET),
 )
 
@@ -124,7 +124,7 @@ def replay(
 
 @app.command()
 def demo(
-    kinds: Annotated[list[Kind] | None, typer.Argument(metavar="[ATTACK]...", help="Default: eight.")] = None,
+    kinds: Annotated[list[Kind] | None, typer.Argument(metavar="[ATTACK]...", help="Default: ten.")] = None,
     rules: RulesOption = None,
     seconds: Annotated[int, typer.Option(min=1, max=60, help="How long each attack lasts.")] = 3,
     as_json: JsonOption = False,

@@ -103,6 +103,23 @@ def test_honest_traffic_is_no_flood_even_if_the_capture_begins_in_its_middle(
         assert (summary.attacks, summary.reasons, summary.advice) == ([], {}, [])
 
 
+@pytest.mark.parametrize(
+    ("kind", "vector", "target", "least", "most"),
+    [
+        ("udp-request", "UDP request flood", f"{plan.SERVER.v4}:27020", 0.55, 0.75),
+        ("udp-amplification", "UDP amplification", "198.19.0.0/24", 0.85, 0.99),
+    ],
+)
+def test_a_flood_that_the_service_answers_is_rationed(tmp_path, kind, vector, target, least, most):
+    """The first service answers a quarter, and about a second passes before it is seen to be behind."""
+    packets = generate(kind, rate=1000, seconds=5, versions=(4,), beside=["game"], calm=0.5)
+    summary = replay([write(tmp_path / "flood.pcap", packets)], shipped_rules())
+    [attack] = summary.to_json()["attacks"]
+    assert (attack["vector"], attack["target"]) == (vector, target)
+    assert least < summary.verdicts["drop"] / 5000 < most
+    assert attack["dropped"] == pytest.approx(summary.verdicts["drop"], rel=0.05)
+
+
 @pytest.mark.long
 def test_the_generated_day_is_no_attack_and_loses_nothing(tmp_path):
     """Its bursts of up to 60 lookups pass the shipped `responses_per_second`, and get some slips."""

@@ -146,6 +146,7 @@ class Watch:
         start = max(budget.changed_at + TAKES_EFFECT, self._watched_at + TAKES_EFFECT, now - WINDOW)
         if (
             ration.filter is not None
+            and not self._context.drops_arrive  # a recording cannot show what a budget would have done
             and now - start >= SHORTEST_READING
             and not demand.has_paused(start, now)
         ):

@@ -20,6 +20,7 @@ from inline.lab.traffic.exchanges import (
 from inline.lab.traffic.messages import TXT, ZONE, A, Question, Reply
 
 WEB_PORT = 80
+STATUS_PORT = 27020
 PREFIX_LENGTH = {4: 24, 6: 56}
 
 Attack = Callable[[int, bytes, Random], list[Timed]]
@@ -61,6 +62,23 @@ def syn(at: int, source: bytes, random: Random) -> list[Timed]:
 def syn_ack(at: int, source: bytes, random: Random) -> list[Timed]:
     client, server = ends(source, WEB_PORT, random)
     return [(at, tcp(client, server, "SA", random.getrandbits(32), random.getrandbits(32)))]
+
+
+def udp_request(at: int, source: bytes, random: Random) -> list[Timed]:
+    """The service has room for a quarter of them."""
+    return _status(at, source, random, 48)[: 1 + (random.random() < 0.25)]
+
+
+def udp_amplification(at: int, source: bytes, random: Random) -> list[Timed]:
+    return _status(at, source, random, 1400)
+
+
+def _status(at: int, source: bytes, random: Random, answer_size: int) -> list[Timed]:
+    client, server = ends(source, STATUS_PORT, random)
+    return [
+        (at, udp(client, server, b"status?")),
+        (at + SERVER_DELAY, udp(server, client, bytes(answer_size))),
+    ]
 
 
 def forged_prefixes(versions: tuple[int, ...], count: int) -> list[str]:

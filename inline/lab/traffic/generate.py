@@ -34,6 +34,8 @@ ATTACKS: dict[Kind, floods.Attack] = {
     Kind.REQUEST: floods.request,
     Kind.SYN: floods.syn,
     Kind.SYN_ACK: floods.syn_ack,
+    Kind.UDP_REQUEST: floods.udp_request,
+    Kind.UDP_AMPLIFICATION: floods.udp_amplification,
 }
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Kind(StrEnum):
-    # Attacks through the DNS and web server, with its answers.
+    # Attacks through the server, with its answers.
     REFLECTION = "reflection"
     RANDOM_SUBDOMAIN = "random-subdomain"
     WILDCARD = "wildcard"
@@ -13,6 +13,8 @@ class Kind(StrEnum):
     REQUEST = "request"
     SYN = "syn"
     SYN_ACK = "syn-ack"
+    UDP_REQUEST = "udp-request"
+    UDP_AMPLIFICATION = "udp-amplification"
     # Floods at the server, as they arrive.
     FORGED_SYN = "forged-syn"
     FORGED_SYN_ECN = "forged-syn-ecn"
@@ -63,6 +65,7 @@ DEFAULTS = dict.fromkeys(Kind, Defaults()) | {
     **dict.fromkeys(FLOOD_KINDS, Defaults(rate=30_000)),
     Kind.SYN: Defaults(prefixes=MAX_PREFIXES),
     Kind.SYN_ACK: Defaults(prefixes=MAX_PREFIXES),
+    Kind.UDP_REQUEST: Defaults(prefixes=MAX_PREFIXES),
     Kind.ORDINARY: Defaults(rate=200, seconds=60),
     Kind.DAY: Defaults(rate=5, seconds=86_400),
     Kind.GAME: Defaults(rate=1000),
