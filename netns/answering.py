@@ -31,11 +31,11 @@ def start_service(host, *, gain=1, capacity=None):
     return process
 
 
-def slow_down(host, port, capacity):
+def slow_down(host, port, capacity, match=""):
     """As if, on any machine, it could take only so many datagrams a second, with a tenth of that queued."""
     limit = f"--hashlimit-above {capacity}/s --hashlimit-burst {capacity // 10} --hashlimit-name capacity"
     for tool in ("iptables", "ip6tables"):
-        host.run(f"{tool} -w -A INPUT -p udp --dport {port} -m hashlimit {limit} -j DROP")
+        host.run(f"{tool} -w -A INPUT -p udp --dport {port} {match} -m hashlimit {limit} -j DROP")
 
 
 def requests(count, to, *, sources=None, hosts=0, port=None):

@@ -1,10 +1,15 @@
 """Floods that a UDP service answers, under the shipped rules. `-s` shows the figures."""
 
+from random import Random
+
 import pytest
 
 from inline.lab import plan
+from inline.lab.link import Flood
+from inline.lab.stamp import udp
 from netns.answering import GAME, VICTIMS, reflect, requests, serve_through, start_service
 from netns.harm.scenarios.services import behind_dnat
+from netns.streams import Sink
 from netns.victim import SHIPPED
 
 long = pytest.mark.long
@@ -66,9 +71,33 @@ def test_a_service_does_not_amplify(lab, run_inline, forged, rate, route):
     to, victims = address_of(lab, route), VICTIMS.of(6 if route == "ipv6" else 4)
     start_service(lab.server, gain=30)
     inline = run_inline(SHIPPED)
-    flood = requests(8 * rate, to, sources=victims, **FORGERIES[forged])
+    flood = requests(12 * rate, to, sources=victims, **FORGERIES[forged])
     gain, (served, tried) = reflect(lab, to, flood, rate, 1.5 if rate < 2000 else 4)
     print(f"\n{forged}, {rate} a second: {gain:.2f} bytes for each; {served} of {tried} neighbours served")
     assert gain <= 1
     assert served == tried > 0
     assert named(inline) == [("UDP amplification", victims)]
+
+
+@long
+def test_honest_traffic_that_looks_like_these_floods_is_untouched(lab, run_inline):
+    """Each begins suddenly, at a service that has answered a little. At the end that service is killed."""
+    service, to, random = start_service(lab.server), (plan.SERVER.v4, GAME), Random(1)
+    inline, arrived = run_inline(SHIPPED), Sink(lab.server, f"-p udp --dport {GAME}", "")
+    homes = [("198.19.7.9", 5000 + n) for n in range(100)]
+    crowd, sent = requests(20_000, to[0]), 0
+
+    def send(packets, rate):
+        nonlocal sent
+        sent += Flood(lab.client, packets, rate=rate, seconds=3).wait()
+
+    send(crowd[:1000], 300)
+    send(crowd[1000:], 3000)
+    send([udp(homes[0], to, random.randbytes(1300)) for _ in range(20_000)], 6000)  # a VPN
+    send([udp(home, to, bytes(172)) for home in homes], 5000)  # calls, on hold
+    with Flood(lab.server, [udp(to, home, bytes(1316)) for home in homes], rate=5000, seconds=5):
+        send([udp(home, to, b"still here") for home in homes], 200)
+    service.stop()
+    send(requests(30_000, to[0])[20_000:], 3000)
+    assert arrived.count() == sent
+    assert inline.json("attacks") == []
