@@ -10,7 +10,7 @@ import pytest
 from inline.daemon.enforce import Enforcement
 from inline.daemon.faults import Faults
 from inline.daemon.worker_messages import Beat
-from inline.engine.floods.filter import Filter, Match
+from inline.engine.floods.filter import Filter, Match, Shares
 from inline.engine.leases import Action, Answer, Count, Lease, filter_lease
 from inline.errors import InlineError
 from inline.kernel.enforcer import Dropped
@@ -49,6 +49,9 @@ def sent_by_a_worker(lease):
     "lease",
     [
         filter_lease(NTP._replace(limit=5, retry_limit=7), 6, ip_network("203.0.113.1")),
+        filter_lease(
+            NTP._replace(shares=Shares(3, (("192.0.2.7/32", 9),), ("2001:db8::/56",), True, False)), 6
+        ),
         Lease(Action.ANSWER_QUERIES, service(SERVER, 53, 17), 2, answer=Answer("00", "01", 2, True)),
     ],
 )

@@ -101,7 +101,8 @@ class Network:
         self.limited = Counter()  # by the reason
         self.events = []
         self._now = START
-        self._seed = seed
+        self._rules, self._seed = rules, seed
+        self._saved = []
         self._agenda = defaultdict(list)
         self._sources = []
 
@@ -156,6 +157,12 @@ class Network:
                 action(*arguments)
         return self
 
+    def restart(self):
+        """The new gateway has only what the old one saved."""
+        self.gateway = SimulatedKernel(self._rules, self._seed, hosts_react=True)
+        for saved in self._saved:
+            self.gateway.engine.guards["floods"].restore(saved, self._now)
+
     def share(self, name):
         return self.served[name] / self.tried[name]
 
@@ -176,5 +183,5 @@ class Network:
         engine = self.gateway.engine
         self.events += engine.journal.take_events()
         engine.take_peer_updates()
-        engine.journal.take_saved()
+        self._saved += engine.journal.take_saved()
         engine.journal.take_attack_reports(self._now)

@@ -26,6 +26,7 @@ from tests.network import floods, lookups, tcp, udp
 from tests.network.network import Load, Network, steady
 
 SECONDS = 9
+POLLS = 100  # new flows a second from one prefix; more, with long answers, cannot be told from a reflection
 SERVERS = ["198.51.100.0/24", "2001:db8:53::/48"]
 SHIPPED = Path(__file__).parents[2] / "rules.toml"
 KNOWN = ", who look forged"
@@ -91,13 +92,19 @@ class Case:
             self._host(place),
             [123, 514, 4789, 5060, 27015, 51820, 443, 5004][2 * place + random.randrange(2)],
         )
-        service = udp.Service(network, end, conduct, **troubles[trouble])
+        options, traits = troubles[trouble], network.random(f"{name} traits")
+        if conduct == "answers" and not trouble and traits.random() < 0.3:
+            trouble, options = ", which has room for half", {"capacity": steady(peak / 2)}
+            self.is_quiet = False
+        service = udp.Service(network, end, conduct, **options)
+        is_talkative = conduct == "answers" and traits.random() < 0.4
         if conduct == "answers" and random.random() < 0.6:
             hosts, retries = random.choice([4, 200, 5000, 10**7]), random.choice(list(udp.RETRIES))
             udp.callers(network, name, service, load, hosts=hosts, retries=retries)
             who = f"{hosts:,} hosts that retry {retries}"
             if retries == "never" and troubles[trouble].get("is_one_way"):
                 self.look_forged.add(name)
+            is_talkative &= peak / hosts < POLLS
         elif conduct == "silent" and random.random() < 0.25:
             udp.callers(network, name, service, load, hosts=200, size=150)
             who = "200 hosts that use a new port each time"
@@ -110,6 +117,10 @@ class Case:
             )
             udp.senders(network, name, service, load, flows=flows, hosts=hosts, size=size)
             who = f"{flows} flows of {size} bytes from {hosts} hosts"
+            is_talkative &= flows / hosts < POLLS
+        if is_talkative:
+            service.gain, service.packets = 30, traits.choice([1, 3])
+            trouble += f", which sends 30 times the bytes, in {service.packets}"
         self.story.append(f"{name}: {who}, {load}, at {_text(end)} ({conduct}{trouble})")
         return service, floods.AT_UDP
 

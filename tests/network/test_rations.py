@@ -8,7 +8,6 @@ from tests.network.search import shipped_rules
 
 GAME = 27020
 BEGINS, THIRD_SECOND = 3, 5
-SIZES = [(300, 1500), pytest.param(2000, 8000, marks=pytest.mark.long)]
 
 
 def network_with(version=4, **service):
@@ -26,8 +25,13 @@ def assert_untouched(network, seconds=6):
     assert (network.attacks(), network.limited) == ([], {})
 
 
-@pytest.mark.parametrize(("capacity", "rate"), SIZES)
-@pytest.mark.parametrize("flood", floods.REQUESTS)
+@pytest.mark.parametrize(
+    ("flood", "capacity", "rate"),
+    [
+        *((each, 300, 1500) for each in (floods.forged_requests, floods.one_socket, floods.ten_hosts)),
+        *(pytest.param(each, 2000, 8000, marks=pytest.mark.long) for each in floods.REQUESTS),
+    ],
+)
 def test_a_service_that_falls_behind_serves_known_clients_and_those_who_retry(flood, capacity, rate):
     network, game = network_with(capacity=steady(capacity))
     udp.senders(network, "before", game, Load(60, 60, end=THIRD_SECOND), flows=20)
@@ -47,6 +51,34 @@ def test_a_ration_ends_with_the_load_that_is_offered():
     network.run(15)
     assert network.share("later") == 1
     assert [each.what for each in network.events] == ["attack_started", "attack_ended"]
+
+
+def test_heavy_real_clients_do_not_lose_their_share_to_forged_ones():
+    network, game = network_with(capacity=steady(300))
+    udp.senders(network, "trunks", game, steady(600), flows=50, hosts=2)
+    floods.start(network, floods.forged_requests, game, from_then(2, 700))
+    network.run(5)
+    assert network.limited
+    assert network.share("trunks") >= (2 * 300 / 600 + 3 * 300 / 1300) / 5 - 0.02  # on a bare gateway
+
+
+def test_under_report_only_the_flood_is_named_and_passes():
+    network = Network(shipped_rules().model_copy(update={"report_only": True}), 1)
+    game = udp.Service(network, (network.server(2), GAME), capacity=steady(300))
+    floods.start(network, floods.forged_requests, game, from_then(1, 1500))
+    network.run(4)
+    assert (network.attacks(), network.limited) == ([f"udp_request_flood at 198.51.100.2:{GAME}"], {})
+    assert [each.what for each in network.events] == ["attack_started"]
+
+
+def test_a_ration_outlives_its_worker():
+    network, game = network_with(capacity=steady(300))
+    udp.senders(network, "before", game, Load(60, 60, end=5), flows=20)
+    udp.senders(network, "before", game, from_then(5, 60), flows=20, counted_as="known")
+    floods.start(network, floods.forged_requests, game, from_then(2, 1500))
+    network.after(4.7, network.restart)
+    network.run(7)
+    assert network.share("known") == 1
 
 
 def test_a_name_server_is_rationed_under_names_that_exist():

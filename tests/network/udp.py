@@ -40,7 +40,7 @@ class Service:
     ):
         self.end = end
         self.answered = Counter()  # by the client's address
-        self._gain, self._packets, self._takes = gain, packets, takes
+        self.gain, self.packets, self._takes = gain, packets, takes
         self._network = network
         self._conduct = conduct
         self._capacity = capacity and Capacity(network, capacity)
@@ -65,8 +65,8 @@ class Service:
             own_port = 50_000 + client[1] % TUNNEL_PORTS
             return network.passes(udp((self.end[0], own_port), (client[0], self.end[1]), size))
         self.answered[client[0]] += 1
-        answer = udp(self.end, client, self._gain * size // self._packets)
-        return sum(network.passes(answer) for _ in range(self._packets)) == self._packets
+        answer = udp(self.end, client, self.gain * size // self.packets)
+        return sum(network.passes(answer) for _ in range(self.packets)) == self.packets
 
 
 def callers(network, name, service, load, *, hosts, retries="never", size=48, address=None):

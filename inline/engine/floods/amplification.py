@@ -47,25 +47,25 @@ class Exchange:
 
     def gain(self) -> float:
         """The bytes that a request brings for each of its own, if it is answered at all."""
-        return _gain(load_of(self.barren), self._answers)
+        return self._gain(self._answers)
 
     def seems_reflected(self) -> bool:
         load = load_of(self.barren)
         is_many = load.packets * load.certainty() >= max(LEAST_REQUESTS, packets_in(self._going_on))
-        return (
-            is_many and self._answers.size > load.size and self.gain() * self._answers.certainty() >= SEVERAL
-        )
+        return is_many and self._answers.size > load.size and self.gain() >= SEVERAL
 
     def is_proven(self) -> bool:
         """By the answers in the requests' own flows, or junk could borrow those of a real client."""
         flows = _flows(self.barren) - (_flows(self._going_on) - _busy_flows(self.barren))
         own = [each for each in self._all_answers if group_of(each, FLOW) in flows]
-        if len(own) < FEWEST_ANSWERS:
-            return False
-        answers = load_of(own)
-        answers.size *= self._answers.packets / answers.packets
-        answers.packets = self._answers.packets
-        return _gain(load_of(self.barren), answers) >= SEVERAL
+        return len(own) >= FEWEST_ANSWERS and self._gain(load_of(own)) >= SEVERAL
+
+    def _gain(self, examples: Load) -> float:
+        asked, answers = load_of(self.barren), self._answers
+        if examples.packets == 0 or asked.packets == 0:
+            return 0.0
+        packets = max(1.0, answers.packets * answers.certainty() * asked.certainty() / asked.packets)
+        return packets * (examples.size / examples.packets) / (asked.size / asked.packets)
 
 
 def by_prefix(samples: list[Sample]) -> dict[Group, list[Sample]]:
@@ -86,9 +86,3 @@ def _busy_flows(samples: list[Sample]) -> set[Group]:
 
 def _flows(samples: list[Sample]) -> set[Group]:
     return {group_of(each, FLOW) for each in samples}
-
-
-def _gain(asked: Load, answers: Load) -> float:
-    if answers.packets == 0 or asked.packets == 0:
-        return 0.0
-    return answers.size / asked.size * max(1.0, asked.packets / answers.packets)

@@ -26,7 +26,7 @@ class Ration:
     def __init__(self, match: Match, vector: str, target: str, known: set[Address], context: Context) -> None:
         self.match = match
         self.known = known
-        self.division = Division()
+        self.division = Division(match.source is not None)
         self.alarm = Alarm()
         self.counter = AttackCounter(vectors.kind_of(vector), target, "udp", sees_all=True)
         self.counter.vector = vector

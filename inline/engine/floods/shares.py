@@ -22,6 +22,7 @@ ADDRESS: Final = 2
 PREFIX: Final = 3
 FEWEST_SAMPLES: Final = 3  # of a group; one sample of any sender stands for many packets
 MAX_HEAVY: Final = 2048
+FEW_ADDRESSES: Final = 64  # of one prefix
 HEAVY_FOR: Final = 5 * SECOND
 # Shares of what there is to divide.
 KNOWN_AT_MOST: Final = 0.9
@@ -56,7 +57,8 @@ def heavy_senders(samples: list[Sample], room: float) -> set[Address]:
 
 @final
 class Division:
-    def __init__(self) -> None:
+    def __init__(self, is_one_prefix: bool) -> None:
+        self._is_one_prefix = is_one_prefix
         self.known: set[Address] = set()  # that go first
         self._demoted: set[Address] = set()  # for sending too much
         # Packets a second, for flows that come back, first packets and heavy groups.
@@ -107,7 +109,12 @@ class Division:
     def _set_limits(self, offered: list[float], room: float) -> None:
         trickle, self.excess = max(float(LEAST_TRICKLE), TRICKLE * room), 0.0
         for place, own in enumerate(offered):
-            limit = max(trickle, room - sum([min(each, trickle) for each in offered[place + 1 :]]))
+            limit = room - sum([min(each, trickle) for each in offered[place + 1 :]])
+            if (
+                place == 1 and own > room
+            ):  # first packets are a flood too, and no better than the heavy groups
+                limit = min(limit, room * own / (own + offered[2]))
+            limit = max(trickle, limit)
             self.limits[place] = round(limit)
             self.excess += max(0.0, own - limit)
             room -= min(own, limit)
@@ -122,6 +129,11 @@ class Division:
         for width in range(PREFIX + 1):
             heavy = _heavy_groups(samples, room, width)
             if heavy is not None:
+                # If all are heavy, nobody is left to gain, and real clients' retries would lose their turn.
+                if self._is_one_prefix and (
+                    width == PREFIX or (width == ADDRESS and len(heavy) > FEW_ADDRESSES)
+                ):
+                    return False
                 if heavy:
                     self._heavy_from[width] = min(heavy.values()) / seconds
                     self._add(list(heavy), now)
