@@ -35,7 +35,7 @@ class Start(NamedTuple):
 class TakeOver(NamedTuple):
     """Follows `Start` and the queue's socket: start reading it."""
 
-    syn_cache_size: int = 0  # in bytes, if the descriptor of the XDP program's SYN cache came too
+    syn_cache_size: int = 0  # in bytes, if the descriptor of the BPF program's SYN cache came too
 
 
 class Release(NamedTuple):
@@ -65,7 +65,7 @@ class Charge(NamedTuple):
 
 
 class ReceiveSamples(NamedTuple):
-    """Copies of what the XDP program has dropped."""
+    """Copies of what the BPF program has dropped."""
 
     samples: list[Sample]
 

@@ -98,7 +98,7 @@ class PacketLog:
         return self.received - before
 
     def read_dropped(self, engine: Engine, sample: Sample) -> None:
-        """Take in the XDP program's copy of a packet that it dropped, which is as it came from the wire."""
+        """Take in the BPF program's copy of a packet that it dropped, which is as it came from the wire."""
         engine.reader.read(self._packet, sample.datagram, 0, len(sample.datagram))
         self._show(engine, sample.after_dnat(), sample.weight, self._packet.destination, sample.at, DROPPED)
 

@@ -1,4 +1,4 @@
-"""When an intercepted question goes to the XDP program, and for how long."""
+"""When an intercepted question goes to the BPF program, and for how long."""
 
 from ipaddress import ip_network
 
