@@ -91,6 +91,17 @@ def test_a_crowd_that_looks_forged_gets_in_by_retrying_or_is_told_of(retries):
     assert (network.share("crowd") > 0.98) == (retries != "never")
 
 
+def test_a_silent_service_that_restarts_in_a_flood_has_its_feeds_back_at_once():
+    """The search found this. No answer can show that it is back, so its refusals must not cut its feeds."""
+    network = Network(rules_of("floods.packets_per_second = 1000"))
+    service = udp.Service(network, (network.server(2), 514), "silent", down=(3, 5))
+    udp.senders(network, "feeds", service, steady(1200), flows=200)
+    floods.start(network, floods.forged_requests, service, Load(0, 2500, 2.9))
+    network.run(7)
+    assert network.share("feeds") > 5 / 7 - 0.005
+    assert network.limited["flood_filter"] > 0.7 * 2500 * 4
+
+
 def test_a_prefix_in_debt_is_left_to_the_kernel_until_its_flood_ends_and_is_then_served():
     network = Network(rules_of("[dns]\nrequests_per_second = 20\nwindow = 5"))
     server = lookups.NameServer(network, network.server(53))

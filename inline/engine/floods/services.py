@@ -65,6 +65,10 @@ class Service:
     def serves(self, now: i64) -> bool:
         return now - self.answered_at < USUAL_SECONDS * SECOND
 
+    def is_silent(self) -> bool:
+        """It has taken steady traffic, and never answered any."""
+        return self.is_real and self.answered_at == LONG_AGO
+
     def refuses(self, now: i64) -> bool:
         return now - self.refused_at < REFUSING and self.refused_at - self.answered_at > STOPPED
 

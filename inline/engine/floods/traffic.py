@@ -90,7 +90,11 @@ class Traffic:
         )
 
     def is_refused(self) -> bool:
-        return self.service is not None and (self.service.refuses(self.now) or self.is_shut_out)
+        """A silent service's refusals do not count, since no answer would show that it is back."""
+        service = self.service
+        if service is None:
+            return False
+        return self.is_shut_out or (service.refuses(self.now) and not service.is_silent())
 
     def is_down(self) -> bool:
         """Its clients go on calling a service that has stopped, and must find it when it is back.
