@@ -1,4 +1,8 @@
-"""What Inline may do to heavy traffic, by what the host does with it. The first row that fits decides."""
+"""What Inline may do to heavy traffic, by what the host does with it. The first row that fits decides.
+
+Anybody can make a sender known, a silent port a service or a rate usual, by sending packets ahead of a flood.
+So only the host's answers, or many minutes without harm, put traffic beyond every limit.
+"""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -57,11 +61,22 @@ def _is_partly_answered(traffic: Traffic) -> bool:
 
 
 def _is_dns(traffic: Traffic) -> bool:
-    return traffic.is_dns
+    return traffic.is_queries() and traffic.service is not None and traffic.service.serves(traffic.now)
 
 
 def _is_known(traffic: Traffic) -> bool:
-    return traffic.kind.is_known or traffic.kind.place == LIGHT_SERVICES
+    if traffic.kind.is_known:
+        return not (traffic.is_heavy and (_is_pings(traffic) or traffic.is_closed()))
+    return traffic.kind.place == LIGHT_SERVICES and (not traffic.is_heavy or traffic.is_queries())
+
+
+def _has_long_been_usual(traffic: Traffic) -> bool:
+    return traffic.is_old and traffic.is_usual()
+
+
+def _may_be_usual(traffic: Traffic) -> bool:
+    """Resolvers retry from a new port, so a name server whose replies go around the gateway keeps a crowd."""
+    return traffic.is_usual() or (traffic.is_queries() and traffic.usual >= 1)
 
 
 def _is_pings(traffic: Traffic) -> bool:
@@ -84,7 +99,8 @@ TABLE: Final = (
     Conduct("down", Traffic.is_down, Treatment.PASS_UNTIL_HARM, "the service answered until lately"),
     Conduct("filtered", Traffic.is_refused, Treatment.TRICKLE, "the host or the firewall refuses it"),
     Conduct("passing", Traffic.is_steady, Treatment.PASS_UNTIL_HARM, "its senders are steady"),
-    Conduct("passing", Traffic.is_usual, Treatment.PASS, "it is not far above the usual"),
+    Conduct("passing", _has_long_been_usual, Treatment.PASS, "it is not far above the usual"),
+    Conduct("passing", _may_be_usual, Treatment.PASS_UNTIL_HARM, "the host was already getting its like"),
     Conduct("filtered", _is_anything, Treatment.DROP_FIRST_PACKETS, "some of it looks like newcomers"),
 )
 # What `harm` blames takes this row in place of its own.

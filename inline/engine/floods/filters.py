@@ -21,7 +21,7 @@ from inline.engine.floods.rates import Load, load_of
 from inline.engine.floods.sampling import AGAIN, Sample
 from inline.engine.floods.senders import Sender
 from inline.engine.floods.services import Service
-from inline.engine.floods.traffic import ENOUGH_SAMPLES, FEW_FLOWS, STEADY_SHARE, Traffic
+from inline.engine.floods.traffic import ENOUGH_SAMPLES, FEW_FLOWS, OTHER_PORTS, STEADY_SHARE, Traffic
 from inline.engine.leases import Action, Leases, filter_lease
 from inline.rules.filters import MAX_VALUES
 from inline.rules.values import IPNetwork
@@ -58,6 +58,7 @@ class ActiveFilter:
         self.deserved_at = now
         self.lifted_at: i64 = LONG_AGO
         self.is_lifted = False
+        self.meets_known = False  # the flood is theirs, so it spares no sender
         # What it has had to do in the last second.
         self.first = Load()
         self.again = Load()
@@ -116,7 +117,7 @@ class Filters:
     def review(self, judged: list[tuple[Traffic, Conduct]], policy: Policy, now: i64) -> list[list[Sample]]:
         """Lift what is not deserved. Returns the samples of each kind of traffic that need a filter."""
         for each in self.active:
-            each.first, each.again, each.wanted = Load(), Load(), Load()
+            each.first, each.again, each.wanted, each.meets_known = Load(), Load(), Load(), False
         uncovered = [self._share_out(traffic, row) for traffic, row in judged]
         for each in self.active[:]:
             if policy.level(each.due(), self._target) >= _least(each.row) / 2:
@@ -141,8 +142,9 @@ class Filters:
         for match in choose(samples, self._target.network, examples, traffic.honest_share()):
             if row.treatment is not Treatment.DROP:  # resolvers retry from a new port
                 match = without_ports(match, policy.dns_ports)
-            is_wide = traffic.service is None and row.treatment is Treatment.DROP_FIRST_PACKETS
+            is_wide = traffic.kind.place == OTHER_PORTS and row.treatment is Treatment.DROP_FIRST_PACKETS
             new = ActiveFilter(self._filter(match, traffic, row, policy), row, is_wide, now)
+            new.meets_known = _is_from_known(traffic, row)
             for sample in samples:
                 if new.matcher.fits(sample):
                     new.note(sample)
@@ -198,6 +200,7 @@ class Filters:
             met = self.meeting(sample, row.treatment if is_filtered else None)
             if met is not None and is_filtered:
                 met.note(sample)
+                met.meets_known |= _is_from_known(traffic, row)
             elif met is not None:
                 met.wanted.add(sample)
             elif is_filtered:
@@ -273,7 +276,9 @@ class Filters:
     def _spared_by(self, active: ActiveFilter) -> Spared:
         match = active.filter.match
         senders = [each for each in self.earlier if active.matcher.takes(each.example.protocol)]
-        if active.row.treatment is not Treatment.DROP or match.fragments:
+        if active.meets_known:
+            senders = []
+        elif active.row.treatment is not Treatment.DROP or match.fragments:
             senders = [each for each in senders if not each.example.is_reply]
         else:
             any_length = Matcher(match._replace(length=()))
@@ -311,6 +316,10 @@ def _ports_with_queries(match: Match, traffic: Traffic, policy: Policy) -> tuple
     ):
         return ()
     return tuple([port for port in policy.dns_ports if is_within(match.ports, port)][:MAX_VALUES])
+
+
+def _is_from_known(traffic: Traffic, row: Conduct) -> bool:
+    return traffic.kind.is_known and row.treatment is Treatment.TRICKLE
 
 
 def _least(row: Conduct) -> float:

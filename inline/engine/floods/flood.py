@@ -23,7 +23,7 @@ from inline.engine.floods.sampling import ABSENT, ANSWER, Sample, onset
 from inline.engine.floods.senders import Senders
 from inline.engine.floods.services import Services
 from inline.engine.floods.targets import target_of
-from inline.engine.floods.traffic import Traffic, sort
+from inline.engine.floods.traffic import LIGHT_SERVICES, Traffic, sort
 from inline.engine.guard import Context
 from inline.engine.outcome import ACCEPTED, Outcome
 from inline.rules.values import IPNetwork, network_text
@@ -177,28 +177,40 @@ class Flood:
         least = LEAST_DOUBTFUL * policy.harmless_rate(self.target.is_network)
         judged = []
         for traffic in sort(self._window, self._known_before(), least, self._services, now):
-            service = traffic.service
-            traffic.usual = (self.usual if service is None else service.opened).usual(now)
-            traffic.limit = self._limit_on(traffic)
-            traffic.was_there_first = self._known_before() - self.started_at < ONSET_ERROR and (
-                now - self.started_at < FIRST_SECONDS
-            )
-            traffic.host_is_mute = self.is_mute
-            traffic.host_is_reached = self.is_reached or now - self._opened_at < SEEN_WITHIN
-            if service is not None:
-                if traffic.samples[0].is_query:  # a name server's replies may go around the gateway
-                    traffic.is_dns = service.serves(now) or (traffic.usual >= 1 and not service.refuses(now))
-                elif service.protocol == UDP and service.port in policy.dns_ports:
-                    traffic.usual = 0.0  # since that is of its queries
-                # Only of much traffic is it sure that some would have been seen to pass.
-                traffic.is_shut_out = (
-                    service.is_shut_out(now) and policy.level(traffic.load, self.target) >= HEAVY
-                )
+            self._describe(traffic, policy, now)
             judged.append((traffic, row_for(traffic)))
         # A reflection must not lower the bar for honest traffic beside it.
         if policy.level(_load_in([each for each in judged if each[1].is_doubtful()]), self.target) < HEAVY:
             return [(traffic, LIGHT if row.is_doubtful() else row) for traffic, row in judged]
         return judged
+
+    def _describe(self, traffic: Traffic, policy: Policy, now: i64) -> None:
+        service = traffic.service
+        trend = self.usual if service is None else service.opened
+        traffic.usual, traffic.is_old = trend.usual(now), trend.since <= self._usual_until(now)
+        traffic.is_heavy = policy.level(traffic.load, self.target) >= HEAVY
+        traffic.limit = self._limit_on(traffic)
+        traffic.was_there_first = self._known_before() - self.started_at < ONSET_ERROR and (
+            now - self.started_at < FIRST_SECONDS
+        )
+        traffic.host_is_mute = self.is_mute
+        traffic.host_is_reached = self.is_reached or now - self._opened_at < SEEN_WITHIN
+        if service is not None:
+            # Only of much traffic is it sure that some would have been seen to pass.
+            traffic.is_shut_out = traffic.is_heavy and service.is_shut_out(now)
+            if service.protocol == UDP and service.port in policy.dns_ports and not traffic.is_queries():
+                traffic.usual = 0.0  # since that is of its queries
+        elif traffic.kind.place == LIGHT_SERVICES and traffic.is_heavy:
+            alike = [
+                each
+                for each in self._services.within(self.target, now)
+                if each.protocol == traffic.kind.protocol
+            ]
+            traffic.usual, traffic.is_old = sum([each.opened.usual(now) for each in alike], 0.0), False
+
+    def _usual_until(self, now: i64) -> i64:
+        """Whatever was there at the start, or has long been, is usual."""
+        return max(self.started_at + SAME_TIME, min(now, self._harm.cutoff) - USUAL_SECONDS * SECOND)
 
     def _limit_on(self, traffic: Traffic) -> int:
         """Of a filter that the traffic has lately met for want of answers; 0 if there is none."""
@@ -206,8 +218,7 @@ class Flood:
         return met.filter.limit if met is not None and met.row.is_doubtful() else 0
 
     def _weigh_harm(self, judged: Judged, policy: Policy, excess: float, now: i64) -> float:
-        # Whatever was there at the start, or has long been, is usual.
-        usual_until = max(self.started_at + SAME_TIME, min(now, self._harm.cutoff) - USUAL_SECONDS * SECOND)
+        usual_until = self._usual_until(now)
         doubtful = [traffic for traffic, row in judged if row.treatment is Treatment.PASS_UNTIL_HARM]
         suspects = [each for traffic in doubtful for each in traffic.samples if each.surged_at > usual_until]
         if policy.level(load_of(suspects), self.target) < LEAST_DOUBTFUL:

@@ -59,6 +59,7 @@ class Trend:
     """
 
     def __init__(self, now: i64) -> None:
+        self.since = now
         self._recent = SlidingCounter(SECOND, 2)
         self._second: i64 = now // SECOND
         self._skipped: i64 = self._second - 1  # no second up to this one is learned
@@ -81,6 +82,7 @@ class Trend:
 
     def resume(self, usual: float, seconds: float) -> None:
         self._total, self._seconds = usual * seconds, seconds
+        self.since -= int(seconds) * SECOND
 
     def _advance(self, now: i64) -> None:
         second = now // SECOND

@@ -251,7 +251,9 @@ class Services:
             return False
         service.samples += 1
         is_steady = service.samples >= STEADY_SAMPLES and sample.at - service.since >= SECOND
-        return is_steady and sample.at - service.refused_at > 2 * REFUSING
+        return (
+            is_steady and sample.at - service.refused_at > 2 * REFUSING and not service.is_shut_out(sample.at)
+        )
 
     def _confirm(self, service: Service) -> None:
         if not service.is_real:

@@ -48,7 +48,8 @@ class Traffic:
         self.host_is_mute = False  # nothing that it sends crosses this gateway
         self.host_is_reached = False
         self.is_shut_out = False  # by the gateway's own firewall
-        self.is_dns = False
+        self.is_old = False  # `usual` has been followed for long, or since the start
+        self.is_heavy = False  # by itself, it is near the threshold
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -58,7 +59,7 @@ class Traffic:
 
     def part(self, samples: list[Sample]) -> "Traffic":
         part = Traffic(self.kind, self.service, self.now)
-        part.usual = self.usual
+        part.usual, part.is_heavy = self.usual, self.is_heavy
         for sample in samples:
             part.add(sample)
         return part
@@ -79,6 +80,9 @@ class Traffic:
         is_near = self.load.packets / self.seconds() <= FAR_ABOVE * self.usual
         return is_near or (self.was_there_first and self.host_is_mute)
 
+    def is_queries(self) -> bool:
+        return self.samples[0].is_query
+
     def is_unrequested(self) -> bool:
         """Whether it is made of replies, or of fragments that do not complete, and no request explains it."""
         if not vectors.is_from_reflector(self.samples[0]) or self.samples[0].is_fragment:
@@ -95,6 +99,10 @@ class Traffic:
         if service is None:
             return False
         return self.is_shut_out or (service.refuses(self.now) and not service.is_silent())
+
+    def is_closed(self) -> bool:
+        """Whether it is refused at a port that has never taken anything."""
+        return self.service is not None and not self.service.is_real and self.is_refused()
 
     def is_down(self) -> bool:
         """Its clients go on calling a service that has stopped, and must find it when it is back.
@@ -125,7 +133,7 @@ class Traffic:
 
     def _tries_by_source(self) -> Counter[Address]:
         """From how many ports each was sampled or, where there are no ports, how often."""
-        if self.service is None:
+        if self.kind.place == OTHER_PORTS:
             return Counter()
         ends = [(each.source, each.source_port) for each in self.samples]
         return Counter([source for source, _ in (list(set(ends)) if self.has_ports() else ends)])

@@ -202,6 +202,70 @@ def test_the_filters_for_every_reflector_at_once_are_merged_and_spare_their_peer
     assert victim.passed("peers") == 1
 
 
+def refuses(_, __, packet):
+    return stamp.port_unreachable(packet)
+
+
+def ping_from(source):
+    return lambda random: stamp.echo_request(source, SERVER, random.randbytes(56))
+
+
+def at_40_ports(source=forged):
+    return lambda random: stamp.udp(source(random), (SERVER, GAME + random.randrange(40)), bytes(30))
+
+
+@pytest.mark.parametrize(
+    ("make", "host", "vector"),
+    [
+        (flow(PEER), refuses, "UDP flood"),
+        (at_53(query), refuses, "DNS query flood"),
+        (ping_from(PEER), None, "ICMP echo flood"),
+        (at_40_ports(), None, "UDP flood"),
+    ],
+    ids=["a known sender at a closed port", "queries at one", "a known sender's pings", "many silent ports"],
+)
+def test_a_trickle_that_is_sent_ahead_of_a_flood_does_not_excuse_it(make, host, vector):
+    victim = Victim(host=host).send(
+        stream("ahead", make, 100, 0, 4),
+        stream("flood", make, 5000, 4, 5.5),
+        stream("monitor", ping_from("192.0.2.8"), 10, 0, 5.5),
+    )
+    assert victim.attacks() == [(SERVER, vector)]
+    assert victim.passed("flood", since=5) <= 0.05
+    assert victim.passed("monitor") == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "host"),
+    [
+        (flow(PEER), lambda at, name, packet: at > 4 and refuses(at, name, packet)),
+        (at_40_ports(lambda random: (f"192.0.2.{random.randrange(100)}", forged(random)[1])), None),
+        (at_40_ports(), lambda _, __, packet: answer(packet)),
+    ],
+    ids=["a feed whose receiver restarts", "logs to many ports", "a crowd at many games"],
+)
+def test_honest_traffic_that_grows_like_those_floods_is_left_alone(make, host):
+    victim = Victim(host=host).send(stream("light", make, 100, 0, 4), stream("heavy", make, 1500, 4, 5.5))
+    assert (victim.attacks(), victim.passed("heavy")) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "ahead"), [(junk(900, 900), 600), (at_53(lambda _: query(0) + bytes(860)), 5)]
+)
+@pytest.mark.parametrize("capacity", [0, 8])
+def test_a_flood_that_has_made_itself_look_usual_passes_with_a_notice_until_it_does_harm(
+    make, ahead, capacity
+):
+    victim = Victim(f"{RULES}capacity_megabits = {capacity}").send(
+        stream("ahead", make, ahead, 0, 4), stream("flood", make, 1400, 4, 7)
+    )
+    if capacity:
+        assert "near floods.capacity_megabits" in victim.reports[-1].detail
+        assert victim.passed("flood", since=6) < 0.8
+    else:
+        assert (victim.attacks(), victim.passed("flood"), len(victim.notices())) == ([], 1, 1)
+
+
 def weighed(victim, streams):
     """Each stream has the weight of its samples."""
     for at, weight, packet in sorted(each for packets in streams for each in packets):
