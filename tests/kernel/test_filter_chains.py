@@ -45,11 +45,13 @@ def test_renewing_an_automatic_filter_changes_no_rule():
 def test_a_new_limit_keeps_the_id_but_not_the_kernels_old_rate():
     slow, fast = (wanted(to="198.51.100.50", limit=limit) for limit in (10, 1_000_000))
     names = [
-        chains_for(each)[chain_of(each)][0].split("--hashlimit-name ")[1].split()[0] for each in (slow, fast)
+        chains_for(each)[f"{OPERATORS}-{each.id}"][0].split("--hashlimit-name ")[1].split()[0]
+        for each in (slow, fast)
     ]
     assert slow.id == fast.id
     assert names[0] != names[1]
     assert max(map(len, names)) <= 15
+    assert chains_for(slow)[chain_of(slow)] == chains_for(fast)[chain_of(fast)] == ["-j DROP"]  # it counts
 
 
 def test_under_report_only_no_filter_drops():
@@ -65,7 +67,7 @@ def test_of_two_static_filters_with_one_match_the_first_holds():
 def test_no_filter_cuts_off_neighbour_discovery():
     everything = wanted(to="::/0")
     assert "--icmpv6-type 135 -m hl --hl-eq 255 -j RETURN" in " ".join(
-        chains_for(everything, family=IPV6)[chain_of(everything)]
+        chains_for(everything, family=IPV6)[f"{OPERATORS}-{everything.id}"]
     )
 
 

@@ -1,7 +1,8 @@
 """The iptables rules for a list of filters.
 
-A filter is a rule that tests its match, and a chain that applies its limit and whose last rule drops, and so
-counts. The rule leads there by goto, so the first filter that a packet fits decides.
+A filter is a rule that tests its match, a chain that applies its limit if it has one, and a chain that drops,
+and so counts. The rule leads there by goto, so the first filter that a packet fits decides. The last chain is
+apart because a chain that is rewritten loses what it has counted since it was read, and limits change often.
 
 The matches in one rule must all hold, and none can list many ranges. So several ranges are tested as the one
 that spans them all, less each gap between them.
@@ -67,13 +68,17 @@ def filter_chains(
         leading = (f"{place} {header} {spared}" for place in places for header in _headers(match, family))
         # No one rule can leave out several protocols, so that chain sends them back to meet the next filter.
         jump = "-j" if match.protocol == OTHER_PROTOCOLS else "-g"
-        target = f"{_timer(each, family)} {jump} {chain_of(each)}"
+        first = chain_of(each)
+        chains[first] = [EMPTY if each.only_reports else "-j DROP"]
+        if limits := list(_limit(each, family)):
+            first = f"{OPERATORS}-{each.id}"
+            chains[first] = [*limits, f"-g {chain_of(each)}"]
+        target = f"{_timer(each, family)} {jump} {first}"
         jumps = [" ".join(f"{rule} {target}".split()) for rule in leading]
         if each.filter.shares and match.source:  # a victim's ration goes before its service's
             chains[RATIONS][:0] = jumps
         else:
             chains[RATIONS if each.filter.shares else AUTOMATIC if each.is_automatic else OPERATORS] += jumps
-        chains[chain_of(each)] = list(_limit(each, family))
     if chains[OPERATORS]:
         chains[OPERATORS].insert(0, "-i lo -j RETURN")
     return {name: specs or [EMPTY] for name, specs in chains.items()}
@@ -222,7 +227,6 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
         yield note_as_come(family)
     elif limit:
         yield under_limit("if", limit)
-    yield EMPTY if each.only_reports else "-j DROP"
 
 
 def _option(name: str, value: object) -> str:
