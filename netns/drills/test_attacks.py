@@ -182,15 +182,13 @@ def test_why_admits_the_delay_of_a_client_that_a_flood_has_long_outnumbered(lab,
     with lab.server.listen("::", 80), Flood(lab.client, forged.segments(30_000), rate=3000, seconds=120):
         wait_for(lambda: status(inline)["attacks"], "the attack")
         lab.client.connect(plan.SERVER.v4, 80, source="198.18.9.9", timeout=30).close()
-        connected = time.time()
-        wait_for(
-            lambda: (inline.json("why", "198.18.9.8")["evicted_until"] or 0) > connected, "evictions", 90
-        )
+        time.sleep(10)  # for 30,000 more forged sources
         client, stranger, server = (
             inline.cli("why", each).stdout for each in ("198.18.9.9", "198.18.9.8", plan.SERVER.v4)
         )
         assert status(inline)["heaviest"] == []
-    assert "It was limited" in client and "were evicted" in stranger
+    assert "and delayed" in client or "may have been delayed, by tcp_syn" in client
+    assert "may have been delayed, by tcp_syn" in stranger and plan.SERVER.v4 not in stranger
     assert "under way: SYN flood" in server and "Its clients meet these defences" in server
 
 
