@@ -16,7 +16,7 @@ from inline.units import SECOND
 LISTED = 8
 STEP_SECONDS = 3  # the daemon's rates are averages over so long
 STEPS = 200
-STRAINED_STATES = ("behind", "challenged", "down", "limited")
+STRAINED_STATES = ("behind", "challenged", "down", "limited", "rationed")
 FLOODED = 100  # packets a second; below that, a burst at a quiet service means little
 FAILING = "A service gives fewer answers than usual, though it is still asked."
 STRAINED = "A service is asked far more than it answers, and newcomers may be among the rest."
