@@ -160,16 +160,16 @@ class Reading(NamedTuple):
     passed: int  # and from it to the server, honest ones included
 
 
-def read_links(lab):
+def read_links(lab, near="wan", far="lan"):
     links = dict(re.findall(r"(\w+):(.*)", lab.gateway.read("/proc/net/dev")))
-    return Reading(time.time(), int(links["wan"].split()[1]), int(links["lan"].split()[9]))
+    return Reading(time.time(), int(links[near].split()[1]), int(links[far].split()[9]))
 
 
 class Course:
     """How much of a flood has passed. Time is reckoned from its packets, so a slow sender skews nothing."""
 
-    def __init__(self, lab, rate):
-        self.readings = [read_links(lab)]
+    def __init__(self, lab, rate, links=()):
+        self.readings = [read_links(lab, *links)]
         self._rate = rate
 
     def began(self):
@@ -194,16 +194,17 @@ class Course:
 
 
 @contextmanager
-def flooding(lab, packets, rate, seconds):
+def flooding(lab, packets, rate, seconds, *, is_outgoing=False):
     """Yields the flood's course. Leaving the block waits for the flood to end."""
 
     def follow():
         while flood.running:
-            course.readings.append(read_links(lab))
+            course.readings.append(read_links(lab, *links))
             time.sleep(0.02)
 
-    course = Course(lab, rate)
-    with ThreadPoolExecutor() as threads, Flood(lab.client, packets, rate=rate, seconds=seconds) as flood:
+    sender, links = (lab.server, ("lan", "wan")) if is_outgoing else (lab.client, ())
+    course = Course(lab, rate, links)
+    with ThreadPoolExecutor() as threads, Flood(sender, packets, rate=rate, seconds=seconds) as flood:
         following = threads.submit(follow)
         yield course
         following.result()

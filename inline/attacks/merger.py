@@ -5,8 +5,8 @@ one's network holds the other's and they share a protocol. `CARPET` neighbouring
 one. So do two attacks that a wider report shows to be parts of it: the oldest absorbs the others.
 Fragments are seen before DNAT, so a public address counts as the inner one that a report has paired it with.
 
-The flood guard counts packets that other guards count too. So in each second an attack has the flood guard's
-count or the sum of the others', whichever is more. Drops are added, since a packet is dropped only once.
+The flood guard estimates packets that other guards count too. So for each second and protocol an attack has
+the others' count, unless the estimate is clearly more. Drops are added, since a packet is dropped only once.
 
 An attack ends when its last guard says so, or falls silent. If the same kind comes back to the same target
 within `PULSE_SECONDS`, that is another pulse of the same attack, which from then on ends only after a pause
@@ -16,7 +16,7 @@ twice as long as any so far. A night of regular pulses therefore starts twice an
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -42,11 +42,13 @@ SILENCE_SECONDS = 10  # time for a dead worker's successor to find the attack ag
 PULSE_SECONDS = 1800
 SHORTEST_PAUSE = 5  # seconds without packets that part two pulses
 OPEN_SECONDS = 64  # for so long, another guard's count of a second may still arrive
+SAMPLING_ERROR = 1.25  # a second's estimate may be so many times the truth
 MAX_UNDER_WAY = 256
 MAX_RESUMABLE = 1024
 MAX_VECTORS = 32
 MAX_PORTS = 16
 MAX_FILTERS = 32
+NOTHING = (0, 0, 0, 0)
 
 Source = tuple[str, str, str]  # a worker, a kind and a target
 
@@ -58,20 +60,24 @@ class Change(NamedTuple):
 
 @dataclass
 class _Second:
-    """Counts as in a timeline's row, kept apart by whether their guard sees all packets."""
+    """Counts as in a timeline's row, by their protocol and by whether their guard sees all packets."""
 
-    seen: dict[bool, list[int]] = field(default_factory=lambda: {False: [0] * 4, True: [0] * 4})
+    seen: dict[tuple[str, bool], list[int]] = field(default_factory=dict)
+    whole: Sequence[int] = NOTHING
 
-    def add(self, sees_all: bool, counts: Iterable[int]) -> list[int]:
+    def add(self, key: tuple[str, bool], counts: Sequence[int]) -> list[int]:
         """Returns what that adds to the second as a whole."""
-        before = self.whole()
-        self.seen[sees_all] = [a + b for a, b in zip(self.seen[sees_all], counts, strict=True)]
-        return [new - old for new, old in zip(self.whole(), before, strict=True)]
+        self.seen[key] = [a + b for a, b in zip(self.seen.get(key, NOTHING), counts, strict=True)]
+        parts = map(self._of, {protocol for protocol, _ in self.seen})
+        before, self.whole = self.whole, [sum(column) for column in zip(*parts, strict=True)]
+        return [new - old for new, old in zip(self.whole, before, strict=True)]
 
-    def whole(self) -> list[int]:
-        packets, size, dropped, reported = zip(*self.seen.values(), strict=True)
+    def _of(self, protocol: str) -> list[int]:
+        counted, estimated = (self.seen.get((protocol, sees_all), NOTHING) for sees_all in (False, True))
+        packets, size, *_ = estimated if estimated[0] > SAMPLING_ERROR * counted[0] else counted
         # Under report-only nothing is dropped, so two guards may each say that they would have.
-        return [max(*packets, sum(dropped), *reported), max(size), sum(dropped), max(reported)]
+        dropped, reported = counted[2] + estimated[2], max(counted[3], estimated[3])
+        return [max(packets, dropped, reported), size, dropped, reported]
 
 
 class _Open:
@@ -86,6 +92,7 @@ class _Open:
         self.heard: dict[Source, float] = {}
         self._filters: dict[Source, list[Json]] = {}
         self._seconds: dict[int, _Second] = {}
+        self._peaks = attack.peak_packets_per_second, attack.peak_bits_per_second  # of the other seconds
         self._packets: Counter[tuple[str, str, bool]] = Counter()
 
     def receive(self, source: Source, report: AttackReport, epoch: int, now: float) -> None:
@@ -95,7 +102,8 @@ class _Open:
         elif self._least:
             report = report._replace(first=-1, last=-1, rows=[], reasons={}, senders={})
         for at, *counts in report.rows:
-            self._count((at + epoch) // SECOND, report.sees_all, counts)
+            self._count((at + epoch) // SECOND, (report.protocol, report.sees_all), counts)
+        self._find_peaks()
         attack.stopped_by = dict(Counter(attack.stopped_by) + Counter(report.reasons))
         attack.add_senders(report.senders)
         vector = self._vector(report, now)
@@ -103,6 +111,7 @@ class _Open:
             self._saw_packets(vector, _seconds(report.first + epoch), _seconds(report.last + epoch))
         vector.name = report.vector or vector.name
         vector.public_address = report.public_address or vector.public_address
+        vector.server = report.server or None
         vector.detail = report.detail or vector.detail
         if source not in self.heard:
             self._widen(report.target)
@@ -123,15 +132,15 @@ class _Open:
         for second, counts in part.timeline.rows.items():
             attack.timeline.add(second, counts)
         for second, theirs in other._seconds.items():
-            attack.timeline.add(second, [-count for count in theirs.whole()])
-            for sees_all, counts in theirs.seen.items():
-                self._count(second, sees_all, counts)
+            attack.timeline.add(second, [-count for count in theirs.whole])
+            for key, counts in theirs.seen.items():
+                self._count(second, key, counts)
+        self._peaks = max(self._peaks[0], other._peaks[0]), max(self._peaks[1], other._peaks[1])
+        self._find_peaks()
         attack.started, attack.last_seen = (
             min(attack.started, part.started),
             max(attack.last_seen, part.last_seen),
         )
-        attack.peak_packets_per_second = max(attack.peak_packets_per_second, part.peak_packets_per_second)
-        attack.peak_bits_per_second = max(attack.peak_bits_per_second, part.peak_bits_per_second)
         attack.stopped_by = dict(Counter(attack.stopped_by) + Counter(part.stopped_by))
         attack.vectors = sorted(attack.vectors + part.vectors, key=lambda each: -each.packets)[:MAX_VECTORS]
         attack.evidence += part.evidence
@@ -149,14 +158,21 @@ class _Open:
         pause = min(2 * self.attack.longest_pause, PULSE_SECONDS)
         return not self.heard and now - self.attack.last_seen >= pause
 
-    def _count(self, second: int, sees_all: bool, counts: list[int]) -> None:
-        attack, counted = self.attack, self._seconds.setdefault(second, _Second())
-        attack.timeline.add(second, counted.add(sees_all, counts))
-        packets, size, *_ = counted.whole()
-        attack.peak_packets_per_second = max(attack.peak_packets_per_second, packets)
-        attack.peak_bits_per_second = max(attack.peak_bits_per_second, 8 * size)
+    def _count(self, second: int, key: tuple[str, bool], counts: list[int]) -> None:
+        self.attack.timeline.add(second, self._seconds.setdefault(second, _Second()).add(key, counts))
         if len(self._seconds) > OPEN_SECONDS:
-            del self._seconds[min(self._seconds)]
+            self._peaks = self._peaks_with([self._seconds.pop(min(self._seconds))])
+
+    def _find_peaks(self) -> None:
+        """They may fall, when a count takes the place of an estimate."""
+        peaks = self._peaks_with(self._seconds.values())
+        self.attack.peak_packets_per_second, self.attack.peak_bits_per_second = peaks
+
+    def _peaks_with(self, seconds: Iterable[_Second]) -> tuple[int, int]:
+        packets, bits = zip(
+            self._peaks, *((each.whole[0], 8 * each.whole[1]) for each in seconds), strict=True
+        )
+        return max(packets), max(bits)
 
     def _saw_packets(self, vector: Vector, first: float, last: float) -> None:
         attack = self.attack

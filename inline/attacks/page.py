@@ -23,12 +23,14 @@ class Capture(NamedTuple):
 
 def attack_page(attack: Json) -> str:
     chart, step = _chart(attack)
-    victim = attack["public_address"] if words.is_translated(attack) else attack["target"]
+    is_inbound = not any(each["server"] for each in attack["vectors"])
+    victim = attack["public_address"] if words.is_translated(attack) else attack["target"].split(" from ")[0]
     details = (_without_addresses(each["detail"], attack) for each in attack["vectors"][:10])
     return render(
         "attack.html",
         attack=attack,
         victim=victim,
+        names_hosts=is_inbound and not words.is_translated(attack),
         details=[each for each in dict.fromkeys(details) if each],
         timeline=chart,
         step=step,

@@ -37,6 +37,11 @@ class Vector:
     detail: str = ""
     ports: list[int] = field(default_factory=list)
     packets: int = 0
+    server: str | None = None  # the protected address that sends it, if the target is somebody else
+
+    @property
+    def own_end(self) -> str:
+        return self.server or self.target
 
 
 @dataclass
@@ -109,6 +114,9 @@ class Attack:
     @property
     def network(self) -> Network | None:
         return network_of(self.target)
+
+    def own_networks(self) -> list[Network]:
+        return [network for each in self.vectors if (network := network_of(each.own_end))]
 
     def add_senders(self, senders: dict[str, int]) -> None:
         if senders:

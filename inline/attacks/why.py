@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from inline.attacks import words
 from inline.attacks.drops import Hour, latest_of_each
-from inline.attacks.record import Attack, Json, Network, is_within, network_of
+from inline.attacks.record import Attack, Json, Network, Vector, is_within, network_of
 from inline.engine.hosts import Hosts
 from inline.errors import BadInputError
 from inline.rules import Rules
@@ -43,12 +43,8 @@ class Subject(NamedTuple):
         try:
             network = parse_network(text)
         except ValueError as error:
-            if networks := Hosts(rules).networks_of(text):
-                return cls(
-                    next(each.name for each in rules.host if each.name.lower() == text.lower()),
-                    networks,
-                    True,
-                )
+            if name := next((each.name for each in rules.host if each.name.lower() == text.lower()), None):
+                return cls(name, Hosts(rules).networks_of(name), is_host=True)
             cause = str(error) or "is not an IP address, a network or the name of a [[host]]"
             raise BadInputError(f"{printable(text)}: {cause}") from None
         return cls(network_text(network), [network])
@@ -64,7 +60,10 @@ class Subject(NamedTuple):
         return target is not None and any(is_within(target, each) for each in self.networks)
 
     def is_aimed_at_by(self, attack: Attack) -> bool:
-        return any(self.touches(each.target) or self.touches(each.public_address) for each in attack.vectors)
+        return any(map(self.is_an_end_of, attack.vectors))
+
+    def is_an_end_of(self, vector: Vector) -> bool:
+        return self.touches(vector.own_end) or self.touches(vector.public_address)
 
 
 def recorded(
@@ -127,15 +126,16 @@ def _explained(reason: str) -> Json:
 
 
 def _part_of(attack: Attack, subject: Subject) -> Json:
-    if all(subject.holds(each.target) or subject.holds(each.public_address or "") for each in attack.vectors):
+    if all(
+        subject.holds(each.own_end) or subject.holds(each.public_address or "") for each in attack.vectors
+    ):
         return attack.to_json() | {"is_shared": False}
     target = network_text(subject.networks[0])
     vectors = [
         each
-        if subject.holds(each.target)
-        else replace(each, target=target, public_address=None, detail="", ports=[], packets=0)
-        for each in attack.vectors
-        if subject.touches(each.target) or subject.touches(each.public_address)
+        if subject.holds(each.own_end)
+        else replace(each, target=target, server=None, public_address=None, detail="", ports=[], packets=0)
+        for each in filter(subject.is_an_end_of, attack.vectors)
     ]
     started, last_seen = min(each.started for each in vectors), max(each.last_seen for each in vectors)
     part = Attack(

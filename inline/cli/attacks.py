@@ -53,7 +53,11 @@ def list_(
     earliest = since_time(since)
     subject = None if target is None else _subject(target, rules)
     found = _attacks(rules, since=earliest)
-    attacks = [each.to_json() for each in found if subject is None or subject.is_aimed_at_by(each)]
+    attacks = [
+        each.to_json()
+        for each in found
+        if subject is None or subject.is_aimed_at_by(each) or subject.touches(each.target)
+    ]
     if as_json:
         print_json(attacks)
     elif attacks:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from inline.attacks import words
 from inline.attacks.merger import MAX_RESUMABLE, Change, Merger
 from inline.attacks.notify import Receivers
-from inline.attacks.record import Attack, Json, Network, network_of
+from inline.attacks.record import Attack, Json, Network, covering, network_of
 from inline.attacks.store import AttackStore, stored_form
 from inline.daemon.faults import Fault
 from inline.engine.attack_counter import AttackReport
@@ -182,12 +182,12 @@ class AttackService:
         ]
 
     def _host_of(self, attack: Attack) -> str | None:
-        networks = filter(None, (network_of(each.target) for each in attack.vectors))
+        networks = attack.own_networks()
         names = {self._hosts.name_of(address_of(each[end])) for each in networks for end in (0, -1)}
         return names.pop() or None if len(names) == 1 else None
 
     def _only_reports(self, attack: Json) -> bool:
-        network = network_of(attack["target"]) if attack["host"] else None
+        network = network_of(attack["vectors"][0]["server"] or attack["target"]) if attack["host"] else None
         rules = self._hosts.rules_of(address_of(network[0])) if network else self._rules
         return rules.only_reports(rules.floods)
 
@@ -195,7 +195,7 @@ class AttackService:
         now = (time.monotonic_ns() + self._merger.epoch) / SECOND
         flowing = [each for each in self.under_way() if now - each.last_seen < FLOWING_SECONDS]
         flowing.sort(key=lambda each: -each.peak_packets_per_second)
-        watched = [(each, network) for each in flowing if (network := each.network)][:MAX_WATCHED]
+        watched = [(each, own) for each in flowing if (own := covering(each.own_networks()))][:MAX_WATCHED]
         if watched:
             answers = await self._health_at([network for _, network in watched])
             for (attack, _), services in zip(watched, answers, strict=False):

@@ -242,7 +242,9 @@ class Enforcement:
             return
         self._has_counts.set()
         owed = self._owed.get(entry, Count(lease, 0, 0))
-        self._owed[entry] = Count(lease, owed.packets + dropped.packets, owed.size + dropped.size)
+        # The chains are read after the fast path. Their few drops must not move the time of its many.
+        read_at = time.monotonic_ns() if dropped.packets >= owed.packets // 4 else owed.read_at
+        self._owed[entry] = Count(lease, owed.packets + dropped.packets, owed.size + dropped.size, read_at)
 
     async def _charge_back(self) -> None:
         """While nothing that a worker has asked for can drop a packet, this waits."""

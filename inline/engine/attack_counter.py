@@ -41,6 +41,7 @@ class AttackReport(NamedTuple):
     reasons: dict[str, int]  # for the drops of both sorts
     is_over: bool
     senders: dict[str, int]  # the packets of each that sent a fair share
+    server: str
 
 
 @final
@@ -64,6 +65,7 @@ class AttackCounter:
         self.sees_all = sees_all  # it also counts the packets that other guards count
         self.vector = ""  # in an operator's words, such as "NTP reflection", if `kind` will not do
         self.public_address = ""  # the target's, before DNAT
+        self.server = ""  # the protected address that sends it, if the target is somebody else
         self.detail = ""  # one sentence; say here what cannot be stopped
         self.filters: list[dict[str, Any]] = []  # those in force, as JSON without counts or expiry
         self._quarters: dict[int, _Quarter] = {}
@@ -133,6 +135,7 @@ class AttackCounter:
             reasons=self._take_reasons(),
             is_over=is_over,
             senders=self._take_senders(),
+            server=self.server,
         )
 
     def _spread(self, packets: i64, size: i64, dropped: i64, reported: i64, since: i64, now: i64) -> None:

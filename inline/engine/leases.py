@@ -106,6 +106,7 @@ class Count(NamedTuple):
     lease: Lease
     packets: int
     size: int  # in bytes
+    read_at: int = 0  # if that was some time before it is charged
 
 
 @final

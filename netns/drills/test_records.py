@@ -11,14 +11,16 @@ import pytest
 from inline.lab import plan
 from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
+from inline.lab.stamp import udp
 from inline.lab.traffic.generate import flood_packets
 from inline.lab.traffic.kinds import FLOOD_KINDS
-from netns import forged
+from netns import answering, forged
 from netns.faults import status
+from netns.probes import running
 from netns.servers import start_bind
 from netns.syn_flood import start_server
-from netns.victim import flooding
-from netns.xdp import InlineWithXdp
+from netns.victim import Echoes, flooding
+from netns.xdp import InlineWithoutBpf, InlineWithXdp
 
 RATE, SECONDS = 3000, 6
 TOLERANCE = 0.1
@@ -33,6 +35,7 @@ strays_per_second = 200
 [dns]
 responses_per_second = 20
 """
+ACME = f'[[host]]\nname = "acme"\naddresses = ["{plan.SERVER.v4}"]\n'
 VICTIM = "198.19.5.0/24"
 FORGED = f"-s {plan.SILENT.v4}"
 
@@ -56,7 +59,7 @@ DNS_CASES = {
 
 def counting(host, match):
     """Counts the packets that come to the host and fit. It is read with a call."""
-    host.run(f"iptables -t raw -A PREROUTING {match}")
+    host.run(f"iptables -t raw -I PREROUTING {match}")
     return lambda: int(re.search(r"\[(\d+):\d+\] -A", host.run("iptables-save -c -t raw").stdout)[1])
 
 
@@ -67,8 +70,8 @@ def busiest_second(readings):
     return max(later - earlier for earlier, later in pairwise(totals))
 
 
-def compare(lab, inline, packets, arrived, seconds=SECONDS):
-    with flooding(lab, packets, RATE, seconds) as course:
+def compare(lab, inline, packets, arrived, seconds=SECONDS, **direction):
+    with flooding(lab, packets, RATE, seconds, **direction) as course:
         pass
     sent = course.readings[-1].offered - course.readings[0].offered
     ended = time.time()
@@ -77,7 +80,7 @@ def compare(lab, inline, packets, arrived, seconds=SECONDS):
         """The last count of the kernel's comes late, and what no count speaks for comes later still."""
         attacks = status(inline)["attacks"]
         is_whole = attacks and max(each["packets"] for each in attacks) > 0.99 * sent
-        return attacks if is_whole or time.time() > ended + 5 else None
+        return attacks if time.time() > ended + (1.5 if is_whole else 5) else None
 
     attack = max(wait_for(settled, "the record"), key=lambda each: each["packets"])
     found = {
@@ -91,7 +94,7 @@ def compare(lab, inline, packets, arrived, seconds=SECONDS):
     return attack, found, true, sent
 
 
-@pytest.fixture(params=[Inline, InlineWithXdp], ids=["plain", "xdp"])
+@pytest.fixture(params=[InlineWithoutBpf, Inline, InlineWithXdp], ids=["chains", "tc", "xdp"])
 def start(request, lab):
     return lambda rules: request.param(lab.gateway, rules).start()
 
@@ -119,14 +122,56 @@ def test_record_of_an_attack_through_dns_is_true(lab, start, name):
     assert found == pytest.approx(true, abs=TOLERANCE)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("senders", [{}, {"hosts": 10}], ids=["forged", "10 hosts"])
+def test_record_of_a_rationed_service_is_true(lab, start, senders):
+    answering.start_service(lab.server, capacity=600)
+    packets = answering.requests(RATE * SECONDS, plan.SERVER.v4, **senders)
+    arrived, inline = counting(lab.server, f"-s {plan.SPARE_CLIENTS}"), start(RULES + ACME)
+    known = Echoes(
+        lab.client, None, plan.SERVER.v4, answering.GAME, flows=20, every=2, sources=answering.clients(4)
+    )
+    with known, running(known):
+        time.sleep(2)
+        attack, found, true, _ = compare(lab, inline, packets, arrived, 2 * SECONDS)
+    assert found == pytest.approx(true, abs=TOLERANCE)
+    assert (attack["kind"], len(attack["senders"])) == ("udp_request_flood", senders.get("hosts", 0))
+    assert_is_acmes(inline, attack)
+
+
+@pytest.mark.long
+def test_record_of_a_reflection_off_a_service_is_true(lab, start):
+    answering.start_service(lab.server, gain=30)
+    packets = answering.requests(RATE * SECONDS, plan.SERVER.v4, sources=VICTIM)
+    arrived, inline = counting(lab.client, f"-d {VICTIM} -p udp"), start(RULES + ACME)
+    attack, found, true, _ = compare(lab, inline, packets, arrived)
+    assert found == pytest.approx(true, abs=TOLERANCE)
+    assert (attack["kind"], attack["senders"]) == ("udp_amplification", [])
+    assert_is_acmes(inline, attack)
+
+
+@pytest.mark.long
+def test_record_of_an_outgoing_flood_is_true(lab, start):
+    packets = [udp((plan.SERVER.v4, 1024 + n), ("198.19.5.1", 80), bytes(100)) for n in range(RATE * SECONDS)]
+    arrived, inline = counting(lab.client, f"-d {VICTIM} -p udp"), start(RULES + ACME)
+    attack, found, true, _ = compare(lab, inline, packets, arrived, is_outgoing=True)
+    assert found == pytest.approx(true, abs=TOLERANCE)
+    assert_is_acmes(inline, attack)
+
+
+def assert_is_acmes(inline, attack):
+    assert attack["host"] == "acme"
+    for listed in (inline.json("attacks", "--target", "ACME"), inline.json("why", "acme")["attacks"]):
+        assert [each["id"] for each in listed] == [attack["id"]]
+
+
 def test_record_and_why_agree_with_the_server_and_outlive_the_daemon(lab, run_inline):
-    host = f'[[host]]\nname = "acme"\naddresses = ["{plan.SERVER.v4}"]\n'
-    inline = run_inline("floods.packets_per_second = 800\n" + host)
+    inline = run_inline("floods.packets_per_second = 800\n" + ACME)
     packets, arrived = list(flood_packets("ntp-reflection", 2000)), counting(lab.server, FORGED)
     attack, found, true, sent = compare(lab, inline, packets, arrived, seconds=3)
     # A busy machine moves packets from one second to the next, so the peak is left to the long drills.
     assert found | {"peak": 1} == pytest.approx(true, abs=TOLERANCE)
-    assert attack["host"] == "acme" and inline.json("attacks", "--target", "ACME")[0]["id"] == attack["id"]
+    assert_is_acmes(inline, attack)
 
     def kept(subject):
         return sum(each["packets"] for each in inline.json("why", subject, "--since", "12h")["drops"])

@@ -104,6 +104,17 @@ def test_strays_take_the_flood_guards_name_and_vectors_share_a_record(gateway):
     )
 
 
+@pytest.mark.parametrize(
+    ("estimate", "protocol", "rate"), [(1150, "tcp", 1000), (2000, "tcp", 2000), (900, "udp", 1900)]
+)
+def test_a_count_replaces_an_estimate_of_the_same_packets(gateway, estimate, protocol, rate):
+    gateway.flood("flood", SERVER, 10, 20, worker="floods", rate=estimate, protocol=protocol, sees_all=True)
+    gateway.flood("syn_flood", f"{SERVER}:80", 10, 20, rate=1000)
+    [attack] = gateway.under_way()
+    assert attack["packets"] == 10 * rate
+    assert attack["peak_packets_per_second"] == pytest.approx(rate, rel=0.01)
+
+
 def test_carpet_is_one_attack_and_hides_no_other(gateway):
     for host in range(1, 254):
         gateway.flood("syn_flood", f"198.51.100.{host * 7 % 254}:80", 10, 12, rate=40)

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from inline.attacks.drops import HOUR, MAX_COUNTS, DropStore, Hour, Key
 from inline.attacks.merger import Merger
+from inline.attacks.page import attack_page
 from inline.attacks.store import AttackStore, stored_form
 from inline.cli import build_app
 from inline.cli._why_lines import why_lines
@@ -22,6 +23,7 @@ from inline.engine.attack_counter import AttackCounter
 from inline.engine.drops import MAX_SERVERS, DropCounter
 from inline.engine.floods.filter import Filter, Match
 from inline.engine.floods.policy import FLOOD_FILTER
+from inline.engine.floods.record_health import Health
 from inline.engine.leases import filter_lease
 from inline.errors import BadInputError, InlineError
 from inline.rules import load_rules
@@ -103,6 +105,22 @@ def test_what_was_counted_for_many_is_admitted_with_no_figure_and_no_neighbour(f
     assert "dropped, flood_filter" in text and "dropped, blocked" in text and "a wider attack" in text
     for secret in ("77,777", "77777", OTHER, "198.51.100.0/24", "198.51.100.20/30", "NTP"):
         assert secret not in text + data
+
+
+@pytest.mark.parametrize("target", ["192.0.2.0/24", f"{CLIENT} from {ACME}"])
+def test_a_flood_that_a_server_sends_is_its_customers_and_its_page_names_only_the_victim(folder, target):
+    merger, counter = Merger(), AttackCounter("udp_amplification", target, "udp")
+    counter.server, counter.detail, start = ACME, f"{ACME} answers", NOON * SECOND
+    counter.add(5000, 0, start, start + SECOND)
+    merger.receive("floods", [counter.report(start + 2 * SECOND)], start + 2 * SECOND)
+    [record] = merger.under_way()
+    record.add_health(Health(ACME, "udp", 27020, 10, 10, False))
+    AttackStore(folder).write([stored_form(record)])
+    assert f"UDP amplification on {target} for" in run(folder, "why", "acme")
+    assert record.id in run(folder, "attacks", "--target", ACME)
+    assert "UDP" not in run(folder, "why", OTHER) + run(folder, "why", CLIENT)
+    page = attack_page(record.to_json(with_timeline=True))
+    assert ACME not in page and "192.0.2." in page and "UDP port 27020 kept answering" in page
 
 
 def test_a_client_is_told_what_was_lost_and_of_no_customers_attack(folder):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from ipaddress import ip_network
+from unittest.mock import ANY
 
 import pytest
 
@@ -115,7 +116,7 @@ def test_one_counter_serves_the_metrics_and_the_worker_that_asked_even_as_the_le
             kernel.for_service(Action.DROP_STRAYS, address_of(SERVER), 80, 0).count(40)
         service.receive(worker, [STRAYS._replace(seconds=0)])
         tasks = service.start_tasks()
-        assert await asyncio.wait_for(worker.counts.get(), 30) == [Count(STRAYS, 3, 120)]
+        assert await asyncio.wait_for(worker.counts.get(), 30) == [Count(STRAYS, 3, 120, ANY)]
         assert service.verdicts["drop", "tcp_stray"] == 3
         assert kernel.for_service(Action.DROP_STRAYS, address_of(SERVER), 80, 0) is None
         for task in tasks:

@@ -188,7 +188,7 @@ class FloodGuard(Guard):
 
     def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
         if count.lease.action is Action.FILTER:
-            self._rations.charge(count, self._policies, since, now)
+            self._rations.charge(count, now)
             for flood in self._attacks():
                 flood.record.charge(count, flood.filters, now)
 

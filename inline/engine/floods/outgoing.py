@@ -169,7 +169,7 @@ class Outgoing:
                 policy.trickle(False),
                 True,
             )
-            counter.vector = f"outgoing {vector}"
+            counter.vector, counter.server = f"outgoing {vector}", host
             for sample in samples:
                 counter.add(sample.packets, sample.size, sample.at, sample.at)
             detail = f"nobody answers it, and {why}; NOT STOPPED, because it is your own host's. {remedy}"

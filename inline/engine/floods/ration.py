@@ -9,11 +9,13 @@ from inline.engine.attack_counter import AttackCounter
 from inline.engine.floods import vectors
 from inline.engine.floods.filter import Filter, Match, Spared
 from inline.engine.floods.filters import LEASE_SECONDS
-from inline.engine.floods.policy import FLOOD_FILTER, Policy
+from inline.engine.floods.policy import Policy
+from inline.engine.floods.record_drops import FilteredPart, note_reported
 from inline.engine.floods.sampling import Sample, packets_in
 from inline.engine.floods.shares import Division
 from inline.engine.guard import Context
 from inline.engine.leases import Action, Count, filter_lease
+from inline.rules.values import network_text
 from inline.units import SECOND
 from inline.wire.address import Address, address_text
 
@@ -30,8 +32,11 @@ class Ration:
         self.alarm = Alarm()
         self.counter = AttackCounter(vectors.kind_of(vector), target, "udp", sees_all=True)
         self.counter.vector = vector
+        if match.to is not None and match.source is not None:
+            self.counter.server = network_text(match.to)
         self.filter: Filter | None = None  # while it is in force
         self._context = context
+        self._filtered = FilteredPart()
         self.budget = 0.0
         self._written_at: i64 = LONG_AGO
         self._counted_at: i64 = LONG_AGO
@@ -54,8 +59,9 @@ class Ration:
         if self.alarm.counter is None:
             self.alarm.start(self.counter, detail, self._context.journal, now)
 
-    def charge(self, count: Count, policy: Policy, since: i64, now: i64) -> None:
-        self.counter.add_drops(count.packets, FLOOD_FILTER.name, not policy.only_reports, since, now)
+    def charge(self, count: Count, now: i64) -> None:
+        self._filtered.charge(count, now)
+        self._filtered.settle(now)
 
     def lift(self) -> None:
         if self.filter is not None:
@@ -64,6 +70,7 @@ class Ration:
 
     def end(self, detail: str, now: i64) -> None:
         self.lift()
+        self._filtered.settle(now, is_last=True)
         self.alarm.end(detail, self._context.journal, now)
 
     def _filter(self, is_dns: bool) -> Filter:
@@ -77,14 +84,16 @@ class Ration:
 
     def _count(self, requests: list[Sample], seconds: float, policy: Policy, now: i64) -> None:
         fresh = [each for each in requests if each.at > self._counted_at]
+        share = min(1.0, self.division.excess * seconds / max(1, packets_in(requests)))
+        is_counted = self._context.leases.is_offered(Action.FILTER, self.match)
         for sample in fresh:
-            self.counter.add(sample.packets, sample.size, sample.at, sample.at)
+            if is_counted:
+                self._filtered.add(sample, self.counter, 1 - share)
+            else:
+                note_reported(sample, share, self.counter, policy, self._context.journal)
             if self.match.source is None and self.division.is_heavy(sample):
                 self.counter.note_sender(sample.source, sample.packets)
-        if fresh and not self._context.leases.is_offered(Action.FILTER, self.match):  # so there is no counter
-            dropped = round(packets_in(fresh) * self.division.excess * seconds / packets_in(requests))
-            self.counter.add_drops(dropped, FLOOD_FILTER.name, False, fresh[0].at, now)
-            self._context.journal.drops.add(fresh[0].destination, policy.outcome, dropped)
+        self._filtered.settle(now)
         self._counted_at = now
 
 

@@ -111,11 +111,11 @@ class Rations:
             if ration.filter is not None
         }
 
-    def charge(self, count: Count, policies: ByHost[Policy], since: i64, now: i64) -> None:
+    def charge(self, count: Count, now: i64) -> None:
         for watch in self._watches.values() if count.lease.shares is not None else []:
             for ration in watch.rations():
                 if ration.match == count.lease.match:
-                    ration.charge(count, policies.of(watch.service.address), since, now)
+                    ration.charge(count, now)
 
     def restore(self, saved: Saved) -> None:
         """Its service and senders may be restored after it."""

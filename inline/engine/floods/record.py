@@ -10,9 +10,9 @@ from inline.engine.floods import vectors
 from inline.engine.floods.conduct import Conduct
 from inline.engine.floods.filters import Filters
 from inline.engine.floods.matcher import Prefix
-from inline.engine.floods.policy import FLOOD_FILTER, Policy
+from inline.engine.floods.policy import Policy
 from inline.engine.floods.rates import Load
-from inline.engine.floods.record_drops import FilteredPart
+from inline.engine.floods.record_drops import FilteredPart, note_reported
 from inline.engine.floods.sampling import Sample
 from inline.engine.floods.traffic import Traffic
 from inline.engine.guard import Context
@@ -111,11 +111,8 @@ class FloodRecord:
                 counter.add(sample.packets, sample.size, sample.at, sample.at)
                 continue
             share = met.dropped_share(sample, traffic.seconds())
-            if policy.only_reports:  # no filter is written, so there is no counter to read
-                dropped = round(float(sample.packets) * share)
-                counter.add(sample.packets, sample.size, sample.at, sample.at)
-                counter.add_drops(dropped, FLOOD_FILTER.name, False, sample.at, sample.at)
-                self._journal.drops.add(sample.destination, policy.outcome, dropped)
+            if policy.only_reports:
+                note_reported(sample, share, counter, policy, self._journal)
             else:
                 self.filtered.add(sample, counter, 1 - share)
             if share >= MOSTLY_DROPPED:

@@ -14,14 +14,26 @@ from mypy_extensions import i64
 from inline.engine.alarm import LONG_AGO
 from inline.engine.attack_counter import AttackCounter
 from inline.engine.floods.matcher import Matcher
-from inline.engine.floods.policy import FLOOD_FILTER
+from inline.engine.floods.policy import FLOOD_FILTER, Policy
 from inline.engine.floods.sampling import Sample, packets_in
+from inline.engine.journal import Journal
 from inline.engine.leases import Count
 from inline.engine.outcome import OPERATORS_FILTER
 from inline.units import SECOND
 
 PATIENCE: Final = 3 * SECOND  # for a count
 FAR_ABOVE_THE_COUNT: Final = 1.5
+
+
+def note_reported(
+    sample: Sample, share: float, counter: AttackCounter, policy: Policy, journal: Journal
+) -> None:
+    """Under report-only no filter is written, so what one would drop is estimated: this share."""
+    # Rounded by the time's last digits, or a sample of one packet would count for all or for nothing.
+    dropped = int(float(sample.packets) * share + float(sample.at % 997) / 997)
+    counter.add(sample.packets, sample.size, sample.at, sample.at)
+    counter.add_drops(dropped, FLOOD_FILTER.name, False, sample.at, sample.at)
+    journal.drops.add(sample.destination, policy.outcome, dropped)
 
 
 @final
@@ -47,7 +59,7 @@ class FilteredPart:
         if packets:
             self._dropped[reason] += packets
             self._dropped_size += count.size * packets // count.packets
-            self._counted_at = now
+            self._counted_at = max(self._counted_at, count.read_at or now)
 
     def settle(self, now: i64, is_last: bool = False) -> None:
         if self._dropped:
