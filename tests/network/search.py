@@ -4,8 +4,8 @@ A network has a few services on one or two hosts. The first is busy, near or far
 of the networks have a flood. Honest clients must do as well as on a bare gateway, and with no flood, traffic
 that its servers answer must not be recorded as an attack.
 
-One loss is known, and is printed and counted apart. Clients who send one packet from each new port, to a
-service whose answers the gateway never sees, cannot be told from a forged flood.
+Some honest traffic cannot be told from an attack by what crosses the gateway. Each `Limit` below is such a
+case. Its losses are printed and counted like any other, but do not fail the search while they keep within it.
 
     python -m tests.network.search [--first SEED] [--count N] [--scale N]
 
@@ -16,9 +16,11 @@ import argparse
 import math
 import sys
 import tomllib
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 from inline.rules import Rules
 from netns.harm.scenario import TOLERANCE
@@ -29,8 +31,19 @@ SECONDS = 9
 POLLS = 100  # new flows a second from one prefix; more, with long answers, cannot be told from a reflection
 SERVERS = ["198.51.100.0/24", "2001:db8:53::/48"]
 SHIPPED = Path(__file__).parents[2] / "rules.toml"
-KNOWN = ", who look forged"
 THRESHOLDS = ("packets_per_second", "network_packets_per_second", "megabits_per_second")
+
+
+class Limit(NamedTuple):
+    words: str
+    seconds: float = math.inf  # of the clients' traffic, that it may cost
+
+
+LOOK_FORGED = Limit("they send once from each port, and the gateway sees no answer")
+LOOK_REFLECTED = Limit("one prefix opens many flows, and gets long answers")
+BEGAN_AS_REFUSED = Limit("their silent service was closed as they began", 1.5)
+BEGAN_AS_SLOWED = Limit("they rose as a service beside them slowed down by itself", 3)
+UNEXPLAINED = "no known limit explains it"
 
 
 def document_at(scale):
@@ -57,11 +70,15 @@ class Case:
         self.network = network = Network(rules, seed, random.choice([4, 4, 4, 6]))
         self.story = [f"IPv{network.version}"]
         self.is_quiet = True  # no flood, and every server answers all that it is asked
-        self.look_forged = set()  # names of clients
+        self.limits = {}  # by the name of the clients
+        self.peaks = {}
+        self._feeds = {}  # the hosts of those that rise
+        self._slowing = set()
         kinds = [self._udp] * 5 + [self._tcp] * 2 + [self._dns]
         targets = [random.choice(kinds)(f"clients {n}", n) for n in range(random.randint(1, 4))]
         if random.random() < 0.5:
             self._flood(*random.choice(targets))
+        self.limits |= {name: BEGAN_AS_SLOWED for name, host in self._feeds.items() if host in self._slowing}
 
     def _load(self, peak):
         start, before = self._random.uniform(1, 4), peak * self._random.choice([0, 0.1, 0.6])
@@ -102,13 +119,14 @@ class Case:
             hosts, retries = random.choice([4, 200, 5000, 10**7]), random.choice(list(udp.RETRIES))
             udp.callers(network, name, service, load, hosts=hosts, retries=retries)
             who = f"{hosts:,} hosts that retry {retries}"
-            if retries == "never" and troubles[trouble].get("is_one_way"):
-                self.look_forged.add(name)
-            is_talkative &= peak / hosts < POLLS
+            if retries == "never" and options.get("is_one_way"):
+                self.limits[name] = LOOK_FORGED
+            elif is_talkative and peak / hosts >= POLLS:
+                self.limits[name] = LOOK_REFLECTED
         elif conduct == "silent" and random.random() < 0.25:
             udp.callers(network, name, service, load, hosts=200, size=150)
             who = "200 hosts that use a new port each time"
-            self.look_forged.add(name)
+            self.limits[name] = LOOK_FORGED
         else:
             flows = max(1, min(random.choice([1, 20, 200, 3000]), round(peak / 5)))
             hosts, size = (
@@ -117,7 +135,16 @@ class Case:
             )
             udp.senders(network, name, service, load, flows=flows, hosts=hosts, size=size)
             who = f"{flows} flows of {size} bytes from {hosts} hosts"
-            is_talkative &= flows / hosts < POLLS
+            is_rising = (conduct == "silent" or options.get("is_one_way")) and load.before < peak
+            if is_talkative and flows / hosts >= POLLS:
+                self.limits[name] = LOOK_REFLECTED
+            elif is_rising and "down" in options:
+                self.limits[name] = BEGAN_AS_REFUSED
+            elif is_rising:
+                self._feeds[name] = end[0]
+        self.peaks[name] = peak
+        if trouble == ", which slows down":
+            self._slowing.add(end[0])
         if is_talkative:
             service.gain, service.packets = 30, traits.choice([1, 3])
             trouble += f", which sends 30 times the bytes, in {service.packets}"
@@ -182,10 +209,11 @@ def _text(end):
 
 
 def harms(seed, scale=1, rules=None):
-    """What went wrong in this seed's network, and the network in words."""
+    """What went wrong in this seed's network, each with its `Limit` or None, and the network in words."""
     case = Case(seed, scale, rules or shipped_rules(scale))
     shielded = case.network.run(SECONDS)
-    found = [f"{attack} is recorded" for attack in shielded.attacks()] if case.is_quiet else []
+    mistaken = LOOK_REFLECTED if LOOK_REFLECTED in case.limits.values() else None
+    found = {f"{attack} is recorded": mistaken for attack in shielded.attacks() if case.is_quiet}
     if shielded.limited:  # or else the two runs are one
         bare = Case(seed, scale, None).network.run(SECONDS)
         for name, tried in bare.tried.items():
@@ -195,7 +223,8 @@ def harms(seed, scale=1, rules=None):
             if within < without - TOLERANCE / 100 - chance:
                 reasons = ", ".join(sorted(shielded.limited))
                 loss = f"{name}: {without:.1%} served without Inline, {within:.1%} with ({reasons})"
-                found.append(f"{loss}{KNOWN}" if name in case.look_forged else loss)
+                limit, lost = case.limits.get(name), bare.served[name] - shielded.served[name]
+                found[loss] = limit if limit and lost <= limit.seconds * case.peaks[name] else None
     return found, case.story
 
 
@@ -204,15 +233,17 @@ def main():
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--count", type=int, default=2000, metavar="N")
     parser.add_argument("--scale", type=int, default=1, metavar="N")
-    options, harmed, known = parser.parse_args(), 0, 0
+    options, harmed = parser.parse_args(), Counter()
     for seed in range(options.first, options.first + options.count):
         found, story = harms(seed, options.scale)
         if found:
-            harmed += 1
-            known += all(each.endswith(KNOWN) for each in found)
-            print(f"seed {seed}: {'; '.join(found)}", *story, sep="\n    ", flush=True)
-    print(f"{harmed:,} of {options.count:,} networks were worse off, {known:,} only for clients{KNOWN}")
-    sys.exit(harmed > known)
+            cause = UNEXPLAINED if None in found.values() else next(iter(found.values())).words
+            harmed[cause] += 1
+            print(f"seed {seed}: {'; '.join(found)}", cause, *story, sep="\n    ", flush=True)
+    print(f"{harmed.total():,} of {options.count:,} networks were worse off")
+    for cause, count in harmed.most_common():
+        print(f"{count:5,} where {cause}")
+    sys.exit(UNEXPLAINED in harmed)
 
 
 if __name__ == "__main__":
