@@ -190,22 +190,33 @@ def test_an_outgoing_flood_is_notified_and_passes_until_its_filter_is_added(lab,
     assert len(inline.json("attacks")) == 1
 
 
+def several_vectors(forger):
+    to = f"198.51.100.{forger.random.randint(2, 254)}"
+    return forger.random.choice(
+        [
+            forger.reflection(123, to),
+            forger.reflection(1900, to),
+            stamp.tcp((forger.source(), 443), (to, forger.port()), "SA", 1, 1),
+            stamp.port_unreachable(stamp.udp((to, forger.port()), (forger.source(), 53), b"never sent")),
+        ]
+    )
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kind", [Inline, InlineWithXdp])
-@pytest.mark.parametrize("hosts", [1, 200], ids=["forwarded", "carpet"])
-def test_what_the_fast_path_drops_stays_stopped_when_its_worker_is_killed_and_in_a_restart(lab, kind, hosts):
+@pytest.mark.parametrize("make", [Forger.reflection, several_vectors])
+def test_what_the_fast_path_drops_stays_stopped_when_its_worker_is_killed_and_in_a_restart(lab, kind, make):
     def kill_worker():
         [worker] = (each for each in inline.json("status")["workers"] if each["name"] == "floods-0")
         lab.gateway.run("kill", "-KILL", worker["pid"])
 
-    forger = Forger(4)
-    targets = [f"198.51.100.{number}" for number in range(2, hosts + 2)] if hosts > 1 else [None]
-    packets = [forger.reflection(to=forger.random.choice(targets)) for _ in range(20_000)]
-    lab.gateway.iptables("-A FORWARD -p udp -j ACCEPT")
+    forger, leaked = Forger(4), []
+    if make is several_vectors:  # of which the fast path takes more where there is no NAT
+        lab.gateway.iptables("-t nat -F")
+        lab.gateway.iptables("-P FORWARD ACCEPT")
     inline = kind(lab.gateway, LOW).start()
-    with Flood(lab.client, packets, rate=3000, seconds=120):
+    with Flood(lab.client, [make(forger) for _ in range(20_000)], rate=3000, seconds=120):
         inline.process.wait_until(lambda: dropped(inline) > 6000, "the fast path to take the flood")
-        leaked = []
         for upset in (kill_worker, lambda: inline.cli("restart")):
             with Link(lab.server) as tap:
                 upset()
