@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from inline.engine.floods import guard
+from inline.engine.floods import detector
 from inline.engine.floods.vectors import REFLECTORS
 from inline.lab import stamp
 from inline.lab.traffic.messages import WWW, Question
@@ -197,7 +197,7 @@ def test_the_filters_for_every_reflector_at_once_are_merged_and_spare_their_peer
     victim = Victim(RULES.replace("000", "0000")).send(
         stream("flood", any_reflector, 20_000, 0, 1.5), stream("peers", peers, 40, 0.5, 1.5)
     )
-    assert len(victim.reports[-1].filters) == guard.MAX_FILTERS_EACH
+    assert len(victim.reports[-1].filters) == detector.MAX_FILTERS_EACH
     assert victim.passed("flood", since=1) <= 0.05
     assert victim.passed("peers") == 1
 
@@ -300,6 +300,6 @@ def test_a_small_flood_gives_its_place_to_a_large_one_and_not_to_its_like():
     late = [stream(16, reflected(to=like), 100, 0.4, 1.6), stream(16, reflected(to=large), 1000, 1.2, 1.6)]
     victim = weighed(Victim(MANY, live=True), small + late)
     in_force = filtered(victim)
-    assert (large in in_force, like in in_force, len(set(in_force))) == (True, False, guard.MAX_FLOODS)
-    assert len(in_force) <= guard.MAX_FILTERS
+    assert (large in in_force, like in in_force, len(set(in_force))) == (True, False, detector.MAX_FLOODS)
+    assert len(in_force) <= detector.MAX_FILTERS
     assert any("64 other floods" in each for each in victim.notices())
