@@ -10,6 +10,7 @@ from inline.engine.floods.filters import LEASE_SECONDS
 from inline.engine.floods.vectors import REFLECTORS
 from inline.lab import plan, stamp
 from inline.lab.gateway import Inline
+from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, addresses, send
 from inline.lab.traffic.messages import WWW, Question
 from netns.receiver import Receiver
@@ -102,7 +103,7 @@ SHAPES = {
     "atomic fragments": (lambda f: atomic(f.reflection()), "NTP reflection", (6,)),
     "options": (lambda f: after_options(f.reflection()), "NTP reflection", BOTH),
     "random protocols": (any_protocol, "IP protocol flood", BOTH),
-    "every reflector": (lambda f: f.reflection(f.random.choice(list(REFLECTORS))), "reflection", BOTH),
+    "every reflector": (lambda f: f.reflection(f.random.choice(list(REFLECTORS))), "multi-vector", BOTH),
 }
 
 
@@ -131,6 +132,22 @@ def shaped(make, version):
 def test_each_shape_is_named_and_stopped(lab, run_inline, shape, version):
     make, vector, _ = SHAPES[shape]
     assert_stopped(lab, run_inline(SHIPPED), shaped(make, version), vector, plan.SERVER.of(version))
+
+
+def test_three_of_them_at_once_are_stopped_whole(lab, run_inline):
+    def arrivals():
+        tap.take()
+        time.sleep(0.3)
+        return len(tap.take())
+
+    lab.server.iptables("-t raw -A PREROUTING -j DROP")
+    forger, shapes = Forger(6), ("reflection at port 53", "solicitations", "atomic fragments")
+    packets = [SHAPES[each][0](forger) for _ in range(3000) for each in shapes]
+    with Link(lab.server) as tap, Flood(lab.client, packets, rate=2400, seconds=120):
+        wait_for(arrivals, "the flood to pass the firewall")
+        inline = run_inline(LOW)
+        inline.process.wait_until(lambda: arrivals() == 0, "the filters")
+    assert [each["target"] for each in inline.json("attacks")] == [plan.SERVER.v6]
 
 
 @pytest.mark.long

@@ -60,7 +60,9 @@ class FloodRecord:
             for each in ranked
             if policy.level(loads[each], self._target) * loads[each].certainty() >= least
         ]
-        for vector, protocol in major or ([] if self._counters else ranked[:1]):
+        if not major and not self._counters:
+            major = [(vectors.MIXED_FLOOD, ranked[0][1])] if len(ranked) > MAX_VECTORS else ranked[:1]
+        for vector, protocol in major:
             if vector not in self._counters and len(self._counters) < MAX_VECTORS:
                 word = vectors.protocol_word(protocol)
                 floor = policy.trickle(self._target.is_network)

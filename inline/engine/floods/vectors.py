@@ -64,6 +64,7 @@ PROTOCOL_FLOOD: Final = "IP protocol flood"
 PING_FLOOD: Final = "ICMP echo flood"
 ICMP_FLOOD: Final = "ICMP flood"
 FRAGMENT_FLOOD: Final = "fragment flood"
+MIXED_FLOOD: Final = "multi-vector flood"  # of many, none of which is a fair part of it
 # Nobody opens a conversation with these.
 NEVER_FIRST: Final = (SYN_ACK_REFLECTION, RST_FLOOD, ODD_TCP_FLOOD, ICMP_FLOOD, FRAGMENT_FLOOD)
 

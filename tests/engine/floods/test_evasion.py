@@ -197,6 +197,7 @@ def test_the_filters_for_every_reflector_at_once_are_merged_and_spare_their_peer
     victim = Victim(RULES.replace("000", "0000")).send(
         stream("flood", any_reflector, 20_000, 0, 1.5), stream("peers", peers, 40, 0.5, 1.5)
     )
+    assert victim.attacks() == [(SERVER, "multi-vector flood")]
     assert len(victim.reports[-1].filters) == detector.MAX_FILTERS_EACH
     assert victim.passed("flood", since=1) <= 0.05
     assert victim.passed("peers") == 1
