@@ -1,6 +1,7 @@
 """A real QUIC server, which only its processor limits, its clients, and forged handshakes."""
 
 import asyncio
+import gc
 import ssl
 import sys
 import time
@@ -130,6 +131,7 @@ def _send_file(_, writer):
 
 
 async def _serve(folder):
+    gc.disable()  # or it stands still for half a second at a time, whatever it is sent
     settings = QuicConfiguration(is_client=False, alpn_protocols=PROTOCOLS)
     settings.load_cert_chain(f"{folder}/crt", f"{folder}/key")
     await serve(*SERVER, configuration=settings, stream_handler=_send_file)

@@ -142,6 +142,18 @@ def test_a_tenfold_crowd_is_untouched_at_a_server(service):
     assert_untouched(network, 5)
 
 
+def test_a_stream_that_follows_repeated_requests_is_no_reflection():
+    network, server = network_with()
+    udp.senders(network, "calls", server, Load(1500, 1500, end=2.5), flows=30, hosts=1, repeats=True)
+
+    def begin():
+        server.gain, server.packets = 150, 25
+
+    network.after(2.8, begin)
+    udp.senders(network, "calls", server, from_then(2.8, 60), flows=30, hosts=1, repeats=True)
+    assert_untouched(network, 4)
+
+
 def test_a_poller_that_was_there_first_is_no_victim():
     network, agent = network_with(gain=20)
     udp.callers(network, "poller", agent, steady(300), hosts=1)

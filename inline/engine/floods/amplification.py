@@ -8,10 +8,14 @@ that it can do is to begin flow after flow, or to send one request again and aga
 from collections import Counter
 from typing import Final, final
 
+from mypy_extensions import i64
+
+from inline.engine.floods.demand import since
 from inline.engine.floods.rates import Load, load_of
 from inline.engine.floods.sampling import FORTH, UNKNOWN_CONTENT, Sample, packets_in
 from inline.engine.floods.shares import FLOW, PREFIX, Group, group_of
 from inline.engine.floods.traffic import ENOUGH_SAMPLES
+from inline.units import SECOND
 from inline.wire.address import Address
 
 LEAST_REQUESTS: Final = 100  # in a second, from one prefix
@@ -54,8 +58,10 @@ class Exchange:
         is_many = load.packets * load.certainty() >= max(LEAST_REQUESTS, packets_in(self._going_on))
         return is_many and self._answers.size > load.size and self.gain() >= SEVERAL
 
-    def is_proven(self) -> bool:
+    def is_proven(self, now: i64) -> bool:
         """By the answers in the requests' own flows, or junk could borrow those of a real client."""
+        if 6 * packets_in(since(self.barren, now - SECOND // 3)) < packets_in(self.barren):
+            return False  # they have ended, and the answers may be a stream that has begun since
         flows = _flows(self.barren) - (_flows(self._going_on) - _busy_flows(self.barren))
         own = [each for each in self._all_answers if group_of(each, FLOW) in flows]
         return len(own) >= FEWEST_ANSWERS and self._gain(load_of(own)) >= SEVERAL

@@ -193,7 +193,7 @@ class Watch:
                 if not exchange.seems_reflected() or self._is_usual(exchange.barren, usual_until, now):
                     continue
                 self._suspected_at = now
-                if not exchange.is_proven():
+                if not exchange.is_proven(now):
                     continue
                 if room <= 0:
                     unprotected += 1
