@@ -38,13 +38,20 @@ class Ration:
         self._context = context
         self._filtered = FilteredPart()
         self.budget = 0.0
+        self._usual = 0.0  # packets that are still to be left out of the record
         self._written_at: i64 = LONG_AGO
         self._counted_at: i64 = LONG_AGO
 
     def hold_to(
-        self, budget: float, requests: list[Sample], seconds: float, policy: Policy, now: i64
+        self,
+        budget: float,
+        requests: list[Sample],
+        seconds: float,
+        policy: Policy,
+        now: i64,
+        usual: float = 0.0,
     ) -> None:
-        """The requests are those of the last so many seconds."""
+        """The requests are those of the last so many seconds. The `usual` rate is no part of the attack."""
         if budget != self.budget or self.filter is None or now - self._written_at >= REWRITTEN_AFTER:
             self.division.fit(requests, self.known, seconds, budget, now)
             fresh = self._filter(self.match.ports[0][0] in policy.dns_ports)
@@ -52,7 +59,7 @@ class Ration:
             self.budget, self._written_at = budget, now
         self._context.leases.ask(filter_lease(self.filter, LEASE_SECONDS), now)
         self.alarm.busy_at = now
-        self._count(requests, seconds, policy, now)
+        self._count(requests, seconds, usual, policy, now)
 
     def describe(self, detail: str, now: i64) -> None:
         self.counter.detail = detail
@@ -82,12 +89,16 @@ class Ration:
             self.match, first, "automatic", self.counter.vector, again, spared, division.shares(is_dns)
         )
 
-    def _count(self, requests: list[Sample], seconds: float, policy: Policy, now: i64) -> None:
+    def _count(self, requests: list[Sample], seconds: float, usual: float, policy: Policy, now: i64) -> None:
         fresh = [each for each in requests if each.at > self._counted_at]
-        share = min(1.0, self.division.excess * seconds / max(1, packets_in(requests)))
+        offered = max(1, packets_in(requests)) / seconds
+        share = min(1.0, self.division.excess / max(1.0, offered - usual))
         is_counted = self._context.leases.is_offered(Action.FILTER, self.match)
         for sample in fresh:
-            if is_counted:
+            self._usual += float(sample.packets) * min(1.0, usual / offered)
+            if self._usual >= sample.packets:
+                self._usual -= float(sample.packets)
+            elif is_counted:
                 self._filtered.add(sample, self.counter, 1 - share)
             else:
                 note_reported(sample, share, self.counter, policy, self._context.journal)

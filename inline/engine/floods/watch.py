@@ -158,7 +158,7 @@ class Watch:
             self._doubts_until = now + self._doubt
             self._close(ration, "the ration cured nothing, so the service was ignoring those requests", now)
         elif offered > budget.packets * (1 if ration.filter is not None else 1 / SUFFERS_UNDER):
-            ration.hold_to(budget.packets, requests, seconds, policy, now)
+            ration.hold_to(budget.packets, requests, seconds, policy, now, self.service.usual_load(now))
             heavy = ration.division.heavy_text()
             if offered > budget.capacity / SUFFERS_UNDER or not ration.counter.detail:
                 ration.describe(
