@@ -218,7 +218,9 @@ class _Open:
         plain = network_text(network)
         services = {(each.target, each.protocol) for each in attack.vectors}
         ports = {port for each in attack.vectors for port in each.ports}
-        if len(services) == len(ports) == 1 and attack.vectors[0].target == plain:
+        # The flood guard names no port. Only for TCP does another guard name that of the same packets.
+        is_for_ports = all(each.ports or each.protocol == "tcp" for each in attack.vectors)
+        if is_for_ports and len(services) == len(ports) == 1 and attack.vectors[0].target == plain:
             attack.target = f"{plain}:{min(ports)}" if network.version == 4 else f"[{plain}]:{min(ports)}"
         else:
             attack.target = plain

@@ -114,7 +114,7 @@ def health(attack: Json, *, names_hosts: bool = True) -> list[str]:
         is_plain = each["address"] == attack["address"] or not names_hosts
         name += "" if is_plain else f" at {each['address']}"
         failed = each["failing_seconds"]
-        state = f"failed its clients for {duration_text(failed)}" if failed else "kept answering"
+        state = f"failed some clients for {duration_text(failed)}" if failed else "kept answering"
         state = state if failed or each["answers"] else "gave no answer"
         rate, usual = compact(each["answers"] / each["seconds"]), compact(each["usual_answers_per_second"])
         unit = "connections" if each["protocol"] == "tcp" else "answers"

@@ -46,12 +46,18 @@ async def why(
         "defences": [
             event_json(each) for each in dataplane.events.defences.on() if subject.touches(each.target)
         ],
-        "filters": [each for each in dataplane.leases.filters() if _is_about(each, subject)],
+        "filters": [_shown(each, subject) for each in dataplane.leases.filters() if _is_about(each, subject)],
     }
 
 
 def event_json(event: Event) -> Json:
     return {"kind": event.kind, "target": event.target, "detail": event.detail, "since": wall_time(event.at)}
+
+
+def _shown(filter: Json, subject: Subject) -> Json:
+    """What it has dropped is told only if all of that was the subject's."""
+    is_own = any(subject.holds(filter[end]) for end in ("to", "from") if end in filter)
+    return filter if is_own else filter | {"packets": None, "bytes": None}
 
 
 def _is_about(filter: Json, subject: Subject) -> bool:

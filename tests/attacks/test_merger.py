@@ -115,6 +115,12 @@ def test_a_count_replaces_an_estimate_of_the_same_packets(gateway, estimate, pro
     assert attack["peak_packets_per_second"] == pytest.approx(rate, rel=0.01)
 
 
+def test_a_rationed_port_is_not_taken_for_that_of_a_reflection(gateway):
+    gateway.flood("udp_request_flood", f"{SERVER}:27020", 10, 12, protocol="udp", sees_all=True)
+    gateway.flood("ntp_reflection", SERVER, 10, 12, protocol="udp", sees_all=True)
+    assert [(each["target"], each["packets"]) for each in gateway.under_way()] == [(SERVER, 4000)]
+
+
 def test_carpet_is_one_attack_and_hides_no_other(gateway):
     for host in range(1, 254):
         gateway.flood("syn_flood", f"198.51.100.{host * 7 % 254}:80", 10, 12, rate=40)

@@ -1,5 +1,6 @@
 """One ration: the filter that holds a service's requests to a budget, and the attack's record."""
 
+from collections import deque
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -10,6 +11,7 @@ from inline.engine.floods import vectors
 from inline.engine.floods.filter import Filter, Match, Spared
 from inline.engine.floods.filters import LEASE_SECONDS
 from inline.engine.floods.policy import Policy
+from inline.engine.floods.rates import load_of
 from inline.engine.floods.record_drops import FilteredPart, note_reported
 from inline.engine.floods.sampling import Sample, packets_in
 from inline.engine.floods.shares import Division
@@ -19,8 +21,23 @@ from inline.rules.values import network_text
 from inline.units import SECOND
 from inline.wire.address import Address, address_text
 
+LEAD_IN_REVIEWS: Final = 150  # half a minute
 REWRITTEN_AFTER: Final = SECOND // 3
 CLOSE_ENOUGH: Final = 0.015  # of the budget; each new limit lets a burst through
+
+
+@final
+class LeadIn:
+    """What a surge has brought beyond the usual, while its service was not yet known to be behind."""
+
+    def __init__(self) -> None:
+        self.parts: deque[tuple[int, int, int, int]] = deque(maxlen=LEAD_IN_REVIEWS)  # as `AttackCounter.add`
+
+    def note(self, requests: list[Sample], usual: float, began: i64, now: i64) -> None:
+        since: i64 = self.parts[-1][3] if self.parts else max(began, now - SECOND)
+        load = load_of([each for each in requests if each.at > since])
+        extra = max(0.0, 1 - usual / max(1, packets_in(requests)))
+        self.parts.append((round(extra * load.packets), round(extra * load.size), since, now))
 
 
 @final
@@ -61,6 +78,12 @@ class Ration:
         self.alarm.busy_at = now
         self._count(requests, seconds, usual, policy, now)
 
+    def begin_with(self, lead_in: LeadIn, now: i64) -> None:
+        for packets, size, since, until in lead_in.parts:
+            self.counter.add(packets, size, since, until)
+        self._counted_at = now
+        lead_in.parts.clear()
+
     def describe(self, detail: str, now: i64) -> None:
         self.counter.detail = detail
         if self.alarm.counter is None:
@@ -96,7 +119,7 @@ class Ration:
         is_counted = self._context.leases.is_offered(Action.FILTER, self.match)
         for sample in fresh:
             self._usual += float(sample.packets) * min(1.0, usual / offered)
-            if self._usual >= sample.packets:
+            if self._usual >= float(sample.packets):
                 self._usual -= float(sample.packets)
             elif is_counted:
                 self._filtered.add(sample, self.counter, 1 - share)

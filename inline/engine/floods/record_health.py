@@ -22,7 +22,7 @@ class Health(NamedTuple):
     port: int | None
     usual: float  # answers a second; for TCP, handshakes that finish
     answers: float
-    is_failing: bool
+    is_failing: bool  # or rationed, when its answers may be to the flood
 
 
 def health_at(network: IPNetwork, services: Services, now: i64) -> list[Health]:
@@ -35,7 +35,7 @@ def health_at(network: IPNetwork, services: Services, now: i64) -> list[Health]:
             None if each.port == ABSENT else int(each.port),
             each.answered.usual(now),
             each.answered.rate(now),
-            services.is_failing(each, now),
+            each.is_rationed or services.is_failing(each, now),
         )
         for each in services.within(target, now)
         if each.answered.usual(now) > 0

@@ -18,7 +18,7 @@ from inline.engine.floods.demand import SUFFERS_UNDER, Demand, since
 from inline.engine.floods.filters import LEASE_SECONDS, MAX_SEEN_ONCE, MAX_SPARED
 from inline.engine.floods.flood import ONSET_ERROR, WINDOW, Learned
 from inline.engine.floods.policy import Policy
-from inline.engine.floods.ration import Ration
+from inline.engine.floods.ration import LeadIn, Ration
 from inline.engine.floods.sampling import (
     AGAIN,
     Sample,
@@ -65,6 +65,7 @@ class Watch:
         self._senders = learned.senders
         self._context = context
         self._budget = Budget()
+        self._lead_in = LeadIn()
         self._gains: dict[Group, float] = {}
         self._began: i64 = LONG_AGO  # the surge
         self._known: set[Address] = set()
@@ -112,10 +113,12 @@ class Watch:
     def _look(self, requests: list[Sample], policy: Policy, now: i64) -> None:
         demand, load = self.demand, packets_in(requests)
         if not self._is_surge(float(load), now):
+            self._lead_in.parts.clear()
             if not self.victims:
                 self._began, self._looks_until, self._rest = LONG_AGO, LONG_AGO, 0
             return
         self._note_surge(requests, now)
+        self._lead_in.note(requests, self.service.usual_load(now), self._began, now)
         if now >= self._looks_until:
             is_rested = now >= self._looks_until + self._rest or load > SURGE * self._looked_at_load
             if is_rested and now >= self._doubts_until and demand.seems_short(now):
@@ -126,6 +129,7 @@ class Watch:
                 demand.read(self._known, now - CONFIRMED_AFTER, now), self._tries(requests, now), now
             )
             self.ration, self._rest, self._looks_until = self._open_ration(), 0, LONG_AGO
+            self.ration.begin_with(self._lead_in, now)
 
     def _is_behind(self, policy: Policy, now: i64) -> bool:
         demand, start = self.demand, max(self.demand.passed[0].at, now - WINDOW)
