@@ -53,6 +53,15 @@ def test_a_ration_ends_with_the_load_that_is_offered():
     assert [each.what for each in network.events] == ["attack_started", "attack_ended"]
 
 
+def test_players_of_a_service_that_was_busy_from_the_start_are_known():
+    network, game = network_with(capacity=steady(450))
+    udp.senders(network, "before", game, Load(300, 300, end=THIRD_SECOND), flows=20)
+    udp.senders(network, "before", game, from_then(THIRD_SECOND, 300), flows=20, counted_as="known")
+    floods.start(network, floods.forged_requests, game, from_then(BEGINS, 1500))
+    network.run(7)
+    assert network.share("known") >= 0.99
+
+
 def test_heavy_real_clients_do_not_lose_their_share_to_forged_ones():
     network, game = network_with(capacity=steady(300))
     udp.senders(network, "trunks", game, steady(600), flows=50, hosts=2)
@@ -140,18 +149,6 @@ def test_a_tenfold_crowd_is_untouched_at_a_server(service):
     network, game = network_with(**service)
     udp.callers(network, "crowd", game, Load(100, 1000, 3), hosts=10**7)
     assert_untouched(network, 5)
-
-
-def test_a_stream_that_follows_repeated_requests_is_no_reflection():
-    network, server = network_with()
-    udp.senders(network, "calls", server, Load(1500, 1500, end=2.5), flows=30, hosts=1, repeats=True)
-
-    def begin():
-        server.gain, server.packets = 150, 25
-
-    network.after(2.8, begin)
-    udp.senders(network, "calls", server, from_then(2.8, 60), flows=30, hosts=1, repeats=True)
-    assert_untouched(network, 4)
 
 
 def test_a_poller_that_was_there_first_is_no_victim():

@@ -15,6 +15,7 @@ from inline.engine.floods.rates import load_of
 from inline.engine.floods.sampling import ANSWER, FIRST, PASSED_FIRST, Sample, packets_in
 from inline.engine.floods.services import Service
 from inline.engine.floods.shares import heavy_senders
+from inline.engine.floods.vectors import is_from_reflector
 from inline.units import SECOND
 from inline.wire.address import Address
 
@@ -79,7 +80,7 @@ class Demand:
         passed, seconds = since(self.passed, start), float(now - start) / SECOND
         overall = self._overall(passed, start, now)
         witnessed = self._of_known(passed, known, start, now)
-        if witnessed is None and self._works_harder(start, now):
+        if witnessed is None and self._works_harder(known, start, now):
             witnessed = self._of_newcomers(passed, start, now)
         is_witnessed = witnessed is not None and witnessed.is_under(SUFFERS_UNDER)
         if witnessed is not None and overall.is_under(MOSTLY * witnessed.value - 2 * witnessed.error):
@@ -111,14 +112,17 @@ class Demand:
         for sample in passed:
             sent[sample.source] += sample.packets
         most = DOMINANT * sent.total()
-        asked = [each for each in _first(passed) if sent[each.source] <= most]
+        asked = [each for each in _first(passed) if sent[each.source] <= most and not is_from_reflector(each)]
         answers = since(self.first_answers if self._is_tracked else self.answers, start)
         share = self._share(asked, [each for each in answers if sent[each.source] <= most], now)
         return share if len(asked) >= FEWEST_WITNESSES else None
 
-    def _works_harder(self, start: i64, now: i64) -> bool:
-        """Junk brings no more answers."""
-        answers = load_of([each for each in since(self.answers, start) if not each.is_denial])
+    def _works_harder(self, known: set[Address], start: i64, now: i64) -> bool:
+        """Junk brings no more answers, and none to strangers."""
+        given = [each for each in since(self.answers, start) if not each.is_denial]
+        answers = load_of(given)
+        if RISEN * packets_in([each for each in given if each.source in known]) > answers.packets:
+            return False
         usual = self.service.answered.usual(now) * float(now - start) / SECOND
         return answers.packets * answers.certainty() > RISEN * usual + 3 * math.sqrt(usual)
 

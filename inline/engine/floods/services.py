@@ -43,7 +43,8 @@ class Service:
         self.protocol = protocol
         self.port = port
         self.is_real = False
-        self.is_watched = False  # so its rates are not taken for usual
+        self.is_watched = False
+        self.is_unusual = False  # so its rates are not learned
         self.is_rationed = False
         self.opened = Trend(now)  # flows' first packets
         self.repeated = Trend(now)  # the later ones of unanswered flows
@@ -148,7 +149,7 @@ class Services:
         self._squares[role] = 0.995 * self._squares[role] + weight * weight
 
     def note_request(self, service: Service, sample: Sample, is_attacked: bool) -> None:
-        role, now, is_attacked = sample.role, sample.at, is_attacked or service.is_watched
+        role, now, is_attacked = sample.role, sample.at, is_attacked or service.is_unusual
         service.seen_at = now
         if role == FIRST or role == AGAIN:
             if role == AGAIN:  # conntrack keeps only what the firewall has let in
@@ -165,7 +166,7 @@ class Services:
         service.answered_at = service.admitted_at = service.seen_at = sample.at
         # Outside TCP, an ANSWER is sampled again among all that the host sends.
         if sample.role != ANSWER or sample.protocol == TCP:
-            service.answered.add(sample.packets, is_attacked or service.is_watched, sample.at)
+            service.answered.add(sample.packets, is_attacked or service.is_unusual, sample.at)
         self._confirm(service)
 
     def within(self, target: Prefix, now: i64) -> list[Service]:

@@ -68,6 +68,7 @@ class Watch:
         self._lead_in = LeadIn()
         self._gains: dict[Group, float] = {}
         self._began: i64 = LONG_AGO  # the surge
+        self._surged_to = 0
         self._known: set[Address] = set()
         self._watched_at: i64 = LONG_AGO
         self._looks_until: i64 = LONG_AGO
@@ -93,6 +94,8 @@ class Watch:
             self._keep_to_budget(self.ration, requests, policy, now)
         self.service.is_rationed = self.ration is not None and self.ration.filter is not None
         is_limited = any(each.filter is not None for each in self.rations())
+        # What one look has found harmless may become usual.
+        self.service.is_unusual = is_limited or (now < self._looks_until and self._rest <= SECOND)
         self._sample_closely(is_limited or now < max(self._looks_until, self._suspected_at + WINDOW), now)
         return unprotected
 
@@ -107,7 +110,7 @@ class Watch:
     def end(self, now: i64) -> None:
         for each in self.rations():
             each.end("[floods] is off", now)
-        self.service.is_rationed = False
+        self.service.is_rationed = self.service.is_unusual = False
         self._sample_closely(False, now)
 
     def _look(self, requests: list[Sample], policy: Policy, now: i64) -> None:
@@ -251,8 +254,11 @@ class Watch:
         return Ration(self.match, REQUEST_FLOOD, target, self._known, self._context)
 
     def _note_surge(self, requests: list[Sample], now: i64) -> None:
-        if self._began == LONG_AGO:
-            self._begin_surge(onset(requests, float(packets_in(requests)), now))
+        """One surge may come on top of another, whose senders are then the known ones."""
+        load = packets_in(requests)
+        if self._began == LONG_AGO or (self.ration is None and load > SURGE * self._surged_to):
+            self._surged_to, self._rest = load, 0
+            self._begin_surge(onset(requests, float(load), now))
 
     def _begin_surge(self, began: i64) -> None:
         host = target_of(self.service.address, full_length(self.service.address))
