@@ -13,7 +13,9 @@ from inline.lab.gateway import Inline
 from inline.lab.host import wait_for
 from inline.lab.link import Flood, Link, addresses, send
 from inline.lab.traffic.messages import WWW, Question
+from netns import forged
 from netns.receiver import Receiver
+from netns.servers import start_bind
 from netns.streams import Sink
 from netns.victim import SHIPPED, flooding, transfer
 from netns.xdp import InlineWithXdp, dropped
@@ -140,7 +142,6 @@ def test_three_of_them_at_once_are_stopped_whole(lab, run_inline):
         time.sleep(0.3)
         return len(tap.take())
 
-    lab.server.iptables("-t raw -A PREROUTING -j DROP")
     forger, shapes = Forger(6), ("reflection at port 53", "solicitations", "atomic fragments")
     packets = [SHAPES[each][0](forger) for _ in range(3000) for each in shapes]
     with Link(lab.server) as tap, Flood(lab.client, packets, rate=2400, seconds=120):
@@ -192,7 +193,7 @@ def test_an_outgoing_flood_is_notified_and_passes_until_its_filter_is_added(lab,
         Sink(lab.client, "-p udp"),
     )
     assert transfer(lab.server, lab.client, plan.CLIENT.v4, 0.6) > 0
-    packets = [stamp.udp((plan.SERVER.v4, forger.port()), (victim, 80), bytes(1400)) for _ in range(2000)]
+    packets = [stamp.udp((plan.SERVER.v4, 4000), (victim, forger.port()), bytes(100)) for _ in range(2000)]
     with Flood(lab.server, packets, rate=2000, seconds=60):
         attack = receiver.wait_for("attack_started")["attack"]
         assert (attack["kind"], attack["address"], attack["dropped"]) == ("outgoing_flood", None, 0)
@@ -205,6 +206,22 @@ def test_an_outgoing_flood_is_notified_and_passes_until_its_filter_is_added(lab,
             time.sleep(0.1)
             assert tap.take() == []
     assert len(inline.json("attacks")) == 1
+
+
+@pytest.mark.long
+def test_what_is_not_dropped_unasked_is_named_at_full_size(lab, run_inline):
+    start_bind(lab.server)
+    inline = run_inline(SHIPPED.replace("exempt = []", f"exempt = ['{plan.SILENT.v4}']"))
+    outgoing = [stamp.udp((plan.SERVER.v4, 4000), (THIRD_PARTY.v4, 9), bytes(1400))]
+    queries = forged.queries(1000, "large.example.test", "TXT", sources="198.19.0.0/24")
+    lab.gateway.iptables("-A FORWARD -p udp --dport 53 -j ACCEPT")
+    time.sleep(1)  # or they would have been there first
+    for host, packets, rate in ((lab.server, outgoing, 14_400), (lab.client, queries, 1000)):
+        flood, began = Flood(host, packets, rate=rate, seconds=SECONDS), time.time()
+        flood.wait()
+        [attack] = (each for each in inline.json("attacks") if each["detected"] > began)
+        print(f"{attack['vector']}: named after {attack['detected'] - began:.2f} s")
+        assert "NOT STOPPED" in attack["detail"] and attack["dropped"] == 0
 
 
 def several_vectors(forger):
