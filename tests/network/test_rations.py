@@ -62,6 +62,19 @@ def test_players_of_a_service_that_was_busy_from_the_start_are_known():
     assert network.share("known") >= 0.99
 
 
+def test_queries_that_the_dns_guard_stops_are_not_taken_for_unanswered():
+    network = Network(shipped_rules(), 1)
+    server = lookups.NameServer(network, network.server(53))
+    addresses = [network.client(512 + n) for n in range(50)]
+    lookups.resolvers(
+        network, "site", server, Load(6, 60, 2.4), addresses=addresses, names=10**5, missing=0.5
+    )
+    floods.start(network, floods.one_name, server, from_then(2.7, 1500))
+    network.run(6)
+    assert "dns_response_rate" in network.limited and "flood_filter" not in network.limited
+    assert network.share("site") == 1
+
+
 def test_heavy_real_clients_do_not_lose_their_share_to_forged_ones():
     network, game = network_with(capacity=steady(300))
     udp.senders(network, "trunks", game, steady(600), flows=50, hosts=2)

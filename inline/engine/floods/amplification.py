@@ -12,7 +12,7 @@ from mypy_extensions import i64
 
 from inline.engine.floods.demand import since
 from inline.engine.floods.rates import Load, load_of
-from inline.engine.floods.sampling import FORTH, UNKNOWN_CONTENT, Sample, packets_in
+from inline.engine.floods.sampling import AGAIN, FORTH, UNKNOWN_CONTENT, Sample, packets_in
 from inline.engine.floods.shares import FLOW, PREFIX, Group, group_of
 from inline.engine.floods.traffic import ENOUGH_SAMPLES
 from inline.units import SECOND
@@ -55,7 +55,9 @@ class Exchange:
 
     def seems_reflected(self) -> bool:
         load = load_of(self.barren)
-        is_many = load.packets * load.certainty() >= max(LEAST_REQUESTS, packets_in(self._going_on))
+        # Requests that were lost come again, and say nothing of how many there are.
+        tries = load_of([each for each in self.barren if each.role != AGAIN])
+        is_many = tries.packets * tries.certainty() >= max(LEAST_REQUESTS, packets_in(self._going_on))
         return is_many and self._answers.size > load.size and self.gain() >= SEVERAL
 
     def is_proven(self, now: i64) -> bool:

@@ -14,13 +14,15 @@ from mypy_extensions import i64
 from inline.engine.floods.rates import load_of
 from inline.engine.floods.sampling import ANSWER, FIRST, PASSED_FIRST, Sample, packets_in
 from inline.engine.floods.services import Service
-from inline.engine.floods.shares import heavy_senders
+from inline.engine.floods.shares import heavy_senders, prefix_length
 from inline.engine.floods.vectors import is_from_reflector
 from inline.units import SECOND
-from inline.wire.address import Address
+from inline.wire.address import Address, is_ipv4, prefix_of
 
 FEWEST_WITNESSES: Final = 6  # samples
 DOMINANT: Final = 0.05  # of the requests; the service may be limiting such a sender
+QUIET_SITE: Final = 10  # queries a second from one prefix
+REGION_AT_MOST: Final = 0.1  # of the queries, from one /16 or /32
 SUFFERS_UNDER: Final = 0.85  # of the usual share
 MOSTLY: Final = 0.7
 STREAMING: Final = 1.2  # answers to each request, which then say nothing of what is lost
@@ -79,13 +81,28 @@ class Demand:
     def read(self, known: set[Address], start: i64, now: i64) -> Reading:
         passed, seconds = since(self.passed, start), float(now - start) / SECOND
         overall = self._overall(passed, start, now)
-        witnessed = self._of_known(passed, known, start, now)
+        limited = self._maybe_limited(passed, seconds)
+        witnessed = self._of_known(passed, {each for each in known if not _is_in(each, limited)}, start, now)
         if witnessed is None and self._works_harder(known, start, now):
-            witnessed = self._of_newcomers(passed, start, now)
+            witnessed = self._of_newcomers(passed, limited, start, now)
         is_witnessed = witnessed is not None and witnessed.is_under(SUFFERS_UNDER)
         if witnessed is not None and overall.is_under(MOSTLY * witnessed.value - 2 * witnessed.error):
             overall = witnessed  # much of the rest is ignored, and not lost
         return Reading(packets_in(passed) / seconds, overall, is_witnessed)
+
+    def _maybe_limited(self, passed: list[Sample], seconds: float) -> set[Address]:
+        """The DNS guard may stop these prefixes' queries once they are sampled, so they are no witnesses."""
+        if self._is_tracked:
+            return set()
+        sites: Counter[Address] = Counter()
+        regions: Counter[Address] = Counter()
+        for sample in passed:
+            site, region = _prefixes(sample.source)
+            sites[site] += 1
+            regions[region] += sample.packets
+        most = REGION_AT_MOST * regions.total()
+        busy = {site for site, samples in sites.items() if samples > QUIET_SITE * seconds}
+        return busy | {region for region, packets in regions.items() if packets > most}
 
     def _overall(self, asked: list[Sample], start: i64, now: i64) -> Share:
         """By flows if most requests begin one, since an answer may take any number of packets."""
@@ -107,14 +124,22 @@ class Demand:
         share = self._share(asked, [each for each in since(answers, start) if each.source in calm], now)
         return share if share.value - 2 * share.error < STREAMING else None
 
-    def _of_newcomers(self, passed: list[Sample], start: i64, now: i64) -> Share | None:
+    def _of_newcomers(
+        self, passed: list[Sample], limited: set[Address], start: i64, now: i64
+    ) -> Share | None:
         sent: Counter[Address] = Counter()
         for sample in passed:
             sent[sample.source] += sample.packets
         most = DOMINANT * sent.total()
-        asked = [each for each in _first(passed) if sent[each.source] <= most and not is_from_reflector(each)]
+
+        def of_light(samples: list[Sample]) -> list[Sample]:
+            return [
+                each for each in samples if sent[each.source] <= most and not _is_in(each.source, limited)
+            ]
+
+        asked = [each for each in of_light(_first(passed)) if not is_from_reflector(each)]
         answers = since(self.first_answers if self._is_tracked else self.answers, start)
-        share = self._share(asked, [each for each in answers if sent[each.source] <= most], now)
+        share = self._share(asked, of_light(answers), now)
         return share if len(asked) >= FEWEST_WITNESSES else None
 
     def _works_harder(self, known: set[Address], start: i64, now: i64) -> bool:
@@ -139,6 +164,14 @@ class Demand:
 
 def since(samples: list[Sample], start: i64) -> list[Sample]:
     return [each for each in samples if each.at >= start]
+
+
+def _prefixes(address: Address) -> tuple[Address, Address]:
+    return prefix_of(address, prefix_length(address)), prefix_of(address, 16 if is_ipv4(address) else 32)
+
+
+def _is_in(address: Address, prefixes: set[Address]) -> bool:
+    return len(prefixes) > 0 and not prefixes.isdisjoint(_prefixes(address))
 
 
 def _first(samples: list[Sample]) -> list[Sample]:

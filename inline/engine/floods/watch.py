@@ -128,9 +128,10 @@ class Watch:
                 self._looks_until, self._looked_at_load = now + LOOK, load
                 self._rest = min(max(2 * self._rest, SECOND), LONGEST_REST)
         elif demand.passed and self._is_behind(policy, now):
-            self._budget.cut(
-                demand.read(self._known, now - CONFIRMED_AFTER, now), self._tries(requests, now), now
-            )
+            whole = demand.read(self._known, now - CONFIRMED_AFTER, now)
+            last = demand.read(self._known, now - SHORTEST_READING, now)
+            is_falling = last.share.is_under(SUFFERS_UNDER * whole.share.value)
+            self._budget.cut(last if is_falling else whole, self._tries(requests, now), now)
             self.ration, self._rest, self._looks_until = self._open_ration(), 0, LONG_AGO
             self.ration.begin_with(self._lead_in, now)
 

@@ -132,10 +132,10 @@ class FloodChains:
         if is_watched and not is_dropped and self._meets_ration(guard, packet, role, now):
             return self._policies.of(packet.destination).outcome
         if not is_dropped:
-            # A ration leaves a retry's answer to be sampled.
-            is_rationed = is_watched and len(self._leases.rations) > 0
+            # Only an automatic filter keeps a retry's answer from the sample.
+            is_unfiltered = is_watched and len(self._leases.automatic) == 0
             self._flows.admit(
-                packet, FIRST if is_rationed and not self._flows.is_kept(packet, now) else role, now
+                packet, FIRST if is_unfiltered and not self._flows.is_kept(packet, now) else role, now
             )
             self._sample(guard, packet, NO_ROLE if packet.flags & (SYN | ACK | RST) == SYN else ADMITTED, now)
         return outcome
