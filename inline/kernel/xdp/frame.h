@@ -13,6 +13,14 @@ enum verdict { PASS_ON, DISCARD, SEND_BACK };
 #define END_OF(frame) ((void *)(long)((frame).is_tc ? SKB(frame)->data_end : XDP(frame)->data_end))
 #define FITS(header, frame) ((void *)((header) + 1) <= END_OF(frame))
 
+/* A size that is already from 1 to `most`. Linux 6.1's verifier forgets a check if the compiler has put the
+   value on the stack before it, so this one is out of the compiler's hands. */
+static __always_inline __u64 bounded(__u64 size, __u64 most)
+{
+    asm volatile("if %0 <= %1 goto +1; %0 = %1; if %0 >= 1 goto +1; %0 = 1" : "+&r"(size) : "r"(most));
+    return size;
+}
+
 /* These three return 0, or an error. */
 static __always_inline long load_bytes(struct frame frame, __u32 at, void *to, __u64 size)
 {

@@ -171,7 +171,7 @@ static __always_inline enum verdict send_back(struct frame frame, const struct p
     struct ethhdr came = *ethernet;
     __builtin_memcpy(ethernet->h_dest, came.h_source, ETH_ALEN);
     __builtin_memcpy(ethernet->h_source, came.h_dest, ETH_ALEN);
-    if (store_bytes(frame, at, segment, size) || cut_to(frame, at + size))
+    if (store_bytes(frame, at, segment, bounded(size, room)) || cut_to(frame, at + size))
         return DISCARD;
     /* A packet from a virtual machine leaves its segment's sum to the card, and only this helper knows. */
     if (frame.is_tc) {

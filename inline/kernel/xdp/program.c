@@ -350,7 +350,7 @@ static __always_inline enum verdict judge_udp(struct frame frame, const struct s
     } udp = {};
     __u64 size = sizeof udp.header + question->size, differences = 0;
     if (size > sizeof udp || packet->length != ip_size(packet) + size ||
-        load_bytes(frame, packet->ip_at + ip_size(packet), &udp, size))
+        load_bytes(frame, packet->ip_at + ip_size(packet), &udp, bounded(size, sizeof udp)))
         return PASS_ON;
     for (int i = 0; i < QUERY_WORDS; i++) {
         differences |= (udp.words[i] ^ question->query[i]) & question->mask[i];
