@@ -12,7 +12,7 @@ from netns import forged
 from netns.lookups import FLOODED, NEIGHBOUR, ask
 from netns.servers import dig, start_bind
 from netns.victim import read_links
-from netns.xdp import InlineWithXdp, dropped
+from netns.xdp import InlineWithoutBpf, InlineWithXdp, dropped
 
 INTERCEPTED = "inline_dns_intercepted_queries_total"
 # Slips alone would run up a debt of bytes, if they were charged for.
@@ -107,10 +107,11 @@ def test_xdp_gives_the_slips_that_the_worker_does(lab):
     wait_for(lambda: inline.metric(INTERCEPTED) > dropped(inline) / 2, "the drops to be charged")
 
 
-def test_where_the_gateway_may_send_nothing_the_server_makes_the_slips(lab, run_inline):
+def test_where_the_gateway_may_send_nothing_the_server_makes_the_slips(lab):
+    """The fast path's slips do not meet OUTPUT."""
     start_bind(lab.server)
     lab.gateway.iptables("-A OUTPUT ! -o lo -j DROP")
-    run_inline(RULES)
+    InlineWithoutBpf(lab.gateway, RULES).start()
     with flood_of(lab, plan.SERVER):
         wait_for(lambda: all(0.4 < share < 0.6 for share in shares(lab)), "half of the flood to be stopped")
         assert_neighbours_are_served(lab, plan.SERVER)

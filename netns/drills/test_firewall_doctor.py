@@ -31,7 +31,8 @@ def test_a_healthy_host_passes_every_check_and_is_not_changed(lab):
     assert report["ok"]
     assert {each["status"] for each in report["checks"]} == {"ok"}
     assert {each["check"] for each in report["checks"]} == {
-        *("privileges", "tools", "back_end", "kernel", "queues", "forwarding", "conntrack", "other_firewalls")
+        *("privileges", "tools", "back_end", "kernel", "queues", "forwarding", "conntrack"),
+        *("other_firewalls", "fast_path"),
     }
     assert ruleset(lab.gateway) == [""]
 
