@@ -118,3 +118,13 @@ def test_a_protected_resolver_gets_its_answers_and_none_that_it_did_not_ask_for(
         assert reply.answer[0][0].address == f"198.18.0.{number + 1}"
     for upstream, host in zip(plan.CLIENT, plan.SERVER, strict=True):
         assert len(ask(lab.server, "huge.example.test", "TXT", host, upstream).answer[0]) == 15
+
+
+def test_a_reflection_that_the_dns_guard_stops_brings_no_ration(lab, run_inline):
+    start_bind(lab.server)
+    inline, site = run_inline(SHIPPED), [f"198.18.1.{1 + n % 50}" for n in range(180)]
+    queries = forged.queries(4000, "large.example.test", "TXT", sources="198.19.0.0/24")
+    assert ask(lab.client, "www.example.test", "A", site[0]).answer
+    with Flood(lab.client, queries, rate=1500, seconds=30):
+        assert look_up(lab.client, site, "host{}.example.test", "A", rate=60, follow=True) == len(site)
+    assert [each["kind"] for each in inline.json("attacks")] == ["dns_flood"]
