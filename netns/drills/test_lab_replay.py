@@ -80,3 +80,14 @@ def test_a_flood_with_icmp_in_it_is_replayed_and_demonstrated(tmp_path):
     assert replayed["verdicts"]["drop"] > 1000
     assert shown["off"]["server_packets"] - shown["on"]["server_packets"] > 1000
     assert shown["on"]["honest_served"] == shown["on"]["honest"] > 0
+
+
+@pytest.mark.long
+def test_the_demo_shows_floods_that_a_service_answers():
+    kinds = ("udp-request", "udp-amplification")
+    requests, reflection = json.loads(inline_lab("demo", *kinds, "--rules", SHIPPED_RULES, "--json"))
+    print(requests, reflection)
+    assert requests["on"]["server_packets"] < 0.8 * requests["off"]["server_packets"]
+    assert reflection["on"]["victim_bytes"] < 0.5 * reflection["off"]["victim_bytes"]
+    for take in (requests["on"], reflection["on"]):
+        assert take["honest_served"] == take["honest"] > 0

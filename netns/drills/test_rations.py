@@ -72,7 +72,7 @@ def test_a_service_does_not_amplify(lab, run_inline, forged, rate, route):
     start_service(lab.server, gain=30)
     inline = run_inline(SHIPPED)
     flood = requests(12 * rate, to, sources=victims, **FORGERIES[forged])
-    gain, (served, tried) = reflect(lab, to, flood, rate, 1.5 if rate < 2000 else 4)
+    gain, (served, tried) = reflect(lab, to, flood, rate, 2.5 if rate < 2000 else 4)
     print(f"\n{forged}, {rate} a second: {gain:.2f} bytes for each; {served} of {tried} neighbours served")
     assert gain <= 1
     assert served == tried > 0

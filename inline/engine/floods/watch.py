@@ -50,7 +50,7 @@ LONGEST_REST: Final = 30 * SECOND
 # So is a ration that cures nothing, or pulses of junk could bring it back again and again.
 LONGEST_DOUBT: Final = 120 * SECOND
 USUAL_AT_MOST: Final = 1000  # requests a second from one prefix, that never go on
-REFLECTED: Final = 0.5  # bytes that a victim still gets for each one that is sent
+REFLECTED: Final = 1 / 3  # bytes that a victim still gets for each one that is sent
 
 
 @final
