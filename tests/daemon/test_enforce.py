@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from ipaddress import ip_network
+from types import SimpleNamespace
 from unittest.mock import ANY
 
 import pytest
@@ -92,12 +93,14 @@ def test_their_number_is_capped():
 
 
 def test_what_a_filter_had_dropped_under_an_earlier_daemon_is_not_counted_again():
-    class Kernel(SimulatedLeases):
-        def sync(self, held, now):
-            return [Dropped(each.id, 7, 700) for each in held]
+    kernel = SimpleNamespace(
+        fit=lambda rules: None,
+        takes=lambda lease: True,
+        sync=lambda held, now: [Dropped(each.id, 7, 700) for each in held],
+    )
 
     async def run():
-        service = service_with(filter_lease(NTP, 600), kernel=Kernel())
+        service = service_with(filter_lease(NTP, 600), kernel=kernel)
         service.on_drops = lambda _, *count: counts.append(count)
         await service.count()
         await service.count()
