@@ -1,5 +1,7 @@
 """What takes a gateway many seconds, in virtual time: defences and leases that come, and go again."""
 
+from functools import partial
+
 import pytest
 
 from inline.engine.leases import Action
@@ -100,6 +102,17 @@ def test_a_silent_service_that_restarts_in_a_flood_has_its_feeds_back_at_once():
     network.run(7)
     assert network.share("feeds") > 5 / 7 - 0.005
     assert network.limited["flood_filter"] > 0.7 * 2500 * 4
+
+
+def test_syns_that_the_tcp_guard_stops_are_not_said_to_pass():
+    """They began before Inline did, at hosts that have sent nothing, so they may be what is usual there."""
+    network = Network(rules_of(f"floods.network_packets_per_second = 300\n{TCP}ports = 'all'"))
+    for host in range(1, 101):
+        server = tcp.Server(network, (network.server(host), 80), backlog=511, is_one_way=True)
+        network.keep_calling(steady(8), partial(floods.syns, network, server, network.random(host)), False)
+    network.run(5)
+    assert network.limited.total() > 0.8 * 800 * 5
+    assert "notice unfiltered_traffic" not in log_of(network)
 
 
 def test_a_prefix_in_debt_is_left_to_the_kernel_until_its_flood_ends_and_is_then_served():

@@ -286,7 +286,7 @@ class Flood:
             detail = self._harm.cause or f"unsolicited traffic is over {threshold}"
             detail += record.outcome_text(self.filters, policy, now)
             syns = [each for traffic, _ in attack for each in traffic.samples if each.is_syn()]
-            if 2 * len([each for each in syns if policy.defends_port(each.port)]) < len(syns):
+            if 2 * len([each for each in syns if _is_defended(each, policy)]) < len(syns):
                 about_syns = UNDEFENDED
         record.describe(detail, about_syns, self.filters, self._public, now)
         for traffic, row in attack:
@@ -301,6 +301,8 @@ class Flood:
             if traffic.service is not None and row.state and is_in_force and is_heavy:
                 traffic.service.show_as(row.state, now)
         doubtful = [each for each in judged if each[1].why and not each[1].is_attack()]
+        # Whether those SYNs pass is for the TCP guard to say.
+        doubtful = [each for each in doubtful if not _is_defended(each[0].samples[0], policy)]
         load = _load_in(doubtful)
         is_due = self._noticed_at + NOTICES_APART < self.began and now - self.began >= 2 * WINDOW
         if is_due and policy.is_over(load, self.target.is_network):
@@ -321,6 +323,10 @@ class Flood:
     def _key(self) -> tuple[int, ...]:
         high, low = self.target.address
         return int(high), int(low), int(self.target.length)
+
+
+def _is_defended(sample: Sample, policy: Policy) -> bool:
+    return sample.is_syn() and policy.defends_port(sample.port)
 
 
 def _load_in(judged: Judged) -> Load:
