@@ -3,6 +3,7 @@
 import importlib
 import json
 import pkgutil
+import re
 from pathlib import Path
 from typing import get_args, get_origin
 
@@ -24,6 +25,9 @@ Commands read `--rules FILE`, or else `./rules.toml`, or else `/etc/inline/rules
 validates a file, and `inline check --schema` prints a JSON Schema for editors.
 
 - `-` and `_` are the same in a key. Both spellings of one key is an error.
+- A range, such as 0 to 10, is of whole numbers.
+- A network, such as `"192.0.2.0/24"`, may also be one address. A host name may be `"*.example.org"` or `"*"`.
+- A mode is `"off"`, `"auto"`, `"triggered"` (on now, and then automatic) or `"always"`, or 0 to 3.
 - A duration is a number of seconds, or text such as `"15s"`, `"1h30m"` or `"2 days"`. The units are `s`,
   `m` or `min`, `h`, `d`, `w`, `mo` (30 days) and `y` (365 days), or their names. Commands take the same.
 - A host's address with a length, such as `192.0.2.10/24`, means its whole subnet. It is refused as a
@@ -39,6 +43,20 @@ METRICS_INTRODUCTION = """# Metrics and reasons
 With a `[metrics]` table, Prometheus can scrape `/metrics`. No label takes its value from traffic.
 `deploy/` has alert rules and a Grafana dashboard. `make docs` writes this page from the source.
 """
+REASONS_INTRODUCTION = """A slip or a drop has one of these, in metrics, `why` and replay. The kernel may also
+drop an `unfinished_fragment`, and without `gateway.fail_open` a packet that is `unjudged`."""
+# An error says what is allowed in full. The page says that once, in its introduction, and then uses these.
+SHORTER = {
+    r"a whole number from ": "",
+    r"whole seconds": "seconds",
+    r"one of 0 or .*": "a mode",
+    r"(an address or a network|a host name|an address and a port|the path of a URL), such as .*": r"\1",
+    r"an address or a network": "a network",
+    r"the path of a URL": "a URL path",
+    r"a regular expression in RE2's syntax": "an RE2 regex",
+    r"a list; each an? (network|host name|URL path)$": r"a list of \1s",
+    r"^one of | in quotes": "",
+}
 
 
 def parts_of(annotation):
@@ -57,11 +75,14 @@ def allowed(field):
     kinds = [part.allowed.split(", as a number")[0] for part in parts if isinstance(part, Kind)]
     origins = {get_origin(part) for part in parts}
     shape = "a table; each value " if dict in origins else ""
-    return (
+    words = (
         shape
         + ("a list; each " if tuple in origins and not field.metadata else "")
         + (kinds[-1] if kinds else "text")
     )
+    for pattern, shorter in SHORTER.items():
+        words = re.sub(pattern, shorter, words)
+    return words
 
 
 def default(table, name, field):
@@ -115,7 +136,7 @@ def metrics_page():
     lines = ["", "## Metrics", "", "| Name | Labels | Meaning |", "|---|---|---|"]
     for name, metric in sorted(METRICS.items()):
         lines.append(row(f"`{name}`", ", ".join(metric.labels), metric.meaning))
-    lines += ["", "## Reasons", "", "Every slip and drop has one of these, in metrics, `why` and replay.", ""]
+    lines += ["", "## Reasons", "", REASONS_INTRODUCTION, ""]
     lines += ["| Reason | Key that governs it | Meaning |", "|---|---|---|"]
     for name, reason in sorted(REASONS.items()):
         lines.append(row(f"`{name}`", reason.rule and f"`{reason.rule}`", reason.meaning))
