@@ -43,7 +43,7 @@ AT_HOSTS = gauge(
 )
 STARTED = counter("inline_attacks_total", "Attacks that have started, or come back after their end.")
 PEAK_PACKETS = gauge("inline_attack_peak_packets_per_second", "The highest peak of the attacks under way.")
-PEAK_BYTES = gauge("inline_attack_peak_bytes_per_second", "The same, in bytes.")
+PEAK_BYTES = gauge("inline_attack_peak_bytes_per_second", "The highest peak of the attacks under way.")
 WOULD_FILTER = counter(
     "inline_would_filter_packets_total",
     "Packets that automatic filters would drop but for report-only; an estimate.",

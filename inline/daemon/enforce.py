@@ -40,7 +40,12 @@ FILTERED_PACKETS = counter(
     "origin",
     "action",
 )
-FILTERED_BYTES = counter("inline_filtered_bytes_total", "The size of those packets.", "origin", "action")
+FILTERED_BYTES = counter(
+    "inline_filtered_bytes_total",
+    "Bytes that filters dropped, or only counted under report-only.",
+    "origin",
+    "action",
+)
 
 
 class Asker(Protocol):

@@ -38,7 +38,9 @@ OWN_HOST_RATE: Final = Reason(
     "Large responses to a protected host, at over ten times a limit.",
     slips=True,
 )
-EXEMPT_RATE: Final = Reason("dns_exempt_rate", "dns.exempt", "The same to an exempt client; they all pass.")
+EXEMPT_RATE: Final = Reason(
+    "dns_exempt_rate", "dns.exempt", "A flood of large responses to an exempt client; they all pass."
+)
 NXDOMAIN_SURGE: Final = Reason(
     "dns_nxdomain_surge",
     "dns.nxdomain_surge_per_second",
