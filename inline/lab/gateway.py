@@ -17,6 +17,7 @@ from inline.lab.host import Host, Process, Word
 
 INLINE = (sys.executable, "-m", "inline")
 METRICS = ("127.0.0.1", 9153)
+VERDICTS = ("inline_verdicts_total", "inline_kernel_verdicts_total")
 
 
 class Inline:
@@ -67,6 +68,10 @@ class Inline:
     def samples(self) -> list[Sample]:
         families = text_string_to_metric_families(self.scrape())
         return [sample for family in families for sample in family.samples]
+
+    def verdicts(self, **labels: str) -> float:
+        """The workers' and the kernel's together."""
+        return sum(self.metric(name, **labels) for name in VERDICTS)
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""

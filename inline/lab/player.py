@@ -12,7 +12,7 @@ from socket import IPPROTO_TCP, IPPROTO_UDP
 from inline.engine.outcome import ACCEPT, DROP, SLIP
 from inline.errors import InlineError
 from inline.kernel.nfqueue.counters import QUEUES_FILE
-from inline.lab.gateway import Inline
+from inline.lab.gateway import VERDICTS, Inline
 from inline.lab.link import Link, parts
 from inline.lab.network import Lab
 from inline.lab.script import MTU, Scheduled, Script
@@ -179,6 +179,6 @@ def _is_slip(packet: bytes) -> bool:
 def _reasons(inline: Inline) -> dict[str, int]:
     reasons: Counter[str] = Counter()
     for sample in inline.samples():
-        if sample.name == "inline_verdicts_total" and sample.labels["reason"] and sample.value:
+        if sample.name in VERDICTS and sample.labels["reason"] and sample.value:
             reasons[sample.labels["reason"]] += int(sample.value)
     return dict(reasons.most_common())

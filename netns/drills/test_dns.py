@@ -27,7 +27,7 @@ def test_a_flood_is_cut_while_a_neighbour_uses_tcp_and_a_bystander_loses_nothing
     queries = forged.queries(2000, "large.example.test", "TXT", server, sources=FLOODED.of(version))
 
     with Link(lab.client) as tap, Flood(lab.client, queries, rate=2000, seconds=60) as flood:
-        wait_for(lambda: inline.metric("inline_verdicts_total", verdict="drop") > 500, "the flood to be cut")
+        wait_for(lambda: inline.verdicts(verdict="drop") > 500, "the flood to be cut")
         for _ in range(10):
             assert ask(lab.client, "large.example.test", "TXT", BYSTANDER.of(version)).answer
             time.sleep(0.12)

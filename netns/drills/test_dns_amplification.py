@@ -80,7 +80,7 @@ def lookups_under_attack(lab, run_inline, attacks, zone, seconds, *, known):
         Flood(lab.client, packets, rate=RATE * len(attacks), seconds=seconds + PATIENCE + 60),
         ThreadPoolExecutor(len(attacks)) as threads,
     ):
-        wait_for(lambda: inline.metric("inline_verdicts_total", verdict="drop") > 500, "the flood to be cut")
+        wait_for(lambda: inline.verdicts(verdict="drop") > 500, "the flood to be cut")
         times = threads.map(lambda resolver: resolver.look_up(zone, seconds), resolvers)
         return dict(zip(attacks, times, strict=True))
 

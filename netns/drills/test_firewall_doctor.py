@@ -126,7 +126,9 @@ def test_other_firewalls_are_listed(lab):
     lab.gateway.run("iptables -N ufw-user-input")
     lab.gateway.run("nft -f -", input="table inet firewalld { chain zone { udp dport 9 drop; }; }")
     with lab.gateway.entered():
-        assert "found nftables inet firewalld, ufw;" in examine(rules_of(RULES))[-1][1].detail
+        assert (
+            "found nftables inet firewalld, ufw;" in dict(examine(rules_of(RULES)))["other_firewalls"].detail
+        )
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ STRANGERS = [f"198.18.{network}.7" for network in range(100)]
 
 def wait_for_limit(inline, reason):
     if inline:
-        wait_for(lambda: inline.metric("inline_verdicts_total", reason=reason), f"the flood to meet {reason}")
+        wait_for(lambda: inline.verdicts(reason=reason), f"the flood to meet {reason}")
 
 
 def assert_no_attack(inline):

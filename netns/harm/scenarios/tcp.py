@@ -154,7 +154,7 @@ def forged_syns_against_the_cap(lab, protect):
     start_server(lab.server, cookies=True)
     inline, clients = protect(RULES + "max_open_per_client = 20"), strangers(4, 4)
     with Flood(lab.client, forging(clients, 4000), rate=400, seconds=20):
-        wait_for(lambda: not inline or inline.metric("inline_verdicts_total", verdict="drop"), "a drop")
+        wait_for(lambda: not inline or inline.verdicts(verdict="drop"), "a drop")
         return counted(visit(lab.client, clients * 10, over=1), 3)
 
 
