@@ -102,8 +102,9 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str
         # if its port is not forwarded, or if conntrack finds it invalid, as it does a reflected SYN-ACK.
         watched["INPUT"].append("-m addrtype --dst-type LOCAL")
         _plan_pairing(plan)
+    answered = f"{TOLD} -m conntrack --ctstate ESTABLISHED"  # a filter also labels the retries that it passes
     for hook in watched:
-        plan.add(TABLE, hook, f"-p tcp {TOLD} -g {OPERATORS}", f"-p udp ! -i lo {TOLD} -g {ANSWERED}")
+        plan.add(TABLE, hook, f"-p tcp {answered} -g {OPERATORS}", f"-p udp ! -i lo {answered} -g {ANSWERED}")
     plan.add(TABLE, ANSWERED, *answered_rules(family, is_watching=False))
     plan.add(TABLE, "FORWARD", f"! -p tcp {family.server('src')} -j {FROM_HOST}")
     plan.add(TABLE, "OUTPUT", f"! -p tcp ! -o lo {'' if has_nat else family.server('src')} -j {FROM_HOST}")
