@@ -148,14 +148,14 @@ SPREADS = {
 }
 
 
-@pytest.mark.parametrize("spread", ["carpet", pytest.param("random-ports", marks=pytest.mark.long)])
+@pytest.mark.parametrize("spread", ["random-ports", pytest.param("carpet", marks=pytest.mark.long)])
 def test_it_takes_a_spread_syn_flood_and_spares_the_service_beside_it(lab, run_inline, spread):
     start_server(lab.server)
     inline, random = run_inline(f"{TCP}ports = 'all'"), Random(1)
     assert visit(lab.client, strangers(5, 4)).at_once() == 1
     sources = ((address_in(plan.SILENT.v4, random), random.randrange(1024, 65536)) for _ in range(20_000))
     syns = [tcp(each, random.choice(SPREADS[spread]), "S", random.getrandbits(32)) for each in sources]
-    with Flood(lab.client, syns, rate=2000, seconds=60):
+    with Flood(lab.client, syns, rate=60_000 if spread == "carpet" else 2000, seconds=60):
         wait_for(lambda: dropped(inline) > 1000, "the fast path to take the flood")
         assert visit(lab.client, strangers(20, 4), over=0.2).at_once() == 1
         if spread == "carpet":

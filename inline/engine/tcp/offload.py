@@ -13,7 +13,8 @@ a real client one more try. Unless it is urgent, the first repeats are waited fo
 
 Only the first can be for a host or a network. Where its served services are flooded, the lease lists those
 that the flood has touched, and covers their ports at the addresses that have yet to answer there. Where its
-other ports are, the lease covers them all. Either way it spares every other served service.
+other ports are, the lease covers them all. Either way it spares every other served service. Only a worker
+can tell which idle hosts of a network the flood spares, so a network's lease waits for `VERY_HEAVY`.
 
 A lease is renewed while the kernel drops many more SYNs than come through. Each real stranger adds one to
 both counts, so a crowd cannot keep a lease alive, and neither can a flood that the kernel does not thin.
@@ -29,7 +30,7 @@ from inline.engine.guard import Context
 from inline.engine.leases import COUNTED_EVERY, Action, Count, Lease
 from inline.engine.tcp import reasons
 from inline.engine.tcp.policy import ALWAYS, OFF
-from inline.engine.tcp.target import ATTACKED, CALM, SERVICE, Target
+from inline.engine.tcp.target import ATTACKED, CALM, NETWORK, SERVICE, Target
 from inline.engine.tcp.targets import Targets
 from inline.units import SECOND
 from inline.wire.address import address_text
@@ -131,7 +132,7 @@ class TargetOffload:
         may_challenge = mode == ALWAYS or (mode != OFF and target.is_served)
         is_attacked, is_behind = target.phase == ATTACKED, self._context.is_behind
         is_urgent = is_behind and rate >= LEAST
-        if is_urgent or (is_attacked and rate >= HEAVY):
+        if is_urgent or (is_attacked and rate >= (VERY_HEAVY if target.scope == NETWORK else HEAVY)):
             self._begin(Action.CHALLENGE_SYNS if may_challenge else Action.REFUSE_SYNS, now)
         # Were both at work, a stranger would have to repeat its SYN for each.
         is_refusing = now - self._refusing.since < FIRST_COUNT or now - self._refusing.counted_at < SECOND

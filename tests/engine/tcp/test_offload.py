@@ -131,6 +131,8 @@ def test_a_flood_at_random_ports_is_handed_over_whole_but_for_the_hosts_services
 def test_a_carpets_lease_lists_the_services_that_it_hits_and_its_drops_keep_it_alive():
     gateway, hit = Gateway(syn_challenge=1, max_half_open=64), neighbours(100)
     gateway.connect(Call(server_port=443))
+    assert called_at(gateway, hit) is None  # a worker that keeps up delays nobody at the other hosts
+    gateway.engine.context.is_behind = True
     lease = called_at(gateway, hit)
     assert lease.action is Action.CHALLENGE_SYNS and lease.match.to.prefixlen == 24
     assert len(lease.services) > 30 and set(lease.services) <= set(hit)
@@ -147,4 +149,5 @@ def test_a_host_with_rules_of_its_own_takes_no_lease_on_its_neighbours():
     hit = neighbours(40)
     host = f'[[host]]\nname = "own"\naddresses = {[each for each, _ in hit]}\ntcp.max_half_open = 32'
     gateway = Gateway(host)
+    gateway.engine.context.is_behind = True
     assert called_at(gateway, hit) is None and "attack_started syn_flood" in gateway.log()
