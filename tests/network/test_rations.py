@@ -193,6 +193,17 @@ def test_junk_does_not_turn_a_ration_on_a_service_that_keeps_up():
     assert_untouched(network)
 
 
+@pytest.mark.parametrize("junk", [2000, 15_000])
+@pytest.mark.parametrize(
+    "newcomers", [20, *(pytest.param(each, marks=pytest.mark.long) for each in (150, 1000))]
+)
+def test_junk_keeps_no_newcomer_from_a_service_that_has_had_no_clients(newcomers, junk):
+    network, game = network_with(takes=lambda client: client[0] < network.client(2**26))
+    floods.start(network, floods.forged_requests, game, from_then(0.5, junk))
+    udp.callers(network, "new", game, from_then(2, newcomers), hosts=10**4, retries="as SIP does")
+    assert network.run(6).share("new") >= 0.98
+
+
 def test_pulses_of_junk_among_answered_requests_cost_ever_less():
     """With no sender that comes back, only a cut can tell this from a service that is behind."""
     network, game = network_with(takes=lambda client: client[1] != 4444)

@@ -20,6 +20,8 @@ from inline.units import SECOND
 from inline.wire.address import Address, is_ipv4, prefix_of
 
 FEWEST_WITNESSES: Final = 6  # samples
+# A second. Only a cut can tell junk from a flood of newcomers, and of fewer answers it would show nothing.
+FEWEST_ANSWERS: Final = 100
 DOMINANT: Final = 0.05  # of the requests; the service may be limiting such a sender
 QUIET_SITE: Final = 10  # queries a second from one prefix
 REGION_AT_MOST: Final = 0.1  # of the queries, from one /16 or /32
@@ -83,12 +85,18 @@ class Demand:
         overall = self._overall(passed, start, now)
         limited = self._maybe_limited(passed, seconds)
         witnessed = self._of_known(passed, {each for each in known if not _is_in(each, limited)}, start, now)
+        is_fair = witnessed is not None or not self._is_filtered(now)
         if witnessed is None and self._works_harder(known, start, now):
             witnessed = self._of_newcomers(passed, limited, start, now)
-        is_witnessed = witnessed is not None and witnessed.is_under(SUFFERS_UNDER)
+        is_witnessed = is_fair and witnessed is not None and witnessed.is_under(SUFFERS_UNDER)
         if witnessed is not None and overall.is_under(MOSTLY * witnessed.value - 2 * witnessed.error):
             overall = witnessed  # much of the rest is ignored, and not lost
         return Reading(packets_in(passed) / seconds, overall, is_witnessed)
+
+    def _is_filtered(self, now: i64) -> bool:
+        """Real newcomers then come as retries, so the first packets that pass are no fair witnesses."""
+        start = now - SECOND // 4
+        return 2 * packets_in(since(self.passed, start)) < packets_in(since(self.requests, start))
 
     def _maybe_limited(self, passed: list[Sample], seconds: float) -> set[Address]:
         """The DNS guard may stop these prefixes' queries once they are sampled, so they are no witnesses."""
@@ -148,7 +156,10 @@ class Demand:
         answers = load_of(given)
         if RISEN * packets_in([each for each in given if each.source in known]) > answers.packets:
             return False
-        usual = self.service.answered.usual(now) * float(now - start) / SECOND
+        seconds = float(now - start) / SECOND
+        if answers.packets < FEWEST_ANSWERS * seconds:
+            return False
+        usual = self.service.answered.usual(now) * seconds
         return answers.packets * answers.certainty() > RISEN * usual + 3 * math.sqrt(usual)
 
     def _share(self, asked: list[Sample], answers: list[Sample], now: i64) -> Share:
