@@ -2,6 +2,7 @@
 
 import pytest
 
+from inline.engine.floods.shares import Division
 from tests.network import floods, lookups, udp
 from tests.network.network import Load, Network, steady
 from tests.network.search import shipped_rules
@@ -213,3 +214,10 @@ def test_pulses_of_junk_among_answered_requests_cost_ever_less():
         floods.start(network, floods.forged_junk, game, Load(0, 400, start, end=start + 2))
     network.run(27)
     assert network.share("once") > 0.95
+
+
+def test_a_budget_under_the_least_trickle_can_be_divided():
+    """The search for harm found this: retries took more than there was, and nothing else was offered."""
+    division = Division(is_one_prefix=False)
+    division._set_limits([2.0, 0.0, 0.0], 1.0)
+    assert division.limits == [2, 2, 2]

@@ -110,9 +110,8 @@ class Division:
         trickle, self.excess = max(float(LEAST_TRICKLE), TRICKLE * room), 0.0
         for place, own in enumerate(offered):
             limit = room - sum([min(each, trickle) for each in offered[place + 1 :]])
-            if (
-                place == 1 and own > room
-            ):  # first packets are a flood too, and no better than the heavy groups
+            # First packets that are a flood too are no better than the heavy groups.
+            if place == 1 and own > room > 0:
                 limit = min(limit, room * own / (own + offered[2]))
             limit = max(trickle, limit)
             self.limits[place] = round(limit)
