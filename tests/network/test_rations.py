@@ -216,6 +216,14 @@ def test_pulses_of_junk_among_answered_requests_cost_ever_less():
     assert network.share("once") > 0.95
 
 
+def test_a_filter_for_another_flood_does_not_shrink_a_ration():
+    """The search for harm found this: the answers to retries went unseen, and the budget fell to two."""
+    network, game = network_with(capacity=Load(2000, 420, 2))
+    udp.callers(network, "players", game, steady(600), hosts=200, retries="as a game does")
+    floods.start(network, floods.syn_ack_reflection, game, from_then(0.5, 12_000))
+    assert network.run(6).share("players") >= 0.98
+
+
 def test_a_budget_under_the_least_trickle_can_be_divided():
     """The search for harm found this: retries took more than there was, and nothing else was offered."""
     division = Division(is_one_prefix=False)

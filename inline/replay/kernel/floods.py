@@ -132,8 +132,7 @@ class FloodChains:
         if is_watched and not is_dropped and self._meets_ration(guard, packet, role, now):
             return self._policies.of(packet.destination).outcome
         if not is_dropped:
-            # Only an automatic filter keeps a retry's answer from the sample.
-            is_unfiltered = is_watched and len(self._leases.automatic) == 0
+            is_unfiltered = is_watched and not self._hides_answer(packet, role, now)
             self._flows.admit(
                 packet, FIRST if is_unfiltered and not self._flows.is_kept(packet, now) else role, now
             )
@@ -191,6 +190,14 @@ class FloodChains:
                 self.matched += 1
                 return self._operators_outcome
         return ACCEPTED
+
+    def _hides_answer(self, packet: Packet, role: i64, now: i64) -> bool:
+        """Only a filter that lets retries through keeps their answers from the sample."""
+        whole, leases = Sample(packet, 1, now, role), self._leases
+        return any(
+            each.spares_retries and each.fits(whole) and not leases.spares(each, whole)
+            for each in leases.automatic
+        )
 
     def _meets_automatic(self, whole: Sample, packet: Packet) -> bool:
         for each in self._leases.automatic:
