@@ -89,8 +89,9 @@ def test_only_a_public_address_behind_nat_is_looked_up_in_conntrack(keys, has_na
 class TestPlan:
     def test_an_open_connection_leaves_at_the_first_rule(self):
         chains = planned(lay_out(rules_of("[floods]"), IPV4, may_untrack=True, has_nat=True))["mangle"]
+        answered = "-m connlabel --label 103 -m conntrack --ctstate ESTABLISHED"
         for hook in ("INLINE-INPUT", "INLINE-FORWARD"):
-            assert chains[hook][0] == f"-p tcp -m connlabel --label 103 -g {OPERATORS}"
+            assert chains[hook][0] == f"-p tcp {answered} -g {OPERATORS}"
 
     @pytest.mark.parametrize("has_nat", [False, True])
     def test_the_gateways_own_addresses_are_watched_only_behind_nat(self, has_nat):
