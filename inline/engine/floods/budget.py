@@ -18,7 +18,6 @@ KEEPS_UP: Final = 0.99
 # The budget stays under the capacity by this share of what is offered, which is all that it can cost a crowd.
 MARGIN: Final = 0.01
 WIDEST_MARGIN: Final = 0.05  # of the capacity
-MOST_OVERRUN: Final = 0.2  # of the capacity
 FIRST_STEP: Final = 0.02
 LONGEST_WAIT: Final = 15.0  # seconds
 IN_USE: Final = 0.8  # of the budget
@@ -47,15 +46,7 @@ class Budget:
         """`offered` is a rate too, and leaves out retries."""
         self.capacity = reading.passed * reading.share.value / self._own_share
         self._best = max(self._best, self.capacity)
-        # A budget is divided by the last second's traffic, so a class that is growing overruns it.
-        overrun = (
-            max(0.0, min(reading.passed - self.packets, MOST_OVERRUN * self.capacity))
-            if self.packets
-            else 0.0
-        )
-        self.packets = max(
-            1.0, self.capacity - overrun - min(MARGIN * offered, WIDEST_MARGIN * self.capacity)
-        )
+        self.packets = max(1.0, self.capacity - min(MARGIN * offered, WIDEST_MARGIN * self.capacity))
         self._step, self._before_cut, self.changed_at = FIRST_STEP, reading, now
 
     def adjust(self, reading: Reading, offered: float, now: i64) -> None:

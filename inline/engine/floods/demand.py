@@ -113,12 +113,11 @@ class Demand:
         return busy | {region for region, packets in regions.items() if packets > most}
 
     def _overall(self, asked: list[Sample], start: i64, now: i64) -> Share:
-        """Long answers flatter a count by packets, and answered retries one by flows, so the lower holds."""
-        first, share = _first(asked), self._share(asked, since(self.answers, start), now)
+        """By flows if most requests begin one, since an answer may take any number of packets."""
+        first = _first(asked)
         if self._is_tracked and 2 * packets_in(first) > packets_in(asked):
-            by_flows = self._share(first, since(self.first_answers, start), now)
-            return by_flows if by_flows.value < share.value else share
-        return share
+            return self._share(first, since(self.first_answers, start), now)
+        return self._share(asked, since(self.answers, start), now)
 
     def _of_known(self, passed: list[Sample], known: set[Address], start: i64, now: i64) -> Share | None:
         asked = [each for each in passed if each.source in known]
