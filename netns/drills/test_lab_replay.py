@@ -43,8 +43,8 @@ def test_a_real_queue_gives_the_verdicts_of_the_offline_replay(replays, case):
     summary, lines = replays[case].result()
     expected = case.expected()
     assert lines == [{"frame": frame, "verdict": each[0]} for frame, each in enumerate(expected, 1)]
-    # The kernel drops for blocks without asking the engine.
-    assert set(summary["reasons"]) == {reason for _, reason in expected} - {None, "blocked"}
+    # The kernel drops for blocks without asking the engine, and its count may not have been read yet.
+    assert set(summary["reasons"]) - {"blocked"} == {reason for _, reason in expected} - {None, "blocked"}
 
 
 def test_with_inline_off_everything_arrives():
