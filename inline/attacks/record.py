@@ -37,7 +37,7 @@ class Vector:
     detail: str = ""
     ports: list[int] = field(default_factory=list)
     packets: int = 0
-    server: str | None = None  # the protected address that sends it, if the target is somebody else
+    server: str | None = None  # the protected address that it concerns, if the target is no such address
 
     @property
     def own_end(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import i64
 
+from inline.engine.leases import Count
 from inline.engine.outcome import ACCEPT, OUTCOMES, Outcome
 from inline.engine.table import column
 from inline.units import SECOND
@@ -65,7 +66,7 @@ class AttackCounter:
         self.sees_all = sees_all  # it also counts the packets that other guards count
         self.vector = ""  # in an operator's words, such as "NTP reflection", if `kind` will not do
         self.public_address = ""  # the target's, before DNAT
-        self.server = ""  # the protected address that sends it, if the target is somebody else
+        self.server = ""  # the protected address that it concerns, if the target is no such address
         self.detail = ""  # one sentence; say here what cannot be stopped
         self.filters: list[dict[str, Any]] = []  # those in force, as JSON without counts or expiry
         self._quarters: dict[int, _Quarter] = {}
@@ -99,6 +100,10 @@ class AttackCounter:
         """Say that some of the packets given to `add` were dropped, or under report-only would have been."""
         self._reasons[reason] = self._reasons.get(reason, 0) + packets
         self._spread(0, 0, packets if enforced else 0, 0 if enforced else packets, since, now)
+
+    def add_count(self, count: Count, reason: str, enforced: bool = True) -> None:
+        self.add(count.packets, count.size, count.since, count.read_at)
+        self.add_drops(count.packets, reason, enforced, count.since, count.read_at)
 
     def note_sender(self, source: Address, packets: int) -> None:
         """Leave out a source that is likely to be a victim's, forged."""

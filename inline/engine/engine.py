@@ -161,9 +161,9 @@ class Engine:
             guard.receive(update, now)
 
     def charge(self, count: Count, now: i64) -> None:
-        since, subject = self.leases.charge(count, now)
+        count, subject = self.leases.charge(count, now)
         for guard in self._in_order:
-            guard.charge(count, subject, since, now)
+            guard.charge(count, subject, now)
 
     def is_urgent(self) -> bool:
         """Whether an event or a lease is waiting, which should not wait for the next tick."""

@@ -1,6 +1,5 @@
 """What the engine needs from the part that judges one protocol."""
 
-from functools import lru_cache
 from typing import Any, Final, final
 
 from mypy_extensions import i64, u64
@@ -11,6 +10,7 @@ from inline.engine.hosts import Hosts
 from inline.engine.journal import Journal
 from inline.engine.leases import Count, Leases
 from inline.engine.outcome import ACCEPTED, Outcome
+from inline.engine.ports import Ports
 from inline.metrics import MetricSample
 from inline.rules import Rules
 from inline.wire.address import Address
@@ -54,16 +54,15 @@ class Context:
         """With no servers listed, whoever is on a listed port is taken for one."""
         return self.servers.ranges == 0 or self.servers.holds(address, version)
 
-    def direction(self, packet: Packet, ports: bytes) -> i64:
-        """`ports` comes from `port_map`."""
-        if ports[packet.destination_port] and self.protects(packet.destination, packet.version):
+    def direction(self, packet: Packet, ports: Ports) -> i64:
+        if ports.holds(packet.destination_port) and self.protects(packet.destination, packet.version):
             if packet.protocol == TCP and self.is_from_service(packet, ports):
                 return _direction_between_servers(packet)
             return TO_SERVER
         return FROM_SERVER if self.is_from_service(packet, ports) else UNRELATED
 
-    def is_from_service(self, packet: Packet, ports: bytes) -> bool:
-        return ports[packet.source_port] != 0 and self.protects(packet.source, packet.version)
+    def is_from_service(self, packet: Packet, ports: Ports) -> bool:
+        return ports.holds(packet.source_port) and self.protects(packet.source, packet.version)
 
 
 def _direction_between_servers(packet: Packet) -> i64:
@@ -71,15 +70,6 @@ def _direction_between_servers(packet: Packet) -> i64:
     if packet.flags & SYN:
         return FROM_SERVER if packet.flags & ACK else TO_SERVER
     return FROM_SERVER if packet.source_port < packet.destination_port else TO_SERVER
-
-
-@lru_cache(maxsize=16)  # so that hosts' policies share one
-def port_map(ports: tuple[int, ...]) -> bytes:
-    """One byte for each port number, set if the port is listed."""
-    listed = bytearray(65536)
-    for port in ports:
-        listed[port] = 1
-    return bytes(listed)
 
 
 class Guard:
@@ -116,7 +106,7 @@ class Guard:
         """
         return b""
 
-    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+    def charge(self, count: Count, subject: Any, now: i64) -> None:
         """Take in what the kernel dropped under a lease. Another guard's is ignored."""
 
     def tick(self, now: i64) -> None:

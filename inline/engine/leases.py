@@ -107,6 +107,7 @@ class Count(NamedTuple):
     packets: int
     size: int  # in bytes
     read_at: int = 0  # if that was some time before it is charged
+    since: int = 0  # `Leases.charge` fills in both
 
 
 @final
@@ -184,13 +185,14 @@ class Leases:
         for action, match in [key for key in self._requests if key[0] in actions]:
             self.withdraw(action, match)
 
-    def charge(self, count: Count, now: i64) -> tuple[i64, Any]:
-        """Since when the packets were dropped, and the lease's subject. An earlier worker's has none."""
+    def charge(self, count: Count, now: i64) -> tuple[Count, Any]:
+        """The count with its times, and the lease's subject. An earlier worker's lease has none."""
+        read_at = count.read_at or int(now)
         request = self._requests.get((count.lease.action, count.lease.match))
         if request is None:
-            return now - COUNTED_EVERY, None
-        since, request.counted_at = max(request.counted_at, now - LONGEST_COUNT), now
-        return since, request.subject
+            return count._replace(read_at=read_at, since=read_at - COUNTED_EVERY), None
+        since, request.counted_at = max(int(request.counted_at), read_at - LONGEST_COUNT), read_at
+        return count._replace(read_at=read_at, since=since), request.subject
 
     def tick(self, now: i64) -> None:
         for key in [key for key, each in self._requests.items() if now >= each.until + LONGEST_COUNT]:

@@ -7,8 +7,8 @@ from mypy_extensions import i64
 from inline.capture.frame import Frame
 from inline.engine.engine import Engine
 from inline.engine.floods.policy import FLOOD_FILTER
-from inline.engine.guard import port_map
 from inline.engine.outcome import ACCEPT, BLOCKED, OUTCOMES, VERDICTS, Outcome
+from inline.engine.ports import ports_of
 from inline.engine.table import ABSENT, Table, column, wide_column
 from inline.replay.excerpt import lead_in
 from inline.replay.judge import Observer
@@ -43,8 +43,8 @@ class Side:
         self.engine = engine
         self.verdicts = column(len(VERDICTS))
         self.latest = column(capacity)  # for each client, the index of the last outcome that limited it
-        self._udp_ports = port_map(rules.dns.ports if rules.dns else ())
-        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._udp_ports = ports_of(rules.dns.ports if rules.dns else ())
+        self._tcp_ports = ports_of(rules.tcp.ports if rules.tcp else ())
 
     def client_of(self, outcome: Outcome) -> Address:
         """Of the packet that this side has just limited."""
@@ -54,9 +54,9 @@ class Side:
         if not self.engine.context.protects(packet.source, packet.version):
             return packet.source
         if packet.protocol == UDP:
-            answers = packet.dns.is_response and self._udp_ports[packet.source_port] != 0
+            answers = packet.dns.is_response and self._udp_ports.holds(packet.source_port)
         else:
-            answers = self._tcp_ports[packet.destination_port] == 0
+            answers = not self._tcp_ports.holds(packet.destination_port)
         return packet.destination if answers else packet.source
 
 

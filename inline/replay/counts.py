@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from inline.capture.frame import FRAGMENT, Frame
-from inline.engine.guard import port_map
+from inline.engine.ports import ports_of
 from inline.engine.table import column
 from inline.rules import Rules
 from inline.wire.fast import UDP_HEADER
@@ -33,7 +33,7 @@ class Counts:
         self.tcp: i64 = 0
         self.syns: i64 = 0
         self.syn_acks: i64 = 0
-        self._ports = port_map((53, *rules.dns.ports) if rules.dns else (53,))
+        self._ports = ports_of((53, *rules.dns.ports) if rules.dns else (53,))
         self._reader = reader
 
     def count(self, frame: Frame, packet: Packet) -> None:
@@ -49,7 +49,7 @@ class Counts:
             elif packet.flags & SYN:
                 self.syn_acks += 1
         elif packet.protocol == UDP and (
-            self._ports[packet.source_port] or self._ports[packet.destination_port]
+            self._ports.holds(packet.source_port) or self._ports.holds(packet.destination_port)
         ):
             self._count_dns(packet)
         elif packet.protocol == UNREAD and _is_cut_in_header(packet):
@@ -62,8 +62,8 @@ class Counts:
             self.cut_messages += 1
         if not message.has_header:
             return
-        if message.is_response and self._ports[packet.source_port]:
+        if message.is_response and self._ports.holds(packet.source_port):
             self.responses += 1
             self.categories[message.category] += 1
-        elif not message.is_response and self._ports[packet.destination_port]:
+        elif not message.is_response and self._ports.holds(packet.destination_port):
             self.queries += 1

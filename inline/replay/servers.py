@@ -16,7 +16,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from inline.capture.frame import Frame
 from inline.engine.address_set import AddressSet
-from inline.engine.guard import port_map
+from inline.engine.ports import ports_of
 from inline.rules import Rules
 from inline.rules.values import IPNetwork
 from inline.wire.address import Address, ip_of, is_ipv4, prefix_of
@@ -58,7 +58,7 @@ class ServerFinder:
         self._inside = AddressSet([])
         self._serving: set[Address] = set()
         self._tunnels: set[int] = set()  # each way that wrapped packets have gone between two hosts
-        self._dns_ports = port_map(rules.dns.ports if rules.dns else (53,))
+        self._dns_ports = ports_of(rules.dns.ports if rules.dns else (53,))
         self._reader = FastReader()
         self._packet = Packet()
 
@@ -127,11 +127,11 @@ class ServerFinder:
                 pair.asks = True
             elif packet.flags & SYN:
                 pair.answers = True
-        elif packet.protocol == UDP and self._dns_ports[packet.source_port]:
+        elif packet.protocol == UDP and self._dns_ports.holds(packet.source_port):
             pair.answers = True
         elif not packet.is_fragment:
             pair.others += 1
-            pair.asks = pair.asks or self._dns_ports[packet.destination_port] != 0
+            pair.asks = pair.asks or self._dns_ports.holds(packet.destination_port)
 
 
 def choose_layer(

@@ -6,8 +6,9 @@ from mypy_extensions import i64, u64
 
 from inline.capture.frame import Frame
 from inline.engine.engine import Engine
-from inline.engine.guard import TO_SERVER, port_map
+from inline.engine.guard import TO_SERVER
 from inline.engine.outcome import ACCEPT, BLOCKED, Outcome
+from inline.engine.ports import ports_of
 from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.replay.unsolicited import Loads, Unsolicited
@@ -31,7 +32,7 @@ class AttackFilter:
         self.is_empty = not suspects
         self._dns_prefixes = Prefixes(rules, "dns")
         self._tcp_prefixes = Prefixes(rules, "tcp")
-        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._dns_ports = ports_of(rules.dns.ports if rules.dns else ())
         self._reader = FastReader()
         self._packet = Packet()
         self._waiting = sorted(suspects, key=lambda suspect: -suspect.first)
@@ -59,7 +60,9 @@ class AttackFilter:
             if self._is_part_of(flood, packet, is_unsolicited):
                 return True
         if packet.protocol == UDP:
-            if not (self._dns_ports[packet.source_port] or self._dns_ports[packet.destination_port]):
+            if not (
+                self._dns_ports.holds(packet.source_port) or self._dns_ports.holds(packet.destination_port)
+            ):
                 return False
             self._reader.read_dns(packet)
             client = packet.destination if packet.dns.is_response else packet.source
@@ -143,8 +146,8 @@ class Trial(Observer):
         self._attack = attack
         self._engine: Engine | None = None
         self._unsolicited = Unsolicited(rules)
-        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
-        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._dns_ports = ports_of(rules.dns.ports if rules.dns else ())
+        self._tcp_ports = ports_of(rules.tcp.ports if rules.tcp else ())
         self._stopped_queries = TtlSet("stopped_queries", STOPPED_QUERIES, ANSWER_NS)
 
     def start(self, engine: Engine) -> None:

@@ -6,10 +6,11 @@ from mypy_extensions import i64, u64
 
 from inline.capture.frame import Frame
 from inline.engine.engine import Engine
-from inline.engine.guard import TO_SERVER, port_map
+from inline.engine.guard import TO_SERVER
 from inline.engine.hosts import Hosts
 from inline.engine.journal import Meter
 from inline.engine.outcome import Outcome, Reason
+from inline.engine.ports import ports_of
 from inline.engine.ttl_set import TtlSet
 from inline.replay.judge import Observer
 from inline.replay.unsolicited import Loads, Unsolicited
@@ -129,8 +130,8 @@ class Survey(Observer):
         self.finished = 0
         self.inbound = 0  # packets to the servers
         self.seconds = 0  # in which a protected service had any traffic
-        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
-        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._dns_ports = ports_of(rules.dns.ports if rules.dns else ())
+        self._tcp_ports = ports_of(rules.tcp.ports if rules.tcp else ())
         self._handshakes = TtlSet("handshakes", HANDSHAKES, HANDSHAKE_NS)
         self._second: i64 = -1
         self._large_now: i64 = 0

@@ -18,6 +18,7 @@ DNSSEC_OK: Final = 0x8000  # among the flags of OPT
 QUERY: Final = 0
 
 NOERROR: Final = 0
+SERVFAIL: Final = 2
 NAME_ERROR: Final = 3
 BADVERS: Final = 16
 BADCOOKIE: Final = 23

@@ -44,12 +44,11 @@ def test_an_action_that_is_not_offered_is_not_sent_and_one_that_no_longer_is_end
 
 def test_a_count_covers_the_time_since_the_last_and_brings_back_the_subject():
     leases, count = offering(Action.DROP_STRAYS), Count(STRAYS, 1, 40)
-    assert leases.charge(count, sec(1)) == (ms(500), None)
+    assert leases.charge(count, sec(1)) == (count._replace(since=ms(500), read_at=sec(1)), None)
     leases.ask(STRAYS, sec(1), "subject")
-    assert [leases.charge(count, ms(at)) for at in (1400, 1900)] == [
-        (sec(1), "subject"),
-        (ms(1400), "subject"),
-    ]
+    late = count._replace(read_at=ms(1400))
+    assert leases.charge(late, ms(1700)) == (late._replace(since=sec(1)), "subject")
+    assert leases.charge(count, ms(1900)) == (count._replace(since=ms(1400), read_at=ms(1900)), "subject")
 
 
 def test_their_number_and_their_pace_are_capped():

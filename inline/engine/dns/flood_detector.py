@@ -106,7 +106,7 @@ class FloodDetector:
         outcome: Outcome,
         was_asked: bool = False,
     ) -> None:
-        """Count a packet that is over a limit. Only an NXDOMAIN has a `zone`.
+        """Count a packet that is over a limit. Only an NXDOMAIN or a SERVFAIL has a `zone`.
 
         If the server `was_asked` for a missing name, it has been spared nothing, and nor has any victim.
         """
@@ -133,12 +133,11 @@ class FloodDetector:
         if (len(zone) > 0 and zone in flood.zones) or client.prefix_key in flood.prefix_keys:
             flood.counter.count(size, ACCEPTED, client.now)
 
-    def count_offloaded(self, server: Address, dropped: Count, reason: str, since: i64, now: i64) -> None:
+    def count_offloaded(self, server: Address, dropped: Count, reason: str, now: i64) -> None:
         self.tick(now)
         flood = self._flood_of(server)
         if flood is not None:
-            flood.counter.add(dropped.packets, dropped.size, since, now)
-            flood.counter.add_drops(dropped.packets, reason, True, since, now)
+            flood.counter.add_count(dropped, reason)
             flood.in_second += dropped.packets
             flood.in_all += dropped.packets
 

@@ -25,7 +25,7 @@ from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.units import SECOND
 from inline.wire.address import Address
-from inline.wire.dns import QUERY
+from inline.wire.dns import QUERY, SERVFAIL
 from inline.wire.packet import CATEGORIES, ERROR, NXDOMAIN, Packet
 from inline.wire.slip import amplifies, can_slip, emptied_query, truncated_response
 
@@ -87,8 +87,8 @@ class DnsGuard(Guard):
 
     def judge(self, packet: Packet, now: i64) -> Outcome:
         context = self.context
-        from_port = self._settings.ports[packet.source_port] != 0
-        to_port = self._settings.ports[packet.destination_port] != 0
+        from_port = self._settings.ports.holds(packet.source_port)
+        to_port = self._settings.ports.holds(packet.destination_port)
         if not (from_port or to_port):
             return ACCEPTED
         context.reader.read_dns(packet)
@@ -130,16 +130,16 @@ class DnsGuard(Guard):
         self._resolvers.restore(saved, now)
         self._surge.restore(saved, now)
 
-    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+    def charge(self, count: Count, subject: Any, now: i64) -> None:
         """Debit what the kernel dropped for an account. An earlier worker's accounts are gone."""
         if isinstance(subject, OffloadedQuestion):
-            self._charge_offloaded_question(count, subject, since, now)
+            self._charge_offloaded_question(count, subject, now)
         elif isinstance(subject, OffloadedTotal):
             policy = self._turn_to(subject.server).default
             allowance = policy.requests if count.lease.action is Action.DROP_QUERIES else policy.all
             self._offloaded += count.packets
             self.context.journal.drops.add(subject.server, reasons.OFFLOADED.dropped, count.packets)
-            self._flood_detector.count_offloaded(subject.server, count, allowance.reason.name, since, now)
+            self._flood_detector.count_offloaded(subject.server, count, allowance.reason.name, now)
             client = self._client(subject.client, policy, now)
             self._charge_total(subject.server, client, Packet(), allowance, count.packets)
 
@@ -212,11 +212,13 @@ class DnsGuard(Guard):
         return self._counted(response, category, client, self._charge_response(client, response, category))
 
     def _counted(self, response: Packet, category: i64, client: DnsClient, outcome: Outcome) -> Outcome:
+        """A surge has a record of its own. A resolver that relays one gets failures as well as denials."""
         message = response.dns
-        zone = self._settings.zone_of(message.name, message.owner) if category == NXDOMAIN else b""
+        is_missing = category == NXDOMAIN or (category == ERROR and message.rcode == SERVFAIL)
+        zone = self._settings.zone_of(message.name, message.owner) if is_missing else b""
         if outcome is ACCEPTED:
             self._flood_detector.count_passed(response.source, client, zone, response.size)
-        else:
+        elif not (is_missing and self._surge.is_on(self._host, zone)):
             self._flood_detector.count(response.source, client, zone, response.size, outcome, was_asked=True)
         return outcome
 
@@ -271,9 +273,7 @@ class DnsGuard(Guard):
             self._offload.offer_question(query, client, question)
         return outcome
 
-    def _charge_offloaded_question(
-        self, count: Count, asked: OffloadedQuestion, since: i64, now: i64
-    ) -> None:
+    def _charge_offloaded_question(self, count: Count, asked: OffloadedQuestion, now: i64) -> None:
         """The lease is renewed if the queries are still a flood."""
         query, question = asked.query, self._interceptor.find(u64(asked.key))
         if question is None:
@@ -283,7 +283,7 @@ class DnsGuard(Guard):
         self._count_intercepted(question, count.packets)
         spared = count._replace(size=count.packets * question.size)
         reason = client.policy.by_category[question.category].reason
-        self._flood_detector.count_offloaded(query.destination, spared, reason.name, since, now)
+        self._flood_detector.count_offloaded(query.destination, spared, reason.name, now)
         is_still_limited = question.second >= now // SECOND - 1
         if is_still_limited and self._offload.is_worthwhile(client, question, count.packets):
             self.context.leases.ask(count.lease, now, asked)

@@ -7,9 +7,10 @@ from mypy_extensions import i64, u64
 from inline.engine.address_set import AddressSet
 from inline.engine.dns import reasons
 from inline.engine.dns.suffixes import Suffixes
-from inline.engine.guard import Context, port_map
+from inline.engine.guard import Context
 from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Reason
+from inline.engine.ports import ports_of
 from inline.rules import Rules
 from inline.rules.dns import DnsRules, Limits, SlipBy, SurgeAction, Zone
 from inline.wire.hashing import mix_bytes
@@ -146,7 +147,7 @@ class Settings:
         """A host's settings share with the `usual` ones whatever may be large."""
         self._whole, self._context = whole, context
         self._rules = rules = whole.dns or DnsRules(ports=())
-        self.ports = port_map(rules.ports)
+        self.ports = ports_of(rules.ports)
         if usual is None:
             servers = whole.gateway.servers
             self.own = AddressSet([each for each in servers if each.prefixlen >= SHORTEST_OWN_NETWORK])

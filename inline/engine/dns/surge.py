@@ -38,7 +38,7 @@ from inline.engine.outcome import ACCEPTED, Outcome
 from inline.engine.table import column
 from inline.metrics import MetricSample
 from inline.units import SECOND
-from inline.wire.address import Address, full_length
+from inline.wire.address import Address, address_text, full_length
 from inline.wire.hashing import mix, mix_address, mix_bytes
 from inline.wire.names import name_from_text, name_text, parent
 from inline.wire.packet import NODATA, NXDOMAIN, REFERRAL, RESPONSE, Packet
@@ -148,6 +148,9 @@ class Surge:
             count.level = level
             if count.own >= level:
                 self._start(zone, count, now)
+
+    def is_on(self, host: bytes, zone: bytes) -> bool:
+        return len(self._surges) > 0 and zone_at(host, zone) in self._surges
 
     def judge(self, query: Packet, policy: DnsPolicy, host: bytes, now: i64) -> Outcome:
         self._turn_second(now)
@@ -292,8 +295,11 @@ class Surge:
         return is_familiar and count.familiar.allows(gap, burst, now)
 
     def _record(self, query: Packet, zone: bytes, count: ZoneCount, outcome: Outcome, now: i64) -> None:
-        if count.alarm.counter is not None:
-            count.alarm.counter.count(query.size, outcome, now)
+        counter = count.alarm.counter
+        if counter is not None:
+            counter.count(query.size, outcome, now)
+            if not counter.server:
+                counter.server = address_text(query.destination)
         client = self._context.nat64.client(query.source)
         key = mix_address(count.key, client)
         self._journal.history.note(

@@ -146,11 +146,11 @@ class FloodGuard(Guard):
         self._rations.tick(self._policies, self._detector.started_at, now)
         self._detector.tick(self._links, now)
 
-    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+    def charge(self, count: Count, subject: Any, now: i64) -> None:
         if count.lease.action is Action.FILTER:
             self._rations.charge(count, now)
             for flood in self._detector.attacks():
-                flood.record.charge(count, flood.filters, now)
+                flood.record.charge(count, flood.filters)
 
     def restore(self, saved: Saved, now: i64) -> None:
         self._detector.started_at = LONG_AGO  # what is usual is known, and need not be presumed

@@ -6,9 +6,9 @@ from mypy_extensions import i64
 
 from inline.engine.floods.matcher import Prefix
 from inline.engine.floods.rates import Load
-from inline.engine.guard import port_map
 from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Reason
+from inline.engine.ports import ports_of
 from inline.rules import Rules
 from inline.rules.dns import DnsRules
 from inline.rules.floods import FloodRules
@@ -50,7 +50,7 @@ class Policy:
         self.hold: i64 = floods.hold * SECOND
         self.dns_ports = list((rules.dns or DnsRules()).ports)
         self.has_dns = rules.dns is not None
-        self._tcp_ports = port_map(rules.tcp.ports if rules.tcp else ())
+        self._tcp_ports = ports_of(rules.tcp.ports if rules.tcp else ())
         self._packets = floods.packets_per_second
         self._network_packets = floods.network_packets_per_second
         capacity = floods.capacity_megabits or link_megabits
@@ -99,7 +99,7 @@ class Policy:
         return f"{NETWORK_KEY if is_network else PACKETS_KEY} = {self._packet_limit(is_network)}"
 
     def defends_port(self, port: i64) -> bool:
-        return self._tcp_ports[port] != 0
+        return self._tcp_ports.holds(port)
 
     def _by_packets(self, load: Load, is_network: bool) -> float:
         limit = self._packet_limit(is_network)

@@ -120,10 +120,10 @@ class FloodRecord:
             if share >= MOSTLY_DROPPED:
                 self._note_loss(sample, policy)
 
-    def charge(self, count: Count, filters: Filters, now: i64) -> None:
+    def charge(self, count: Count, filters: Filters) -> None:
         is_ours = any(each.filter.match == count.lease.match for each in filters.active)
         if not self._is_exact and (is_ours or count.lease.origin != "automatic"):
-            self.filtered.charge(count, now)
+            self.filtered.charge(count)
 
     def _note_loss(self, sample: Sample, policy: Policy) -> None:
         """For `why`. Only the packet that was sampled is sure to be that sender's."""

@@ -42,14 +42,14 @@ class FilteredPart:
         self._waiting: list[tuple[Sample, AttackCounter, float]] = []  # each with the share that should pass
         self._dropped: Counter[str] = Counter()  # datagrams, by reason
         self._dropped_size = 0
-        self._counted_at: i64 = LONG_AGO
+        self._read_at = 0  # summed over the datagrams, since each filter may be read at a time of its own
         self._settled_at: i64 = LONG_AGO
         self._latest: list[tuple[Sample, AttackCounter, float]] = []  # they give a count its vectors
 
     def add(self, sample: Sample, counter: AttackCounter, passing: float) -> None:
         self._waiting.append((sample, counter, passing))
 
-    def charge(self, count: Count, now: i64) -> None:
+    def charge(self, count: Count) -> None:
         """An operator's filter comes first, and may drop more than this flood."""
         packets, reason = count.packets, FLOOD_FILTER.name
         if count.lease.origin != "automatic":
@@ -59,10 +59,10 @@ class FilteredPart:
         if packets:
             self._dropped[reason] += packets
             self._dropped_size += count.size * packets // count.packets
-            self._counted_at = max(self._counted_at, count.read_at or now)
+            self._read_at += packets * count.read_at
 
     def settle(self, now: i64, is_last: bool = False) -> None:
-        if self._dropped:
+        if self._dropped and (self._waiting or self._latest):  # or nothing yet says whose drops they are
             self._settle_count()
         if self._waiting and (is_last or now - self._waiting[0][0].at > PATIENCE):
             for sample, counter, _ in self._waiting:
@@ -70,7 +70,7 @@ class FilteredPart:
             self._waiting = []
 
     def _settle_count(self) -> None:
-        until = self._counted_at
+        until: i64 = max(self._read_at // self._dropped.total(), int(self._settled_at))
         due = [each for each in self._waiting if each[0].at <= until]
         self._waiting = [each for each in self._waiting if each[0].at > until]
         is_new = until - self._settled_at > PATIENCE
@@ -93,4 +93,4 @@ class FilteredPart:
             counter.add(round(part * (dropped + passed)), round(part * size), since, until)
             for reason, count in self._dropped.items():
                 counter.add_drops(round(part * scale * count), reason, True, since, until)
-        self._dropped, self._dropped_size, self._settled_at = Counter(), 0, until
+        self._dropped, self._dropped_size, self._read_at, self._settled_at = Counter(), 0, 0, until

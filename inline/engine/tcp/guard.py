@@ -110,7 +110,7 @@ class TcpGuard(Guard):
         self._tracker.detector.restore(saved, now)
         self._tracker.admission.clients.restore(saved, now)
 
-    def charge(self, count: Count, subject: Any, since: i64, now: i64) -> None:
+    def charge(self, count: Count, subject: Any, now: i64) -> None:
         action, match, detector = count.lease.action, count.lease.match, self._tracker.detector
         is_ours = action is Action.DROP_STRAYS or action in offload.ACTIONS
         if not is_ours or match.to is None or count.packets == 0:
@@ -118,13 +118,13 @@ class TcpGuard(Guard):
         if not count.lease.is_for_one_service:
             wide = None if subject is None else self._targets.find(u64(subject), now)
             if wide is not None:
-                detector.offload.charge(wide, count, since, now)
+                detector.offload.charge(wide, count, now)
             return
         service = self._targets.open(SERVICE, address_of(match.to[0]), match.ports[0][0], False, now)
         if action is Action.DROP_STRAYS:
-            detector.strays.charge(service, count, since, now)
+            detector.strays.charge(service, count, now)
         else:
-            detector.offload.charge(service, count, since, now)
+            detector.offload.charge(service, count, now)
 
     def share_syn_cache(self, cells: memoryview) -> None:
         """From now on, keep the SYN cache where the kernel does."""

@@ -93,13 +93,12 @@ class Offload:
         else:
             self._defended[target.key] = TargetOffload(self._context, self._targets, target, now)
 
-    def charge(self, target: Target, count: Count, since: i64, now: i64) -> None:
+    def charge(self, target: Target, count: Count, now: i64) -> None:
         if count.lease.action is Action.DROP_FIRST_SYNS:
             self.dropped_first_syns += count.packets
         offload, attack = self._defended.get(target.key), target.alarm.counter
         if offload is not None and attack is not None:
-            attack.add(count.packets, count.size, since, now)
-            attack.add_drops(count.packets, reasons.SYN_RETRY.name, True, since, now)
+            attack.add_count(count, reasons.SYN_RETRY.name)
             target.unfinished.add(offload.charge(count, now) // self._context.workers)
 
 

@@ -6,9 +6,9 @@ from librt.vecs import vec
 from mypy_extensions import i64, u64
 
 from inline.engine.address_set import AddressSet
-from inline.engine.guard import port_map
 from inline.engine.hosts import ByHost, Hosts
 from inline.engine.outcome import Outcome, Reason
+from inline.engine.ports import ports_of
 from inline.engine.tcp.ipvs_states import STATES
 from inline.rules import Rules
 from inline.rules.tcp import TcpRules
@@ -42,7 +42,7 @@ class Policy:
         def part(cap: int) -> i64:
             return max(1, cap // workers) if cap else 0
 
-        self.ports = port_map(tcp.ports)
+        self.ports = ports_of(tcp.ports)
         self.only_reports = rules.only_reports(tcp)
 
         self.stated_max_half_open: i64 = tcp.max_half_open

@@ -55,12 +55,11 @@ class Strays:
         if counter is not None:
             counter.count(size, ACCEPTED, now)
 
-    def charge(self, service: Target, count: Count, since: i64, now: i64) -> None:
+    def charge(self, service: Target, count: Count, now: i64) -> None:
         self.dropped += count.packets
         counter = self._add(service, count.packets // self._context.workers, count.size // count.packets, now)
         if counter is not None:
-            counter.add(count.packets, count.size, since, now)
-            counter.add_drops(count.packets, reasons.STRAY.name, not service.policy.only_reports, since, now)
+            counter.add_count(count, reasons.STRAY.name, not service.policy.only_reports)
 
     def drop(self, service: Target, now: i64) -> None:
         if service.policy.symmetric or service.route.is_two_way():

@@ -21,7 +21,8 @@ from inline.engine.floods.sampling import (
     icmp_type_of,
 )
 from inline.engine.floods.vectors import ECHO_REQUESTS
-from inline.engine.guard import Context, port_map
+from inline.engine.guard import Context
+from inline.engine.ports import ports_of
 from inline.engine.table import Table, column
 from inline.engine.ttl_set import TtlSet
 from inline.replay.kernel.leases import Limit
@@ -53,7 +54,7 @@ class Flows:
         self.is_outgoing = False  # the last packet to leave is in a flow that nobody has answered
         self._context = context
         self._errors = Limit(EXEMPT.per_second, EXEMPT.burst)
-        self._dns_ports = b""
+        self._dns_ports = ports_of(())
         self._table = Table(0, 2)  # its room is taken at first use
         self._flags = column(0)
         self._expires = column(0)
@@ -64,12 +65,12 @@ class Flows:
         self.apply(rules)
 
     def apply(self, rules: Rules) -> None:
-        self._dns_ports = port_map((rules.dns or DnsRules()).ports)
+        self._dns_ports = ports_of((rules.dns or DnsRules()).ports)
 
     def is_query(self, packet: Packet) -> bool:
         return (
             packet.protocol == UDP
-            and self._dns_ports[packet.destination_port] != 0
+            and self._dns_ports.holds(packet.destination_port)
             and not packet.is_fragment
         )
 
@@ -80,7 +81,7 @@ class Flows:
             return NO_ROLE
         if _is_icmp_error(packet):
             return REFUSAL
-        if packet.protocol == UDP and self._dns_ports[packet.source_port] != 0:
+        if packet.protocol == UDP and self._dns_ports.holds(packet.source_port):
             return BACK  # it is not tracked
         if packet.protocol != TCP:
             self._peers.add(self._peer_key(packet.source, packet.destination), now)

@@ -9,9 +9,10 @@ from inline.engine.address_set import AddressSet
 from inline.engine.dns.reasons import SAME_ANSWER_RATE
 from inline.engine.engine import Engine
 from inline.engine.floods.policy import MEGABITS_KEY, NETWORK_KEY, PACKETS_KEY
-from inline.engine.guard import FROM_SERVER, TO_SERVER, port_map
+from inline.engine.guard import FROM_SERVER, TO_SERVER
 from inline.engine.journal import Meter
 from inline.engine.outcome import ACCEPT, SLIP, Outcome, Reason
+from inline.engine.ports import ports_of
 from inline.engine.table import column
 from inline.replay.judge import Observer
 from inline.replay.report.series import Series
@@ -131,8 +132,8 @@ class Recorder(Observer):
         self.reported_size: i64 = 0
         # Even where a table is off, it is worth seeing who uses its usual ports.
         dns, tcp = rules.dns or DnsRules(), rules.tcp or TcpRules()
-        self._dns_ports = port_map(dns.ports)
-        self._tcp_ports = port_map(tcp.ports)
+        self._dns_ports = ports_of(dns.ports)
+        self._tcp_ports = ports_of(tcp.ports)
         self._ipv4_length: i64 = dns.ipv4_prefix_length
         self._ipv6_length: i64 = dns.ipv6_prefix_length
         self._engine: Engine | None = None
@@ -165,7 +166,7 @@ class Recorder(Observer):
         if direction and packet.protocol == UDP:
             engine.reader.read_dns(packet)
             self._count_name(frame, packet, outcome, fate)
-            if packet.dns.is_response and ports[packet.source_port]:
+            if packet.dns.is_response and ports.holds(packet.source_port):
                 direction = FROM_SERVER  # some clients ask from port 53 too
         if direction or fate != ACCEPT:
             self._count_ends(frame, packet, direction, fate)
