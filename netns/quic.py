@@ -34,11 +34,13 @@ def start_quic(host):
 
 
 def initials(count):
-    """The first packets of so many connections, from anywhere."""
+    """The first packets of so many connections, from anywhere. A post-quantum key share takes two."""
     random = Random(1)
-    datagrams = (_connection().datagrams_to_send(time.monotonic())[0][0] for _ in range(count))
+    sources = ((address_in(plan.SPARE_CLIENTS, random), any_port(random)) for _ in range(count))
     return [
-        udp((address_in(plan.SPARE_CLIENTS, random), any_port(random)), SERVER, each) for each in datagrams
+        udp(source, SERVER, datagram)
+        for source in sources
+        for datagram, _ in _connection().datagrams_to_send(time.monotonic())
     ]
 
 

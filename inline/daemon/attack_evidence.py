@@ -14,6 +14,8 @@ from inline.child import ChildGoneError
 from inline.daemon.evidence import ALLOWED_FLOOD, Copies, Evidence, Sample, part_of
 from inline.daemon.worker_messages import GetPackets
 from inline.daemon.worker_slot import WorkerSlot
+from inline.engine.floods.vectors import kind_of
+from inline.engine.floods.watch import AMPLIFICATION, REQUEST_FLOOD
 from inline.errors import InlineError
 from inline.kernel.drop_log import DropLog
 from inline.kernel.firewall.steering import SAMPLING_GUARD
@@ -27,6 +29,7 @@ DELIVERY_SECONDS = 30
 MAX_CAPTURES_AT_ONCE = 4
 MAX_CAPTURES_OF_ONE_ATTACK = 3
 MAX_DROPS = 20_000
+RATIONED = (kind_of(REQUEST_FLOOD), kind_of(AMPLIFICATION))
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class EvidenceCollector:
         )
         if not (wanted and has_room):
             return
-        is_flood = slot.kind == SAMPLING_GUARD
+        is_flood = slot.kind == SAMPLING_GUARD and attack.kind not in RATIONED
         # A queue also carries the server's honest traffic. The attack is the part that Inline limits.
         only_limited = not is_flood and attack.kind != ALLOWED_FLOOD
         with self._kernel_drops() as drops:

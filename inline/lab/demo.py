@@ -1,12 +1,15 @@
 """Each attack, played through a real queue with Inline off and then on, with honest clients beside it."""
 
 import heapq
+import select
+import socket
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from ipaddress import ip_address, ip_network
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -18,11 +21,12 @@ from inline.columns import columns
 from inline.engine.outcome import ACCEPT
 from inline.lab import plan
 from inline.lab.gateway import Inline
+from inline.lab.host import Host
 from inline.lab.link import Flood, addresses, parts
 from inline.lab.network import Lab
 from inline.lab.player import BYSTANDERS, Playback, play, silent_lab
 from inline.lab.script import Script
-from inline.lab.traffic.floods import WEB_PORT
+from inline.lab.traffic.floods import STATUS_PORT, WEB_PORT
 from inline.lab.traffic.generate import flood_packets, generate
 from inline.lab.traffic.kinds import FLOOD_KINDS, Kind
 from inline.wire.packet import UDP
@@ -35,6 +39,8 @@ BESIDE_FLOODS = {Kind.GAME: 200, Kind.NTP: 10, Kind.UPSTREAM: 50}
 FORGED = tuple(map(ip_network, plan.SILENT))
 VISITORS = 20
 VISITOR_PATIENCE = 10
+JOINING_SECONDS = 2
+MOVES_PER_SECOND = 50
 
 
 @dataclass
@@ -68,6 +74,8 @@ def compare(kind: Kind, rules_text: str, seconds: float) -> Comparison:
         with silent_lab(script, protected=protected) as (lab, inline):
             if kind in FLOOD_KINDS:
                 results.append(_under_flood(lab, inline, script, kind, seconds))
+            elif kind is Kind.UDP_REQUEST:
+                results.append(_with_players(lab, script, forged, seconds))
             elif kind in TCP_ATTACKS:
                 results.append(_with_visitors(lab, inline, script, forged, seconds))
             else:
@@ -94,7 +102,7 @@ def _under_flood(lab: Lab, inline: Inline | None, script: Script, kind: Kind, se
     with Flood(lab.client, packets, rate=FLOOD_RATE, seconds=seconds) as flood:
         verdicts = play(lab, inline, script.packets).verdicts
         sent = list(islice(cycle(packets), flood.wait()))
-    arrived, size = map(int, lab.server.run("iptables -w -t raw -nvxL PREROUTING 1").stdout.split()[:2])
+    arrived, size = _counted_at(lab.server)
     honest = [
         verdict for packet, verdict in zip(script.packets, verdicts, strict=True) if not packet.from_server
     ]
@@ -143,6 +151,50 @@ def _with_visitors(
         result = _count(script, forged, play(lab, inline, script.packets))
         result.honest, result.honest_served = VISITORS, sum(visits)
     return result
+
+
+def _with_players(lab: Lab, script: Script, forged: set[int], seconds: float) -> Result:
+    """A recorded service cannot catch up when it is asked less, so this one is real, as are its players."""
+    requests = [each.data for each in script.packets if each.frame in forged and not each.from_server]
+    requests = [each for each in requests if each[0] >> 4 == 4]
+    rate, result = len(requests) / seconds, Result(len(requests), sum(map(len, requests)))
+    capacity = (
+        f"-m hashlimit --hashlimit-above {round(rate / 4)}/s --hashlimit-burst 30 --hashlimit-name room"
+    )
+    lab.server.run(f"iptables -w -t raw -I PREROUTING ! -s {BYSTANDERS} -j ACCEPT")
+    lab.server.run(f"iptables -w -A INPUT -p udp --dport {STATUS_PORT} {capacity} -j DROP")
+    with ExitStack() as sockets:
+        service = sockets.enter_context(lab.server.listen(plan.SERVER.v4, STATUS_PORT, udp=True))
+        connect = partial(lab.client.connect, plan.SERVER.v4, STATUS_PORT, udp=True)
+        sources = islice(ip_network(BYSTANDERS).hosts(), VISITORS)
+        players = [sockets.enter_context(connect(source=str(each))) for each in sources]
+        _play_game(service, players, JOINING_SECONDS, Result())
+        with Flood(lab.client, requests, rate=rate, seconds=seconds) as flood:
+            _play_game(service, players, seconds, result)
+            flood.wait()
+    result.server_packets, result.victim_bytes = _counted_at(lab.server)
+    return result
+
+
+def _play_game(service: socket.socket, players: list[socket.socket], seconds: float, result: Result) -> None:
+    """The players take turns, and the service echoes whatever it gets."""
+    for player in islice(cycle(players), round(seconds * MOVES_PER_SECOND)):
+        player.send(result.honest.to_bytes(4))
+        result.honest += 1
+        due = time.monotonic() + 1 / MOVES_PER_SECOND
+        while (left := due - time.monotonic()) > 0:
+            for sock in select.select([service, *players], [], [], left)[0]:
+                datagram, sender = sock.recvfrom(2048)
+                if sock is service:
+                    sock.sendto(datagram, sender)
+                else:
+                    result.honest_served += 1
+
+
+def _counted_at(host: Host) -> tuple[int, int]:
+    """The packets and bytes of its first rule."""
+    packets, size = host.run("iptables -w -t raw -nvxL PREROUTING 1").stdout.split()[:2]
+    return int(packets), int(size)
 
 
 def render(comparisons: list[Comparison]) -> Iterator[str]:

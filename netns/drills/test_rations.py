@@ -1,16 +1,20 @@
 """Floods that a UDP service answers, under the shipped rules. `-s` shows the figures."""
 
+import time
+from contextlib import suppress
 from random import Random
 
 import pytest
 
 from inline.lab import plan
+from inline.lab.host import wait_for
 from inline.lab.link import Flood
 from inline.lab.stamp import udp
-from netns.answering import GAME, VICTIMS, reflect, requests, serve_through, start_service
+from netns.answering import GAME, REQUEST, VICTIMS, reflect, requests, serve_through, start_service
 from netns.harm.scenarios.services import behind_dnat
+from netns.probes import running
 from netns.streams import Sink
-from netns.victim import SHIPPED
+from netns.victim import SHIPPED, Echoes
 
 long = pytest.mark.long
 SENDERS = {
@@ -29,6 +33,11 @@ FORGERIES = {
 
 def named(inline):
     return [(each["vector"], each["target"]) for each in inline.json("attacks")]
+
+
+def assert_was_no_attack(inline):
+    [attack] = inline.json("attacks")
+    assert attack["vectors"][0]["detail"].startswith("it was no attack")
 
 
 def address_of(lab, route):
@@ -77,6 +86,40 @@ def test_a_service_does_not_amplify(lab, run_inline, forged, rate, route):
     assert gain <= 1
     assert served == tried > 0
     assert named(inline) == [("UDP amplification", victims)]
+    wait_for(lambda: "saved a sample" in inline.process.log, "evidence")
+
+
+def test_a_poller_that_waits_for_each_answer_is_soon_let_be(lab, run_inline):
+    to = address_of(lab, "dnat")
+    start_service(lab.server, gain=30)
+    inline = run_inline(SHIPPED)
+
+    def is_answered():
+        time.sleep(0.003)
+        with suppress(TimeoutError), lab.client.connect(to, GAME, udp=True, timeout=1) as sock:
+            sock.send(REQUEST)
+            return len(sock.recv(2048)) > len(REQUEST)
+        return False
+
+    deadline, lost = time.monotonic() + 30, 0
+    while "attack ended" not in inline.process.log:
+        assert time.monotonic() < deadline
+        lost += not is_answered()
+    print(f"\nit lost {lost} requests")
+    assert all(is_answered() for _ in range(400))
+    assert_was_no_attack(inline)
+
+
+@long
+def test_a_poller_that_retries_is_served(lab, run_inline):
+    to = address_of(lab, "dnat")
+    start_service(lab.server, gain=30)
+    inline = run_inline(SHIPPED)
+    with Echoes(lab.client, None, to, GAME, tries=4, wait=1) as poller:
+        with running(poller):
+            time.sleep(4.5)
+        assert poller.served() == poller.tried > 500
+    assert_was_no_attack(inline)
 
 
 @long

@@ -35,7 +35,7 @@ def test_a_quic_server_serves_through_forged_handshakes(lab, run_inline):
         known.stay()
         with running(known):
             time.sleep(2)
-        with Flood(lab.client, flood, rate=1000, seconds=12):
+        with Flood(lab.client, flood, rate=2000, seconds=12):
             with running(known):
                 time.sleep(REACTION)
             known.count_afresh()

@@ -17,6 +17,7 @@ from inline.engine.leases import Action, Answer, Count, Lease, filter_lease
 from inline.errors import InlineError
 from inline.kernel.enforcer import Dropped
 from inline.replay.kernel.leases import SimulatedLeases
+from inline.rules import Rules
 from inline.rules.filters import MAX_FILTERS
 from inline.wire.address import address_of
 from tests.packets import SERVER
@@ -37,7 +38,7 @@ class Worker:
 
 
 def service_with(*leases, toml="[floods]", kernel=None, faults=None, worker=None):
-    service = Enforcement(rules_of(toml), faults or Faults(print), [], [kernel or SimulatedLeases()])
+    service = Enforcement(rules_of(toml), faults or Faults(print), [], [kernel or SimulatedLeases(Rules())])
     service.receive(worker or Worker(), leases)
     return service
 
@@ -112,7 +113,7 @@ def test_what_a_filter_had_dropped_under_an_earlier_daemon_is_not_counted_again(
 
 def test_one_counter_serves_the_metrics_and_the_worker_that_asked_even_as_the_lease_ends():
     async def run():
-        kernel, worker = SimulatedLeases(), Worker()
+        kernel, worker = SimulatedLeases(Rules()), Worker()
         service = service_with(STRAYS, toml="[tcp]", kernel=kernel, worker=worker)
         await service.count()
         for _ in range(3):

@@ -22,6 +22,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from inline.engine.floods.victim import POLLS_AT_MOST
 from inline.rules import Rules
 from netns.harm.scenario import TOLERANCE
 from tests.network import floods, lookups, tcp, udp
@@ -40,7 +41,8 @@ class Limit(NamedTuple):
 
 
 LOOK_FORGED = Limit("they send once from each port, and the gateway sees no answer")
-LOOK_REFLECTED = Limit("one prefix opens many flows, and gets long answers")
+LOOK_REFLECTED = Limit("one prefix opens many flows for long answers, too fast or with no prompt retry")
+TRIED_AS_REFLECTED = Limit("one prefix opens many flows for long answers, and had to prove itself", 1)
 BEGAN_AS_REFUSED = Limit("their silent service was closed as they began", 1.5)
 BEGAN_AS_SLOWED = Limit("they rose as a service beside them slowed down by itself", 3)
 UNEXPLAINED = "no known limit explains it"
@@ -122,7 +124,8 @@ class Case:
             if retries == "never" and options.get("is_one_way"):
                 self.limits[name] = LOOK_FORGED
             elif is_talkative and peak / hosts >= POLLS:
-                self.limits[name] = LOOK_REFLECTED
+                is_provable = len(udp.RETRIES[retries]) > 1 and peak / hosts <= 0.9 * POLLS_AT_MOST
+                self.limits[name] = TRIED_AS_REFLECTED if is_provable else LOOK_REFLECTED
         elif conduct == "silent" and random.random() < 0.25:
             udp.callers(network, name, service, load, hosts=200, size=150)
             who = "200 hosts that use a new port each time"
@@ -212,7 +215,9 @@ def harms(seed, scale=1, rules=None):
     """What went wrong in this seed's network, each with its `Limit` or None, and the network in words."""
     case = Case(seed, scale, rules or shipped_rules(scale))
     shielded = case.network.run(SECONDS)
-    mistaken = LOOK_REFLECTED if LOOK_REFLECTED in case.limits.values() else None
+    mistaken = next(
+        (each for each in (LOOK_REFLECTED, TRIED_AS_REFLECTED) if each in case.limits.values()), None
+    )
     found = {f"{attack} is recorded": mistaken for attack in shielded.attacks() if case.is_quiet}
     if shielded.limited:  # or else the two runs are one
         bare = Case(seed, scale, None).network.run(SECONDS)

@@ -172,6 +172,66 @@ def test_a_poller_that_was_there_first_is_no_victim():
     assert_untouched(network, 4)
 
 
+@pytest.mark.parametrize("rate", [150, 800])
+@pytest.mark.parametrize("retries", ["as a game does", "as SIP does", "as QUIC does"])
+def test_a_new_poller_that_retries_is_served(retries, rate):
+    network, agent = network_with(gain=30)
+    udp.callers(network, "poller", agent, from_then(1, rate), hosts=1, retries=retries)
+    network.after(5, network.limited.clear)
+    assert network.run(6).share("poller") == 1
+    assert not network.limited and "it was no attack" in network.events[-1].detail
+
+
+@pytest.mark.parametrize("threads", [4, 16])
+def test_a_new_poller_that_waits_for_its_answers_is_soon_let_be(threads):
+    network, agent = network_with(gain=30)
+    udp.waiters(network, "poller", agent, threads=threads, start=1, end=7)
+    network.run(7)
+    assert network.tried["poller"] - network.served["poller"] <= 2 * threads
+    assert "it was no attack" in network.events[-1].detail
+
+
+@pytest.mark.parametrize(
+    ("gap", "share", "begins"), [(0.01, 1, 0), (1, 1, 0), (1, 0.6, 0), (0.3, 1, 1.8), (2, 0.9, 2)]
+)
+def test_a_forger_who_repeats_its_requests_proves_nothing(gap, share, begins):
+    network, game = network_with(gain=30)
+    random = network.random("forger")
+
+    def forge():
+        request = (network.client(floods.VICTIMS + 1), random.randrange(1024, 65536)), 48, b"the same"
+        game.serves(*request)
+        if begins < network.seconds < 7 and random.random() < share:
+            network.after(gap, game.serves, *request)
+
+    network.keep_calling(from_then(1, 500), forge)
+    network.after(3, game.answered.clear)
+    network.run(7)
+    assert game.answered.total() * (28 + 30 * 48) <= 500 * (4 + share * (4 + gap)) * (28 + 48)
+
+
+def test_a_forger_who_pulses_is_not_taken_for_one_that_waits():
+    network, game = network_with(gain=30)
+    for start in (1, 3, 5):
+        floods.start(network, floods.at_an_address, game, Load(0, 1500, start, end=start + 0.7))
+    floods.start(network, floods.at_a_prefix, game, from_then(7, 1500))
+    network.after(8, game.answered.clear)
+    network.run(9)
+    assert game.answered.total() * (28 + 30 * 48) <= 1500 * (28 + 48)
+
+
+def test_a_forger_cannot_hide_behind_a_poller():
+    network, game = network_with(gain=30)
+    address = network.client(floods.VICTIMS + 9)
+    udp.callers(network, "poller", game, from_then(1, 200), hosts=1, address=address, retries="as SIP does")
+    floods.start(network, floods.at_an_address, game, from_then(5, 3000))
+    network.after(7, game.answered.clear)
+    network.run(8)
+    assert game.answered[network.client(floods.VICTIMS + 1)] * (28 + 30 * 48) <= 3000 * (28 + 48) * (
+        network.seconds - 7
+    )
+
+
 def test_junk_forged_from_the_prefix_of_real_players_is_no_reflection():
     network, game = network_with(gain=10, takes=lambda client: client[1] == 20_000)
     player, random = network.client(floods.VICTIMS), network.random("players")
@@ -228,4 +288,4 @@ def test_a_budget_under_the_least_trickle_can_be_divided():
     """The search for harm found this: retries took more than there was, and nothing else was offered."""
     division = Division(is_one_prefix=False)
     division._set_limits([2.0, 0.0, 0.0], 1.0)
-    assert division.limits == [2, 2, 2]
+    assert division.limits == [3, 2, 2]

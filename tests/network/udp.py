@@ -88,6 +88,21 @@ def callers(network, name, service, load, *, hosts, retries="never", size=48, ad
     network.keep_calling(load, call)
 
 
+def waiters(network, name, service, *, threads, start, end, round_trip=0.02, timeout=1):
+    """Each thread of one host asks from a new port as soon as it has an answer, or has given up on one."""
+    random = network.random(name)
+
+    def call():
+        if network.seconds < end:
+            is_served = service.serves((network.client(7), random.randrange(1024, 65536)), 48, b"the same")
+            network.tried[name] += 1
+            network.served[name] += is_served
+            network.after(round_trip if is_served else timeout, call)
+
+    for _ in range(threads):
+        network.after(start, call)
+
+
 def senders(network, name, service, load, *, flows, hosts=None, size=200, repeats=False, counted_as=None):
     """Steady flows, each of whose packets counts. More load is more flows, up to so many.
 

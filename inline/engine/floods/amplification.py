@@ -38,7 +38,7 @@ class Exchange:
             (going_on if each.role == FORTH and is_new else self.barren).append(each)
         self._going_on, self._all_answers = going_on, answers
         repeating = _busy_flows(self.barren)
-        streams = _busy_flows(answers) - _flows(self.barren)
+        streams = _busy_flows(answers) - flows_of(self.barren)
         self._answers = load_of([each for each in answers if group_of(each, FLOW) not in streams])
         if self._answers.packets > STREAM * packets_in(self.barren):
             self.barren = [
@@ -64,7 +64,7 @@ class Exchange:
         """By the answers in the requests' own flows, or junk could borrow those of a real client."""
         if 6 * packets_in(since(self.barren, now - SECOND // 3)) < packets_in(self.barren):
             return False  # they have ended, and the answers may be a stream that has begun since
-        flows = _flows(self.barren) - (_flows(self._going_on) - _busy_flows(self.barren))
+        flows = flows_of(self.barren) - (flows_of(self._going_on) - _busy_flows(self.barren))
         own = [each for each in self._all_answers if group_of(each, FLOW) in flows]
         return len(own) >= FEWEST_ANSWERS and self._gain(load_of(own)) >= SEVERAL
 
@@ -92,5 +92,5 @@ def _busy_flows(samples: list[Sample]) -> set[Group]:
     }
 
 
-def _flows(samples: list[Sample]) -> set[Group]:
+def flows_of(samples: list[Sample]) -> set[Group]:
     return {group_of(each, FLOW) for each in samples}

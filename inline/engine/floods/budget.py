@@ -1,10 +1,10 @@
 """How many requests a second may reach a service that has fallen behind.
 
 It begins just under what the service was seen to answer. A ration hides the overload that called for it, so
-the budget is raised, in growing steps, for as long as the service keeps up. When it does not, the budget goes
-back to what was answered, and the next try waits longer. A cut that leaves the answered share as it was has
-cured nothing. If it was the first, the ration is futile. A later one is undone, and that share is taken for
-the service's own.
+the budget is raised for as long as the service keeps up, in steps that grow once that capacity is passed.
+When it does not, the budget goes back to what was answered, and the next try waits longer. A cut that leaves
+the answered share as it was has cured nothing. If it was the first, the ration is futile. A later one is
+undone, and that share is taken for the service's own.
 """
 
 from typing import Final, final
@@ -16,9 +16,9 @@ from inline.units import SECOND
 
 KEEPS_UP: Final = 0.99
 # The budget stays under the capacity by this share of what is offered, which is all that it can cost a crowd.
-MARGIN: Final = 0.01
-WIDEST_MARGIN: Final = 0.05  # of the capacity
-FIRST_STEP: Final = 0.02
+MARGIN: Final = 0.015
+WIDEST_MARGIN: Final = 0.08  # of the capacity
+LEAST_STEP: Final = 0.02
 LONGEST_WAIT: Final = 15.0  # seconds
 IN_USE: Final = 0.8  # of the budget
 CURED: Final = 0.25  # of what the share was short by
@@ -35,7 +35,7 @@ class Budget:
         self._has_cured = False
         self._own_share = 1.0  # that the service answers when it is not behind
         self._best = 0.0
-        self._step = FIRST_STEP
+        self._is_raised = False  # since the last cut
         self._patience = 1.0
         self._before_cut: Reading | None = None  # until the service has kept up
 
@@ -47,7 +47,7 @@ class Budget:
         self.capacity = reading.passed * reading.share.value / self._own_share
         self._best = max(self._best, self.capacity)
         self.packets = max(1.0, self.capacity - min(MARGIN * offered, WIDEST_MARGIN * self.capacity))
-        self._step, self._before_cut, self.changed_at = FIRST_STEP, reading, now
+        self._is_raised, self._before_cut, self.changed_at = False, reading, now
 
     def adjust(self, reading: Reading, offered: float, now: i64) -> None:
         before, share = self._before_cut, reading.share
@@ -66,15 +66,15 @@ class Budget:
             self.is_futile = not self._has_cured
             self._own_share, self._before_cut, self.changed_at = share.value, None, now
         else:
-            self._patience = min(self._patience * (2 if self._step > FIRST_STEP else 1), LONGEST_WAIT)
+            self._patience = min(self._patience * (2 if self._is_raised else 1), LONGEST_WAIT)
             self.cut(reading, offered, now)
 
     def _raise(self, offered: float, now: i64) -> None:
         """The more is offered, the smaller the share of it that a low budget costs."""
-        wait = min(self._patience * offered / self.packets, LONGEST_WAIT) if self._step == FIRST_STEP else 0.0
+        wait = 0.0 if self._is_raised else min(self._patience * offered / self.packets, LONGEST_WAIT)
         if self.packets < SETBACK * self._best:
             self.packets = min(2 * self.packets, (1 - WIDEST_MARGIN) * self._best)
             self._best, self.changed_at = (self._best + self.packets) / 2, now
         elif float(now - self.changed_at) >= max(wait, 1.0) * SECOND:
-            self.packets *= 1 + self._step
-            self._step, self.changed_at = min(1.0, 2 * self._step), now
+            self.packets += max(LEAST_STEP * self.packets, (self.packets - self.capacity) / 2)
+            self._is_raised, self.changed_at = True, now

@@ -29,6 +29,7 @@ SUFFERS_UNDER: Final = 0.85  # of the usual share
 MOSTLY: Final = 0.7
 STREAMING: Final = 1.2  # answers to each request, which then say nothing of what is lost
 RISEN: Final = 1.5  # times the usual rate
+OPENING: Final = 4  # packets at most; a QUIC client with a post-quantum key share sends two
 PAUSE: Final = SECOND // 5
 
 
@@ -70,6 +71,11 @@ class Demand:
         """By the ordinary sample, which is too thin to say more."""
         start = now - SECOND // 4
         return self._overall(since(self.requests, start), start, now).value < SUFFERS_UNDER
+
+    def keeps_up(self, now: i64) -> bool:
+        """By the close sample."""
+        starts = now - SECOND, now - SECOND // 4
+        return all(self._overall(since(self.passed, at), at, now).value > SUFFERS_UNDER for at in starts)
 
     def has_paused(self, start: i64, now: i64) -> bool:
         """A service that is dead, or stands still for a moment, shows nothing of its capacity."""
@@ -113,9 +119,9 @@ class Demand:
         return busy | {region for region, packets in regions.items() if packets > most}
 
     def _overall(self, asked: list[Sample], start: i64, now: i64) -> Share:
-        """By flows if most requests begin one, since an answer may take any number of packets."""
+        """By flows if most requests are in their openings, since an answer may take any number of packets."""
         first = _first(asked)
-        if self._is_tracked and 2 * packets_in(first) > packets_in(asked):
+        if self._is_tracked and OPENING * packets_in(first) > packets_in(asked):
             return self._share(first, since(self.first_answers, start), now)
         return self._share(asked, since(self.answers, start), now)
 

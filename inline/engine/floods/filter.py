@@ -66,7 +66,10 @@ class Spared(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Makes a filter a ration, which meets answered flows too. Its heavy groups share one limit."""
+    """Makes a filter a ration, which meets answered flows too. All that passes is within its `retry_limit`.
+
+    Its heavy groups share one limit.
+    """
 
     limit: int
     flows: tuple[tuple[str, int], ...]  # each is a source network and port
@@ -86,8 +89,8 @@ class Filter(NamedTuple):
 
     def burst(self, limit: int) -> int:
         """A second's worth at once would overflow the queue that an automatic limit is there to protect."""
-        if self.shares is not None and limit != self.retry_limit:
-            return min(limit, max(limit // 30, SMALLEST_BURST // 4))  # its limits change often
+        if self.shares is not None:  # each change of its limits lets a burst through
+            return min(limit, max(limit // 30, SMALLEST_BURST // (2 if limit == self.retry_limit else 4)))
         return min(limit, max(limit // 10, SMALLEST_BURST)) if self.origin == "automatic" else limit
 
     def to_json(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from inline.units import SECOND
 from inline.wire.address import Address, address_text
 
 LEAD_IN_REVIEWS: Final = 150  # half a minute
+TAKES_EFFECT: Final = 3 * SECOND // 10  # a new budget
 REWRITTEN_AFTER: Final = SECOND // 3
 CLOSE_ENOUGH: Final = 0.015  # of the budget; each new limit lets a burst through
 
@@ -55,6 +56,7 @@ class Ration:
         self._context = context
         self._filtered = FilteredPart()
         self.budget = 0.0
+        self.dropped = 0  # by the kernel's count
         self._usual = 0.0  # packets that are still to be left out of the record
         self._written_at: i64 = LONG_AGO
         self._counted_at: i64 = LONG_AGO
@@ -90,7 +92,8 @@ class Ration:
             self.alarm.start(self.counter, detail, self._context.journal, now)
 
     def charge(self, count: Count, now: i64) -> None:
-        self._filtered.charge(count, now)
+        self.dropped += count.packets
+        self._filtered.charge(count)
         self._filtered.settle(now)
 
     def lift(self) -> None:
@@ -107,9 +110,9 @@ class Ration:
         """A resolver asks again from a new port."""
         division = self.division
         spared = Spared(tuple(sorted([address_text(each) for each in division.known])))
-        again, first, _ = division.limits
+        whole, first, _ = division.limits
         return Filter(
-            self.match, first, "automatic", self.counter.vector, again, spared, division.shares(is_dns)
+            self.match, first, "automatic", self.counter.vector, whole, spared, division.shares(is_dns)
         )
 
     def _count(self, requests: list[Sample], seconds: float, usual: float, policy: Policy, now: i64) -> None:

@@ -107,8 +107,8 @@ class Rations:
         self._victims = {
             (service.address, int(service.port), prefix.address)
             for service, watch in self._watches.items()
-            for prefix, ration in watch.victims.items()
-            if ration.filter is not None
+            for prefix, victim in watch.victims.items()
+            if victim.ration.filter is not None
         }
 
     def charge(self, count: Count, now: i64) -> None:

@@ -46,6 +46,7 @@ class Service:
         self.is_watched = False
         self.is_unusual = False  # so its rates are not learned
         self.is_rationed = False
+        self.pollers: dict[Address, tuple[float, int]] = {}  # proven prefixes, with a rate and a time
         self.opened = Trend(now)  # flows' first packets
         self.repeated = Trend(now)  # the later ones of unanswered flows
         self.asked = Trend(now)  # the later ones of answered flows

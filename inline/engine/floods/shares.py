@@ -1,9 +1,10 @@
 """Divides a budget of requests among their senders.
 
 Known senders go first. Then come open flows and retries, then first packets, and last the heavy groups. Each
-may use what those before it leave, and is sure of a trickle. A group is heavy only if it must be: they are
-looked for among ever wider groups, from a flow to a prefix, until the rest would fit. Forged sources form no
-group, so the excess then comes from everybody's first packets.
+may use what those before it leave, or a trickle. What they leave is known only a moment late, so one more
+limit holds them all together. A group is heavy only if it must be: they are looked for among ever wider
+groups, from a flow to a prefix, until the rest would fit. Forged sources form no group, so the excess then
+comes from everybody's first packets.
 """
 
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import Final, NamedTuple, final
 from mypy_extensions import i64
 
 from inline.engine.floods.filter import Shares
-from inline.engine.floods.sampling import ABSENT, FIRST, Sample, packets_in
+from inline.engine.floods.sampling import ABSENT, AGAIN, FIRST, Sample, packets_in
 from inline.units import SECOND
 from inline.wire.address import Address, full_length, is_ipv4, prefix_of, prefix_text
 
@@ -21,6 +22,7 @@ PORT: Final = 1  # one source port of a prefix
 ADDRESS: Final = 2
 PREFIX: Final = 3
 FEWEST_SAMPLES: Final = 3  # of a group; one sample of any sender stands for many packets
+RETRIES_FOR_ONE: Final = 3  # of those; a client that gets no answer may ask five times a second
 MAX_HEAVY: Final = 2048
 FEW_ADDRESSES: Final = 64  # of one prefix
 HEAVY_FOR: Final = 5 * SECOND
@@ -29,6 +31,10 @@ KNOWN_AT_MOST: Final = 0.9
 LIGHT_AT_MOST: Final = 0.7
 TRICKLE: Final = 0.05
 LEAST_TRICKLE: Final = 2
+# The limit on all is so much higher, or a flood would take each turn before a retry could. A victim has more
+# room for that than a service that is behind.
+SLACK: Final = 0.03
+VICTIMS_SLACK: Final = 0.5
 
 
 class Group(NamedTuple):
@@ -61,7 +67,7 @@ class Division:
         self._is_one_prefix = is_one_prefix
         self.known: set[Address] = set()  # that go first
         self._demoted: set[Address] = set()  # for sending too much
-        # Packets a second, for flows that come back, first packets and heavy groups.
+        # Packets a second: for all but the known, and within that for first packets and for heavy groups.
         self.limits = [0, 0, 0]
         self.excess = 0.0  # that is offered beyond them
         self._heavy: dict[Group, int] = {}  # when each last was
@@ -107,16 +113,14 @@ class Division:
         return sample.source not in self.known and self._is_listed(sample, PREFIX)
 
     def _set_limits(self, offered: list[float], room: float) -> None:
-        trickle, self.excess = max(float(LEAST_TRICKLE), TRICKLE * room), 0.0
-        for place, own in enumerate(offered):
-            limit = room - sum([min(each, trickle) for each in offered[place + 1 :]])
-            # First packets that are a flood too are no better than the heavy groups.
-            if place == 1 and own > room > 0:
-                limit = min(limit, room * own / (own + offered[2]))
-            limit = max(trickle, limit)
-            self.limits[place] = round(limit)
-            self.excess += max(0.0, own - limit)
-            room -= min(own, limit)
+        back, first, heavy = offered
+        trickle, left = max(float(LEAST_TRICKLE), TRICKLE * room), room - back
+        for_first = left - min(heavy, trickle)
+        if first > left > 0:  # they are a flood too, and no better than the heavy groups
+            for_first = min(for_first, left * first / (first + heavy))
+        whole = room + max(float(LEAST_TRICKLE), room * (VICTIMS_SLACK if self._is_one_prefix else SLACK))
+        self.limits = [round(max(trickle, each)) for each in (whole, for_first, left - min(first, for_first))]
+        self.excess = max(0.0, back + first + heavy - room)
 
     def _is_listed(self, sample: Sample, widest: int) -> bool:
         return len(self._heavy) > 0 and any(
@@ -161,8 +165,9 @@ def _weigh(samples: list[Sample], width: int) -> Counter[Group]:
     for sample in samples:
         group = group_of(sample, width)
         packets[group] += sample.packets
-        counts[group] += 1
-    return Counter({group: each for group, each in packets.items() if counts[group] >= FEWEST_SAMPLES})
+        counts[group] += 1 if sample.role == AGAIN else RETRIES_FOR_ONE
+    least = FEWEST_SAMPLES * RETRIES_FOR_ONE
+    return Counter({group: each for group, each in packets.items() if counts[group] >= least})
 
 
 def _heavy_groups(samples: list[Sample], room: float, width: int) -> dict[Group, int] | None:

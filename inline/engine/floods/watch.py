@@ -14,21 +14,17 @@ from inline.engine.alarm import LONG_AGO
 from inline.engine.events import Saved
 from inline.engine.floods.amplification import LEAST_REQUESTS, Exchange, by_prefix
 from inline.engine.floods.budget import Budget
-from inline.engine.floods.demand import SUFFERS_UNDER, Demand, since
+from inline.engine.floods.demand import SUFFERS_UNDER, Demand, Reading, since
 from inline.engine.floods.filters import LEASE_SECONDS, MAX_SEEN_ONCE, MAX_SPARED
 from inline.engine.floods.flood import ONSET_ERROR, WINDOW, Learned
 from inline.engine.floods.policy import Policy
-from inline.engine.floods.ration import LeadIn, Ration
-from inline.engine.floods.sampling import (
-    AGAIN,
-    Sample,
-    onset,
-    packets_in,
-)
+from inline.engine.floods.ration import TAKES_EFFECT, LeadIn, Ration
+from inline.engine.floods.sampling import AGAIN, Sample, onset, packets_in
 from inline.engine.floods.services import Service
 from inline.engine.floods.shares import PREFIX, Group, group_of
 from inline.engine.floods.targets import target_of
 from inline.engine.floods.traffic import ENOUGH_SAMPLES
+from inline.engine.floods.victim import POLLS_AT_MOST, Victim, surely_tried
 from inline.engine.guard import Context
 from inline.engine.leases import Action, Lease, service_match
 from inline.units import SECOND
@@ -37,20 +33,22 @@ from inline.wire.packet import UDP
 
 REQUEST_FLOOD: Final = "UDP request flood"
 AMPLIFICATION: Final = "UDP amplification"
+NO_ATTACK: Final = "it was no attack: the senders reacted to drops as only real clients can"
 SAVED_RATION: Final = "ration"  # by the address's halves and the port
 MAX_WATCHED: Final = 32
 REVIEWS_APART: Final = SECOND // 6
 SURGE: Final = 2  # times the usual rate
+# The second half of a reading, against the whole. One that a rise divides understates the capacity.
+STILL_RISING: Final = 1.08
 CONFIRMED_AFTER: Final = 6 * SECOND // 10
-TAKES_EFFECT: Final = 3 * SECOND // 10  # a new budget
 SHORTEST_READING: Final = 3 * SECOND // 10
-# A look that finds nothing is followed by a rest, which doubles each time.
+# A look ends sooner if the service keeps up. One that finds nothing is followed by a rest, which doubles.
 LOOK: Final = 3 * SECOND
 LONGEST_REST: Final = 30 * SECOND
 # So is a ration that cures nothing, or pulses of junk could bring it back again and again.
 LONGEST_DOUBT: Final = 120 * SECOND
-USUAL_AT_MOST: Final = 1000  # requests a second from one prefix, that never go on
-REFLECTED: Final = 1 / 3  # bytes that a victim still gets for each one that is sent
+MAX_POLLERS: Final = 16
+PROVEN_FOR: Final = 86_400 * SECOND
 
 
 @final
@@ -60,13 +58,12 @@ class Watch:
         self.demand = Demand(service, not is_dns)
         self.match = service_match(service.address, UDP, service.port)
         self.ration: Ration | None = None
-        self.victims: dict[Group, Ration] = {}
+        self.victims: dict[Group, Victim] = {}
         self.is_dns = is_dns
         self._senders = learned.senders
         self._context = context
         self._budget = Budget()
         self._lead_in = LeadIn()
-        self._gains: dict[Group, float] = {}
         self._began: i64 = LONG_AGO  # the surge
         self._surged_to = 0
         self._known: set[Address] = set()
@@ -80,7 +77,9 @@ class Watch:
         self._saved_at: i64 = LONG_AGO
 
     def rations(self) -> list[Ration]:
-        return list(self.victims.values()) + ([] if self.ration is None else [self.ration])
+        return [each.ration for each in self.victims.values()] + (
+            [] if self.ration is None else [self.ration]
+        )
 
     def review(self, policy: Policy, room: int, usual_until: i64, now: i64) -> int:
         """There is `room` for so many more victims. Returns how many had none."""
@@ -127,24 +126,33 @@ class Watch:
             if is_rested and now >= self._doubts_until and demand.seems_short(now):
                 self._looks_until, self._looked_at_load = now + LOOK, load
                 self._rest = min(max(2 * self._rest, SECOND), LONGEST_REST)
-        elif demand.passed and self._is_behind(policy, now):
-            whole = demand.read(self._known, now - CONFIRMED_AFTER, now)
-            last = demand.read(self._known, now - SHORTEST_READING, now)
-            is_falling = last.share.is_under(SUFFERS_UNDER * whole.share.value)
-            self._budget.cut(last if is_falling else whole, self._tries(requests, now), now)
+        elif (reading := self._shortfall(policy, now)) is not None:
+            self._budget.cut(reading, self._tries(requests, now), now)
             self.ration, self._rest, self._looks_until = self._open_ration(), 0, LONG_AGO
             self.ration.begin_with(self._lead_in, now)
+        elif self.service.is_watched and now - self._watched_at >= WINDOW and demand.keeps_up(now):
+            self._looks_until = now
 
-    def _is_behind(self, policy: Policy, now: i64) -> bool:
-        demand, start = self.demand, max(self.demand.passed[0].at, now - WINDOW)
+    def _shortfall(self, policy: Policy, now: i64) -> Reading | None:
+        """If the service is behind, the reading that best shows its capacity."""
+        demand = self.demand
+        start = max(demand.passed[0].at, now - WINDOW) if demand.passed else now
         if now - start < CONFIRMED_AFTER or demand.has_paused(start, now):
-            return False
+            return None
         if self.is_dns and policy.has_dns and demand.is_denying():
-            return False
-        readings = [demand.read(self._known, each, now) for each in (start, now - SHORTEST_READING)]
-        is_short = all(self._budget.is_short(each, SUFFERS_UNDER) for each in readings)
+            return None
+        whole, last = (
+            demand.read(self._known, start, now),
+            demand.read(self._known, now - SHORTEST_READING, now),
+        )
+        is_short = all(self._budget.is_short(each, SUFFERS_UNDER) for each in (whole, last))
         # A filter may be keeping the surge from it already.
-        return is_short and readings[0].is_witnessed and self._is_surge(readings[1].passed, now)
+        if not (is_short and whole.is_witnessed and self._is_surge(last.passed, now)):
+            return None
+        late = demand.read(self._known, now - CONFIRMED_AFTER, now)
+        if last.passed > STILL_RISING * late.passed:
+            return None
+        return last if last.share.is_under(SUFFERS_UNDER * late.share.value) else late
 
     def _is_surge(self, rate: float, now: i64) -> bool:
         return rate >= max(float(LEAST_REQUESTS), SURGE * self.service.usual_load(now))
@@ -195,10 +203,11 @@ class Watch:
             if len(own) >= ENOUGH_SAMPLES and 2 * packets_in(own) >= LEAST_REQUESTS
         }
         answers = by_prefix(demand.answers) if busy else {}
+        self._release_pollers(now)
         for prefix in sorted(busy, key=lambda each: packets_in(busy[each]), reverse=True):
             exchange = Exchange(busy[prefix], answers.get(prefix, []))
             if prefix not in self.victims:
-                if not exchange.seems_reflected() or self._is_usual(exchange.barren, usual_until, now):
+                if not exchange.seems_reflected() or self._is_poller(prefix, exchange, usual_until, now):
                     continue
                 self._suspected_at = now
                 if not exchange.is_proven(now):
@@ -208,43 +217,54 @@ class Watch:
                     continue
                 self._open_victim(prefix, exchange, now)
                 room -= 1
-            if 2 * packets_in(exchange.barren) >= LEAST_REQUESTS:
+            if self.victims[prefix].is_due(exchange.barren):
                 self._protect(prefix, exchange, policy, now)
-        for prefix, ration in list(self.victims.items()):
-            if ration.alarm.busy_at < now:
-                ration.lift()
-            if not ration.alarm.is_held(policy.hold, now):
-                ration.end("the forged requests have stopped", now)
-                del self.victims[prefix], self._gains[prefix]
+        for prefix, victim in list(self.victims.items()):
+            if victim.ration.alarm.busy_at < now:
+                victim.ration.lift()
+            if not victim.ration.alarm.is_held(policy.hold, now):
+                self.victims.pop(prefix).ration.end("the forged requests have stopped", now)
         return unprotected
 
-    def _is_usual(self, requests: list[Sample], until: i64, now: i64) -> bool:
-        """A poller looks just like a forger, but for having been there at this rate since that time."""
+    def _release_pollers(self, now: i64) -> None:
+        pollers = self.service.pollers
+        requests = by_prefix(self.demand.requests if self.victims else [])
+        for prefix, victim in list(self.victims.items()):
+            if victim.proves_real(requests.get(prefix, []), self.demand, now):
+                victim.ration.describe(NO_ATTACK, now)
+                self.victims.pop(prefix).ration.end(NO_ATTACK, now)
+                pollers.pop(prefix.address, None)
+                pollers[prefix.address] = victim.rate, now
+                if len(pollers) > MAX_POLLERS:
+                    del pollers[next(iter(pollers))]
+
+    def _is_poller(self, prefix: Group, exchange: Exchange, until: i64, now: i64) -> bool:
+        """Whether it has proved itself real at about this rate, or has sent so since that time."""
+        requests = exchange.barren
+        rate, proven_at = self.service.pollers.get(prefix.address, (0.0, 0))
+        if now - proven_at < PROVEN_FOR and surely_tried(requests) <= min(SURGE * rate, POLLS_AT_MOST):
+            return True
         for each in requests:
             self._senders.describe(each)
         standing = (
             requests if now - WINDOW < until else [each for each in requests if each.surged_at <= until]
         )
-        return packets_in(requests) < min(2 * packets_in(standing), USUAL_AT_MOST)
+        return packets_in(requests) < min(2 * packets_in(standing), POLLS_AT_MOST)
 
     def _open_victim(self, prefix: Group, exchange: Exchange, now: i64) -> None:
         self._note_surge(exchange.barren, now)
         name = prefix_text(prefix.address, prefix.length)
         match = self.match._replace(source=ip_network(name))
-        self.victims[prefix] = Ration(match, AMPLIFICATION, name, set(), self._context)
+        self.victims[prefix] = Victim(Ration(match, AMPLIFICATION, name, set(), self._context))
 
     def _protect(self, prefix: Group, exchange: Exchange, policy: Policy, now: i64) -> None:
-        ration, (requests, seconds) = self.victims[prefix], self._latest(exchange.barren, now)
-        gain = self._gains[prefix] = max(self._gains.get(prefix, 0.0), exchange.gain())
-        budget = REFLECTED * packets_in(requests) / seconds / gain
-        if ration.filter is not None and SUFFERS_UNDER * budget < ration.budget < budget / SUFFERS_UNDER:
-            budget = ration.budget
-        victim = target_of(prefix.address, prefix.length)
-        ration.known = {each for each in self._known if victim.holds(each)} | exchange.talkers()
-        ration.hold_to(budget, requests, seconds, policy, now)
-        ration.describe(
-            f"{self.service.text()} answers with {gain:,.0f} times the bytes, to requests that never go on,"
-            " so only a few of this prefix's pass",
+        victim, (requests, seconds) = self.victims[prefix], self._latest(exchange.barren, now)
+        network = target_of(prefix.address, prefix.length)
+        victim.ration.known = {each for each in self._known if network.holds(each)} | exchange.talkers()
+        victim.protect(exchange.gain(), requests, seconds, policy, now)
+        victim.ration.describe(
+            f"{self.service.text()} answers with {victim.gain:,.0f} times the bytes, to requests that never"
+            " go on, so only a few of this prefix's pass",
             now,
         )
         self.service.show_as("rationed", now)

@@ -13,6 +13,7 @@ from itertools import pairwise
 
 from inline.engine.floods.filter import UNLIMITED, Filter, Match, Ranges
 from inline.engine.floods.sampling import DNS_RESPONSE
+from inline.kernel.drop_log import LOG_DROP
 from inline.kernel.enforcer import Held
 from inline.kernel.firewall import timers
 from inline.kernel.firewall.chains import PORTS_PER_MATCH, Family, Side
@@ -69,7 +70,7 @@ def filter_chains(
         # No one rule can leave out several protocols, so that chain sends them back to meet the next filter.
         jump = "-j" if match.protocol == OTHER_PROTOCOLS else "-g"
         first = chain_of(each)
-        chains[first] = [EMPTY if each.only_reports else "-j DROP"]
+        chains[first] = [*[LOG_DROP] * bool(each.filter.shares), EMPTY if each.only_reports else "-j DROP"]
         if limits := list(_limit(each, family)):
             first = f"{OPERATORS}-{each.id}"
             chains[first] = [*limits, f"-g {chain_of(each)}"]
@@ -197,7 +198,7 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
         # `limit` is coarse above a few hundred a second. Rules of one name share the first one's rate.
         rate = f"--hashlimit-upto {limit}/second --hashlimit-burst {each.filter.burst(limit)}"
         rate += " --hashlimit-htable-size 1"
-        return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x} -j RETURN"
+        return f"-m hashlimit {rate} --hashlimit-name {name}{each.id}{limit:x}"
 
     if each.filter.match.protocol == OTHER_PROTOCOLS:
         yield from (f"-p {protocol} -j RETURN" for protocol in COMMON_PROTOCOLS)
@@ -208,25 +209,25 @@ def _limit(each: Held, family: Family) -> Iterator[str]:
         port: Side = "dst" if shares.retries_by_address else "src"
         flows = [family.member(HEAVY, "src,src")] if shares.flows else []
         networks = [family.member(HEAVY, "src,dst")] if shares.networks else []
-        heavy = [(match, "ih", shares.limit) for match in (*flows, *networks)]
-        back = [(match, "ir", retry_limit) for match in (CONFIRMED, has_come(family, port))]
+        heavy = [(match, under_limit("ih", shares.limit)) for match in (*flows, *networks)]
+        back = [(CONFIRMED, ""), (has_come(family, port), "")]
         ahead = len(heavy if shares.takes_retries else flows)
         others = ""  # what fits one class is dropped if that is full, and does not try the next
-        for match, name, rate in (*heavy[:ahead], *back, *heavy[ahead:], ("", "if", limit)):
-            yield f"{others} {match} {under_limit(name, rate)}".strip()
+        for match, own in (*heavy[:ahead], *back, *heavy[ahead:], ("", under_limit("if", limit))):
+            yield " ".join(f"{others} {match} {own} {under_limit('ir', retry_limit)} -j RETURN".split())
             others += " " + (UNCONFIRMED if match == CONFIRMED else match.replace("--match", "! --match"))
         yield note_as_come(family, port)
     elif retry_limit:
-        again = under_limit("ir", retry_limit) if retry_limit < UNLIMITED else EMPTY
+        again = f"{under_limit('ir', retry_limit)} -j RETURN" if retry_limit < UNLIMITED else EMPTY
         yield f"{CONFIRMED} {again}"
         # That the host answers a retry says nothing of the first packets that it is not shown.
         yield f"{has_come(family)} {TOLD} --set"
         yield f"{has_come(family)} {again}"
         is_first = f"{UNCONFIRMED} -m set ! --match-set {family.set(CAME)} src,src"
-        yield f"{is_first if retry_limit < UNLIMITED else ''} {under_limit('if', limit)}".strip()
+        yield f"{is_first if retry_limit < UNLIMITED else ''} {under_limit('if', limit)} -j RETURN".strip()
         yield note_as_come(family)
     elif limit:
-        yield under_limit("if", limit)
+        yield f"{under_limit('if', limit)} -j RETURN"
 
 
 def _option(name: str, value: object) -> str:

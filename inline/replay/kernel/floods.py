@@ -6,7 +6,7 @@ from mypy_extensions import i64, u64
 
 from inline.engine.engine import Engine
 from inline.engine.floods.guard import FloodGuard
-from inline.engine.floods.policy import lenient_hosts, policies_of
+from inline.engine.floods.policy import policies_of
 from inline.engine.floods.sampling import (
     ADMITTED,
     ADMITTED_ONE_IN,
@@ -68,7 +68,6 @@ class FloodChains:
         self._guard: FloodGuard | None = None
         self._operators_outcome = ACCEPTED
         self._policies = policies_of(context.hosts, 0)
-        self._lenient = lenient_hosts(context.hosts)
         self._flows = Flows(context, rules)
         ladders = (SAMPLING, SAMPLING, THIN_SAMPLING, THIN_SAMPLING, (GLIMPSE,), SAMPLING)
         first, again, answer, flow, refusal, outgoing = [
@@ -84,10 +83,7 @@ class FloodChains:
     def apply(self, rules: Rules) -> None:
         guard = self._engine.guards.get("floods")
         self._guard = guard if rules.floods and isinstance(guard, FloodGuard) else None
-        self._policies, self._lenient = (
-            policies_of(self._context.hosts, 0),
-            lenient_hosts(self._context.hosts),
-        )
+        self._policies = policies_of(self._context.hosts, 0)
         self._operators_outcome = OPERATORS_FILTER.reported if rules.report_only else OPERATORS_FILTER.dropped
         self._flows.apply(rules)
 
@@ -158,19 +154,18 @@ class FloodChains:
 
     def _meets_ration(self, guard: FloodGuard, packet: Packet, role: i64, now: i64) -> bool:
         """Returns whether it is dropped. What passes is sampled."""
-        whole = Sample(packet, 1, now, role)
-        for each in (
-            [] if self._context.allowed.holds(packet.source, packet.version) else self._leases.rations
-        ):
-            if each.fits(whole) and not self._leases.spares(each, whole):
-                if not self._drops(each, whole):
-                    break
-                shares = each.held.lease.shares
-                if shares is not None and shares.retries_by_address:
-                    self._flows.drop_by_address(packet, now)
-                else:
-                    self._flows.drop(packet, now)
-                return True
+        whole, is_allowed = (
+            Sample(packet, 1, now, role),
+            self._context.allowed.holds(packet.source, packet.version),
+        )
+        met = None if is_allowed else self._leases.met_by(whole, self._leases.rations)
+        if met is not None and self._drops(met, whole):
+            shares = met.held.lease.shares
+            if shares is not None and shares.retries_by_address:
+                self._flows.drop_by_address(packet, now)
+            else:
+                self._flows.drop(packet, now)
+            return True
         self._sample(guard, packet, PASSED_LATER if self._flows.is_kept(packet, now) else PASSED_FIRST, now)
         return False
 
@@ -193,25 +188,19 @@ class FloodChains:
 
     def _hides_answer(self, packet: Packet, role: i64, now: i64) -> bool:
         """Only a filter that lets retries through keeps their answers from the sample."""
-        whole, leases = Sample(packet, 1, now, role), self._leases
-        return any(
-            each.spares_retries and each.fits(whole) and not leases.spares(each, whole)
-            for each in leases.automatic
-        )
+        met = self._leases.met_by(Sample(packet, 1, now, role), self._leases.automatic)
+        return met is not None and met.spares_retries
 
     def _meets_automatic(self, whole: Sample, packet: Packet) -> bool:
-        for each in self._leases.automatic:
-            if each.held.lease.spared.hosts and self._lenient.of(packet.destination):
-                continue
-            if each.fits(whole) and not self._leases.spares(each, whole):
-                is_dropped = self._drops(each, whole)
-                if is_dropped and each.spares_retries:
-                    self._flows.drop(packet, whole.at)
-                return is_dropped
-        return False
+        met = self._leases.met_by(whole, self._leases.automatic)
+        if met is None or not self._drops(met, whole):
+            return False
+        if met.spares_retries:
+            self._flows.drop(packet, whole.at)
+        return True
 
     def _drops(self, filter: Installed, packet: Sample) -> bool:
-        if filter.limit_for(packet).takes(packet.at):
+        if filter.passes(packet):
             return False
         filter.count(packet.length)
         if self._context.journal.explaining:

@@ -10,10 +10,10 @@ from inline.engine.dns.policy import differing_hosts
 from inline.engine.dns.reasons import OFFLOADED
 from inline.engine.engine import Engine
 from inline.engine.floods.sampling import Sample
-from inline.engine.guard import port_map
 from inline.engine.hosts import blocks_only_report
 from inline.engine.leases import COUNTED_EVERY, Action, Count
 from inline.engine.outcome import ACCEPT, ACCEPTED, BLOCKED, Outcome
+from inline.engine.ports import ports_of
 from inline.kernel.enforcer import Held, offered, static_filters
 from inline.replay.kernel.floods import FloodChains
 from inline.replay.kernel.leases import UNSIMULATED, SimulatedLeases
@@ -48,12 +48,12 @@ class SimulatedKernel:
         )
         self.engine.context.drops_arrive = not hosts_react
         self.engine.context.counts_every_packet = True
-        self.leases = SimulatedLeases()
+        self.leases = SimulatedLeases(rules)
         self._floods = FloodChains(self.engine, self.leases, rules)
         self._tcp = TcpChains(self.engine, self.leases, rules)
         self._blocked = AddressSet([])
         self._only_reports = blocks_only_report(self.engine.context.hosts)
-        self._dns_ports = b""
+        self._dns_ports = ports_of(())
         self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static: list[Held] = []
         self._asked: dict[str, Held] = {}
@@ -63,11 +63,12 @@ class SimulatedKernel:
 
     def apply(self, rules: Rules) -> None:
         self.engine.apply(rules)
+        self.leases.fit(rules)
         self._floods.apply(rules)
         self._tcp.apply(rules)
         self._blocked = AddressSet(self.engine.context.nat64.with_translations(rules.decisions.block))
         self._only_reports = blocks_only_report(self.engine.context.hosts)
-        self._dns_ports = port_map(rules.dns.ports if rules.dns else ())
+        self._dns_ports = ports_of(rules.dns.ports if rules.dns else ())
         self._dns_hosts = differing_hosts(self.engine.context.hosts)
         self._static = static_filters(rules)
         self._sync(self._counted_at)
@@ -128,9 +129,9 @@ class SimulatedKernel:
 
     def _judge_udp(self, packet: Packet, now: i64) -> Outcome:
         """Every DNS packet goes to the engine, which has no use for those that a gateway would not queue."""
-        is_query = self._dns_ports[packet.destination_port] != 0
+        is_query = self._dns_ports.holds(packet.destination_port)
         offloads = self.leases.queries if is_query else self.leases.responses
-        if len(offloads) > 0 and is_query != (self._dns_ports[packet.source_port] != 0):
+        if len(offloads) > 0 and is_query != (self._dns_ports.holds(packet.source_port)):
             whole, client = Sample(packet, 1, now), packet.source if is_query else packet.destination
             differs = self._dns_hosts.of(packet.destination if is_query else packet.source)
             for each in offloads:

@@ -7,9 +7,11 @@ from mypy_extensions import i64, u64
 
 from inline.engine.floods.filter import port_of
 from inline.engine.floods.matcher import Matcher
+from inline.engine.floods.policy import lenient_hosts
 from inline.engine.floods.sampling import ABSENT, FIRST, Sample
 from inline.engine.floods.shares import PORT, PREFIX, Group, group_of
 from inline.engine.gcra import Limiter
+from inline.engine.hosts import Hosts
 from inline.engine.leases import Action, Lease
 from inline.kernel.enforcer import Dropped, Held
 from inline.rules import Rules
@@ -76,13 +78,14 @@ class Installed:
         )
         self.heavy = self.heavy.after(earlier.heavy)
 
-    def limit_for(self, packet: Sample) -> Limit:
-        shares, is_back = self.held.lease.shares, packet.role != FIRST
-        if shares is not None and len(self._groups) > 0:
-            for width in range(PORT + 1 if is_back and not shares.takes_retries else PREFIX + 1):
-                if group_of(packet, width) in self._groups:
-                    return self.heavy
-        return self.retrying if self.spares_retries and is_back else self.passing
+    def passes(self, packet: Sample) -> bool:
+        shares, is_back, now = self.held.lease.shares, packet.role != FIRST, packet.at
+        if shares is None:
+            return (self.retrying if self.spares_retries and is_back else self.passing).takes(now)
+        widths = range(PORT + 1 if is_back and not shares.takes_retries else PREFIX + 1)
+        if len(self._groups) > 0 and any(group_of(packet, width) in self._groups for width in widths):
+            return self.heavy.takes(now) and self.retrying.takes(now)
+        return (is_back or self.passing.takes(now)) and self.retrying.takes(now)
 
     def count(self, size: i64) -> None:
         self.packets += 1
@@ -91,7 +94,7 @@ class Installed:
 
 @final
 class SimulatedLeases:
-    def __init__(self) -> None:
+    def __init__(self, rules: Rules) -> None:
         self.operators: list[Installed] = []  # filters
         self.automatic: list[Installed] = []
         self.rations: list[Installed] = []
@@ -101,9 +104,10 @@ class SimulatedLeases:
         self._installed: dict[str, Installed] = {}
         self._senders: set[Address] = set()  # that are spared
         self._ports: set[tuple[Address, int, int]] = set()
+        self._lenient = lenient_hosts(Hosts(rules))
 
     def fit(self, rules: Rules) -> None:
-        pass
+        self._lenient = lenient_hosts(Hosts(rules))
 
     def takes(self, lease: Lease) -> bool:
         return lease.action not in UNSIMULATED
@@ -132,10 +136,19 @@ class SimulatedLeases:
         found = self._services.get((action, _service_key(address, port))) if self._services else None
         return found if found is not None and now < found.until else None
 
-    def spares(self, filter: Installed, packet: Sample) -> bool:
-        """All filters share the kernel's two sets, and each asks those in which it has put something."""
+    def met_by(self, packet: Sample, filters: list[Installed]) -> Installed | None:
+        """The first that the packet fits, and that does not spare it."""
+        for each in filters:
+            if each.fits(packet) and not self._spares(each, packet):
+                return each
+        return None
+
+    def _spares(self, filter: Installed, packet: Sample) -> bool:
+        """All filters share the kernel's sets, and each asks those in which it has put something."""
         spared, match = filter.held.lease.spared, filter.held.lease.match
         if packet.is_query and packet.port in spared.queries:
+            return True
+        if spared.hosts and self._lenient.of(packet.destination):
             return True
         port = packet.destination, match.protocol or 0, port_of(match, packet.protocol, packet.port)
         return (len(spared.senders) > 0 and packet.source in self._senders) or (
