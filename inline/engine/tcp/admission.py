@@ -15,7 +15,8 @@ While its target is calm, a SYN passes `DIRECT`. Otherwise it takes the first wa
 | PROBE         | is lucky                                     | the target's probes                     |
 
 If none is, it is dropped. It is also challenged if it is a repeat or from a known-good client, since a flood
-has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts.
+has taken the way that should have been theirs, and otherwise while `challenges_per_second` lasts. A repeat
+that has ignored one challenge is likely forged, and gets another only at every second try.
 
 An answer is a reset, so it ends the mapping of a NAT, which may give the next try another address. A
 challenged SYN is therefore also remembered by its number and IP version alone. Whoever answered for it may
@@ -57,7 +58,7 @@ from inline.engine.tcp.room import (
 )
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import after
-from inline.engine.tcp.syn_cache import DroppedSyn, SynCache, port_key, syn_key
+from inline.engine.tcp.syn_cache import MAX_COUNT, DroppedSyn, SynCache, port_key, syn_key
 from inline.engine.tcp.target import CALM, HOST, NETWORK, ROUND_TRIP, Target
 from inline.units import SECOND
 from inline.wire.address import full_length
@@ -206,8 +207,9 @@ class Admission:
                 self._keep(segment, sequence, now)
                 cache.forget(syn_key(segment.family_key, sequence))
             return ACCEPTED, way
+        has_ignored_one = syn.is_challenged and syn.tries % 2 == 1 and syn.tries < MAX_COUNT
         is_challenged = self._may_challenge(segment, now) and (
-            is_repeat or is_known or self.challenger.spend(segment.policy, now)
+            is_known or (not has_ignored_one if is_repeat else self.challenger.spend(segment.policy, now))
         )
         syn.is_challenged |= is_challenged
         self._keep(segment, sequence, now)

@@ -17,7 +17,7 @@ HALF_OPEN: Final = Reason(
 ABANDONED: Final = Reason(
     "tcp_abandoned",
     "tcp.max_half_open",
-    "The server repeats its answer to a SYN that was let in beyond the quotas, and is sent a reset.",
+    "The server repeats its answer to a SYN that began an attack or was a spare, and is sent a reset.",
 )
 SYN_PROXY: Final = Reason(
     "tcp_syn_proxy", "tcp.syn_proxy", "The kernel answers the SYN in the server's place."

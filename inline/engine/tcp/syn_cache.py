@@ -1,7 +1,7 @@
 """A memory of packets that made no entry. It has a fixed size, so a faster flood only shortens it.
 
 It keeps a `DroppedSyn` for each SYN that was refused, and a bare *mark* for any other packet that a later one
-must be matched to. Each is one 64-bit cell. A key may use any of four cells, and a new key takes the oldest.
+must be matched to. Each is one 64-bit cell. A key may use any of eight cells, and a new key takes the oldest.
 
 Under REFUSE_SYNS and CHALLENGE_SYNS the kernel reads and writes the same cells, so its `syn_cache.h`
 changes with this file.
@@ -15,7 +15,7 @@ from inline.engine.table import column
 from inline.units import SECOND
 from inline.wire.hashing import mix
 
-CELLS: Final = 4  # in a bucket
+CELLS: Final = 8  # in a bucket, which is one cache line
 # From its top, a cell has a 31-bit fingerprint, a 24-bit time in units of 17 ms, two flags and two counts.
 UNIT_BITS: Final = 24
 TIMES: Final = (1 << 24) - 1

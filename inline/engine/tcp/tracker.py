@@ -22,11 +22,12 @@ from inline.engine.tcp.policy import Policy
 from inline.engine.tcp.room import DIRECT, LATE_ANSWER, PROMPT_ANSWER, SECOND_TRY, SPARE, UNTRIED_PORT
 from inline.engine.tcp.segment import Segment
 from inline.engine.tcp.sequence import UNKNOWN, after, end_of, is_near
-from inline.engine.tcp.target import SCOPES, SERVICE, Target
+from inline.engine.tcp.target import ATTACKED, SCOPES, SERVICE, Target
 from inline.units import SECOND
 from inline.wire.packet import ACK, FROM_GATEWAY, RST, SYN, Packet
 
 WINDOW_AT: Final = 14
+THIRD_SYN_ACK: Final = 5 * SECOND // 2  # servers send it after 3 s
 MAX_OWN_SYNS: Final = 8  # more than any stack sends while a handshake still counts
 
 
@@ -67,7 +68,7 @@ class Tracker:
             if self.policy.syn_proxy and _has_no_window(packet):
                 self.detector.count_proxy_reply(service, now)
                 return ACCEPTED
-            if slot != ABSENT and self._is_abandoned(segment, slot):
+            if slot != ABSENT and self._is_abandoned(segment, slot, now):
                 self.connections.remove(slot)  # it still counts as unfinished
                 return reasons.ABANDONED.dropped
             self._server_syn_ack(packet, segment, service, slot, now)
@@ -224,10 +225,18 @@ class Tracker:
     def _do_drops_hold(self, segment: Segment) -> bool:
         return not (segment.policy.only_reports or self._context.drops_arrive)
 
-    def _is_abandoned(self, segment: Segment, slot: i64) -> bool:
-        """Whether a SYN-ACK is the second to a spare SYN. A real client would have finished by now."""
+    def _is_abandoned(self, segment: Segment, slot: i64, now: i64) -> bool:
+        """Whether a SYN-ACK is the second to a spare SYN, or the third to one of those that began an attack.
+
+        A real client would have finished by now, and the server would keep its backlog filled for a minute.
+        """
         table = self.connections
-        return table.way[slot] == SPARE and table.stage[slot] == REPLIED and self._do_drops_hold(segment)
+        if table.stage[slot] != REPLIED or not self._do_drops_hold(segment):
+            return False
+        if table.way[slot] == DIRECT and now - table.opened[slot] >= THIRD_SYN_ACK and segment.policy.defends:
+            defender = self._targets.defender(segment, now)
+            return defender is not None and defender.phase == ATTACKED
+        return table.way[slot] == SPARE
 
     def _count_spare_reply(self, slot: i64, now: i64) -> None:
         for scope in range(SCOPES):

@@ -17,6 +17,7 @@ Endpoint = tuple[Address, int]
 MAX_SERVICES = 4096
 KEEP_SECONDS = 60
 PAUSE_SECONDS = 0.05
+LONG_PAUSE_SECONDS = 0.5  # after a walk that found no DNAT
 PATIENCE_SECONDS = 0.005
 
 
@@ -42,4 +43,5 @@ class PublicServices:
                 if len(self._found) >= MAX_SERVICES:
                     self._found = {}
                 self._found[service] = (address_of(address), port), time.monotonic() + KEEP_SECONDS
-        self._next_lookup = time.monotonic() + PAUSE_SECONDS
+        is_translated = self._found.get(service, (service, 0))[0] != service
+        self._next_lookup = time.monotonic() + (PAUSE_SECONDS if is_translated else LONG_PAUSE_SECONDS)

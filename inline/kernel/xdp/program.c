@@ -329,8 +329,10 @@ static __always_inline enum verdict judge_tcp(struct frame frame, const struct s
         return PASS_ON;
     }
 
+    bool has_ignored_one = syn.flags & CHALLENGED && syn.tries % 2 && syn.tries < MAX_COUNT;
     bool challenges =
-        service->may_challenge && (is_repeat || allows(&challenges_booked, own->challenges_per_second, now));
+        service->may_challenge &&
+        (is_repeat ? !has_ignored_one : allows(&challenges_booked, own->challenges_per_second, now));
     syn.flags |= challenges ? CHALLENGED : 0;
     keep(own, source_key, packet->version, packet->sequence, syn, now);
     count(challenges ? service->lease.answered : service->lease.dropped, packet);

@@ -1,7 +1,7 @@
 /* The memory of dropped SYNs. The workers map the same cells, so this must agree with `wire.hashing` and
    with `engine.tcp`'s `syn_cache`, `challenge` and `admission`, which explain it. */
 
-#define CELLS 4
+#define CELLS 8
 #define UNIT_BITS 24
 #define TIMES 0xFFFFFF
 #define LIFETIME (13 * SECOND / 2)

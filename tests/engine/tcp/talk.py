@@ -12,6 +12,7 @@ from tests.packets import CLIENT, server_for
 from tests.script import ACCEPT, Script, drop, ms, sec
 
 RETRY = drop("tcp_syn_retry")
+ABANDONED = drop("tcp_abandoned")
 ATTACK = ["defence_on syn_retry", "attack_started syn_flood"]
 CALM = ["attack_ended syn_flood", "defence_off syn_retry"]
 both_modes = pytest.mark.parametrize("live", [True, False], ids=["live", "replay"])
@@ -96,8 +97,10 @@ class Gateway(Script):
         verdicts = Counter()
         for call in calls:
             verdicts[verdict := self.send(call.syn())] += 1
-            if verdict.startswith(ACCEPT):
-                self.passes(call.syn_ack(), *[call.ack()] * finish)
+            if verdict.startswith(ACCEPT) and finish:
+                self.passes(call.syn_ack(), call.ack())
+            elif verdict.startswith(ACCEPT):
+                assert self.send(call.syn_ack()) in (ACCEPT, ABANDONED)
         return verdicts
 
     def flood(self, seconds, rate=100, **options):

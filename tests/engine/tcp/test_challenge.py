@@ -135,6 +135,16 @@ def test_first_syns_have_a_budget_but_repeats_and_known_sources_do_not():
     assert gateway.offer(flood) == {ACCEPT: 4, CHALLENGE: 96}
 
 
+def test_a_repeat_that_has_ignored_a_challenge_gets_another_at_every_second_try():
+    gateway, counts = flooded(), []
+    flood = gateway.strangers(100)
+    for _ in range(6):
+        counts.append(gateway.offer(flood)[CHALLENGE])
+        gateway.wait(1)
+    assert [count > 80 for count in counts] == [True, True, False, True, False, True]
+    assert counts[2] == counts[4] == 0
+
+
 @pytest.mark.parametrize("reply", ["", "RA"], ids=["silent", "closed"])
 def test_nothing_is_sent_for_a_service_that_has_never_accepted(reply):
     gateway, calls = Gateway(syn_challenge=1), Gateway().strangers(40)

@@ -5,10 +5,9 @@ from collections import deque
 import pytest
 from scapy.layers.inet import IP, TCP
 
-from tests.engine.tcp.talk import ATTACK, Gateway
-from tests.script import ACCEPT, drop
+from tests.engine.tcp.talk import ABANDONED, ATTACK, Gateway
+from tests.script import ACCEPT
 
-ABANDONED = drop("tcp_abandoned")
 SPARES = {"spare_syns_per_second": 10_000, "max_table_size": 65536}
 
 
@@ -111,3 +110,16 @@ def test_the_reset_has_the_clients_number_and_is_not_for_a_server_that_gets_ever
         reset = IP(gateway.engine.reply())
         assert ((reset.src, reset.sport), (reset.dst, reset.dport)) == (spare.client, spare.server)
         assert (reset[TCP].flags, reset.seq) == ("R", spare.first + 1)
+
+
+@pytest.mark.parametrize(("flood", "third"), [(0, ACCEPT), (100, ABANDONED)], ids=["calm", "attacked"])
+def test_a_syn_that_began_an_attack_is_reset_at_its_third_answer(flood, third):
+    gateway = Gateway()
+    (first,) = gateway.strangers(1)
+    gateway.passes(first.syn(), first.syn_ack())
+    verdicts = []
+    for _ in range(3):
+        gateway.offer(gateway.strangers(flood))
+        gateway.wait(1)
+        verdicts.append(gateway.send(first.syn_ack()))
+    assert verdicts == [ACCEPT, ACCEPT, third]

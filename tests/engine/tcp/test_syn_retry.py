@@ -100,7 +100,7 @@ def test_a_flood_cannot_live_in_the_table_by_repeating_for_ever():
     for _ in range(40):
         passed.append(gateway.offer(flood)[ACCEPT])
         gateway.wait(1)
-    assert max(passed) == 16 + 8 + 1  # the limit, the quotas for repeats, and a probe
+    assert max(passed) == 16 + 8  # the limit, and the quotas for repeats
 
 
 def test_many_real_strangers_earn_room_during_an_attack():
