@@ -72,7 +72,7 @@ class _FamilyWriter:
         self.has_nat: bool | None = None  # until a filter needs it known
         self.is_known = False  # what the kernel holds; a new daemon that failed may have left its own filters
         self._idle: Chains = {name: [EMPTY] for name in (OPERATORS, AUTOMATIC, RATIONS)}
-        self._idle[ANSWERED] = answered_rules(family, is_watching=False)
+        self._idle[ANSWERED] = answered_rules(family, is_watching=False, has_filters=False)
         self._written: Chains = {}  # in our words
         self._saved: Chains = {}  # the same chains in iptables-save's
         self._growth = Growth[str]()  # of each chain's last rule
@@ -87,12 +87,13 @@ class _FamilyWriter:
         if filters and self.has_nat is None:
             self.has_nat = uses_nat(self.family)
         wanted = filter_chains(filters, self.family, self.servers, has_nat=bool(self.has_nat))
-        wanted[ANSWERED] = answered_rules(self.family, is_watching=is_watching)
+        has_filters = wanted[OPERATORS] != [EMPTY]
+        wanted[ANSWERED] = answered_rules(self.family, is_watching=is_watching, has_filters=has_filters)
         if self.is_known and wanted == self._written == self._idle:
             return []
         table = self._read()
         missing = [chain for chain in self._idle if chain not in table.chains]
-        if all(wanted[chain] == self._idle[chain] for chain in missing):
+        if all(wanted[chain] == self._idle[chain] for chain in missing if chain != ANSWERED):
             own = [each for each in filters if chain_of(each) in wanted]
             # First, so that no filter meets a packet that it should spare.
             self._renew([each for each in own if each.is_automatic], now)

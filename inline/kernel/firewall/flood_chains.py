@@ -61,8 +61,8 @@ OPERATORS = "INLINE-FILTERS"
 AUTOMATIC = "INLINE-FILTERS-AUTO"
 RATIONS = "INLINE-FILTERS-RATIONS"
 EMPTY = "-j RETURN"
-# Most of an ordinary day's UDP goes only here. A set costs as much as several rules even while it is empty,
-# so `filter_writer` has this chain ask for the watched services only while there are any.
+# Most of an ordinary day's UDP goes only here. Even an empty set or chain costs it time, so `filter_writer`
+# has this chain ask for the watched services and the operator's filters only while there are any.
 ANSWERED = "INLINE-ANSWERED"
 SAMPLE_ANSWERED = "INLINE-ANSWERED-SAMPLE"
 
@@ -105,7 +105,7 @@ def plan_floods(plan: Plan, rules: Rules, *, has_nat: bool, spared: Iterable[str
     answered = f"{TOLD} -m conntrack --ctstate ESTABLISHED"  # a filter also labels the retries that it passes
     for hook in watched:
         plan.add(TABLE, hook, f"-p tcp {answered} -g {OPERATORS}", f"-p udp ! -i lo {answered} -g {ANSWERED}")
-    plan.add(TABLE, ANSWERED, *answered_rules(family, is_watching=False))
+    plan.add(TABLE, ANSWERED, *answered_rules(family, is_watching=False, has_filters=True))
     plan.add(TABLE, "FORWARD", f"! -p tcp {family.server('src')} -j {FROM_HOST}")
     plan.add(TABLE, "OUTPUT", f"! -p tcp ! -o lo {'' if has_nat else family.server('src')} -j {FROM_HOST}")
     for hook, matches in watched.items():
@@ -127,10 +127,12 @@ def plan_filters(plan: Plan) -> None:
     plan.add(TABLE, OPERATORS, EMPTY)
 
 
-def answered_rules(family: Family, *, is_watching: bool) -> list[str]:
+def answered_rules(family: Family, *, is_watching: bool, has_filters: bool) -> list[str]:
     if is_watching:
         return [f"{_watched(family, 'dst')} -g {WATCHED}", f"-j {SAMPLE_FLOW}", f"-g {OPERATORS}"]
-    return [f"-j {SAMPLE_ANSWERED}", f"-g {OPERATORS}"]
+    if has_filters:
+        return [f"-j {SAMPLE_ANSWERED}", f"-g {OPERATORS}"]
+    return list(_thinning(sampling.THIN_SAMPLING, SAMPLE_FLOW))
 
 
 def link_traffic(family: Family) -> list[str]:

@@ -16,6 +16,8 @@ from inline.kernel.ipvs import Services
 from inline.kernel.sshd import USUAL_PORT
 from inline.rules import Rules
 
+FEW_NETWORKS = 8  # so many are compared sooner than a set is asked
+
 
 def lay_out(
     rules: Rules,
@@ -48,15 +50,17 @@ def lay_out(
 def _plan_counting(plan: Plan, rules: Rules) -> None:
     """In the last table, where a flood that is dropped costs nothing, but ahead of any other rule there.
 
-    What no rule there could want leaves at once. It is counted wherever it goes, which saves asking a set.
+    What no rule there could want leaves at once.
     """
-    ahead = Plan(plan.family)
+    ahead, family = Plan(plan.family), plan.family
     for match in _unwanted(rules) if starts_tracking(plan) else ():
         ahead.add(JUDGING, "INPUT", f"! -i lo {match} -j RETURN")
         ahead.add(JUDGING, "FORWARD", f"{match} -g {ARRIVED}")
     for hook in ("FORWARD", "OUTPUT"):
-        ahead.add(JUDGING, hook, f"{plan.family.server('dst')} -j {ARRIVED}")
-    ahead.add(JUDGING, ARRIVED, "-j RETURN")
+        ahead.add(JUDGING, hook, f"-j {ARRIVED}")
+    servers = [f"-d {each}" for each in rules.gateway.servers if each.version == family.version]
+    matches = servers if len(servers) <= FEW_NETWORKS else [family.server("dst")]
+    ahead.add(JUDGING, ARRIVED, *(f"{match} -j RETURN" for match in matches))
     plan.rules[:0] = ahead.rules
 
 
