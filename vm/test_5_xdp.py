@@ -1,5 +1,7 @@
 """The packaged BPF program, under the unit's sandbox, on a kernel that has no tcx links."""
 
+from pathlib import Path
+
 from inline.lab import plan
 from inline.lab.link import Flood
 from inline.lab.traffic.generate import flood_packets
@@ -53,7 +55,10 @@ def test_the_next_daemon_clears_up_after_a_crash_and_a_stop_leaves_nothing(gatew
     with reflection(gateway):
         wait_until_it_drops()
         crashed = main_pid()
+        workers = [Path("/proc", each) for each in run(f"pgrep -P {crashed} inline-").split()]
         run(f"kill -KILL {crashed}")
+        # The kernel drops what a dying worker's queue holds, and here it takes long to die.
+        wait_for(lambda: not any(each.exists() for each in workers), "the workers to end")
         assert answered(gateway, plan.SERVER.v4, count=1) == 1
         wait_for(
             lambda: unit("MainPID") not in (str(crashed), "0") and unit("ActiveState") == "active", "another"

@@ -116,7 +116,7 @@ def test_public_address_is_known_without_the_flood_guard(lab, run_inline, versio
     ("rules", "packets"),
     [
         ("dns.requests_per_second = 5", lambda: forged.queries(100, "example.test", sources="198.19.5.0/24")),
-        ("tcp.strays_per_second = 100", lambda: forged.segments(5000, flags="A")),
+        ("tcp.strays_per_second = 100", lambda: forged.segments(14_000, flags="A")),
     ],
     ids=["offload", "strays"],
 )

@@ -150,7 +150,7 @@ SPREADS = {
 
 @pytest.mark.parametrize("spread", ["random-ports", pytest.param("carpet", marks=pytest.mark.long)])
 def test_it_takes_a_spread_syn_flood_and_spares_the_service_beside_it(lab, run_inline, spread):
-    start_server(lab.server)
+    start_server(lab.server, backlog=1024)  # which all the carpet's addresses share
     inline, random = run_inline(f"{TCP}ports = 'all'"), Random(1)
     assert visit(lab.client, strangers(5, 4)).at_once() == 1
     sources = ((address_in(plan.SILENT.v4, random), random.randrange(1024, 65536)) for _ in range(20_000))

@@ -25,6 +25,7 @@ from netns import faults
 from netns.chains import answered, ruleset, take_away_string_match
 from netns.faults import bound_queues, status, worker_pids
 from netns.syn_flood import Arrivals, start_server, strangers, syn_flood, visit
+from netns.victim import read_links
 from netns.xdp import InlineWithXdp, program_on
 
 BLOCKED = "203.0.113.99"
@@ -120,17 +121,17 @@ def test_a_restart_in_a_flood_leaves_no_gap(lab, site, rate, old_version):
     with syn_flood(lab, 4, rate=rate, seconds=110, cycle=30):
         wait_for_defence(lab, inline, clients[0])
         old, (attack,) = faults.children(inline.process.pid), status(inline)["attacks"]
-        arrived, queued = arrivals.count(), queued_so_far(lab)
+        arrived, sent = arrivals.count(), read_links(lab).offered
         with repeating(
             lambda: len(visit(lab.client, clients, over=0.4, patience=10).served),
             lambda: len(visit(lab.client, [BLOCKED], patience=0.1).served),
             lambda: gate_answers(lab),
         ) as (returning, blocked, gate):
             restarted = inline.json("restart")
-        arrived, queued = arrivals.count() - arrived, queued_so_far(lab) - queued
-        print(f"{arrived} of about {queued} SYNs passed; {sum(returning)} visits by returning clients")
+        arrived, sent = arrivals.count() - arrived, read_links(lab).offered - sent
+        print(f"{arrived} of about {sent} SYNs passed; {sum(returning)} visits by returning clients")
         # The defence lets a trickle in at any time, which is only under 1% of a fast flood.
-        assert arrived < queued / (100 if rate >= 10_000 else 10)
+        assert arrived < sent / (100 if rate >= 10_000 else 10)
         assert (set(returning), set(blocked), set(gate)) == ({len(clients)}, {0}, {True})
         assert {faults.state_of(pid) for pid in old} == {"Z"}
         assert [each["id"] for each in wait_for(lambda: status(inline)["attacks"], "the attack")] == [

@@ -314,7 +314,7 @@ def beside_a_botnet(lab, protect, rules, port):
         Flood(lab.client, sockets(honest(4), VIDEO, 1316), rate=1000, seconds=60),
         running(players),
     ):
-        time.sleep(4)
+        time.sleep(15)  # or the flood's own first seconds would be much of what the game usually answers
         with Flood(lab.client, bots, rate=12_000, seconds=30):
             time.sleep(3)
             first, offered, arrived = (
