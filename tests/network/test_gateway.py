@@ -7,6 +7,7 @@ import pytest
 from inline.engine.leases import Action
 from tests.network import floods, lookups, tcp, udp
 from tests.network.network import Load, Network, steady
+from tests.network.search import shipped_rules
 from tests.script import rules_of
 
 TCP = """
@@ -124,3 +125,12 @@ def test_a_prefix_in_debt_is_left_to_the_kernel_until_its_flood_ends_and_is_then
     network.run(21)
     assert seen == [False, True]
     assert network.limited["dns_offloaded"] > 0.9 * 10_000
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("middlebox", ["pf", "a firewall that lets no reset out"])
+def test_a_sudden_crowd_over_the_threshold_is_no_syn_flood(middlebox):
+    network = Network(shipped_rules(), 1)
+    server = tcp.Server(network, (network.server(2), 80), backlog=None)
+    tcp.clients(network, "crowd", server, steady(12_000), hosts=10**7, middlebox=middlebox)
+    assert (network.run(2).share("crowd"), network.attacks()) == (1, [])

@@ -14,6 +14,7 @@ from inline.engine.floods.traffic import LIGHT_SERVICES, Traffic
 # Shares of the traffic that the host answers. An opening may take several packets, and an answer a while.
 KEEPS_UP: Final = 0.25
 ANSWERS_SOME: Final = 0.05
+FIRST_OF_A_CROWD: Final = 100  # handshakes
 
 
 class Treatment(Enum):
@@ -50,6 +51,11 @@ def _is_rationed(traffic: Traffic) -> bool:
 
 def _is_syns(traffic: Traffic) -> bool:
     return traffic.kind.vector == vectors.SYN_FLOOD and not traffic.is_usual()
+
+
+def _may_be_a_crowd(traffic: Traffic) -> bool:
+    """The TCP guard lets a sudden crowd in by steps, so at first few of its handshakes finish."""
+    return traffic.is_newly_defended and traffic.answers >= FIRST_OF_A_CROWD
 
 
 def _is_partly_answered(traffic: Traffic) -> bool:
@@ -90,6 +96,7 @@ def _is_anything(traffic: Traffic) -> bool:
 TABLE: Final = (
     Conduct("", _is_rationed, Treatment.PASS),  # `watch` holds it to a budget
     Conduct("answering", _is_answered, Treatment.PASS),
+    Conduct("challenged", _may_be_a_crowd, Treatment.PASS),
     Conduct("challenged", _is_syns, Treatment.CHALLENGE),
     Conduct("filtered", Traffic.is_unrequested, Treatment.DROP),
     Conduct("behind", _is_partly_answered, Treatment.PASS, "the host answers some of it"),

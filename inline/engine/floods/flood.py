@@ -38,6 +38,7 @@ ONSET_ERROR: Final = SECOND // 10
 NOTICES_APART: Final = 60 * SECOND
 HEAVY: Final = 0.5  # of the threshold
 SEEN_WITHIN: Final = SECOND // 4  # if heavy traffic reaches the host, the sample shows that so soon
+CROWD_GETS_IN: Final = 3 * SECOND // 2
 RISE: Final = 1.2  # times the peak before it
 PEAK_DECAY: Final = 0.9  # at each review, towards a load that has fallen
 FIRST_SECONDS: Final = 3 * SECOND  # after a start, until the usual rates have been learned
@@ -192,6 +193,9 @@ class Flood:
         traffic.limit = self._limit_on(traffic)
         traffic.was_there_first = self._known_before() - self.started_at < ONSET_ERROR and (
             now - self.started_at < FIRST_SECONDS
+        )
+        traffic.is_newly_defended = now - self.began < CROWD_GETS_IN and _is_defended(
+            traffic.samples[0], policy
         )
         traffic.host_is_mute = self.is_mute
         traffic.host_is_reached = self.is_reached or now - self._opened_at < SEEN_WITHIN

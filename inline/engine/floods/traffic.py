@@ -48,6 +48,7 @@ class Traffic:
         self.host_is_mute = False  # nothing that it sends crosses this gateway
         self.host_is_reached = False
         self.is_shut_out = False  # by the gateway's own firewall
+        self.is_newly_defended = False  # it is SYNs that the TCP guard has only just begun to judge
         self.is_old = False  # `usual` has been followed for long, or since the start
         self.is_heavy = False  # by itself, it is near the threshold
 
