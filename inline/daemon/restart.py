@@ -94,7 +94,7 @@ class RunningDaemon:
     async def pause(self, rules: Rules) -> Inheritance:
         if self.waiter:
             # Whoever kills the process that they started means the daemon.
-            is_killed = os.pidfd_open(self.waiter)
+            is_killed = privileges.watch_process(self.waiter)
             asyncio.get_running_loop().add_reader(is_killed, signal.raise_signal, signal.SIGKILL)
         (saved_at, queues, modes), descriptors = await self._ask("pause")
         links = zip(modes.items(), descriptors[len(queues) :], strict=True)

@@ -182,7 +182,8 @@ class Store:
 
 def _connect(path: Path, patience: float = 5) -> sqlite3.Connection:
     """SQLite may not make the file, which would then look as if it had been emptied."""
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", patience, isolation_level=None, uri=True)
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    return sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)
 
 
 def _create(path: Path) -> None:

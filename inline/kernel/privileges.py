@@ -10,6 +10,7 @@ PR_SET_NAME = 15
 PR_CAPBSET_DROP = 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
+PIDFD_OPEN = 434  # the system call
 CAPABILITY_VERSION_3 = 0x20080522
 CAPABILITY_BITS = 64
 
@@ -43,6 +44,13 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """A descendant whose parent ends becomes this process's child, and not init's."""
     _check(_prctl(PR_SET_CHILD_SUBREAPER, 1))
+
+
+def watch_process(pid: int) -> int:
+    """A descriptor that is readable once it has ended. conda's builds of Python lack `os.pidfd_open`."""
+    descriptor: int = _libc.syscall(PIDFD_OPEN, pid, 0)
+    _check(min(descriptor, 0))
+    return descriptor
 
 
 def name_process(name: str) -> None:
