@@ -125,12 +125,13 @@ def syn_flood(lab, version, *, rate=RATE, times=1, server=plan.SERVER, seconds=6
 
 
 class Arrivals:
-    """Counts, in the host's own firewall, the forged packets that reach it."""
+    """Counts, in the host's own firewall, the forged packets with these flags that reach it."""
 
-    def __init__(self, host):
+    def __init__(self, host, flags="! --tcp-flags RST RST"):
+        """Inline itself sends resets in the name of the SYNs that it has let in."""
         self._host = host
         for tool, network in zip(("iptables", "ip6tables"), plan.SILENT, strict=True):
-            host.run(f"{tool} -w -A INPUT -s {network} -p tcp")
+            host.run(f"{tool} -w -A INPUT -s {network} -p tcp {flags}")
 
     def count(self):
         listings = (self._host.run(f"{tool} -w -nvxL INPUT 1") for tool in ("iptables", "ip6tables"))

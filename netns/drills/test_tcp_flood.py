@@ -196,7 +196,7 @@ def test_syn_proxy_refuses_a_host_where_it_cannot_work(lab, prepare, reason):
 @pytest.mark.parametrize(("flags", "version"), [("A", 4), ("R", 6), ("SA", 4)])
 def test_a_flood_of_strays_is_dropped_in_the_kernel(lab, run_inline, flags, version):
     start_server(lab.server)
-    arrivals, server = Arrivals(lab.server), plan.SERVER.of(version)
+    arrivals, server = Arrivals(lab.server, flags=""), plan.SERVER.of(version)
     strays = forged.segments(5000, server, flags=flags)
     inline = run_inline(RULES + "strays_per_second = 200")
     with lab.client.connect(server, 80) as working, Flood(lab.client, strays, rate=10_000, seconds=30):
