@@ -65,7 +65,7 @@ IDLE_AFTER_NS = 2 * SECOND
 IDLE_TICK_NS = SECOND
 LAST_DRAIN_NS = SECOND // 2
 # Waking costs as much as judging ten packets. So in a flood the next ones gather for a moment.
-GATHER_SECONDS = 0.002
+GATHER_SECONDS = 0.0005
 
 
 class Worker:
