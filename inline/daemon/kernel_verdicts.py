@@ -45,8 +45,5 @@ class KernelVerdicts:
                 self._unleased[UNLEASED[key]] += packets
         return [KERNEL_VERDICTS.sample(count, *verdict) for verdict, count in self._totals().items()]
 
-    def dropped(self) -> int:
-        return sum(count for (verdict, _), count in self._totals().items() if verdict == "drop")
-
     def _totals(self) -> dict[tuple[str, str], int]:
         return {each: self._leased[each] + self._unleased[each] for each in (*self._unleased, *self._leased)}

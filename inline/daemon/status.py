@@ -127,7 +127,7 @@ class Status:
             "reasons": {reason: count for reason, count in reasons.items() if reason and count},
             "unjudged": {"passed": 0, "dropped": 0} | totals(samples, UNJUDGED.name, "fate"),
             "would_drop": _would_drop(samples),
-            "dropped_by_kernel": self._kernel_verdicts.dropped(),
+            "dropped_by_kernel": totals(samples, KERNEL_VERDICTS.name, "verdict").get("drop", 0),
             "intercepted": int(sum(each.value for each in samples if each.metric == INTERCEPTED.name)),
             "faults": dataplane.faults.status(),
             "attacks": [each.to_json() for each in dataplane.attacks.under_way()],
